@@ -1,0 +1,1 @@
+"""Verified bytes on disk. Knows nothing of the network."""

@@ -1,0 +1,1 @@
+"""Joins origin and cache: versions, coalescing, readahead and prefetch."""

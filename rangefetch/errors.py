@@ -1,0 +1,52 @@
+"""The error family.
+
+Each error is built from one string and nothing else, because that is how a DataLoader rebuilds a worker's
+exception in the main process.
+"""
+
+
+class Error(OSError):
+    """The base of every rangefetch error."""
+
+
+class NotFound(Error, FileNotFoundError):
+    """The origin says that the object does not exist."""
+
+
+class Denied(Error):
+    """The origin, or the daemon's access rules, refused the read."""
+
+
+class OutOfRange(Error):
+    """The range reaches past the end of the object."""
+
+
+class ObjectChanged(Error):
+    """The origin no longer has the version that this reader began with."""
+
+
+class Unavailable(Error):
+    """No trustworthy bytes arrived in time."""
+
+
+class Invalid(Error, ValueError):
+    """A URL, an argument, a setting or a file's contents cannot be used as given."""
+
+
+_BY_NAME = {
+    kind.__name__: kind for kind in (NotFound, Denied, OutOfRange, ObjectChanged, Unavailable, Invalid)
+}
+
+
+def rebuild(kind: str, message: str) -> Error:
+    """The error that another process described by its class name and message."""
+    return _BY_NAME.get(kind, Unavailable)(message)
+
+
+def printable(text: str, limit: int = 300) -> str:
+    """Someone else's text, made safe for one line of a log or a terminal."""
+    if len(text) > limit:
+        text = text[:limit] + "..."
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -1,0 +1,1 @@
+"""Parsers over a `read(offset, length)` function."""

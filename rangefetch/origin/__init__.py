@@ -1,0 +1,1 @@
+"""Verified bytes from outside. Knows nothing of the cache."""

@@ -1,0 +1,159 @@
+"""URLs as users write them, and the daemon's routes that stand for them.
+
+    http://HOST/PATH?QUERY   /http/HOST/PATH?QUERY   already encoded: passed on byte for byte
+    s3://BUCKET/KEY          /s3/BUCKET/KEY          the key is literal, and encoded once in the route
+    hf://datasets/ORG/...    /hf/datasets/ORG/...    literal, like a key
+    NAME://PATH              /NAME/PATH              under the source NAME; already encoded
+
+`normalize` changes only what cannot matter to an origin, so two URLs that differ stay two objects.
+"""
+
+import re
+from urllib.parse import quote, unquote
+
+from rangefetch.errors import Invalid, printable
+
+MAX_URL = 16 * 1024
+
+WEB = ("http", "https")
+_LITERAL = ("s3", "hf")
+RESERVED = (*WEB, *_LITERAL, "metrics", "rangefetch", "file")
+"""What a source cannot be called."""
+
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+_ASCII = "".join(map(chr, range(0x21, 0x7F)))
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
+_AUTHORITY = re.compile(r"(?:(.*)@)?(\[[0-9A-Za-z:.%]+\]|[^\s:@\[\]\\%]+)(?::([0-9]{0,5}))?")
+_AFTER_SCHEME = re.compile(r"([^/?]*)(.*)", re.DOTALL)
+_USERINFO = re.compile(r"^((?:[A-Za-z0-9._-]+:/+|/https?/)?)[^/?]*@")
+_BUCKET = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._:-]{0,254}")
+
+
+def split(url: str) -> tuple[str, str, str]:
+    """The scheme, the authority (or bucket), and all the rest of a normalized URL."""
+    scheme, _, rest = url.partition("://")
+    match = _AFTER_SCHEME.fullmatch(rest)
+    assert match is not None
+    return scheme, match[1], match[2]
+
+
+def redact(url: str) -> str:
+    """The URL without its userinfo and query, where secrets live."""
+    if not url.lower().startswith(("s3://", "hf://")):
+        url, mark, _ = url.partition("?")
+        url = _USERINFO.sub(r"\1", url) + ("?..." if mark else "")
+    return printable(url, 1200)
+
+
+def has_secrets(url: str) -> bool:
+    """Whether a normalized URL has parts that must never be stored."""
+    scheme, authority, rest = split(url)
+    return scheme not in _LITERAL and ("?" in rest or (scheme in WEB and "@" in authority))
+
+
+def normalize(url: str) -> str:
+    """The one spelling of a URL. Raises Invalid if it is none."""
+    if len(url) > MAX_URL:
+        raise Invalid(f"a URL of {len(url)} characters is over the limit of {MAX_URL}")
+    scheme, found, rest = url.lstrip().partition("://")
+    if not found or not NAME.fullmatch(scheme):
+        raise Invalid(
+            f"'{redact(url)}' is not a URL. Expected http://, https://, s3://, hf:// or a source's NAME://."
+        )
+    if scheme.lower() in RESERVED:
+        scheme = scheme.lower()
+    if scheme == "rangefetch":
+        return normalize(rest.lstrip() if not rest.lstrip().lower().startswith("rangefetch:") else "")
+    try:
+        if scheme in _LITERAL:
+            rest.encode()
+            if not _BUCKET.fullmatch(rest.partition("/")[0]):
+                raise Invalid(f"'{redact(url)}' has no valid bucket or repository name")
+            return f"{scheme}://{rest}"
+        rest = rest.rstrip().partition("#")[0]
+        if _CONTROL.search(rest):
+            raise Invalid(f"'{redact(url)}' contains a control character")
+        if scheme not in WEB:
+            return f"{scheme}://{_escape(rest)}"
+        _, authority, target = split("://" + rest)
+        slash = "" if target.startswith("/") else "/"
+        return f"{scheme}://{_authority(scheme, authority, url)}{slash}{_escape(target)}"
+    except UnicodeError:
+        raise Invalid(f"'{redact(url)}' has characters that no URL can hold") from None
+
+
+def _escape(text: str) -> str:
+    return quote(text, safe=_ASCII, errors="surrogateescape")
+
+
+def _authority(scheme: str, authority: str, url: str) -> str:
+    match = _AUTHORITY.fullmatch(authority)
+    if match is None or (match[3] and not 0 < int(match[3]) < 65536):
+        raise Invalid(f"'{redact(url)}' has no valid host and port")
+    userinfo, host, port = match.groups()
+    host = host.lower() if host.isascii() else host.encode("idna").decode()
+    if port and int(port) != _DEFAULT_PORTS[scheme]:
+        host = f"{host}:{int(port)}"
+    return f"{_escape(userinfo)}@{host}" if userinfo else host
+
+
+def origin_of(url: str) -> str:
+    """`scheme://host:port` of a normalized URL: the scope of a credential."""
+    scheme, authority, _ = split(url)
+    return f"{scheme}://{authority.rpartition('@')[2]}"
+
+
+def to_route(url: str) -> str:
+    """The request target that asks the daemon for a URL."""
+    scheme, _, rest = normalize(url).partition("://")
+    return f"/{scheme}/{quote(rest, safe='/:@=') if scheme in _LITERAL else rest}"
+
+
+def from_route(target: str) -> str:
+    """The normalized URL that a request target stands for."""
+    scheme, _, rest = target.removeprefix("/").partition("/")
+    if scheme in _LITERAL:
+        rest = decode(rest.partition("?")[0])
+    elif scheme in WEB:
+        # Some clients escape the colon before a port, since to them it is part of a path.
+        _, authority, path = split("://" + rest)
+        userinfo, at, host = authority.rpartition("@")
+        rest = userinfo + at + unquote(host) + path
+    elif not NAME.fullmatch(scheme):
+        raise Invalid(
+            f"'{redact(target)}' is no route. Expected /http/HOST/PATH, /https/HOST/PATH, /s3/BUCKET/KEY "
+            "or /SOURCE/PATH."
+        )
+    return normalize(f"{scheme}://{rest}")
+
+
+def decode(text: str) -> str:
+    """A percent-encoded key as the literal one."""
+    try:
+        return unquote(text, errors="strict")
+    except UnicodeError:
+        raise Invalid(f"'{redact(text)}' is not percent-encoded UTF-8") from None
+
+
+def climbs(path: str) -> bool:
+    """Whether any server could read a `..` step in this path, however often it decodes it."""
+    for _ in range(4):
+        if any(step.partition(";")[0].strip() == ".." for step in re.split(r"[/\\]", path)):
+            return True
+        if (decoded := unquote(path)) == path:
+            return False
+        path = decoded
+    return True
+
+
+def is_under(url: str, prefix: str) -> bool:
+    """Whether a normalized URL lies at or below a normalized prefix, comparing whole path steps."""
+    if not url.startswith(prefix):
+        return False
+    rest = url[len(prefix) :]
+    literal = url.partition("://")[0] in _LITERAL
+    if not (prefix.endswith("/") or not rest or rest[0] in ("/" if literal else "/?")):
+        return False
+    return not climbs(rest if literal else rest.partition("?")[0])
