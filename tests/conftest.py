@@ -1,0 +1,101 @@
+"""Fixtures for every test, and an environment that keeps them away from the user's settings."""
+
+import os
+import shutil
+import ssl
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+from tests.support.daemon import Daemon
+from tests.support.environment import is_inherited_setting, safe_settings
+from tests.support.minio import Minio
+from tests.support.origin import Origin
+from tests.support.programs import require
+
+with suppress(ImportError):  # The loaders' environment has no Hypothesis.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "repeatable",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=[HealthCheck.too_slow],
+    )
+    settings.load_profile("repeatable")
+
+
+def pytest_configure(config):
+    # Before collection, because some libraries read their variables on import.
+    folder = tempfile.mkdtemp(prefix="rf-", dir="/tmp")
+    config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+    for name in list(filter(is_inherited_setting, os.environ)):
+        del os.environ[name]
+    os.environ.update(safe_settings(folder))
+
+
+@pytest.fixture
+def start_origin():
+    """`start_origin(objects, folder=, latency=, tls=, s3=, fault=)`"""
+    with ExitStack() as stack:
+        yield lambda *objects, **options: stack.enter_context(Origin(*objects, **options))
+
+
+@pytest.fixture
+def origin(start_origin):
+    return start_origin()
+
+
+@pytest.fixture
+def s3_origin(start_origin):
+    """Keys are `BUCKET/KEY`. Give a daemon `env=s3_origin.aws_environment`."""
+    return start_origin(s3=True)
+
+
+@pytest.fixture
+def start_daemon():
+    """`start_daemon(*flags, env=, config=, cache_dir=, socket=, python=, launcher=, preexec=)`"""
+    with ExitStack() as stack:
+        yield lambda *flags, **options: stack.enter_context(Daemon(*flags, **options))
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    return start_daemon()
+
+
+@pytest.fixture(scope="module")
+def module_daemon():
+    """One daemon for a file's tests, which saves a start for each. Ports recur, so vary the keys."""
+    with Daemon() as daemon:
+        yield daemon
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    """Shared, so use a bucket of your own. Give a daemon `env=minio.aws_environment`."""
+    with Minio(require("minio"), tmp_path_factory.mktemp("minio")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def tls(tmp_path_factory):
+    """A server's SSLContext for 127.0.0.1 and localhost. Its `ca_file` is what a client must trust."""
+    import trustme
+
+    authority = trustme.CA()
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1", "localhost").configure_cert(context)
+    context.ca_file = tmp_path_factory.mktemp("tls") / "ca.pem"
+    authority.cert_pem.write_to_path(context.ca_file)
+    return context
+
+
+@pytest.fixture
+def short_path():
+    """A temporary folder whose path is short enough for Unix sockets."""
+    with tempfile.TemporaryDirectory(prefix="rf-", dir="/tmp") as folder:
+        yield Path(folder)
