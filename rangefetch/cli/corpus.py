@@ -1,0 +1,48 @@
+"""The arguments and options that prefetch, get and check share."""
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from rangefetch.corpus import Store
+
+if TYPE_CHECKING:
+    from rangefetch.client.client import Client
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+CORPUS_HELP = """\b
+CORPUS is any of:
+  a URL or a local path        https://host/part-0.npy
+  braces and :: lists          'https://host/part-{000..127}.tar::s3://bucket/extra.tar'
+  an S3 prefix, folder or glob s3://bucket/train/  's3://bucket/train/**/*.npy'
+  a list, one on each line     shards.txt, its URL, or - for standard input
+  an index                     of wids, MDS or litdata, or a Levanter ledger
+  an OLMo config               config.yaml
+  an OLMo-core mix             mix.txt --mix-base URL --tokenizer NAME
+"""
+"""For a command's `epilog`."""
+
+
+def corpus_arguments(command: Command) -> Command:
+    """Passes `corpus: tuple[str, ...]`, `mix_base: str | None` and `tokenizer: str | None`."""
+    for decorate in (
+        click.option("--tokenizer", metavar="NAME", help="Fills the {TOKENIZER} slot of an OLMo-core mix."),
+        click.option("--mix-base", metavar="URL", help="Where the paths of an OLMo-core mix start."),
+        click.argument("corpus", nargs=-1, required=True),
+    ):
+        command = decorate(command)
+    return command
+
+
+def open_store(socket: str | None) -> Store:
+    """A context manager that reaches the daemon, or starts a temporary one, only once a URL is touched."""
+
+    def connect() -> "contextlib.AbstractContextManager[Client]":
+        from rangefetch.cli.connect import connected
+
+        return connected(socket)
+
+    return Store(connect)

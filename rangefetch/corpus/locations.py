@@ -1,0 +1,97 @@
+"""A location is a normalized URL or a local path. Nothing here does I/O."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from urllib.parse import quote, unquote
+
+from rangefetch import urls
+from rangefetch.errors import Invalid, printable
+
+_SCHEME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*://")
+_MISTYPED = re.compile(r"(https?|s3|hf)(:|//)", re.IGNORECASE)
+_LITERAL = ("s3://", "hf://")
+
+
+def is_remote(location: str) -> bool:
+    return _SCHEME.match(location) is not None
+
+
+def show(location: str) -> str:
+    return urls.redact(location) if is_remote(location) else printable(location, 1200)
+
+
+def locate(text: str, named_by: str = "") -> str:
+    """The location that someone wrote, in the file at `named_by` if any."""
+    if text[:7].lower() == "file://":
+        text = unquote(text[7:].removeprefix("localhost"))
+    elif is_remote(text):
+        return urls.normalize(text)
+    if text.startswith("pipe:"):
+        raise Invalid("'pipe:' commands are never run. Give the URL that the command fetches.")
+    if _MISTYPED.match(text) or "://" in text or "\0" in text or not text:
+        raise Invalid(f"'{urls.redact(text)}' is neither a URL, such as https://host/path, nor a path")
+    try:
+        os.fsencode(text)
+    except UnicodeError:
+        raise Invalid(f"'{printable(text)}' has characters that no path can hold") from None
+    if is_remote(named_by):
+        raise Invalid(
+            f"'{printable(text)}' is a local path, which a remote file may not name. "
+            "If you trust that file, pass a local copy of it."
+        )
+    return os.path.expanduser(text)
+
+
+def _bare(location: str) -> str:
+    """Without the query, which is no part of a name."""
+    return location.partition("?")[0] if _is_encoded(location) else location
+
+
+def _is_encoded(location: str) -> bool:
+    return is_remote(location) and not location.startswith(_LITERAL)
+
+
+def base_name(location: str) -> str:
+    return _bare(location).rpartition("/")[2]
+
+
+def is_folder_url(location: str) -> bool:
+    return is_remote(location) and (
+        location.endswith("/") or (location[:5] == "s3://" and "/" not in location[5:])
+    )
+
+
+def folder_of(location: str) -> str:
+    """With its final slash; empty for the current folder."""
+    return "".join(_bare(location).rpartition("/")[:2])
+
+
+def inside(folder: str, name: str) -> str:
+    """The location of the file with this literal name."""
+    if folder and not folder.endswith("/"):
+        folder += "/"
+    name = "/".join(step for step in name.split("/") if step != ".")
+    if _is_encoded(folder):
+        name = quote(name, safe="/:@=+,!$&'()*;", errors="replace")
+    return locate(folder + name if folder else f"./{name}" if ":" in name or name[:1] == "~" else name)
+
+
+def steps(location: str) -> list[str]:
+    """The host or bucket, if any, and each decoded step of the path."""
+    if not is_remote(location):
+        return os.path.abspath(location).split("/")
+    host, *path = _bare(location).partition("://")[2].split("/")
+    if _is_encoded(location):
+        # An encoded slash stays encoded: it is part of one name, not a step into a folder.
+        path = [unquote(step, errors="surrogateescape").replace("/", "%2F") for step in path]
+    return [host.rpartition("@")[2], *path]
+
+
+def relative_names(files: Sequence[str], folders: Iterable[str]) -> list[str]:
+    """Each file's path below the deepest folder that holds all the files and folders."""
+    paths = [steps(location) for location in files]
+    parents = [path[:-1] for path in paths] + [steps(inside(folder, "x"))[:-1] for folder in folders]
+    first, last = min(parents, default=[]), max(parents, default=[])
+    shared = next((at for at, step in enumerate(first) if step != last[at]), len(first))
+    return ["/".join(filter(None, path[shared:])) for path in paths]

@@ -1,0 +1,154 @@
+"""Local files and URLs behind one set of calls, which raise only rangefetch's errors."""
+
+import contextlib
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Self
+
+from rangefetch.corpus.locations import is_remote, show
+from rangefetch.errors import Denied, Error, Invalid, NotFound, ObjectChanged, Unavailable
+
+if TYPE_CHECKING:
+    from rangefetch.client.client import Client
+
+PIECE = 1 << 20
+HTML_PAGE = "HTML page"
+LFS_POINTER = "Git LFS pointer"
+
+
+class Store:
+    """Calls `connect` when the first URL is touched, so that local files need no daemon. Thread-safe."""
+
+    def __init__(self, connect: "Callable[[], contextlib.AbstractContextManager[Client]]") -> None:
+        self._connect = connect
+        self._client: Client | None = None
+        self._lock = threading.Lock()
+        self._stack = contextlib.ExitStack()
+        self._failed: dict[str, Error] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._stack.close()
+
+    @property
+    def client(self) -> "Client":
+        with self._lock:
+            if self._client is None:
+                self._client = self._stack.enter_context(self._connect())
+            return self._client
+
+    def prepare(self, locations: Iterable[str]) -> None:
+        """Connects now if any of these needs it, so that failing to is one error and not one for each."""
+        if any(map(is_remote, locations)):
+            _ = self.client
+
+    def size(self, location: str) -> int:
+        if not is_remote(location):
+            return _status(location).st_size
+        if location in self._failed:  # Asking again could mean waiting out the deadline again.
+            raise self._failed[location]
+        client = self.client
+        try:
+            return client.size(location)
+        except Unavailable as error:
+            self._failed[location] = error
+            raise
+
+    def version(self, location: str) -> str:
+        """A safe file name that changes when the contents do."""
+        if is_remote(location):
+            return self.client._version(location)
+        status = _status(location)
+        return f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}"
+
+    def read(self, location: str, offset: int, length: int) -> bytes:
+        if is_remote(location):
+            return self.client.read(location, offset, length) if length else b""
+        return b"".join(self.stream(location, offset, length))
+
+    def stream(self, location: str, offset: int, length: int) -> Iterator[bytes]:
+        """Exactly these bytes, in pieces of any size."""
+        if not length:
+            return
+        if is_remote(location):
+            yield from self.client._stream(location, offset, length)
+            return
+        end = offset + length
+        with _translated(location), open(location, "rb", buffering=0) as file:
+            while offset < end:
+                piece = os.pread(file.fileno(), min(PIECE, end - offset), offset)
+                if not piece:
+                    raise ObjectChanged(f"{show(location)} shrank to {offset} bytes while it was being read")
+                offset += len(piece)
+                yield piece
+
+    def exists(self, location: str) -> bool:
+        try:
+            self.size(location)
+        except NotFound:
+            return False
+        return True
+
+    def check_source(self, url: str) -> None:
+        """Raises Invalid unless the daemon knows the NAME in NAME://PATH."""
+        try:
+            self.size(url)
+        except Invalid:
+            raise
+        except Error:
+            pass
+
+    def walk(self, prefix: str, recursive: bool = True) -> Iterator[str]:
+        """The files under a local folder, hidden ones aside, or those whose s3:// URL has this prefix."""
+        if is_remote(prefix):
+            for entry in self.client._list(prefix, recursive=recursive):
+                if entry.size is not None and not entry.url.endswith("/"):
+                    yield entry.url
+            return
+
+        def fail(error: OSError) -> None:
+            raise error
+
+        seen = set()
+        with _translated(prefix):
+            for folder, folders, names in os.walk(prefix or ".", onerror=fail, followlinks=True):
+                real = os.path.realpath(folder)
+                if real in seen:
+                    folders.clear()
+                    continue
+                seen.add(real)
+                folders[:] = sorted(name for name in folders if recursive and not name.startswith("."))
+                for name in sorted(name for name in names if not name.startswith(".")):
+                    yield os.path.join(folder, name)
+
+
+def refusal(error: Error) -> str | None:
+    """What the daemon found in place of an object's bytes, if that is why it failed."""
+    if not isinstance(error, Unavailable):
+        return None
+    return next((what for what in (HTML_PAGE, LFS_POINTER) if what in str(error)), None)
+
+
+def _status(path: str) -> os.stat_result:
+    with _translated(path):
+        status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise Unavailable(f"{show(path)} is not a regular file")
+    return status
+
+
+@contextlib.contextmanager
+def _translated(path: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotFound(f"{show(path)}: no such file") from None
+    except OSError as error:
+        kind = Denied if isinstance(error, PermissionError) else Unavailable
+        raise kind(f"{show(os.fsdecode(error.filename or path))}: {error.strerror}") from None
