@@ -6,7 +6,6 @@ and do not name the file, which only the caller knows.
 
 import io
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,8 +17,9 @@ from rangefetch.errors import Invalid, printable
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER = 256 * 1024
+FIRST_READ = 256
+"""The length of the one read, at offset 0, that all but unusually long headers take."""
 
-_FIRST_READ = 4096
 _LENGTH_BYTES = {(1, 0): 2, (2, 0): 4, (3, 0): 4}
 
 
@@ -48,7 +48,7 @@ class Layout:
 
 def read_header(read: Callable[[int, int], bytes], size: int) -> Layout | None:
     """What the header declares, or None without one. Only `read_layout` checks it against the size."""
-    start = read(0, min(size, _FIRST_READ)) if size else b""
+    start = read(0, min(size, FIRST_READ)) if size else b""
     if not start.startswith(MAGIC):
         return None
     if size < 12:
@@ -77,8 +77,7 @@ def _parse(text: bytes, encoding: str) -> tuple[tuple[int, ...], bool, np.dtype[
     try:
         escaped = text.decode(encoding).encode("ascii", "backslashreplace")
         framed = io.BytesIO(len(escaped).to_bytes(4, "little") + escaped)
-        with warnings.catch_warnings(action="ignore"):  # NumPy remarks on headers that Python 2 wrote.
-            return np.lib.format.read_array_header_2_0(framed, max_header_size=len(escaped))
+        return np.lib.format.read_array_header_2_0(framed, max_header_size=len(escaped))
     except Exception as error:  # A literal can fail to parse in many ways, RecursionError among them.
         raise Invalid(f"the .npy header is malformed: {printable(str(error), 200)}") from None
 

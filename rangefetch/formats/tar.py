@@ -216,7 +216,7 @@ def _parse_pax(body: bytes, offset: int) -> dict[bytes, bytes]:
         if not sound or (key == b"size" and not (value.isdigit() and len(value) <= 20)):
             raise _Stop(Flaw.BAD_HEADER, offset + start, "a pax record", repr(body[start : start + 24]))
         if key in _PAX_FIELDS or key in _PAX_SPARSE:
-            fields[key] = value
+            fields[key] = value.partition(b"\0")[0]  # As for GNU tar, a name ends at a NUL.
         start = end
     return fields
 

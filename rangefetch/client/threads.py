@@ -1,0 +1,49 @@
+"""Many blocking calls at once."""
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def concurrently(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
+    """The results in order, or the first error as soon as it happens.
+
+    Not an executor, whose threads are waited for at exit: a call may sit out an outage, and neither an error
+    nor Ctrl-C should wait for that.
+    """
+    if len(items) < 2:
+        return [function(item) for item in items]
+    results: dict[int, Result] = {}
+    numbers = iter(range(len(items)))
+    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+    taking, stopped = threading.Lock(), threading.Event()
+
+    def work() -> None:
+        try:
+            while not stopped.is_set():
+                with taking:
+                    number = next(numbers, None)
+                if number is None:
+                    break
+                results[number] = function(items[number])
+        except BaseException as error:
+            outcomes.put(error)
+        else:
+            outcomes.put(None)
+
+    workers = [threading.Thread(target=work, daemon=True) for _ in range(min(threads, len(items)))]
+    try:
+        for worker in workers:
+            worker.start()
+        for _ in workers:
+            if error := outcomes.get():
+                raise error
+    finally:
+        stopped.set()
+    for worker in workers:  # A DataLoader may fork next.
+        worker.join()
+    return [results[number] for number in range(len(items))]
