@@ -57,5 +57,6 @@ class Reply:
     raw: bytes | None = None
     """Sent in place of the whole reply."""
     pace: tuple[int, float] | None = None
-    """Send so many bytes, then pause so many seconds."""
+    """Send so many body bytes, then pause so many seconds."""
+    pace_head: bool = False
     delay: float = 0

@@ -227,7 +227,8 @@ class Origin:
             request.status = reply.status
             for piece, counted in _wire(request, reply):
                 request.sent += counted
-                step, pause = reply.pace or (len(piece) or 1, 0)
+                paced = reply.pace and (counted or reply.pace_head)
+                step, pause = reply.pace if paced else (len(piece) or 1, 0)
                 for at in range(0, len(piece), step):
                     connection.sendall(piece[at : at + step])
                     if pause and stopped.wait(pause):
