@@ -117,3 +117,8 @@ class Progress:
                 continue
             done, total = (self._done, self._total) if self._total else (self._files_done, self._files)
             self._bar.update(self._task, completed=done, total=total, figures=self.figures(), refresh=True)
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 file`, `1,200 files`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -43,7 +43,7 @@ def mds_shards(document: dict[str, Any], location: str) -> Iterator[Shard]:
 
 
 def litdata_shards(document: dict[str, Any], location: str) -> Iterator[Shard]:
-    """These have no `size`: what the index's figure means depends on the writer. See `litdata.Chunk`."""
+    """These have no `size`: what the index's figure means depends on the writer. See `Shard.sizes`."""
     folder = locations.folder_of(location)
     for chunk in litdata.parse_index(document):
         yield Shard(locations.inside(folder, chunk.name), facts=chunk, source=location)
@@ -55,7 +55,9 @@ def levanter_shards(ledger: levanter.Ledger, location: str, store: Store) -> Ite
     files: list[str] | None = None
     if not locations.is_remote(folder) or folder.startswith("s3://"):
         try:
-            files = [file for file in store.walk(folder) if locations.base_name(file) != levanter.LEDGER]
+            files = [
+                file for file in store.walk(folder) if os.path.normpath(file) != os.path.normpath(location)
+            ]
         except Denied:
             files = None
     if files is None:
@@ -73,8 +75,9 @@ def _probe_levanter(ledger: levanter.Ledger, folder: str, store: Store) -> Itera
                 if not store.exists(metadata := locations.inside(folder, f"{path}/zarr.json")):
                     continue
                 yield metadata
+                column = "/0" if array == "shapes" else ""
                 for number in range(MAX_SHARDS + 1):
-                    if not store.exists(file := locations.inside(folder, f"{path}/c/{number}")):
+                    if not store.exists(file := locations.inside(folder, f"{path}/c/{number}{column}")):
                         break
                     yield file
 

@@ -17,6 +17,11 @@ def is_remote(location: str) -> bool:
     return _SCHEME.match(location) is not None
 
 
+def identity(location: str) -> str:
+    """Equal for two spellings of one file."""
+    return location if is_remote(location) else os.path.abspath(location)
+
+
 def show(location: str) -> str:
     return urls.redact(location) if is_remote(location) else printable(location, 1200)
 

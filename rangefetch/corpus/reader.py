@@ -9,12 +9,13 @@ import os
 import stat
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
 from rangefetch import urls
 from rangefetch.corpus import indexes, kinds, lists, locations, patterns
 from rangefetch.corpus.kinds import Kind
+from rangefetch.corpus.locations import identity
+from rangefetch.corpus.parallel import each
 from rangefetch.corpus.shards import MAX_SHARDS, Corpus, OlmoTokens, Shard
 from rangefetch.corpus.store import Store, refusal
 from rangefetch.errors import Denied, Error, Invalid, NotFound
@@ -151,15 +152,16 @@ class _Reader:
         """Indexes come first, since they know more about the other files."""
         named = [file for file in files if _is_index_name(file) or (look and _worth_a_look(file, False))]
         self._tell_all(named)
-        documents = {file for file in named if self._document(file)}
+        named.sort(key=lambda file: file.count("/"))  # A ledger speaks for the ledgers below it.
+        documents = {file for file in named if identity(file) not in self._shards and self._document(file)}
         rest = (file for file in files if file not in documents)
         self._keep(
-            Shard(file, source=source) for file in rest if not documents or _key(file) not in self._shards
+            Shard(file, source=source) for file in rest if not documents or identity(file) not in self._shards
         )
 
     def _keep(self, shards: Iterable[Shard], in_sequence: bool = True) -> None:
         for shard in shards:
-            known = self._shards.setdefault(key := _key(shard.location), shard)
+            known = self._shards.setdefault(key := identity(shard.location), shard)
             if known.facts is None and shard.facts is not None:
                 self._shards[key] = shard
             if in_sequence:
@@ -168,11 +170,7 @@ class _Reader:
 
     def _tell_all(self, wanted: list[str]) -> None:
         self._store.prepare(wanted)
-        pool = ThreadPoolExecutor(_THREADS)
-        try:
-            list(pool.map(self._tell, filter(lambda place: not locations.is_folder_url(place), wanted)))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        each(self._tell, [place for place in wanted if not locations.is_folder_url(place)], _THREADS)
 
     def _tell(self, location: str) -> Kind | None:
         """None if there is no such file."""
@@ -244,7 +242,7 @@ class _Reader:
         if before == len(self._sequence) + len(self._indexes) + self._bad_indexes:
             raise Invalid("it names no files")
         if location:
-            self._lists[_key(location)] = Shard(location)
+            self._lists[identity(location)] = Shard(location)
         return True
 
     def _entry(self, location: str, source: str) -> None:
@@ -289,7 +287,7 @@ class _Reader:
         if not shards and facts is None:
             raise Invalid("the index lists no shards")
         if location:
-            self._indexes[_key(location)] = Shard(location, facts=facts)
+            self._indexes[identity(location)] = Shard(location, facts=facts)
         self._keep(shards)
         return True
 
@@ -298,7 +296,7 @@ class _Reader:
             root = kinds.parse_json(self._text(location))
         except (Invalid, NotFound) as error:
             raise _within(locations.show(location), error) from None
-        self._indexes[_key(location)] = Shard(location)
+        self._indexes[identity(location)] = Shard(location)
         return root
 
 
@@ -316,10 +314,6 @@ def _within(shown: str, error: Error) -> Invalid:
 def _limit(count: int) -> None:
     if count > MAX_SHARDS:
         raise Invalid(f"the corpus is over the limit of {MAX_SHARDS:,} files. Work on it in parts.")
-
-
-def _key(location: str) -> str:
-    return location if locations.is_remote(location) else os.path.abspath(location)
 
 
 def _is_index_name(location: str) -> bool:

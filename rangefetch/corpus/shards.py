@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rangefetch.corpus import locations
-from rangefetch.formats import olmo
+from rangefetch.formats import litdata, olmo
 
 MAX_SHARDS = 1_000_000
 
@@ -24,6 +24,13 @@ class Shard:
     """The location of the index, list or config that names the file."""
     name: str = ""
     """The path below the folder that all the corpus's files share. Untrusted, and not always unique."""
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Every size that agrees with the index; none if it gives none."""
+        if isinstance(self.facts, litdata.Chunk):
+            return () if self.facts.packed else self.facts.sizes
+        return () if self.size is None else (self.size,)
 
     @property
     def remote(self) -> bool:

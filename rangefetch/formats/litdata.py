@@ -4,6 +4,8 @@ A plain chunk is a u32 count n, n + 1 absolute u32 offsets and the items. An ite
 leaf, then the leaves; under TokensLoader it is bare tokens.
 """
 
+import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +24,8 @@ INTEGER_LEAVES = {f"no_header_numpy:{code}": name for code, name in enumerate(_N
 class Config:
     loader: str
     leaves: tuple[str, ...]
-    spec: str
-    """The tree of an item as JSON, which holds the names of its leaves."""
+    leaf_names: tuple[str, ...]
+    """The key of each leaf; empty where it has none."""
     compression: str | None
     compression_level: str
     """What one compressed frame holds: a chunk, a batch or a sample."""
@@ -35,9 +37,13 @@ class Chunk:
     name: str
     items: int
     size: int
-    """Before any compression of the whole file. Old writers left the count and the offsets out of it."""
     tokens: int | None
     config: Config
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """Before any compression of the whole file. Old writers left the offset table out of `size`."""
+        return self.size, self.size + 4 * (self.items + 2)
 
     @property
     def packed(self) -> bool:
@@ -74,8 +80,25 @@ def _config(config: dict[str, Any]) -> Config:
     return Config(
         word("item_loader"),
         tuple(fields.text(leaf, "config.data_format") for leaf in leaves),
-        word("data_spec"),
+        _leaf_names(word("data_spec"), len(leaves)),
         word("compression") or None,
         word("compression_level") or "chunk",
         bool(config.get("encryption")),
     )
+
+
+def _leaf_names(spec: str, count: int) -> tuple[str, ...]:
+    """`spec` is the JSON of a PyTorch tree, in which a dict's context is the JSON of its keys."""
+
+    def walk(node: Any, name: str) -> Iterator[str]:
+        if node["type"] is None:
+            yield name
+        keys = json.loads(node["context"]) if node["type"] == "builtins.dict" else None
+        for number, child in enumerate(node["children_spec"]):
+            yield from walk(child, str(keys[number]) if keys else name)
+
+    try:
+        names = tuple(walk(json.loads(spec)[1], ""))
+    except (ValueError, LookupError, TypeError, RecursionError):
+        names = ()
+    return names if len(names) == count else ("",) * count

@@ -1,0 +1,123 @@
+"""One file under check: what a format reads from, and reports to."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rangefetch.check.findings import REPLACE, Finding, Severity
+from rangefetch.corpus import Shard, Store, locations
+from rangefetch.corpus.digests import Digests
+from rangefetch.corpus.kinds import HEAD
+from rangefetch.corpus.meter import Meter
+from rangefetch.corpus.store import PIECE
+from rangefetch.errors import printable
+
+
+@dataclass(frozen=True)
+class Options:
+    dtype: np.dtype[Any] | None = None
+    vocab_size: int | None = None
+    max_length: int | None = None
+    structure_only: bool = False
+    """Neither verify digests nor scan with the vocabulary of a config."""
+    wids_cache: str | None = None
+    """None for the folder that wids uses by default."""
+    repair: bool = False
+
+    @property
+    def scans_samples(self) -> bool:
+        return self.vocab_size is not None or self.max_length is not None
+
+
+@dataclass(frozen=True)
+class Context:
+    store: Store
+    options: Options
+    meter: Meter
+    listed_by: Mapping[str, Sequence[Shard]]
+    """The shards of each index, by its location."""
+
+
+class Subject:
+    """Bytes that are read in order also feed the index's digests, so that no file is fetched twice."""
+
+    def __init__(self, shard: Shard, size: int, context: Context) -> None:
+        self.shard = shard
+        self.size = size
+        self.context = context
+        self.options = context.options
+        self.name = locations.base_name(shard.location).lower()
+        self.findings: list[Finding] = []
+        self.format = "unknown"
+        self.tokens = 0
+        self.digests = Digests(() if self.options.structure_only else shard.digests)
+        self._digested = self._metered = 0
+        self._head: bytes | None = None
+
+    @property
+    def head(self) -> bytes:
+        """The first page."""
+        if self._head is None:
+            self._head = self.read(0, min(self.size, HEAD))
+        return self._head
+
+    def read(self, offset: int, length: int) -> bytes:
+        return b"".join(self.stream(offset, length))
+
+    def stream(self, offset: int = 0, length: int | None = None) -> Iterator[bytes]:
+        length = self.size - offset if length is None else length
+        for piece in self.context.store.stream(self.shard.location, offset, length):
+            end = offset + len(piece)
+            if offset <= self._digested < end:
+                self.digests.update(memoryview(piece)[self._digested - offset :])
+                self._digested = end
+            if end > self._metered:
+                start = max(offset, self._metered)
+                self.context.meter.advance(end - start, skipped=start - self._metered)
+                self._metered = end
+            offset = end
+            yield piece
+
+    def lazily(self) -> Iterator[bytes]:
+        """The file from its start, for a reader that will stop early: little is fetched ahead of it."""
+        yield self.head
+        offset = len(self.head)
+        while offset < self.size:
+            yield (piece := self.read(offset, min(offset, PIECE, self.size - offset)))
+            offset += len(piece)
+
+    def finish_digests(self) -> None:
+        for _ in self.stream(self._digested):
+            pass
+
+    def done(self) -> None:
+        self.context.meter.advance(files=1, skipped=self.size - self._metered)
+
+    def error(self, code: str, place: str, expected: object, found: object, advice: str = REPLACE) -> None:
+        self.report(Severity.ERROR, code, place, expected, found, advice)
+
+    def warn(self, code: str, place: str, expected: object, found: object, advice: str) -> None:
+        self.report(Severity.WARNING, code, place, expected, found, advice)
+
+    def unchecked(self, expected: str, found: str, advice: str) -> None:
+        self.report(Severity.UNCHECKED, "unchecked", "", expected, found, advice)
+
+    def report(
+        self, severity: Severity, code: str, place: str, expected: object, found: object, advice: str
+    ) -> None:
+        texts = (
+            f"{text:,}" if isinstance(text, int) else str(text) for text in (place, expected, found, advice)
+        )
+        self.findings.append(
+            Finding(severity, code, self.shard.shown, *(printable(text, 1500) for text in texts))
+        )
+
+    @property
+    def failed(self) -> bool:
+        return any(finding.severity is Severity.ERROR for finding in self.findings)
+
+
+class Damaged(Exception):
+    """Ends the check of a file that cannot be followed further. Takes the arguments of `Subject.error`."""

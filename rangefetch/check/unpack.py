@@ -1,0 +1,87 @@
+"""A file's bytes in order, decompressed if need be, in memory that no length field can inflate."""
+
+import bz2
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import zstandard
+
+from rangefetch.check.subject import Damaged
+from rangefetch.corpus.store import PIECE
+from rangefetch.errors import Error
+
+_OPENERS: dict[str, Callable[[Any], Any]] = {
+    "zstd": lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True),
+    "gz": gzip.open,
+    "gzip": gzip.open,
+    "bz2": bz2.open,
+    "bzip2": bz2.open,
+    "xz": lzma.open,
+}
+CODECS = frozenset(_OPENERS)
+
+
+class Cursor:
+    """Reads forwards. It holds only bytes that have really arrived."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = pieces
+        self._held = memoryview(b"")
+        self.position = 0
+
+    def pieces(self, length: int) -> Iterator[memoryview]:
+        """Fewer than `length` bytes only at the end."""
+        while length > 0:
+            if not self._held:
+                if (piece := next(self._pieces, None)) is None:
+                    return
+                self._held = memoryview(piece)
+            part, self._held = self._held[:length], self._held[length:]
+            self.position += len(part)
+            length -= len(part)
+            yield part
+
+    def read(self, length: int) -> memoryview:
+        parts = list(self.pieces(length))
+        return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+
+    def take(self, length: int, what: str) -> memoryview:
+        start, data = self.position, self.read(length)
+        if len(data) < length:
+            found = f"the end of the file after {len(data):,}"
+            raise Damaged("truncated", f"byte {start:,}", f"{length:,} bytes of {what}", found)
+        return data
+
+    def skip(self, length: int) -> None:
+        for _ in self.pieces(length):
+            pass
+
+
+class _File(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._cursor = Cursor(pieces)
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        return bytes(self._cursor.read(size if size >= 0 else PIECE))
+
+
+def unpack(codec: str, pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """zstd ends quietly where its input is cut short, so count what comes out."""
+    length = 0
+    try:
+        with _OPENERS[codec](_File(pieces)) as file:
+            while piece := file.read(PIECE):
+                length += len(piece)
+                yield piece
+    except Error:
+        raise
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstandard.ZstdError) as error:
+        code = "truncated" if isinstance(error, EOFError) else "bad-compression"
+        raise Damaged(code, f"after {length:,} unpacked bytes", f"valid {codec} data", f"'{error}'") from None

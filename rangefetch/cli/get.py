@@ -1,0 +1,54 @@
+"""`rangefetch get`."""
+
+import click
+
+from rangefetch.cli.connect import socket_option
+from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store
+from rangefetch.cli.progress import Progress, counted
+from rangefetch.corpus import read_corpus
+from rangefetch.corpus.download import download_corpus
+from rangefetch.corpus.locations import show
+from rangefetch.units import format_size
+
+
+@click.command(epilog=CORPUS_HELP)
+@corpus_arguments
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="DIR",
+    type=click.Path(file_okay=False),
+    help="The folder to write into.",
+)
+@socket_option
+def get(
+    corpus: tuple[str, ...], mix_base: str | None, tokenizer: str | None, output: str, socket: str | None
+) -> None:
+    """Write a corpus into a folder as complete, verified files.
+
+    Run it again to resume: finished files stay, and unfinished ones go on where they stopped.
+    """
+    failures: list[str] = []
+    with open_store(socket) as store:
+        found = read_corpus(
+            corpus,
+            store,
+            mix_base=mix_base,
+            tokenizer=tokenizer,
+            on_bad_index=lambda _, error: failures.append(str(error)),
+        )
+        with Progress("Getting", files=len(found.shards) + len(found.indexes)) as progress:
+            outcomes = download_corpus(found, store, output, progress)
+    failures += (outcome.failure for outcome in outcomes if outcome.failure)
+    for failure in failures:
+        click.echo(f"failed: {failure}", err=True)
+    written = [outcome.size for outcome in outcomes if outcome.written]
+    parts = [f"Wrote {counted(len(written), 'file')} ({format_size(sum(written))}) to {show(output)}"]
+    if kept := sum(not (outcome.written or outcome.failure) for outcome in outcomes):
+        parts.append(f"{kept:,} already there")
+    if failures:
+        parts.append(f"{len(failures):,} failed")
+    click.echo("; ".join(parts) + ".")
+    if failures:
+        raise SystemExit(1)

@@ -1,0 +1,196 @@
+"""Writing files below one folder, whatever their names say, so that each is whole or absent.
+
+Every step of a name is opened relative to the one before and never through a symbolic link. A file grows as a
+hidden part beside its place. A record next to the part says which version it is of, how long it is and what
+it sums to, so a part that a crash tore, or that belongs to another version, is simply started again.
+"""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import stat
+from collections.abc import Callable, Iterator
+
+import xxhash
+
+from rangefetch.corpus.store import PIECE
+from rangefetch.errors import Invalid, printable
+
+_HIDDEN = ".rangefetch-"
+_RECORD_FORMAT = 1
+_RECORD_SIZE = 256
+_SECOND = 10**9
+
+
+def check_name(name: str) -> None:
+    for step in name.split("/"):
+        if step in ("", ".", "..") or "\0" in step or step.startswith(_HIDDEN):
+            raise Invalid(f"'{printable(name)}' is not a safe name for a file inside the folder")
+
+
+def part_name(name: str) -> str:
+    """Of fixed length, since `name` may already be as long as a name can be."""
+    folder, slash, base = name.rpartition("/")
+    return f"{folder}{slash}{_HIDDEN}{xxhash.xxh3_128_hexdigest(os.fsencode(base))}.part"
+
+
+@contextlib.contextmanager
+def place(root: str, name: str) -> Iterator["Place"]:
+    """Makes the folders on the way to `name`."""
+    check_name(name)
+    *folders, base = name.split("/")
+    parent = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        for step in folders:
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(step, dir_fd=parent)
+            if not stat.S_ISDIR(os.stat(step, dir_fd=parent, follow_symlinks=False).st_mode):
+                raise Invalid(f"'{printable(step)}' is a symbolic link or a file, where a folder must be")
+            inner = os.open(step, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+            os.close(parent)
+            parent = inner
+        yield Place(parent, base)
+    finally:
+        os.close(parent)
+
+
+class Place:
+    """One name in an open folder."""
+
+    def __init__(self, folder: int, name: str) -> None:
+        self.folder = folder
+        self.name = name
+
+    def status(self) -> os.stat_result | None:
+        """Of the regular file that is there, if one is."""
+        try:
+            status = os.stat(self.name, dir_fd=self.folder, follow_symlinks=False)
+        except FileNotFoundError:
+            return None
+        return status if stat.S_ISREG(status.st_mode) else None
+
+    def pieces(self) -> Iterator[bytes]:
+        with open(os.open(self.name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=self.folder), "rb") as file:
+            yield from iter(lambda: file.read(PIECE), b"")
+
+    @contextlib.contextmanager
+    def part(self, version: str) -> Iterator["Part"]:
+        """Waits for any other process that is writing this file."""
+        name = part_name(self.name)
+        with self._locked(name) as data, self._locked(name + "-record") as record:
+            part = Part(self, data, record, version)
+            try:
+                yield part
+            finally:
+                if part.finished or not part.length:
+                    os.unlink(name + "-record", dir_fd=self.folder)
+                if not part.finished and not part.length:
+                    os.unlink(name, dir_fd=self.folder)
+
+    @contextlib.contextmanager
+    def _locked(self, name: str) -> Iterator[int]:
+        while True:
+            try:
+                file = os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666, dir_fd=self.folder)
+            except OSError as error:
+                if error.errno != errno.ELOOP:
+                    raise
+                os.unlink(name, dir_fd=self.folder)
+                continue
+            try:
+                lock(file)
+                try:
+                    status = os.stat(name, dir_fd=self.folder, follow_symlinks=False)
+                except FileNotFoundError:
+                    continue  # Whoever held the lock has renamed or removed it.
+                if not os.path.samestat(status, os.fstat(file)):
+                    continue
+                if stat.S_ISREG(status.st_mode) and status.st_nlink == 1:
+                    yield file
+                    return
+                os.unlink(name, dir_fd=self.folder)  # A hard link could lead out of the folder.
+            finally:
+                os.close(file)
+
+
+class Part:
+    """A file being written, from its start to its end."""
+
+    def __init__(self, place: Place, data: int, record: int, version: str) -> None:
+        self._place = place
+        self._data = data
+        self._record = record
+        self._version = version
+        self._sum = xxhash.xxh3_128()
+        self.length = os.fstat(data).st_size
+        self.finished = False
+
+    def resume(self, see: Callable[[bytes], None]) -> bool:
+        """Keeps what the record vouches for, showing it to `see`. False if that was not to be trusted."""
+        stored = os.pread(self._record, _RECORD_SIZE, 0)
+        try:
+            length = min(int(json.loads(stored)["length"]), self.length)
+        except (ValueError, LookupError, TypeError, OverflowError):
+            length = 0
+        for offset in range(0, length if self._tag().encode() in stored else 0, PIECE):
+            piece = os.pread(self._data, min(PIECE, length - offset), offset)
+            self._sum.update(piece)
+            see(piece)
+        self.length = length
+        if stored != self._describe():
+            self.discard()
+            return False
+        os.ftruncate(self._data, length)
+        return True
+
+    def append(self, piece: bytes) -> None:
+        written = 0
+        while written < len(piece):
+            written += os.pwrite(self._data, memoryview(piece)[written:], self.length + written)
+        self.length += written
+        self._sum.update(piece)
+        os.pwrite(self._record, self._describe(), 0)
+
+    def discard(self) -> None:
+        os.ftruncate(self._data, 0)
+        self.length, self._sum = 0, xxhash.xxh3_128()
+
+    def finish(self) -> None:
+        status = os.fstat(self._data)
+        with contextlib.suppress(OSError):  # Without the stamp, the next run just fetches the file again.
+            os.utime(self._data, ns=(status.st_atime_ns, stamp(status, self._version)))
+        os.fsync(self._data)
+        folder, name = self._place.folder, self._place.name
+        os.rename(part_name(name), name, src_dir_fd=folder, dst_dir_fd=folder)
+        self.finished = True
+
+    def _tag(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self._version.encode())
+
+    def _describe(self) -> bytes:
+        record = {"format": _RECORD_FORMAT, "version": self._tag(), "length": self.length}
+        return json.dumps(record | {"xxh3": self._sum.hexdigest()}).encode().ljust(_RECORD_SIZE)
+
+
+def stamp(status: os.stat_result, version: str) -> int:
+    """The modification time that marks a file as a finished copy of `version`.
+
+    The mark is the fraction of the second. Any later write erases it, and the folder holds nothing but data.
+    """
+    second = status.st_mtime_ns // _SECOND
+    mark = xxhash.xxh3_64_intdigest(f"{_RECORD_FORMAT} {version} {status.st_size} {second}".encode())
+    return second * _SECOND + mark % _SECOND
+
+
+def lock(file: int) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX)
+    except OSError as error:
+        if error.errno not in (
+            errno.ENOSYS,
+            errno.ENOLCK,
+            errno.ENOTSUP,
+        ):  # Some cluster mounts have no locks.
+            raise

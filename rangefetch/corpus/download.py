@@ -1,0 +1,155 @@
+"""Copying a corpus into a folder as complete, verified files."""
+
+import os
+import shutil
+from dataclasses import dataclass
+
+from rangefetch.corpus import destination
+from rangefetch.corpus.digests import Digests
+from rangefetch.corpus.locations import show
+from rangefetch.corpus.meter import Meter, measure
+from rangefetch.corpus.parallel import each
+from rangefetch.corpus.shards import Corpus, Shard
+from rangefetch.corpus.store import Store
+from rangefetch.errors import Error, Invalid, ObjectChanged, Unavailable, printable
+from rangefetch.units import format_size
+
+_THREADS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    file: Shard
+    size: int = 0
+    written: bool = False
+    """False if the file was already there."""
+    failure: str | None = None
+
+
+def download_corpus(corpus: Corpus, store: Store, folder: str, meter: Meter) -> list[Outcome]:
+    """One failure does not stop the rest. An index comes last, and only if all its shards are there."""
+    files = [*corpus.shards, *corpus.indexes]
+    sizes = measure(files, store, meter)
+    clashes = _clashes(files)
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise Unavailable(f"cannot make the folder {show(folder)}: {error.strerror}") from None
+    _require_space(folder, files, sizes)
+    incomplete: set[str] = set()
+
+    def one(number: int) -> Outcome:
+        file, size = files[number], sizes[number]
+        try:
+            if isinstance(size, Error):
+                raise size
+            if number in clashes:
+                raise Invalid(clashes[number])
+            if file.location in incomplete:
+                raise Unavailable("held back, because some of the files that it lists are not there")
+            return Outcome(file, size, download(file, store, folder, file.name, meter))
+        except OSError as error:
+            incomplete.add(file.source)
+            cause = str(error)
+            if not isinstance(error, Error):
+                cause = f"cannot write {show(os.path.join(folder, file.name))}: {error.strerror}"
+            return Outcome(file, failure=cause if file.shown in cause else f"{file.shown}: {cause}")
+        finally:
+            meter.advance(files=1)
+
+    count = len(corpus.shards)
+    return each(one, range(count), _THREADS) + each(one, range(count, len(files)), _THREADS)
+
+
+def download(file: Shard, store: Store, folder: str, name: str, meter: Meter, replace: bool = False) -> bool:
+    """Makes `name` below `folder` a whole copy of the file. False if it was one and was left alone."""
+    size, version = store.size(file.location), store.version(file.location)
+    if file.sizes and size not in file.sizes:
+        raise Unavailable(
+            f"it has {size:,} bytes, but its index says {file.sizes[0]:,}. Run rangefetch check."
+        )
+    with destination.place(folder, name) as place:
+        # Asked twice: a finished folder need not be writable, and another process may finish while we wait.
+        if replace or not _is_there(place, file, size, version):
+            with place.part(version) as part:
+                if replace or not _is_there(place, file, size, version):
+                    _fill(part, file, store, size, version, meter)
+                    return True
+                part.discard()
+    meter.advance(skipped=size)
+    return False
+
+
+def _is_there(place: destination.Place, file: Shard, size: int, version: str) -> bool:
+    status = place.status()
+    if status is None or status.st_size != size:
+        return False
+    if digests := Digests(file.digests):
+        for piece in place.pieces():
+            digests.update(piece)
+        return digests.mismatch() is None
+    is_the_source = not file.remote and os.path.samestat(status, os.stat(file.location))
+    return is_the_source or status.st_mtime_ns == destination.stamp(status, version)
+
+
+def _fill(part: destination.Part, file: Shard, store: Store, size: int, version: str, meter: Meter) -> None:
+    digests = Digests(file.digests)
+    if not part.resume(digests.update):
+        digests = Digests(file.digests)
+    meter.advance(skipped=part.length)
+    try:
+        for piece in store.stream(file.location, part.length, size - part.length):
+            part.append(piece)
+            digests.update(piece)
+            meter.advance(len(piece))
+        if store.version(file.location) != version:
+            raise ObjectChanged("it changed while it was being copied. Run the command again.")
+    except ObjectChanged:
+        part.discard()
+        raise
+    if wrong := digests.mismatch():
+        part.discard()
+        raise Unavailable(
+            f"its {wrong.algorithm} is {wrong.found}, but its index says {wrong.expected}. "
+            "One of the two is damaged or out of date at the origin."
+        )
+    part.finish()
+
+
+def _clashes(files: list[Shard]) -> dict[int, str]:
+    """The files whose name an earlier file has, or that another needs as a folder."""
+    folders: dict[str, Shard] = {}
+    for file in files:
+        name = file.name
+        while (name := name.rpartition("/")[0]) and name not in folders:
+            folders[name] = file
+    owners: dict[str, Shard] = {}
+    clashes = {}
+    for number, file in enumerate(files):
+        other = folders.get(file.name) or owners.setdefault(file.name, file)
+        if other is not file:
+            clashes[number] = (
+                f"its name '{printable(file.name)}' is also needed for {other.shown}. "
+                "Get it into another folder."
+            )
+    return clashes
+
+
+def _require_space(folder: str, files: list[Shard], sizes: list[int | Error]) -> None:
+    def held(name: str) -> int:
+        try:
+            return os.lstat(os.path.join(folder, name)).st_size
+        except (OSError, ValueError):
+            return 0
+
+    needed = sum(
+        max(0, size - held(file.name) - held(destination.part_name(file.name)))
+        for file, size in zip(files, sizes, strict=True)
+        if isinstance(size, int)
+    )
+    disk = shutil.disk_usage(folder)
+    if disk.total and needed > disk.free:  # Some network mounts report no size at all.
+        raise Unavailable(
+            f"the corpus needs {format_size(needed)} more in {show(folder)}, "
+            f"which has {format_size(disk.free)} free. Make room, or get a part of it."
+        )

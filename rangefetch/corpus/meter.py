@@ -1,0 +1,43 @@
+"""What long work tells a progress display."""
+
+from typing import Protocol
+
+from rangefetch.corpus.parallel import each
+from rangefetch.corpus.shards import Shard
+from rangefetch.corpus.store import Store
+from rangefetch.errors import Error
+
+_SIZING_THREADS = 16
+
+
+class Meter(Protocol):
+    def advance(self, count: int = 0, *, files: int = 0, skipped: int = 0) -> None: ...
+
+    def update(
+        self, done: int | None = None, total: int | None = None, *, files: int | None = None
+    ) -> None: ...
+
+
+class Silent:
+    def advance(self, count: int = 0, *, files: int = 0, skipped: int = 0) -> None:
+        pass
+
+    def update(self, done: int | None = None, total: int | None = None, *, files: int | None = None) -> None:
+        pass
+
+
+def measure(files: list[Shard], store: Store, meter: Meter) -> list[int | Error]:
+    """The size of each file, or why it has none. Leaves the meter at the start of their total."""
+
+    def size(file: Shard) -> int | Error:
+        try:
+            return store.size(file.location)
+        except Error as error:
+            return error.with_traceback(None)
+        finally:
+            meter.advance(files=1)
+
+    store.prepare(file.location for file in files)
+    sizes = each(size, files, _SIZING_THREADS)
+    meter.update(total=sum(size for size in sizes if isinstance(size, int)), files=0)
+    return sizes

@@ -1,0 +1,114 @@
+"""Local copies, where every step of a download can be watched."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from rangefetch.corpus import Corpus, Shard, Store
+from rangefetch.corpus.destination import part_name
+from rangefetch.corpus.download import download_corpus
+from rangefetch.corpus.meter import Silent
+from rangefetch.corpus.store import PIECE
+from tests.check.datasets import no_daemon, patch
+from tests.support.content import Virtual
+
+DATA = Virtual("data", 3 * PIECE + 5)[:]
+
+
+class Counting(Silent):
+    """Fails like a broken disk after `limit` bytes."""
+
+    def __init__(self, limit=None):
+        self.copied, self.limit = 0, limit
+
+    def advance(self, count=0, **_):
+        self.copied += count
+        if count and self.limit is not None and self.copied >= self.limit:
+            raise OSError(5, "Input/output error")
+
+
+@pytest.fixture(autouse=True)
+def source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("source").write_bytes(DATA)
+    os.mkdir("out")
+    os.mkdir("outside")
+    Path("outside/precious").write_bytes(b"mine")
+    yield
+    assert os.listdir("outside") == ["precious"] and Path("outside/precious").read_bytes() == b"mine"
+
+
+def get(*names, meter=None):
+    corpus = Corpus(tuple(Shard("source", name=name) for name in names))
+    return [
+        outcome.failure for outcome in download_corpus(corpus, Store(no_daemon), "out", meter or Silent())
+    ]
+
+
+def copied(name="a"):
+    meter = Counting()
+    assert get(name, meter=meter) == [None]
+    assert Path("out", name).read_bytes() == Path("source").read_bytes() and os.listdir("out") == [name]
+    return meter.copied
+
+
+def interrupt():
+    assert "Input/output error" in get("a", meter=Counting(2 * PIECE))[0]
+    assert not os.path.exists("out/a")
+
+
+def test_a_copy_resumes_and_a_finished_one_is_left_alone():
+    interrupt()
+    assert (copied(), copied()) == (PIECE + 5, 0)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda part: patch("source", 0, b"new version"),
+        lambda part: patch(part, PIECE, bytes(4096)),
+        lambda part: os.truncate(part, PIECE),
+        lambda part: os.unlink(part + "-record"),
+        lambda part: Path(part + "-record").write_text('{"length": -1e999}'),
+    ],
+    ids=["another version", "torn part", "short part", "no record", "damaged record"],
+)
+def test_a_part_that_cannot_be_trusted_is_started_again(change):
+    interrupt()
+    os.utime("source", ns=(0, os.stat("source").st_mtime_ns))
+    change("out/" + part_name("a"))
+    if Path("source").read_bytes() != DATA:
+        os.utime("source", (1, 1))  # The clock's tick may be coarser than this test.
+    assert copied() == len(DATA)
+
+
+def test_a_finished_file_that_was_written_to_is_fetched_again():
+    copied()
+    patch("out/a", 7, b"x")
+    assert copied() == len(DATA)
+
+
+@pytest.mark.parametrize(
+    "name", ["../outside/x", "a/../../outside/x", "/outside/x", "", ".", "a\0", "x" * 300]
+)
+def test_an_unsafe_name_fails_alone(name):
+    bad, good = get(name, "good")
+    assert bad and not good and os.listdir("out") == ["good"]
+
+
+def test_a_linked_folder_is_not_entered():
+    os.symlink("../outside", "out/link")
+    assert "symbolic link" in get("link/precious")[0]
+
+
+@pytest.mark.parametrize("name", ["a", part_name("a"), part_name("a") + "-record"])
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_link_in_a_file_s_place_is_not_written_through(name, link):
+    link(os.path.abspath("outside/precious"), f"out/{name}")
+    assert copied() == len(DATA)
+
+
+def test_names_that_collide_are_refused():
+    first, second, file, inner = get("a", "a", "b", "b/c")
+    assert (first, inner) == (None, None) and "also needed" in second and "also needed" in file
