@@ -84,6 +84,8 @@ def tell(head: bytes, size: int, name: str) -> Kind:
     start = text.lstrip()
     if start.startswith(("<", "version https://git-lfs")):
         return Kind.DATA
+    if name in INDEX_NAMES:
+        return Kind.JSON
     said = [line for _, line in lines(text)]
     if size > len(head) and len(said) > 1:
         said.pop()  # It may be cut short.
@@ -116,7 +118,7 @@ def _may_be_index(start: str, size: int, name: str) -> bool:
         return False  # JSON Lines.
     if _INDEX_KEY.search(start) or is_url(start.removeprefix("[").lstrip().removeprefix('"')):
         return True
-    return not named_as_data(name) and (size <= HEAD or name in INDEX_NAMES or '"run_name"' in start)
+    return not named_as_data(name) and (size <= HEAD or '"run_name"' in start)
 
 
 def claims_to_be_index(text: str, name: str) -> bool:

@@ -4,10 +4,10 @@ import os
 import re
 from collections.abc import Callable
 
-from rangefetch.corpus import kinds, locations, patterns
+from rangefetch.corpus import kinds, locations
 from rangefetch.corpus.shards import MAX_SHARDS
 from rangefetch.errors import Invalid
-from rangefetch.formats import mix
+from rangefetch.formats import braces, mix
 from rangefetch.urls import MAX_URL, redact
 
 _HEADINGS = ("url", "urls", "uri", "path", "paths", "shard", "shards", "file", "files", "filename")
@@ -23,7 +23,7 @@ def read_list(text: str, source: str, add: Callable[[str], None]) -> None:
     room = MAX_SHARDS
     for number, line in said:
         try:
-            names = patterns.expand(line, room)
+            names = braces.expand(line, room)
             room -= len(names)
             for name in names:
                 add(_entry(name, source, has_urls))

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from rangefetch.corpus import locations
-from rangefetch.formats import litdata, olmo
+from rangefetch.formats import braces, litdata, olmo
 
-MAX_SHARDS = 1_000_000
+MAX_SHARDS = braces.MAX_NAMES
 
 
 @dataclass(frozen=True, slots=True)

@@ -66,3 +66,10 @@ def test_a_shard_s_name_cannot_leave_the_index_s_folder(read, name):
         read("a")
     with pytest.raises(Invalid, match=r"chunks\[0\]\.filename is"):
         read("b")
+
+
+@pytest.mark.parametrize("data", [b"", bytes(100), b"{}", b"[1]", b"Not Found", b'["file://index.json"]'])
+def test_an_index_json_that_is_no_index_never_passes_for_a_shard(read, data):
+    Path("index.json").write_bytes(data)
+    with pytest.raises(Invalid, match=r"^index\.json"):
+        read("index.json")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rangefetch import Invalid
-from rangefetch.corpus.patterns import expand
+from rangefetch.formats.braces import expand
 
 
 def test_braces_and_double_colons_expand_as_in_webdataset():

@@ -1,0 +1,48 @@
+"""Globs, over local folders and S3 listings."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from rangefetch.corpus import locations
+from rangefetch.corpus.store import Store
+from rangefetch.errors import Invalid
+from rangefetch.urls import redact
+
+_WILD = re.compile(r"[*?\[]")
+
+
+def is_glob(location: str, marks: str) -> bool:
+    if locations.is_remote(location) and not location.startswith("s3://"):
+        if "*" in location.partition("?")[0]:
+            raise Invalid(
+                f"'{redact(location)}' has a '*', but only S3 and local folders can be listed. "
+                "Use a brace range such as {000..127}, or a list."
+            )
+        return False
+    return any(mark in location for mark in marks) and not os.path.lexists(location)
+
+
+def matches(pattern: str, store: Store) -> Iterator[str]:
+    """The files that a glob names, in order. `*` stays within a folder and `**` does not."""
+    if not locations.is_remote(pattern):
+        yield from sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+        return
+    prefix = _WILD.split(pattern, maxsplit=1)[0]
+    deep = "/" in pattern[len(prefix) :] or "**" in pattern
+    wanted = pattern.split("/")
+    yield from (url for url in store.walk(prefix, recursive=deep) if _fits(url.split("/"), wanted))
+
+
+def _fits(steps: list[str], wanted: list[str]) -> bool:
+    reached = {0}
+    for part in wanted:
+        if part == "**":
+            reached = set(range(min(reached), len(steps) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(steps) and fnmatchcase(steps[at], part)}
+        if not reached:
+            return False
+    return len(steps) in reached
