@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from rangefetch.check import formats, wids_cache
 from rangefetch.check.findings import REPLACE, Finding, Report, Severity
 from rangefetch.check.subject import Context, Damaged, Options, Subject
+from rangefetch.client.threads import concurrently
 from rangefetch.corpus import Corpus, Shard, Store
 from rangefetch.corpus.meter import Meter, Silent, measure
-from rangefetch.corpus.parallel import each
 from rangefetch.corpus.shards import LevanterPart
 from rangefetch.corpus.store import HTML_PAGE, LFS_POINTER, refusal
 from rangefetch.errors import Denied, Error, NotFound, ObjectChanged
@@ -100,7 +100,7 @@ def _run(
         subject.done()
         return subject.findings, subject.format, subject.tokens
 
-    results = each(one, range(len(files)), _THREADS)
+    results = concurrently(one, range(len(files)), _THREADS)
     doubted = {
         file.location
         for file, (findings, _, _) in zip(files, results, strict=True)

@@ -6,10 +6,10 @@ A document that came from a stream has the empty location, so its relative names
 from collections.abc import Callable
 from typing import BinaryIO
 
+from rangefetch.client.threads import concurrently
 from rangefetch.corpus import indexes, kinds, lists, locations
 from rangefetch.corpus.gathered import Gathered
 from rangefetch.corpus.kinds import Kind
-from rangefetch.corpus.parallel import each
 from rangefetch.corpus.shards import OlmoTokens, Shard
 from rangefetch.corpus.store import Store, refusal
 from rangefetch.errors import Denied, Error, Invalid, NotFound
@@ -43,7 +43,7 @@ class Documents:
 
     def tell_all(self, wanted: list[str]) -> None:
         self._store.prepare(wanted)
-        each(self.tell, wanted, _THREADS)
+        concurrently(self.tell, wanted, _THREADS)
 
     def tell(self, location: str) -> Kind | None:
         """None if there is no such file."""

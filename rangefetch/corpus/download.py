@@ -4,11 +4,11 @@ import os
 import shutil
 from dataclasses import dataclass
 
+from rangefetch.client.threads import concurrently
 from rangefetch.corpus import destination
 from rangefetch.corpus.digests import Digests
 from rangefetch.corpus.locations import show
 from rangefetch.corpus.meter import Meter, measure
-from rangefetch.corpus.parallel import each
 from rangefetch.corpus.shards import Corpus, Shard
 from rangefetch.corpus.store import Store
 from rangefetch.errors import Error, Invalid, ObjectChanged, Unavailable, printable
@@ -58,7 +58,7 @@ def download_corpus(corpus: Corpus, store: Store, folder: str, meter: Meter) -> 
             meter.advance(files=1)
 
     count = len(corpus.shards)
-    return each(one, range(count), _THREADS) + each(one, range(count, len(files)), _THREADS)
+    return concurrently(one, range(count), _THREADS) + concurrently(one, range(count, len(files)), _THREADS)
 
 
 def download(file: Shard, store: Store, folder: str, name: str, meter: Meter, replace: bool = False) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from rangefetch.corpus.parallel import each
+from rangefetch.client.threads import concurrently
 from rangefetch.corpus.shards import Shard
 from rangefetch.corpus.store import Store
 from rangefetch.errors import Error
@@ -38,6 +38,6 @@ def measure(files: list[Shard], store: Store, meter: Meter) -> list[int | Error]
             meter.advance(files=1)
 
     store.prepare(file.location for file in files)
-    sizes = each(size, files, _SIZING_THREADS)
+    sizes = concurrently(size, files, _SIZING_THREADS)
     meter.update(total=sum(size for size in sizes if isinstance(size, int)), files=0)
     return sizes
