@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.loaders import corpora
+from tests.support import faults
 
 os.environ.update(
     LITDATA_DISABLE_VERSION_CHECK="1",
@@ -54,3 +55,26 @@ mds_corpus = _corpus("mds", corpora.write_mds)
 litdata_corpus = _corpus("litdata", corpora.write_litdata)
 levanter_corpus = _corpus("levanter", corpora.write_levanter)
 table_corpus = _corpus("tables", corpora.write_tables)
+
+
+@pytest.fixture
+def faulty(start_origin, corpus_root):
+    """The corpora, over HTTP and as S3. The first reply about each object is bad, as are 20% of the rest."""
+    seen, others = set(), faults.Mix(0.2)
+    firsts = faults.in_turn(faults.html_page(502), faults.cut(100, "reset"), faults.short_body(100))
+
+    def fault(request, reply):
+        if request.key in seen:
+            return others(request, reply)
+        seen.add(request.key)
+        return firsts(request, reply)
+
+    yield start_origin(folder=corpus_root, s3=True, fault=fault)
+    assert seen, "nothing reached the origin"
+
+
+@pytest.fixture
+def gateway(start_daemon, faulty):
+    """A daemon that serves `faulty` by URL, as the bucket `data`, and as the source `web`."""
+    flags = "--allow", "s3://data", "--allow", faulty.base, "--source", f"web={faulty.base}/data/"
+    return start_daemon(*flags, env=faulty.aws_environment)

@@ -1,0 +1,268 @@
+"""The `rangefetch://` file system of fsspec. A path is a whole URL: `rangefetch://s3://bucket/key`.
+
+fsspec's own `exists`, `isdir` and `walk` take any error for absence. Here only NotFound means that.
+"""
+
+import operator
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
+
+from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
+from fsspec.utils import stringify_path
+
+from rangefetch.client.client import Client
+from rangefetch.client.threads import concurrently
+from rangefetch.errors import Denied, Error, Invalid, NotFound, Unavailable
+from rangefetch.urls import redact
+
+Info = dict[str, Any]
+
+_THREADS = 32
+
+
+class _SocketVariable:
+    """Part of the key under which fsspec reuses an instance, so that none outlives a change of daemon."""
+
+    def __get__(self, *_: object) -> str | None:
+        return os.environ.get("RANGEFETCH_SOCKET")
+
+
+def _can_list(path: str) -> bool:
+    return path[:5].lower() == "s3://"
+
+
+def _info(name: str, size: int | None) -> Info:
+    if size is None:
+        return {"name": name.rstrip("/"), "size": 0, "type": "directory"}
+    return {"name": name, "size": size, "type": "file"}
+
+
+class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
+    """Read-only. Like a Client, an instance keeps the version of an object that it first saw."""
+
+    protocol = "rangefetch"
+    _extra_tokenize_attributes = ("_default_socket",)
+    _default_socket = _SocketVariable()
+
+    def __init__(self, socket: str | None = None, **options: Any) -> None:
+        super().__init__(**options)
+        self._socket = socket
+        self._client = Client(socket)
+
+    @classmethod
+    def _strip_protocol(cls, path: Any) -> Any:
+        if isinstance(path, list):
+            return [cls._strip_protocol(each) for each in path]
+        path = stringify_path(path).removeprefix("rangefetch://")
+        return path.rstrip("/") if _can_list(path) and path[5:].strip("/") else path
+
+    def invalidate_cache(self, path: str | None = None) -> None:
+        """Accept the current version of every object. Open files keep theirs."""
+        self._client = Client(self._socket)
+
+    # Reading
+
+    def _open(self, path: str, mode: str = "rb", **options: Any) -> "_File":
+        if mode != "rb":
+            self._refuse(path)
+        return _File(
+            self, path, options.get("block_size"), options.get("cache_type"), options.get("cache_options")
+        )
+
+    def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
+        url = self._strip_protocol(path)
+        return self._client.read(url, *_clip(self._client.size(url), start, end))
+
+    def cat_ranges(
+        self,
+        paths: list[str],
+        starts: Any,
+        ends: Any,
+        max_gap: int | None = None,
+        on_error: str = "return",
+        **_: Any,
+    ) -> list[bytes | Error]:
+        """Misses are fetched together. As in all of fsspec, errors are items unless `on_error="raise"`."""
+        if isinstance(paths, str):
+            raise Invalid("cat_ranges takes a list of paths, with one for each range")
+        urls = self._strip_protocol(list(paths))
+        starts, ends = (
+            list(edge) if isinstance(edge, Iterable) else [edge] * len(urls) for edge in (starts, ends)
+        )
+        if not len(urls) == len(starts) == len(ends):
+            raise Invalid(f"cat_ranges got {len(urls)} paths, {len(starts)} starts and {len(ends)} ends")
+        wanted = list(zip(urls, starts, ends, strict=True))
+        try:
+            distinct = list(dict.fromkeys(urls))
+            sizes = dict(zip(distinct, concurrently(self._client.size, distinct, _THREADS), strict=True))
+            return list(self._client.read_many([(url, *_clip(sizes[url], *edges)) for url, *edges in wanted]))
+        except Error:
+            if on_error != "return":
+                raise
+        given_up: dict[str, Error] = {}
+
+        def attempt(one: tuple[str, int | None, int | None]) -> bytes | Error:
+            try:
+                return given_up.get(one[0]) or self.cat_file(*one)
+            except (
+                Unavailable
+            ) as error:  # That took a whole deadline, which the object's other ranges are spared.
+                return given_up.setdefault(one[0], error)
+            except Error as error:
+                return error
+
+        return concurrently(attempt, wanted, _THREADS)
+
+    def get(self, rpath: Any, lpath: Any, *args: Any, **options: Any) -> None:
+        if isinstance(rpath, str) and "?" in rpath and not _can_list(self._strip_protocol(rpath)):
+            # fsspec would take the query for a glob, and so `lpath` for a folder.
+            if os.path.isdir(lpath := stringify_path(lpath)) or lpath.endswith("/"):
+                lpath = os.path.join(lpath, rpath.partition("?")[0].rpartition("/")[2])
+            rpath, lpath = [rpath], [lpath]
+        super().get(rpath, lpath, *args, **options)
+
+    # Looking
+
+    def info(self, path: str, **_: Any) -> Info:
+        url = self._strip_protocol(path)
+        if _can_list(url) and "/" not in url[5:]:
+            next(self._client._list(url + "/"), None)  # Raises unless the bucket exists.
+            return _info(url, None)
+        try:
+            return _info(url, self._client.size(url))
+        except NotFound:
+            if _can_list(url) and self._has_contents(url):
+                return _info(url, None)
+            raise
+
+    def _has_contents(self, url: str) -> bool:
+        try:
+            return next(self._client._list(url + "/"), None) is not None
+        except Denied:
+            return False
+
+    def ukey(self, path: str) -> str:
+        return self._client._version(self._strip_protocol(path))
+
+    def _type(self, path: str) -> str | None:
+        try:
+            return str(self.info(path)["type"])
+        except NotFound:
+            return None
+
+    def exists(self, path: str, **_: Any) -> bool:
+        return self._type(path) is not None
+
+    def isfile(self, path: str) -> bool:
+        return self._type(path) == "file"
+
+    def isdir(self, path: str) -> bool:
+        return _can_list(self._strip_protocol(path)) and self._type(path) == "directory"
+
+    def _entries(self, folder: str, recursive: bool) -> Iterator[Info]:
+        for url, size in self._client._list(folder + "/", recursive):
+            if url != folder + "/":  # Consoles make a folder as an empty object with a slash at its end.
+                yield _info(url, None if url.endswith("/") else size)
+
+    def ls(self, path: str, detail: bool = True, **_: Any) -> list[Info] | list[str]:
+        url = self._strip_protocol(path)
+        if not _can_list(url):
+            if url.endswith("/") or not self.exists(url):
+                raise _unlistable(url)
+            entries = [self.info(url)]
+        elif not (entries := sorted(self._entries(url, False), key=operator.itemgetter("name"))):
+            entries = [info] if (info := self.info(url))["type"] == "file" else []
+        return entries if detail else [entry["name"] for entry in entries]
+
+    def walk(
+        self,
+        path: str,
+        maxdepth: int | None = None,
+        topdown: bool = True,
+        on_error: Any = None,
+        **options: Any,
+    ) -> Any:
+        return (
+            super().walk(path, maxdepth, topdown, on_error or "raise", **options)
+            if self.exists(path)
+            else iter(())
+        )
+
+    def find(
+        self, path: str, maxdepth: int | None = None, withdirs: bool = False, detail: bool = False, **_: Any
+    ) -> dict[str, Info] | list[str]:
+        """One listing, where fsspec's own would take one for each folder."""
+        if maxdepth is not None and maxdepth < 1:
+            raise Invalid(f"maxdepth must be at least 1, not {maxdepth}")
+        root = self._strip_protocol(path)
+        found = {}
+        for entry in self._entries(root, maxdepth != 1) if _can_list(root) else ():
+            steps = entry["name"][len(root) + 1 :].split("/")
+            for depth in range(min(len(steps), (maxdepth or len(steps)) + 1)):
+                folder = "/".join([root, *steps[:depth]])
+                found.setdefault(folder, _info(folder, None))
+            if maxdepth is None or len(steps) <= maxdepth:
+                found[entry["name"]] = entry
+        if not found:
+            found = {entry["name"]: entry for entry in self.ls(root)} if self.exists(root) else {}
+        found = {name: found[name] for name in sorted(found) if withdirs or found[name]["type"] == "file"}
+        return found if detail else list(found)
+
+    def glob(self, path: str, maxdepth: int | None = None, **options: Any) -> Any:
+        url = self._strip_protocol(path)
+        if _can_list(url):
+            return super().glob(path, maxdepth, **options)
+        if "*" in url.partition("?")[0]:
+            raise _unlistable(url)
+        return self.find(url, detail=options.get("detail", False))  # `?` and `[` are the URL's own.
+
+    # Writing
+
+    def _refuse(self, path: str, *_: Any, **__: Any) -> NoReturn:
+        raise Denied(f"rangefetch only reads. Write to {redact(self._strip_protocol(str(path)))} directly.")
+
+    rm = rm_file = mkdir = makedirs = rmdir = mv = cp_file = _refuse
+
+
+def _unlistable(url: str) -> Invalid:
+    return Invalid(f"{redact(url)} cannot be listed: only s3:// can. Name the files one by one.")
+
+
+def _clip(size: int, start: int | None, end: int | None) -> tuple[int, int]:
+    """The offset and length of a slice."""
+    first, last, _ = slice(start, end).indices(size)
+    return first, max(last - first, 0)
+
+
+class _File(AbstractBufferedFile):  # type: ignore[misc]
+    """Without fsspec's read-ahead, which makes every random read megabytes long, unless it is asked for."""
+
+    def __init__(
+        self,
+        fs: RangefetchFileSystem,
+        url: str,
+        block_size: int | None,
+        cache_type: str | None,
+        cache_options: Any,
+    ) -> None:
+        self._client = fs._client
+        self._reader = self._client.open(url)
+        size = self._client.size(url)
+        super().__init__(
+            fs, url, "rb", block_size, cache_type=cache_type or "none", cache_options=cache_options, size=size
+        )
+
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self._client.read(self.path, *_clip(self.size, start, end))
+
+    def readline(self, size: int = -1) -> bytes:
+        self._reader.seek(self.loc)
+        line = self._reader.readline(size)
+        self.loc += len(line)
+        return line
+
+    def __repr__(self) -> str:
+        return f"<rangefetch file {redact(self.path)}>"
+
+    __str__ = __repr__

@@ -1,0 +1,112 @@
+"""For wids: its index read through the daemon, and a hook that hands it only whole, verified shards."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import urlsplit
+
+import xxhash
+
+from rangefetch import urls
+from rangefetch.client import tars
+from rangefetch.client.client import Client
+from rangefetch.client.indexes import index_of
+from rangefetch.errors import Invalid, NotFound
+from rangefetch.formats import wids
+
+_RECORD = b"rangefetch-wids 1 xxh3-128 "
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
+def load_index(client: Client, url: str) -> tuple[wids.Shard, ...]:
+    """The shards of a wids index. As for wids they lie beside it, but if they do not, its `base` is used."""
+
+    def load(url: str) -> bytes:
+        if (size := client.size(url)) > wids.MAX_INDEX:
+            raise Invalid(
+                f"{urls.redact(url)}: an index of {size} bytes is over the limit of {wids.MAX_INDEX}"
+            )
+        return b"".join(client._stream(url, 0, size))
+
+    data = load(url)
+    index = wids.parse_index(data, url, load)
+    if index.base is not None:
+        try:
+            client.size(index.shards[0].url)
+        except NotFound:
+            return wids.parse_index(data, url, load, index.base).shards
+    return index.shards
+
+
+class WidsFiles:
+    """A `localname=` for `wids.ShardListDataset`.
+
+    wids trusts any file that exists. So each time it opens a shard, this checks the copy in `folder` against
+    the sum taken when it was written, and makes a new copy if that fails. A copy appears only once it is
+    complete.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], *, client: Client | None = None) -> None:
+        self._folder = Path(folder).expanduser().absolute()
+        self._client = Client() if client is None else client
+
+    def __call__(self, url: str) -> str:
+        url = self._behind_daemon(urls.normalize(url))
+        path = self._folder / f"{self._client._version(url)}.tar"
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with _locked(path.with_suffix(".sum")) as record:
+            if record.read(len(_RECORD) + 33) != _record_of(path):
+                written = self._copy(url, path)
+                record.seek(0)
+                record.truncate()
+                record.write(written)
+        return str(path)
+
+    def _behind_daemon(self, url: str) -> str:
+        """wids joins shards to its index's address, which is often the daemon's."""
+        scheme, authority, route = urls.split(url)
+        if scheme in urls.WEB:
+            given = urlsplit(f"//{authority}")
+            for own in map(urlsplit, self._client._channel.call("GET", "/-/status")["listen"]):
+                if given.port == own.port and given.hostname in (own.hostname, *_LOOPBACK):
+                    return urls.from_route(route)
+        return url
+
+    def _copy(self, url: str, path: Path) -> bytes:
+        unfinished, digest = path.with_suffix(".part"), xxhash.xxh3_128()
+        try:
+            with unfinished.open("wb") as file:
+                for piece in self._client._stream(url, 0, self._client.size(url)):
+                    file.write(piece)
+                    digest.update(piece)
+            tars.report(url, index_of(self._client, url).defect)
+            unfinished.replace(path)  # Not written in place: other workers may have the old file mapped.
+        finally:
+            unfinished.unlink(missing_ok=True)
+        return _RECORD + digest.hexdigest().encode()
+
+
+def _record_of(path: Path) -> bytes | None:
+    digest = xxhash.xxh3_128()
+    try:
+        with path.open("rb", buffering=0) as file:
+            for piece in iter(partial(file.read, 1024 * 1024), b""):
+                digest.update(piece)
+    except OSError:
+        return None
+    return _RECORD + digest.hexdigest().encode()
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[BinaryIO]:
+    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        try:
+            yield file
+        finally:
+            with suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_UN)  # Closing would not release it if another thread had forked.

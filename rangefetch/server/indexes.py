@@ -1,0 +1,88 @@
+"""Tar indexes, which clients build and the catalog keeps for all of them. To the daemon an index is just
+bytes.
+
+POST /-/indexes/ETAG 200 with the index; 201 if the caller now has the lease to build it; 202 to ask again
+PATCH /-/indexes/ETAG renews the lease. Here and in POST, the body is the lease's length in seconds PUT
+/-/indexes/ETAG stores the index and ends the lease DELETE /-/indexes/ETAG ends the lease of a builder that
+failed
+
+A lease has no owner and guards nothing. It only keeps many workers from making the same scan.
+"""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Protocol
+
+from rangefetch.errors import Invalid
+
+_MAX_LEASE = 600
+_HOLD = 5.0
+"""How long a POST waits for another's index: well inside a client's timeout."""
+
+
+class Catalog(Protocol):
+    async def get(self, key: str) -> bytes | None: ...
+    async def put(self, key: str, value: bytes) -> object: ...
+
+
+@dataclass
+class _Lease:
+    expires: float
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    index: bytes | None = None
+    """Handed straight to those who wait, since a sick catalog would have each of them build it in turn."""
+
+
+class Indexes:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._leases: dict[str, _Lease] = {}
+
+    async def answer(self, method: str, etag: str, body: bytes) -> tuple[int, bytes]:
+        if method == "POST":
+            return await self._claim(etag, _seconds(body))
+        if method == "PATCH":
+            self._lease(etag, _seconds(body))
+        elif method == "PUT":
+            await self._catalog.put(f"index:{etag}", body)
+            self._end(etag, body)
+        else:
+            self._end(etag, None)
+        return HTTPStatus.OK, b""
+
+    async def _claim(self, etag: str, seconds: float) -> tuple[int, bytes]:
+        lease = self._leases.get(etag)
+        if lease is None or (left := lease.expires - time.monotonic()) <= 0:
+            # The lease comes before the look-up. The other way round, a whole build could begin and end while
+            # the catalog is asked, and this caller would make a second one.
+            self._lease(etag, seconds)
+            if (index := await self._catalog.get(f"index:{etag}")) is None:
+                return HTTPStatus.CREATED, b""
+            self._end(etag, index)
+            return HTTPStatus.OK, index
+        try:
+            await asyncio.wait_for(lease.ended.wait(), min(left, _HOLD))
+        except TimeoutError:
+            return HTTPStatus.ACCEPTED, b""
+        return (HTTPStatus.ACCEPTED, b"") if lease.index is None else (HTTPStatus.OK, lease.index)
+
+    def _lease(self, etag: str, seconds: float) -> None:
+        now = time.monotonic()
+        self._leases = {key: lease for key, lease in self._leases.items() if lease.expires > now}
+        self._leases.setdefault(etag, _Lease(now)).expires = now + seconds
+
+    def _end(self, etag: str, index: bytes | None) -> None:
+        if lease := self._leases.pop(etag, None):
+            lease.index = index
+            lease.ended.set()
+
+
+def _seconds(body: bytes) -> float:
+    try:
+        if 0 < (seconds := float(body[:32])) <= _MAX_LEASE:
+            return seconds
+    except ValueError:
+        pass
+    raise Invalid(f"the body must be the lease's length: a number of seconds up to {_MAX_LEASE}")

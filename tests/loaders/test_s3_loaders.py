@@ -1,0 +1,99 @@
+"""The loaders that speak only S3."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.loaders import corpora, readers
+from tests.loaders.processes import run
+from tests.support.environment import REPOSITORY
+from tests.support.programs import require, skip_or_fail
+
+
+@pytest.mark.parametrize("remote", ["s3://data/mds", "s3://web/mds"], ids=["a bucket", "an HTTP source"])
+def test_mosaicml_streaming(mds_corpus, gateway, tmp_path, remote):
+    local = run(readers.mds, str(mds_corpus.folder), tmp_path / "local")
+    assert sorted(local) == sorted(mds_corpus.samples)
+    assert (
+        run(readers.mds, remote, tmp_path / "remote", env={"S3_ENDPOINT_URL": f"{gateway.base}/s3"}) == local
+    )
+
+
+@pytest.fixture(scope="module")
+def local_batches(litdata_corpus, tmp_path_factory):
+    batches, _ = run(readers.litdata, str(litdata_corpus.folder), tmp_path_factory.mktemp("chunks"))
+    assert sorted(row for batch in batches for row in batch) == sorted(litdata_corpus.samples)
+    return batches
+
+
+def test_litdata_resumes_in_the_middle_of_an_epoch(local_batches, gateway, tmp_path):
+    env, chunks = {"AWS_ENDPOINT_URL_S3": f"{gateway.base}/s3"}, tmp_path / "chunks"
+    before, state = run(readers.litdata, "s3://data/litdata", chunks, stop_after=14, env=env)
+    shutil.rmtree(chunks)
+    gateway.restart()
+    after, _ = run(readers.litdata, "s3://data/litdata", chunks, state=state, env=env)
+    assert len(before) == 14
+    assert before + after == local_batches
+
+
+_SELF_SIGNED = """
+req -x509 -newkey rsa:2048 -nodes -days 365 -keyout key.pem -out cert.pem -subj /CN=rangefetch
+-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE
+"""
+
+_WITH_OBSTORE = """
+import json, sys
+from litdata.streaming.downloader import obstore_usable
+from tests.loaders import readers
+
+assert obstore_usable()
+with open(sys.argv[2], "w") as file:
+    json.dump(readers.litdata("s3://data/litdata", sys.argv[1])[0], file)
+"""
+
+
+def test_litdata_with_obstore_reads_from_the_tls_listener(local_batches, faulty, start_daemon, tmp_path):
+    # obstore is kept out of the environment itself, where it would stop litdata from using plain HTTP.
+    obstore = os.path.join(sys.prefix, "obstore-site")
+    if not os.path.isdir(obstore):
+        skip_or_fail(f"obstore is not installed in {obstore}")
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    subprocess.run([require("openssl"), *_SELF_SIGNED.split()], cwd=tmp_path, check=True, capture_output=True)
+    flags = "--allow", "s3://data", "--tls-listen", "127.0.0.1:0", "--tls-cert", cert, "--tls-key", key
+    daemon = start_daemon(*flags, env=faulty.aws_environment)
+    [address] = [address for address in daemon.status()["listen"] if address.startswith("https://")]
+    env = {"AWS_ENDPOINT_URL": f"{address}/s3", "AWS_CA_BUNDLE": str(cert), "SSL_CERT_FILE": str(cert)}
+    done = subprocess.run(
+        [sys.executable, "-c", _WITH_OBSTORE, tmp_path / "chunks", tmp_path / "batches.json"],
+        env=os.environ | env | {"PYTHONPATH": obstore},
+        cwd=REPOSITORY,
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr[-5000:]
+    assert json.loads((tmp_path / "batches.json").read_text()) == local_batches
+
+
+_READ_LEVANTER = """
+import numpy as np
+from levanter.store.cache import TreeCache
+
+result = []
+for location in given:
+    cache = TreeCache.load(location, {"input_ids": np.zeros(0, "int32")})
+    result.append([row["input_ids"].tolist() for row in cache.get_batch_sync(range(len(cache)))])
+"""
+
+
+def test_levanter_reads_a_tree_cache(levanter_corpus, gateway):
+    locations = [str(levanter_corpus.folder), "s3://data/levanter", "s3://web/levanter"]
+    env = os.environ | {"AWS_ENDPOINT_URL": f"{gateway.base}/s3"}
+    local, from_bucket, from_http_source = corpora.levanter(_READ_LEVANTER, locations, env)
+    assert local == levanter_corpus.samples
+    assert from_bucket == local
+    assert from_http_source == local
