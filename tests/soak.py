@@ -1,0 +1,209 @@
+"""Worker processes read and compare while the origin misbehaves, the cache rots and the daemon is killed.
+
+    python -m tests.soak --seconds 600
+
+It fails on any wrong byte, on any failed Client read, on a traceback in the daemon's log, and unless the
+daemon's descriptors, tasks and bytes in flight come back to rest. Plain HTTP readers have no retries, so a
+kill may break their reads, but must not falsify them. The last daemon lives through the final third of the
+run, so that a leak has time to show.
+"""
+
+import argparse
+import http.client
+import multiprocessing
+import random
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+
+from rangefetch.ranges import PAGE
+from rangefetch.units import format_size
+from rangefetch.urls import to_route
+from tests.support import damage, faults
+from tests.support.content import Virtual
+from tests.support.daemon import Daemon
+from tests.support.origin import Origin
+from tests.support.waiting import wait_until
+
+MIB = 2**20
+CORPUS = [Virtual(f"soak/part-{n:02}.bin", (70 if n == 0 else 4) * MIB + 4099 * n) for n in range(32)]
+CACHE = 96 * MIB
+GAUGES = ("descriptors", "tasks", "bytes_in_flight")
+
+
+class Worker:
+    def __init__(self, client, origin_base, port, seed):
+        self.client, self.origin_base, self.port = client, origin_base, port
+        self.chance = random.Random(seed)
+        self.counts = Counter()
+        self.problems = []
+        self.slowest = 0.0
+
+    def pick(self, longest):
+        content = self.chance.choice(CORPUS)
+        length = self.chance.choice([PAGE, self.chance.randint(1, longest)])
+        offset = self.chance.randrange(len(content) - length + 1)
+        offset = self.chance.choice(
+            [offset, offset, offset - offset % PAGE, offset - offset % PAGE, len(content) - length]
+        )
+        return content, f"{self.origin_base}/{content.key}", offset, length
+
+    def compare(self, how, got, content, offset, length):
+        self.counts[f"{how} reads"] += 1
+        self.counts["bytes"] += len(got)
+        if got != content[offset : offset + length]:
+            self.counts["wrong reads"] += 1
+            self.problems.append(f"wrong bytes from {how}: {content.key} at {offset}, {len(got)} of {length}")
+
+    def read(self):
+        content, url, offset, length = self.pick(self.chance.choice([4 * PAGE] * 20 + [3 * MIB]))
+        self.compare("Client", self.client.read(url, offset, length), content, offset, length)
+
+    def read_many(self):
+        picks = [self.pick(2 * PAGE) for _ in range(16)]
+        for (content, _, *span), got in zip(
+            picks, self.client.read_many([p[1:] for p in picks]), strict=True
+        ):
+            self.compare("Client", got, content, *span)
+
+    def read_file(self):
+        content, url, offset, length = self.pick(2 * MIB)
+        with self.client.open(url) as file:
+            file.seek(offset)
+            got = b"".join(file.read(min(100_000, length - done)) for done in range(0, length, 100_000))
+        self.compare("Client", got, content, offset, length)
+
+    def read_over_http(self):
+        content, url, offset, length = self.pick(self.chance.choice([4 * PAGE] * 20 + [3 * MIB]))
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        try:
+            connection.request(
+                "GET", to_route(url), headers={"Range": f"bytes={offset}-{offset + length - 1}"}
+            )
+            got = connection.getresponse().read()
+        except (ConnectionError, http.client.HTTPException) as error:
+            self.counts["HTTP reads broken"] += 1
+            if got := getattr(error, "partial", b""):
+                self.compare("HTTP", got, content, offset, len(got))
+        else:
+            self.compare("HTTP", got, content, offset, length)
+        finally:
+            connection.close()
+
+    def run(self, until):
+        ways = [self.read, self.read_many, self.read_file, self.read_over_http]
+        while time.time() < until and len(self.problems) < 10:
+            started = time.monotonic()
+            try:
+                self.chance.choices(ways, [80, 4, 1, 15])[0]()
+            except Exception as error:
+                self.counts["failed Client reads"] += 1
+                self.problems.append(f"{type(error).__name__}: {error}")
+            self.slowest = max(self.slowest, time.monotonic() - started)
+        self.client.close()
+        return self.counts, self.problems, self.slowest
+
+
+def misbehave(daemon, origin, seconds, chance, counts):
+    started = time.monotonic()
+    next_kill, next_outage, back_at = chance.uniform(2, 4), chance.uniform(3, 8), 0
+    while (now := time.monotonic() - started) < seconds:
+        time.sleep(0.1)
+        assert daemon.process.poll() is None, f"the daemon died by itself:\n{daemon.log[-5000:]}"
+        if files := daemon.segments():
+            damage.at_random(chance.choice(files), chance)
+            counts["cache files damaged"] += 1
+        if now > next_outage:
+            origin.stop()
+            counts["outages"] += 1
+            back_at, next_outage = now + chance.uniform(0.5, 5), now + chance.uniform(20, 60)
+        elif now > back_at:
+            origin.start()
+        if next_kill < now < seconds * 2 / 3:
+            counts["corruptions counted"] += int(daemon.metric("rangefetch_cache_corruptions_total"))
+            daemon.kill()
+            daemon.start()
+            counts["kills"] += 1
+            next_kill = time.monotonic() - started + chance.uniform(0.2, 12)
+    origin.start()
+
+
+def gauges(daemon):
+    load = daemon.status()["load"]
+    return {name: load[name] for name in GAUGES}
+
+
+def soak(seconds, workers, seed):
+    """Returns the figures and the problems."""
+    counts, problems, slowest = Counter(), [], 0.0
+    common, stalls = faults.Mix(0.1, seed), faults.Mix(0.002, seed + 1, ["stalls"])
+    origin = Origin({content.key: content for content in CORPUS})
+    with origin, Daemon("--max-size", CACHE, "--revalidate", "30s") as daemon:
+        client = daemon.client()
+        rest = gauges(daemon)
+        client.size(origin.url(CORPUS[0].key))
+        client.close()
+        origin.fault = lambda request, reply: common(request, reply) or stalls(request, reply)
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            until = time.time() + seconds
+            team = [Worker(client, origin.base, daemon.port, f"{seed} {n}") for n in range(workers)]
+            runs = [pool.submit(worker.run, until) for worker in team]
+            misbehave(daemon, origin, seconds, random.Random(seed), counts)
+            for run in runs:
+                its_counts, its_problems, its_slowest = run.result()
+                counts.update(its_counts)
+                problems += its_problems
+                slowest = max(slowest, its_slowest)
+        counts["corruptions counted"] += int(daemon.metric("rangefetch_cache_corruptions_total"))
+        origin.fault = None
+        with suppress(AssertionError):
+            wait_until(
+                lambda: all(now <= rest[name] for name, now in gauges(daemon).items()),
+                timeout=120,
+                interval=1,
+            )
+        end = gauges(daemon)
+        problems += [
+            f"{name} stayed at {end[name]}, not {rest[name]}" for name in GAUGES if end[name] > rest[name]
+        ]
+        if status := daemon.stop():
+            problems.append(f"the daemon exited with {status}")
+    if not counts["Client reads"]:
+        problems.append("no read finished")
+    figures = {
+        "run": f"{seconds:g} s, {workers} workers, seed {seed}",
+        "corpus, cache": f"{format_size(sum(map(len, CORPUS)))}, {format_size(CACHE)}",
+        "bytes compared": format_size(counts["bytes"]),
+        **{name: counts[name] for name in ("Client reads", "HTTP reads", "HTTP reads broken")},
+        "origin requests": len(origin.requests),
+        "origin faults": ", ".join(
+            f"{n} {kind}" for kind, n in sorted((common.injected + stalls.injected).items())
+        ),
+        **{name: counts[name] for name in ("outages", "kills", "cache files damaged", "corruptions counted")},
+        "slowest call": f"{slowest:.1f} s",
+        **{name.replace("_", " "): f"{rest[name]} before, {end[name]} after" for name in GAUGES},
+        **{name: counts[name] for name in ("wrong reads", "failed Client reads")},
+    }
+    return figures, problems
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--workers", type=int, default=16)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    figures, problems = soak(options.seconds, options.workers, options.seed)
+    for name, value in figures.items():
+        print(f"{name:22}{value}")
+    for problem in problems:
+        print(f"FAILED: {problem}", file=sys.stderr)
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
