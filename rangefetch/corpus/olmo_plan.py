@@ -1,7 +1,7 @@
 """The exact reads of an OLMo or OLMo-core run.
 
 Both cut their files into instances of one sequence each, number them through all files, and shuffle the
-numbers once for each epoch. A step takes the next global batch of them, and deals it out to the ranks in turn.
+numbers once for each epoch. A step takes the next global batch, and deals it out to the ranks in turn.
 
     plan = Plan(run, store, Selection(first=1, last=20, ranks=(1,), world_size=2))
     for url, offset, length in plan: ...
