@@ -1,0 +1,1 @@
+"""Measurements of rangefetch and its peers. docs/performance.md has the method."""

@@ -1,0 +1,99 @@
+"""Results as Markdown tables, padded so that they also read well in a terminal.
+
+`results` maps a row's name to its "samples", "scale", "machine" and "busy".
+"""
+
+import re
+import statistics
+from collections import Counter
+
+from benchmarks.faults import OUTCOMES, WRONG
+from benchmarks.peers import OURS
+from benchmarks.rows import FAULTS, ROWS
+from benchmarks.shards import Failed
+
+
+def figure(value):
+    """Three significant digits."""
+    rounded = float(f"{value:.3g}")
+    return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:g}"
+
+
+def table(*lines):
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    ruled = [lines[0], ["-" * width for width in widths], *lines[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in ruled)
+
+
+def measured(results):
+    """The rows that have numbers, each with its samples."""
+    return [(row, results[row.name]["samples"]) for row in ROWS if row.name in results and row is not FAULTS]
+
+
+def verdicts(results):
+    lines = [("Row", "Work", "Level", "Target", "Measured", "Verdict")]
+    for row, samples in measured(results):
+        for number, target in enumerate(row.targets):
+            unit = "x" if target.against else f" {target.label}"
+            goal = f"{'at most ' * target.at_most}{target.bound:g}{unit}"
+            goal += f" {target.label}" if target.against else ""
+            if not target.subject.startswith(OURS):
+                goal = f"{target.subject}: {goal}"
+            missed = "**missed**" if target.level == "must" else "missed"
+            verdict = "met" if target.holds(samples) else missed
+            work = ("", "") if number else (f"`{row.name}`", row.title)
+            lines.append((*work, target.level, goal, figure(target.value(samples)) + unit, verdict))
+    return table(*lines)
+
+
+def details(row, samples):
+    if row is FAULTS:
+        return _faults(samples)
+    subject = row.targets[0].subject
+    compared = subject.startswith(OURS)
+    lines = [["", "Median", "Least to most", *["rangefetch / this"] * compared]]
+    for name, values in samples.items():
+        median = statistics.median(values)
+        line = [
+            name,
+            f"{figure(median)} {row.unit_of(name)}",
+            f"{figure(min(values))} to {figure(max(values))}",
+        ]
+        if compared:
+            ratio = statistics.median(samples[subject]) / median
+            ahead = (ratio > 1 if row.lower_is_better else ratio < 1) and not name.startswith(OURS)
+            line.append("" if name == subject else f"{figure(ratio)}x" + " (**beats rangefetch**)" * ahead)
+        lines.append(line)
+    return table(*lines)
+
+
+def _faults(outcomes):
+    columns = outcomes.values()
+    lines = [
+        [title, *(f"**{WRONG}**" if column[title] == WRONG else column[title] for column in columns)]
+        for title in outcomes[OURS]
+    ]
+    counts = [Counter(column.values()) for column in columns]
+    totals = [" / ".join(str(count[outcome]) for outcome in OUTCOMES) for count in counts]
+    return table(["Fault", *outcomes], *lines, [f"Total: {' / '.join(OUTCOMES)}", *totals])
+
+
+def machines(results):
+    return "\n\n".join(dict.fromkeys(result["machine"] for result in results.values()))
+
+
+def rewrite(page, results):
+    """The page with new text between each `<!-- begin NAME -->` and `<!-- end NAME -->`."""
+    sections = [f"### {row.title}\n\n{details(row, samples)}" for row, samples in measured(results)]
+    parts = {
+        "targets": f"![The median and spread of each contestant](performance.svg)\n\n{verdicts(results)}",
+        "faults": _faults(results[FAULTS.name]["samples"]),
+        "figures": "\n\n".join(sections),
+        "machine": machines(results),
+    }
+    for name, text in parts.items():
+        begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
+        if not (found := re.search(f"{begin}(.*?){end}", page, re.DOTALL)):
+            raise Failed(f"the page lacks {begin} and {end}")
+        page = f"{page[: found.start(1)]}\n\n{text}\n\n{page[found.end(1) :]}"
+    return page

@@ -1,0 +1,75 @@
+"""The benchmark's own judgement: that it notices wrong bytes, and reports what the samples say."""
+
+import sys
+from functools import partial
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import chart, loops, readers, report
+from benchmarks.distant import Link, distant_origin
+from benchmarks.peers import NGINX_LARGE, NGINX_SMALL, OURS, RCLONE
+from benchmarks.processes import together
+from benchmarks.shards import SMALL, Failed, MiB, written
+from benchmarks.trials import interleave, percentile
+from tests.support.environment import REPOSITORY
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the benchmark runs on Linux")
+
+RESULTS = {
+    name: {"samples": samples, "machine": "A machine."}
+    for name, samples in {
+        "curl": {OURS: [10, 90, 95], NGINX_LARGE: [100, 100, 500], NGINX_SMALL: [20, 20, 20]},
+        "late": {OURS: [300], "direct, no cache": [2000]},
+        "faults": {OURS: {"Cut": "survived"}, RCLONE: {"Cut": "wrong bytes"}},
+    }.items()
+}
+
+
+def cells(table):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()[2:]]
+
+
+def test_a_verdict_compares_medians_with_the_best_peer():
+    assert [line[-2:] for line in cells(report.verdicts(RESULTS))] == [
+        ["0.9x", "met"],
+        ["0.9x", "missed"],
+        ["0.15x", "met"],
+        ["0.15x", "missed"],
+    ]
+
+
+def test_the_page_shows_where_a_peer_wins_and_can_be_rewritten_again():
+    page = report.rewrite((REPOSITORY / "docs/performance.md").read_text(encoding="utf-8"), RESULTS)
+    (beaten,) = [line for line in page.splitlines() if "**beats rangefetch**" in line]
+    assert NGINX_LARGE in beaten
+    assert report.rewrite(page, RESULTS) == page
+
+
+def test_the_chart_ranks_the_contestants():
+    texts = [element.text for element in ElementTree.fromstring(chart.draw(RESULTS))]
+    first = texts.index(NGINX_LARGE)
+    assert first < texts.index(OURS, first) < texts.index(NGINX_SMALL)
+
+
+def test_contestants_take_turns_at_going_first():
+    order = []
+    interleave({name: lambda _, name=name: order.append(name) for name in "abc"}, 3)
+    assert "".join(order) == "abcbcacab"
+
+
+def test_a_percentile_is_by_nearest_rank():
+    assert percentile(range(1, 2001), 99.9) == 1998
+
+
+def test_every_timed_loop_refuses_wrong_bytes():
+    with written(2, 2 * MiB) as shards, distant_origin(shards, Link(latency=0)) as base:
+        first, second, primer = right = [f"{base}/{name}" for name in shards.names]
+        for loop, arguments in {
+            loops.whole: lambda urls: (loops.download, urls, shards),
+            loops.steady: lambda urls: (partial(readers.keep_alive, urls), shards, SMALL, 0, 0, 0.01),
+            loops.scattered: lambda urls: (partial(readers.keep_alive, urls), shards, 10, 2, 0),
+        }.items():
+            together(loop, arguments(right))
+            with pytest.raises(Failed, match="wrong bytes in shard"):
+                together(loop, arguments([second, first, primer]))
