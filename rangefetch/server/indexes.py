@@ -1,10 +1,9 @@
-"""Tar indexes, which clients build and the catalog keeps for all of them. To the daemon an index is just
-bytes.
+"""Tar indexes, which clients build and the catalog keeps for all of them. To the daemon they are just bytes.
 
-POST /-/indexes/ETAG 200 with the index; 201 if the caller now has the lease to build it; 202 to ask again
-PATCH /-/indexes/ETAG renews the lease. Here and in POST, the body is the lease's length in seconds PUT
-/-/indexes/ETAG stores the index and ends the lease DELETE /-/indexes/ETAG ends the lease of a builder that
-failed
+    POST   /-/indexes/ETAG   200 with the index; 201 if the caller now has the lease; 202 to ask again
+    PATCH  /-/indexes/ETAG   renews the lease. Here and in POST, the body is its length in seconds
+    PUT    /-/indexes/ETAG   stores the index and ends the lease
+    DELETE /-/indexes/ETAG   ends the lease of a builder that failed
 
 A lease has no owner and guards nothing. It only keeps many workers from making the same scan.
 """
@@ -15,7 +14,10 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Protocol
 
+from aiohttp import web
+
 from rangefetch.errors import Invalid
+from rangefetch.server.call import Call
 
 _MAX_LEASE = 600
 _HOLD = 5.0
@@ -39,6 +41,10 @@ class Indexes:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
         self._leases: dict[str, _Lease] = {}
+
+    async def serve(self, call: Call) -> web.Response:
+        status, body = await self.answer(call.request.method, call.path, await call.body())
+        return web.Response(status=status, body=body)
 
     async def answer(self, method: str, etag: str, body: bytes) -> tuple[int, bytes]:
         if method == "POST":
