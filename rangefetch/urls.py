@@ -108,7 +108,7 @@ def origin_of(url: str) -> str:
 def to_route(url: str) -> str:
     """The request target that asks the daemon for a URL."""
     scheme, _, rest = normalize(url).partition("://")
-    return f"/{scheme}/{quote(rest, safe='/:@=') if scheme in _LITERAL else rest}"
+    return f"/{scheme}/{encode(rest) if scheme in _LITERAL else rest}"
 
 
 def from_route(target: str) -> str:
@@ -127,6 +127,11 @@ def from_route(target: str) -> str:
             "or /SOURCE/PATH."
         )
     return normalize(f"{scheme}://{rest}")
+
+
+def encode(key: str) -> str:
+    """A literal key as part of a URL's path."""
+    return quote(key, safe="/:@=,")
 
 
 def decode(text: str) -> str:

@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := install --quiet --disable-pip-version-check
+SECONDS_OF_SOAK ?= 600
+
+.PHONY: run test lint demo soak bench test-loaders
+
+run: $(VENV)/installed  ## Start the daemon. Pass flags in ARGS.
+	$(BIN)/rangefetch serve $(ARGS)
+
+test: $(VENV)/installed-dev  ## Everything but the real loaders.
+	$(BIN)/pytest tests --ignore tests/loaders -n 3 $(ARGS)
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/demo.py
+
+soak: $(VENV)/installed-dev
+	$(BIN)/python -m tests.soak --seconds $(SECONDS_OF_SOAK)
+
+bench: $(VENV)/installed-dev  ## Needs nginx, wrk, curl and rclone.
+	$(BIN)/python -m benchmarks $(ARGS)
+
+test-loaders: .venv-loaders/installed .venv-levanter/installed  ## Installs about 4 GB.
+	.venv-loaders/bin/pytest tests/loaders -n 2 $(ARGS)
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip $(PIP) -c constraints.txt -e .
+	touch $@
+
+$(VENV)/installed-dev: $(VENV)/installed
+	$(BIN)/pip $(PIP) -c constraints.txt -e '.[dev]'
+	touch $@
+
+# OLMo, litdata and MosaicML streaming pin versions that exclude each other, so they go in without their pins.
+# obstore changes how litdata downloads, so it lies aside, where one test puts it on the path.
+.venv-loaders/installed: pyproject.toml tests/loaders/requirements.txt
+	$(PYTHON) -m venv .venv-loaders
+	.venv-loaders/bin/pip $(PIP) torch==2.13.0
+	.venv-loaders/bin/pip $(PIP) -r tests/loaders/requirements.txt -e .
+	.venv-loaders/bin/pip $(PIP) --no-deps ai2-olmo==0.6.0 litdata==0.2.76 mosaicml-streaming==0.13.0
+	.venv-loaders/bin/pip $(PIP) --no-deps --upgrade --target .venv-loaders/obstore-site obstore==0.12.1
+	touch $@
+
+.venv-levanter/installed:
+	$(PYTHON) -m venv .venv-levanter
+	.venv-levanter/bin/pip $(PIP) marin-levanter==0.2.20.dev202606180959 GitPython
+	touch $@

@@ -1,0 +1,3 @@
+from rangefetch.cli.main import main
+
+main()

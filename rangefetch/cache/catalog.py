@@ -1,0 +1,209 @@
+"""Small things by name: records, pins, jobs and tar indexes. Values are checksummed bytes, and never pickled.
+
+The catalog is allowed to fail. A damaged one is set aside and begun again, and records come back from the segments'
+headers. No method raises: a value that cannot be read is absent, and `put` says whether it worked.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+import sqlite3
+import stat
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import diskcache
+import xxhash
+
+from rangefetch.cache.store import set_aside
+from rangefetch.cache.workers import Workers
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# SQLite's own names for failures that say nothing about the file's contents.
+_PASSING = (
+    "SQLITE_FULL",
+    "SQLITE_IOERR",
+    "SQLITE_BUSY",
+    "SQLITE_LOCKED",
+    "SQLITE_CANTOPEN",
+    "SQLITE_READONLY",
+    "SQLITE_NOMEM",
+)
+
+
+class _PlainDisk(diskcache.Disk):  # type: ignore[misc]
+    """Refuses what diskcache would unpickle, or read from a file that a row names."""
+
+    def get(self, key: Any, raw: bool) -> Any:
+        if not raw:
+            raise ValueError("a pickled key")
+        return key
+
+    def fetch(self, mode: int, filename: str | None, value: Any, read: bool) -> Any:
+        if mode != diskcache.core.MODE_RAW or not isinstance(value, bytes):
+            raise ValueError("a value that is not plain bytes")
+        return value
+
+    def remove(self, file_path: str) -> None:
+        pass
+
+
+def _digest(name: str, value: bytes) -> bytes:
+    return xxhash.xxh3_64_digest(value, xxhash.xxh3_64_intdigest(name.encode()))
+
+
+class Catalog:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.on_loss: list[Callable[[], None]] = []
+        """Called when the catalog has been begun again, so that whoever still knows something can put it back."""
+        self._worker = Workers(1)
+        self._database: Any = None
+        self._inode = 0
+        self._enabled = False
+        self._lost = False
+        self._unsaved: dict[str, bytes | None] = {}
+        self._saving: asyncio.Task[None] | None = None
+
+    @property
+    def stuck(self) -> bool:
+        return self._worker.stuck
+
+    def enable(self, enabled: bool) -> None:
+        """It is off while the folder is not ours to touch."""
+        self._enabled = enabled
+
+    async def get(self, name: str) -> bytes | None:
+        if name in self._unsaved:
+            return self._unsaved[name]
+        stored = await self._run(lambda: self._database.get(name))
+        if stored is None or stored[:8] != _digest(name, stored[8:]):
+            return None
+        return bytes(stored[8:])
+
+    async def names(self, prefix: str) -> list[str]:
+        """A scan of the whole catalog."""
+        await self.flush()
+        return (
+            await self._run(lambda: [name for name in self._database if str(name).startswith(prefix)]) or []
+        )
+
+    async def put(self, name: str, value: bytes | None) -> bool:
+        """None deletes."""
+        self._unsaved.pop(name, None)
+        return bool(await self._run(lambda: self._write({name: value})))
+
+    def put_soon(self, name: str, value: bytes | None) -> None:
+        """For what can be learnt again, and changes often: it is written with others, in the background."""
+        if self._enabled and len(self._unsaved) < 100_000:
+            self._unsaved[name] = value
+            if self._saving is None:
+                self._saving = asyncio.create_task(self._save())
+
+    async def flush(self) -> None:
+        if self._saving is not None:
+            await asyncio.shield(self._saving)
+
+    async def _save(self) -> None:
+        try:
+            while self._unsaved:
+                batch, self._unsaved = self._unsaved, {}
+                await self._run(lambda batch=batch: self._write(batch))  # type: ignore[misc]
+                if self._unsaved:
+                    await asyncio.sleep(0.05)
+        finally:
+            self._saving = None
+
+    def size(self) -> int:
+        """The bytes that it takes on disk. Blocks."""
+        try:
+            return (self.folder / diskcache.core.DBNAME).stat().st_blocks * 512  # type: ignore[no-any-return]
+        except OSError:
+            return 0
+
+    def _write(self, values: Mapping[str, bytes | None]) -> bool:
+        with self._database.transact():
+            for name, value in values.items():
+                if value is None:
+                    self._database.delete(name)
+                else:
+                    self._database.set(name, _digest(name, value) + value)
+        return True
+
+    async def _run(self, action: Callable[[], T]) -> T | None:
+        if not self._enabled:
+            return None
+        result = await self._worker.run(self._try, action)
+        if self._lost:
+            self._lost = False
+            for callback in self.on_loss:
+                callback()
+        return result
+
+    def _try(self, action: Callable[[], T]) -> T | None:
+        for _ in range(2):
+            try:
+                self._connect()
+                return action()
+            except Exception as error:  # Damage surfaces from SQLite and diskcache as almost any exception.
+                self._disconnect()
+                passing = isinstance(error, OSError | diskcache.Timeout) or (
+                    isinstance(error, sqlite3.Error)
+                    and getattr(error, "sqlite_errorname", "").startswith(_PASSING)
+                )
+                if passing:
+                    log.warning("the catalog cannot be used just now: %s", error, extra={"event": "catalog"})
+                    return None
+                self._begin_again(error)
+        return None
+
+    def _connect(self) -> None:
+        path = self.folder / diskcache.core.DBNAME
+        with contextlib.suppress(OSError):
+            if self._database is not None and path.stat().st_ino == self._inode:
+                return
+        self._disconnect()
+        set_aside(self.folder, stat.S_ISDIR)
+        self.folder.mkdir(0o700, exist_ok=True)
+        set_aside(path, stat.S_ISREG)
+        self._lost |= bool(self._inode) and not path.exists()
+        self._database = diskcache.Cache(
+            str(self.folder),
+            timeout=1,
+            disk=_PlainDisk,
+            disk_min_file_size=2**31,
+            eviction_policy="none",
+            cull_limit=0,
+            # With WAL or mmap, a file that is truncated under the daemon would kill it with SIGBUS.
+            sqlite_journal_mode="truncate",
+            sqlite_mmap_size=0,
+            sqlite_synchronous=0,
+            sqlite_cache_size=1024,
+        )
+        self._inode = path.stat().st_ino
+
+    def _disconnect(self) -> None:
+        if self._database is not None:
+            with contextlib.suppress(Exception):
+                self._database.close()
+            self._database = None
+
+    def _begin_again(self, error: Exception) -> None:
+        aside = self.folder.with_name("catalog.damaged")
+        log.warning(
+            "the catalog is damaged (%s). It is set aside as %s and rebuilt.",
+            type(error).__name__,
+            aside,
+            extra={"event": "catalog"},
+        )
+        with contextlib.suppress(OSError):
+            set_aside(aside, stat.S_ISDIR)
+            shutil.rmtree(aside, ignore_errors=True)
+            os.rename(self.folder, aside)
+        self._lost = True

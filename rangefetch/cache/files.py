@@ -1,0 +1,274 @@
+"""Changing and inspecting segment files. Everything here blocks, and runs on the lane that owns the object.
+
+Pages are written before their sums and sums are cleared before their pages, so that a reader on another thread or
+in another process sees at worst a mismatch, which it takes for a miss.
+"""
+
+import contextlib
+import ctypes
+import errno
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rangefetch.cache import segment
+from rangefetch.cache.record import Record
+from rangefetch.cache.segment import DATA_AT, PAGES, TABLE_AT
+from rangefetch.cache.store import Store, set_aside
+from rangefetch.ranges import PAGE, SEGMENT, merge
+
+Span = tuple[int, int]
+
+_FLAGS = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
+_IN_THE_WAY = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES, errno.ENXIO)
+_ETAG = re.compile(r"[0-9a-f]{40}")
+_NAME = re.compile(r"(0|[1-9][0-9]{0,11})\.seg")
+_FOLDER_COST = 4096
+_PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
+
+_fallocate = getattr(ctypes.CDLL(None), "fallocate", None) if sys.platform == "linux" else None
+
+
+@dataclass
+class Outcome:
+    """The state of a segment after an operation."""
+
+    allocated: int = 0
+    """The bytes that it takes on disk; 0 if it is gone."""
+    damaged: bool = False
+    lost: list[Span] = field(default_factory=list)
+    """The parts of the object that were cached and are not any more."""
+    unknown_loss: bool = False
+    """Whether the damage took the table too, so that `lost` may be incomplete."""
+
+
+@dataclass(frozen=True)
+class Found:
+    record: Record
+    allocated: dict[int, int]
+    modified: float
+
+
+def _allocated(descriptor: int) -> int:
+    return os.fstat(descriptor).st_blocks * 512 + _FOLDER_COST
+
+
+def _write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        count = os.pwrite(descriptor, view, offset)
+        if count == 0:
+            raise OSError(errno.ENOSPC, "the disk took no more")
+        view, offset = view[count:], offset + count
+
+
+def runs(table: bytes, first_page: int, size: int) -> list[Span]:
+    """The spans of an object that these table entries claim."""
+    entries = memoryview(table[: len(table) // 8 * 8]).cast("Q")
+    if entries and segment.present(table) == len(entries):
+        return merge([(first_page * PAGE, min((first_page + len(entries)) * PAGE, size))])
+    return merge(
+        (page * PAGE, min(page * PAGE + PAGE, size))
+        for page, entry in enumerate(entries, first_page)
+        if entry
+    )
+
+
+class Files:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def _path(self, record: Record, number: int) -> str:
+        return segment.path(self._store.objects, record.etag, number)
+
+    @contextlib.contextmanager
+    def _open(self, record: Record, number: int) -> Iterator[int | None]:
+        try:
+            descriptor = os.open(self._path(record, number), _FLAGS)
+        except OSError as error:
+            if error.errno not in _IN_THE_WAY:
+                raise
+            yield None
+            return
+        try:
+            yield descriptor if stat.S_ISREG(os.fstat(descriptor).st_mode) else None
+        finally:
+            os.close(descriptor)
+
+    def _create(self, record: Record, number: int) -> None:
+        path = self._path(record, number)
+        folder = os.path.dirname(path)
+        self._store.make_folder(os.path.dirname(folder))
+        self._store.make_folder(folder)
+        set_aside(path, stat.S_ISREG)
+        # Under another name until it is whole, so that a crash leaves nothing that looks damaged.
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{folder}/new")
+        descriptor = os.open(f"{folder}/new", _FLAGS | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            self._store.share(descriptor, 0o600)
+            _write_all(descriptor, record.header(), 0)
+            os.ftruncate(descriptor, segment.length(record.size, number))
+            os.rename(f"{folder}/new", path)
+        except OSError:
+            self._tidy(record)
+            raise
+        finally:
+            os.close(descriptor)
+
+    def write(
+        self, record: Record, start: int, data: bytes | memoryview, sums: bytes, expected: bool
+    ) -> Outcome:
+        """Store whole pages of one segment. `expected` says that its file should exist already."""
+        number, page = start // SEGMENT, start // PAGE
+        outcome = Outcome()
+        for _ in range(2):
+            with self._open(record, number) as descriptor:
+                if descriptor is not None:
+                    self._mend(descriptor, record, number, outcome)
+                    _write_all(descriptor, data, segment.data_offset(page))
+                    _write_all(descriptor, sums, segment.table_offset(page))
+                    outcome.allocated = _allocated(descriptor)
+                    return outcome
+            outcome.damaged = outcome.unknown_loss = expected
+            self._create(record, number)
+        raise OSError(errno.EIO, "a new cache file cannot be opened")
+
+    def _mend(self, descriptor: int, record: Record, number: int, outcome: Outcome) -> None:
+        """Give a file its proper header and length back."""
+        length, proper = os.fstat(descriptor).st_size, segment.length(record.size, number)
+        stored = Record.decode(segment.parse_header(os.pread(descriptor, TABLE_AT, 0)))
+        if stored is None or stored.etag != record.etag:
+            outcome.damaged = outcome.unknown_loss = True
+            _write_all(descriptor, record.header(), 0)
+        if length != proper:
+            outcome.damaged = True
+            outcome.unknown_loss |= length < DATA_AT
+            os.ftruncate(descriptor, proper)
+            first = number * PAGES + max(length - DATA_AT, 0) // PAGE
+            if length < proper:
+                table = os.pread(
+                    descriptor, DATA_AT - segment.table_offset(first), segment.table_offset(first)
+                )
+                outcome.lost += runs(table, first, record.size)
+                _write_all(descriptor, bytes(len(table)), segment.table_offset(first))
+
+    def inspect(self, record: Record, start: int, end: int, expected: bool) -> Outcome:
+        """Check the pages of a span within one segment, and drop those that do not match their sums."""
+        number, outcome, seed = start // SEGMENT, Outcome(), segment.seed(record.etag)
+        with self._open(record, number) as descriptor:
+            if descriptor is None:
+                return Outcome(damaged=expected, unknown_loss=expected)
+            self._mend(descriptor, record, number, outcome)
+            for first, last in self._claimed(descriptor, record, start, end):
+                page, count = first // PAGE, -((first - last) // PAGE)
+                table = os.pread(descriptor, count * 8, segment.table_offset(page))
+                found = segment.sums(
+                    os.pread(descriptor, last - first, segment.data_offset(page)), seed + page
+                )
+                for at in range(0, len(table) if found != table else 0, 8):
+                    if found[at : at + 8] != table[at : at + 8]:
+                        bad = page + at // 8
+                        _write_all(descriptor, bytes(8), segment.table_offset(bad))
+                        outcome.damaged = True
+                        outcome.lost.append((bad * PAGE, min(bad * PAGE + PAGE, record.size)))
+            outcome.allocated = _allocated(descriptor)
+        return outcome
+
+    def _claimed(self, descriptor: int, record: Record, start: int, end: int) -> list[Span]:
+        page = start // PAGE
+        return runs(
+            os.pread(descriptor, (-(-end // PAGE) - page) * 8, segment.table_offset(page)), page, record.size
+        )
+
+    def claimed(self, record: Record, start: int, end: int) -> list[Span]:
+        """The pages of a span within one segment that have sums. Safe on any thread."""
+        with self._open(record, start // SEGMENT) as descriptor:
+            if descriptor is None or os.fstat(descriptor).st_size != segment.length(
+                record.size, start // SEGMENT
+            ):
+                return []
+            return self._claimed(descriptor, record, start, end)
+
+    def evict(self, record: Record, start: int, end: int, most: int) -> Outcome:
+        """Free up to about `most` bytes of a span within one segment, from its end."""
+        number = start // SEGMENT
+        with self._open(record, number) as descriptor:
+            if descriptor is not None and self._punch(descriptor, record, start, end, most):
+                return Outcome(_allocated(descriptor))
+            if descriptor is not None:
+                with contextlib.suppress(OSError):  # A client may keep the file open, and with it the space.
+                    os.ftruncate(descriptor, 0)
+                os.unlink(self._path(record, number))
+        self._tidy(record)
+        return Outcome()
+
+    def _punch(self, descriptor: int, record: Record, start: int, end: int, most: int) -> bool:
+        """False if the whole file should go instead: nothing would be left, or holes cannot be made here."""
+        if (
+            _fallocate is None
+            or not record.size
+            or (end - start >= SEGMENT and most >= _allocated(descriptor))
+        ):
+            return False
+        claimed = self._claimed(descriptor, record, start, end)
+        if not claimed and end - start >= SEGMENT:
+            return False
+        for first, last in reversed(claimed):
+            count = min(-((first - last) // PAGE), -(-most // PAGE))
+            page = -(-last // PAGE) - count
+            try:
+                _write_all(descriptor, bytes(count * 8), segment.table_offset(page))
+            except OSError:
+                return False
+            if _fallocate(
+                descriptor,
+                _PUNCH_HOLE,
+                ctypes.c_int64(segment.data_offset(page)),
+                ctypes.c_int64(count * PAGE),
+            ):
+                return False
+            if (most := most - count * PAGE) <= 0:
+                break
+        return os.pread(descriptor, DATA_AT - TABLE_AT, TABLE_AT) != bytes(DATA_AT - TABLE_AT)
+
+    def _tidy(self, record: Record) -> None:
+        folder = segment.folder(self._store.objects, record.etag)
+        with contextlib.suppress(OSError):
+            os.unlink(f"{folder}/new")
+        with contextlib.suppress(OSError):  # They may hold other segments, or something of the user's.
+            os.rmdir(folder)
+            os.rmdir(os.path.dirname(folder))
+
+    def scan(self, prefix: str) -> list[Found]:
+        """The versions whose ETags begin with these two digits. Links are never followed."""
+        shelf = f"{self._store.objects}/{prefix}"
+        if os.path.islink(shelf) or not os.path.isdir(shelf):
+            return []
+        found = []
+        for folder in list(os.scandir(shelf)):
+            if (
+                _ETAG.fullmatch(folder.name)
+                and folder.name.startswith(prefix)
+                and folder.is_dir(follow_symlinks=False)
+            ):
+                with contextlib.suppress(OSError):
+                    found.append(self._scan_version(folder.path, folder.name))
+        return [version for version in found if version.allocated]
+
+    def _scan_version(self, folder: str, etag: str) -> Found:
+        record, allocated, modified = None, {}, 0.0
+        for entry in list(os.scandir(folder)):
+            if (name := _NAME.fullmatch(entry.name)) and entry.is_file(follow_symlinks=False):
+                status = entry.stat(follow_symlinks=False)
+                allocated[int(name[1])] = status.st_blocks * 512 + _FOLDER_COST
+                modified = max(modified, status.st_mtime)
+                if record is None or record.etag != etag:
+                    with contextlib.suppress(OSError), open(entry.path, "rb", buffering=0) as file:
+                        record = Record.decode(segment.parse_header(file.read(TABLE_AT)))
+        if record is None or record.etag != etag:
+            record = Record(etag, 0, "", "")  # Only its space is known, until the catalog says more.
+        return Found(record, allocated, modified)

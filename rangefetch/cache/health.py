@@ -1,0 +1,82 @@
+"""Whether the cache's disk may be used, and how much of it."""
+
+import errno
+import logging
+import os
+import time
+from collections import deque
+from typing import Literal
+
+from rangefetch.config import Floor
+from rangefetch.stats import Stats
+from rangefetch.units import format_size
+
+log = logging.getLogger(__name__)
+
+State = Literal["ok", "full", "sick", "off"]
+STATES: tuple[State, ...] = ("ok", "full", "sick", "off")
+
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_NOT_THE_DISK = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+class Health:
+    def __init__(self, max_size: int, floor: Floor, stats: Stats) -> None:
+        self.state: State = "off"
+        self.reason = "not opened yet"
+        self.max_size = max_size
+        self.free = 0
+        self.floor = 0
+        self.overhead = 0
+        """What the catalog takes."""
+        self.disk_limit = max_size
+        """How large the cache could be with the floor left free. Negative if even an empty one is too large."""
+        self.inodes_short = 0
+        self._floor = floor
+        self._stats = stats
+        self._errors: deque[float] = deque(maxlen=3)
+
+    @property
+    def capacity(self) -> int:
+        return max(min(self.max_size - self.overhead, self.disk_limit), 0)
+
+    def set(self, state: State, reason: str = "") -> None:
+        if state != self.state or (state == "off" and reason != self.reason):
+            if state != "ok":
+                log.warning("reads pass through uncached: %s", reason, extra={"event": f"cache_{state}"})
+            elif self.reason != "not opened yet":
+                log.info("the cache is in use again", extra={"event": "cache_ok"})
+        self.state, self.reason = state, reason
+
+    def measured(self, disk: os.statvfs_result, allocated: int) -> None:
+        """`allocated` is what the cache held when the disk was asked."""
+        total = disk.f_blocks * disk.f_frsize
+        self.free = disk.f_bavail * disk.f_frsize
+        self.floor = self._floor.of(total)
+        self.disk_limit = allocated + self.free - self.floor if total else self.max_size
+        # A file system that reports no inodes at all does not count them.
+        self.inodes_short = (
+            max(min(disk.f_files // 100 + 4, 10_000) - disk.f_favail, 0) if disk.f_files else 0
+        )
+
+    def shortage(self) -> str | None:
+        """Why nothing can be cached, if so."""
+        if self.inodes_short:
+            return "the cache's disk has run out of inodes"
+        if self.disk_limit <= 0:
+            return f"the cache's disk has {format_size(self.free)} free, and --min-free asks for {format_size(self.floor)}"
+        return None
+
+    def failed(self, error: OSError) -> None:
+        if error.errno in _NOT_THE_DISK:
+            return
+        self._stats.disk_errors += 1
+        self._errors.append(time.monotonic())
+        if self.state == "off":
+            return
+        if error.errno in _NO_SPACE:
+            self.set("full", f"the cache's disk refuses writes: {error.strerror}")
+        elif isinstance(error, TimeoutError):
+            self.set("sick", "the cache's disk is not answering in time")
+        elif len(self._errors) == 3 and self._errors[-1] - self._errors[0] < 10:
+            self.set("sick", f"the cache's disk keeps failing: {error.strerror}")

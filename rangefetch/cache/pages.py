@@ -1,0 +1,87 @@
+"""Reading verified pages: at once if they are in memory, else on a thread."""
+
+import errno
+import os
+import time
+from typing import NamedTuple
+
+from rangefetch.cache import segment
+from rangefetch.cache.record import Record
+from rangefetch.cache.segment import Descriptor
+from rangefetch.ranges import PAGE, SEGMENT
+
+_NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)
+_SLOW = 0.25
+
+
+class Read(NamedTuple):
+    data: memoryview
+    """The sound pages from the first one asked for on. There may be none."""
+    suspect: bool = False
+    """Whether the file is not as it should be."""
+
+
+_NOTHING = memoryview(b"")
+
+
+class Pages:
+    def __init__(self, objects: str, most_open: int) -> None:
+        self._objects = objects
+        self._most_open = most_open
+        self._open: dict[tuple[str, int], Descriptor] = {}
+        self._blocking_until = 0.0 if _NOWAIT else float("inf")
+
+    def forget(self, etag: str, number: int) -> None:
+        self._open.pop((etag, number), None)
+
+    def forget_all(self) -> None:
+        self._open.clear()
+
+    def keep(self, record: Record, start: int, descriptor: Descriptor) -> None:
+        if len(self._open) >= self._most_open:
+            del self._open[next(iter(self._open))]
+        self._open[record.etag, start // SEGMENT] = descriptor
+
+    def read_now(self, record: Record, start: int, end: int) -> memoryview | None:
+        """Pages from `start` up to `end`, within one segment, without blocking. None if that cannot tell."""
+        descriptor = self._open.get((record.etag, start // SEGMENT))
+        began = time.monotonic()
+        if descriptor is None or began < self._blocking_until:
+            return None
+        page, number = start // PAGE, descriptor.number
+        table = bytearray(-((start - end) // PAGE) * 8)
+        try:
+            if not os.fstat(number).st_nlink or os.preadv(
+                number, [table], segment.table_offset(page), _NOWAIT
+            ) < len(table):
+                return None
+            data = bytearray(min(segment.present(table) * PAGE, end - start))
+            if not data:
+                return _NOTHING
+            os.preadv(number, [data], segment.data_offset(page), _NOWAIT)
+        except OSError as error:
+            if error.errno in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS):
+                self._blocking_until = float("inf")
+            return None
+        finally:
+            if (now := time.monotonic()) - began > _SLOW:  # This file system blocks although asked not to.
+                self._blocking_until = max(self._blocking_until, now + 10)
+        count = segment.sound(table, data, descriptor.seed + page)
+        return memoryview(data)[: count * PAGE] if count else None
+
+    def read(self, record: Record, start: int, end: int) -> tuple[Read, Descriptor | None]:
+        """The same, blocking. The file is opened anew, so that what became of it is noticed."""
+        page, number = start // PAGE, start // SEGMENT
+        try:
+            descriptor = Descriptor(segment.path(self._objects, record.etag, number), record.etag)
+            if os.fstat(descriptor.number).st_size != segment.length(record.size, number):
+                return Read(_NOTHING, suspect=True), None
+            table = os.pread(descriptor.number, -((start - end) // PAGE) * 8, segment.table_offset(page))
+            length = min(segment.present(table) * PAGE, end - start)
+            data = os.pread(descriptor.number, length, segment.data_offset(page))
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR, errno.EACCES):
+                return Read(_NOTHING, suspect=True), None
+            raise
+        count = segment.sound(table, data, descriptor.seed + page)
+        return Read(memoryview(data)[: count * PAGE], suspect=bool(length and not count)), descriptor

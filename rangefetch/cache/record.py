@@ -1,0 +1,45 @@
+"""What the cache knows about one version of an object."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from rangefetch.cache import segment
+
+KEY_LENGTH = 24
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    etag: str
+    """The object's key, then the version's fingerprint: 40 hex digits."""
+    size: int
+    url: str
+    """Without userinfo and query."""
+    facts: str
+    """What the origin side needs to recognise the version again. Opaque here."""
+    checked: float = 0.0
+    """When the origin last confirmed it, by the wall clock."""
+
+    @property
+    def key(self) -> str:
+        return self.etag[:KEY_LENGTH]
+
+    def encode(self) -> bytes:
+        return json.dumps([self.etag, self.size, self.url, self.facts, self.checked]).encode()
+
+    def header(self) -> bytes:
+        """The start of each of its segment files."""
+        for url, facts in ((self.url, self.facts), (self.url[:200], self.facts), ("", "")):
+            encoded = Record(self.etag, self.size, url, facts).encode()
+            if len(encoded) <= segment.MAX_RECORD:
+                break
+        return segment.header(encoded)
+
+    @classmethod
+    def decode(cls, encoded: bytes | None) -> "Record | None":
+        try:
+            fields: Any = json.loads(encoded or b"")
+            return cls(*fields)
+        except (ValueError, TypeError):
+            return None

@@ -1,0 +1,69 @@
+"""A client for a command: of the running daemon, or else of one that lives as long as the command."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+
+import click
+
+from rangefetch.client.channel import Channel
+from rangefetch.client.client import Client
+from rangefetch.errors import Invalid, Unavailable
+
+socket_option = click.option(
+    "--socket", metavar="PATH", help="The daemon's socket. [default: RANGEFETCH_SOCKET]"
+)
+
+
+def is_running(socket: str | None) -> bool:
+    with contextlib.closing(Channel(socket, patience=0)) as channel:
+        try:
+            channel.call("GET", "/-/hello")
+        except Unavailable:
+            return False
+    return True
+
+
+@contextlib.contextmanager
+def connected(socket: str | None) -> Iterator[Client]:
+    with contextlib.ExitStack() as stack:
+        if not is_running(socket):
+            socket = stack.enter_context(_temporary_daemon())
+        yield stack.enter_context(Client(socket))
+
+
+@contextlib.contextmanager
+def _temporary_daemon() -> Iterator[str]:
+    """It has the usual settings and cache, but a socket of its own, so that nobody else comes to rely on it."""
+    with (
+        tempfile.TemporaryDirectory(prefix="rangefetch-", dir="/tmp") as folder,
+        open(f"{folder}/log", "w+") as log,
+    ):
+        socket = f"{folder}/socket"
+        command = [
+            sys.executable,
+            "-m",
+            "rangefetch",
+            "serve",
+            "--temporary",
+            "--no-listen",
+            "--socket",
+            socket,
+        ]
+        # It ends when this pipe closes, however this process ends. Its own session keeps Ctrl-C for us.
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+        ) as daemon:
+            while not (os.path.exists(socket) and is_running(socket)):
+                if daemon.poll() is not None:
+                    log.seek(0)
+                    why = log.read().strip().rpartition("\n")[2].removeprefix("rangefetch: ")
+                    raise (Invalid if daemon.returncode == 2 else Unavailable)(
+                        f"no daemon is running, and a temporary one did not start: {why}"
+                    )
+                time.sleep(0.02)
+            yield socket

@@ -1,0 +1,50 @@
+"""The command line's entry: loads one subcommand, and turns errors into a line and an exit status."""
+
+import importlib
+import os
+import sys
+
+import click
+
+import rangefetch
+from rangefetch.errors import Invalid, printable
+
+_COMMANDS = ("serve", "url", "cat", "status", "prefetch", "jobs", "get", "check", "cache", "run")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = getattr(importlib.import_module(f"rangefetch.cli.{cmd_name}"), cmd_name)
+        return command
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(rangefetch.__version__, prog_name="rangefetch", message="%(prog)s %(version)s")
+def _group() -> None:
+    """Verified, cached byte ranges from HTTP and S3 for training runs.
+
+    Start with `rangefetch serve`, then give your loader the address that `rangefetch url URL` prints.
+
+    Exit status: 0 done, 1 the data or the fetch failed, 2 wrong usage.
+    """
+
+
+def main() -> None:
+    try:
+        _group(prog_name="rangefetch")
+    except OSError as error:
+        text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+        for line in text.splitlines():
+            click.echo(f"rangefetch: {printable(line, 4000)}", err=True)
+        try:
+            sys.stdout.flush()
+        except OSError:  # It is the output that failed, and Python would say so again on its way out.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(2 if isinstance(error, Invalid) else 1)

@@ -1,0 +1,38 @@
+"""`rangefetch url`."""
+
+import click
+
+from rangefetch import urls as spelling
+from rangefetch.cli.connect import socket_option
+from rangefetch.cli.serve import load_settings
+from rangefetch.client.channel import Channel
+from rangefetch.errors import Unavailable
+
+
+def _base(socket: str | None) -> str:
+    """Where the running daemon listens, or else where one would."""
+    try:
+        listen: list[str] = Channel(socket, patience=0).call("GET", "/-/status")["listen"]
+    except Unavailable:
+        address = load_settings({}).listen
+        listen = [f"http://{address}"] if address else []
+    if not listen:
+        raise Unavailable(
+            "the daemon has no TCP listener, so a loader has no address to use. Start it with --listen."
+        )
+    return listen[0].replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+
+
+@click.command()
+@click.argument("urls", metavar="URL...", nargs=-1, required=True)
+@socket_option
+def url(urls: tuple[str, ...], socket: str | None) -> None:
+    """Print the address to give a loader in place of each URL."""
+    routes = [spelling.to_route(text) for text in urls]
+    base = _base(socket)
+    for route in routes:
+        click.echo(
+            base + route.replace("%7B", "{").replace("%7D", "}")
+            if route.startswith(("/s3/", "/hf/"))
+            else base + route
+        )

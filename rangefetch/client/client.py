@@ -1,0 +1,286 @@
+"""The client: exactly the bytes asked for, of the version that it first saw, or an error."""
+
+from __future__ import annotations
+
+import io
+import json
+import operator
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from time import monotonic
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from rangefetch import errors, urls, wire
+from rangefetch.client.channel import Broken, Channel, Connection
+from rangefetch.client.direct import Direct
+from rangefetch.client.file import File
+from rangefetch.errors import Invalid, ObjectChanged, OutOfRange
+from rangefetch.ranges import MAX_OFFSET, parse_content_range
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+    from rangefetch.client.arrays import Array
+    from rangefetch.client.plans import Plan
+    from rangefetch.client.tars import Tar
+
+_STEP = 1024 * 1024
+_ONE_READ = 64 * 1024 * 1024
+_MAX_BATCH = 32 * 1024 * 1024
+_FRESH = wire.FRESH.lower()
+
+
+class Listed(NamedTuple):
+    url: str
+    size: int | None
+    """None for a folder."""
+
+
+@dataclass(slots=True)
+class _Seen:
+    route: str
+    etag: str
+    size: int
+    fresh_until: float = 0.0
+
+
+def _checked(url: str, offset: int, length: int) -> tuple[int, int]:
+    """As Python's own integers, since NumPy's overflow in the arithmetic that follows."""
+    if not isinstance(url, str):
+        raise TypeError(f"a URL must be a str, not {type(url).__name__}")
+    offset, length = operator.index(offset), operator.index(length)
+    if offset < 0 or length < 0:
+        raise Invalid(f"{urls.redact(url)}: offset {offset} and length {length} must not be negative")
+    if offset + length > MAX_OFFSET // 16:
+        raise OutOfRange(f"{urls.redact(url)}: no object reaches byte {offset + length}")
+    return offset, length
+
+
+class Client:
+    """Reads through the daemon on `socket`, or else RANGEFETCH_SOCKET, or else the default one.
+
+    It may be shared by threads, inherited through fork, and pickled.
+    """
+
+    def __init__(self, socket: str | os.PathLike[str] | None = None) -> None:
+        self._channel = Channel(socket)
+        self._direct = Direct(self._channel)
+        self._seen: dict[str, _Seen] = {}
+
+    def read(self, url: str, offset: int, length: int) -> bytes:
+        """Exactly `length` bytes from `offset` on."""
+        if type(offset) is not int or type(length) is not int:
+            offset, length = _checked(url, offset, length)
+        seen = self._seen.get(url)
+        if (
+            seen is not None
+            and 0 <= offset < offset + length <= seen.size
+            and length <= _ONE_READ
+            and monotonic() < seen.fresh_until
+        ):
+            data = self._direct.read(seen.etag, offset, length)
+            if data is not None:
+                return data
+        offset, length = _checked(url, offset, length)
+        if length <= _ONE_READ:
+            return b"".join(self._fetch(url, offset, length, length))
+        whole = io.BytesIO()
+        whole.writelines(self._stream(url, offset, length))
+        return whole.getvalue()
+
+    def read_many(self, ranges: Iterable[tuple[str, int, int]]) -> list[bytes]:
+        """The bytes of each `(url, offset, length)`, in order. What is not cached is fetched together."""
+        results: list[bytes] = []
+        missing: list[tuple[int, str, int, int]] = []
+        for index, (url, offset, length) in enumerate(ranges):
+            offset, length = _checked(url, offset, length)
+            data = self._cached(url, offset, length)
+            if data is None and length > _MAX_BATCH:
+                data = self.read(url, offset, length)
+            elif data is None:
+                steps = range(offset, offset + max(length, 1), wire.MAX_BATCH_RANGE)
+                missing += [(index, url, at, min(wire.MAX_BATCH_RANGE, offset + length - at)) for at in steps]
+            results.append(data or b"")
+        pieces: dict[int, list[bytes]] = {}
+        for (index, *_), piece in zip(missing, self._fetch_many([item[1:] for item in missing]), strict=True):
+            pieces.setdefault(index, []).append(piece)
+        for index in list(pieces):
+            results[index] = b"".join(pieces.pop(index))
+        return results
+
+    def size(self, url: str) -> int:
+        """The object's size in bytes."""
+        return self._meet(url).size
+
+    def open(self, url: str) -> File:
+        """The object as a seekable binary file, whose reads are short only at its end."""
+        return File(self, url)
+
+    def array(self, url: str, dtype: DTypeLike | None = None) -> Array:
+        """A `.npy` file, or a headerless one of `dtype`, that gives NumPy arrays when sliced."""
+        from rangefetch.client.arrays import Array
+
+        return Array(self, url, dtype)
+
+    def tar(self, url: str) -> Tar:
+        """An uncompressed tar, whose members can be read by name."""
+        from rangefetch.client.tars import Tar
+
+        return Tar(self, url)
+
+    def prefetch(self, ranges: Iterable[tuple[str, int, int]]) -> Plan:
+        """Say what will be read, in order. The daemon keeps a window ahead of the reader."""
+        from rangefetch.client.plans import prefetch
+
+        return prefetch(self, ranges)
+
+    def close(self) -> None:
+        """Let go of connections and files. The client can still be used."""
+        self._direct.close()
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"rangefetch.Client({self._channel.path!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        versions = {url: (seen.etag, seen.size) for url, seen in self._seen.copy().items()}
+        return {"socket": self._channel.path, "hello": self._channel.hello, "versions": versions}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Client.__init__(self, state["socket"])
+        self._channel.hello = state["hello"]
+        self._seen = {url: _Seen(urls.to_route(url), *version) for url, version in state["versions"].items()}
+
+    def _version(self, url: str) -> str:
+        return self._meet(url).etag
+
+    def _stream(self, url: str, offset: int, length: int) -> Iterator[bytes]:
+        """A span in pieces, in bounded memory."""
+        offset, length = _checked(url, offset, length)
+        end = offset + length
+        if url in self._seen:
+            self._inside(url, self._seen[url], offset, length)
+        while offset < end and (data := self._cached(url, offset, min(_STEP - offset % _STEP, end - offset))):
+            yield data
+            offset += len(data)
+        yield from self._fetch(url, offset, end - offset, _STEP)
+
+    def _list(self, prefix: str, recursive: bool = False) -> Iterator[Listed]:
+        token = None
+        while True:
+            page = self._channel.call(
+                "POST", "/-/list", {"prefix": prefix, "recursive": recursive, "token": token}
+            )
+            yield from (Listed(*entry) for entry in page["entries"])
+            if not (token := page["token"]):
+                return
+
+    def _cached(self, url: str, offset: int, length: int) -> bytes | None:
+        seen = self._seen.get(url)
+        if seen is None or offset + length > seen.size or monotonic() >= seen.fresh_until:
+            return None
+        return self._direct.read(seen.etag, offset, length) if length else b""
+
+    def _meet(self, url: str) -> _Seen:
+        if (seen := self._seen.get(url)) is not None:
+            return seen
+        _checked(url, 0, 0)
+        for attempt in self._channel.tries():
+            with attempt:
+                connection = attempt.send("HEAD", urls.to_route(url))
+                if connection.status != 200:
+                    raise connection.error()
+                return self._note_reply(url, connection, int(connection.headers["content-length"]))
+        raise AssertionError
+
+    def _note_reply(self, url: str, connection: Connection, size: int) -> _Seen:
+        return self._note(url, connection.headers["etag"].strip('"'), size, float(connection.headers[_FRESH]))
+
+    def _note(self, url: str, etag: str, size: int, fresh_for: float) -> _Seen:
+        seen = self._seen.get(url) or self._seen.setdefault(url, _Seen(urls.to_route(url), etag, size))
+        if seen.etag != etag:
+            raise ObjectChanged(f"{urls.redact(url)}: it has changed since this client first saw it.")
+        seen.fresh_until = monotonic() + fresh_for
+        return seen
+
+    def _inside(self, url: str, seen: _Seen, offset: int, length: int) -> None:
+        if offset + length > seen.size:
+            raise OutOfRange(
+                f"{urls.redact(url)}: {length} bytes from offset {offset} were asked for, but the object has {seen.size} bytes"
+            )
+
+    def _fetch(self, url: str, offset: int, length: int, step: int) -> Iterator[bytes]:
+        """A span from the daemon, resumed wherever the connection breaks."""
+        if url in self._seen or not length:
+            self._inside(url, self._meet(url), offset, length)
+        end, cut_after = offset + length, 0.0
+        for attempt in self._channel.tries() if length else ():
+            with attempt:
+                seen = self._seen.get(url)
+                headers = f"Range: bytes={offset}-{end - 1}\r\n" + (
+                    f'If-Match: "{seen.etag}"\r\n' if seen else ""
+                )
+                if cut_after >= self._channel.deadline * 0.9 > 0:
+                    # The daemon broke the body off because it gave up. Ask again only to learn why.
+                    headers += f"{wire.DEADLINE}: 1\r\n"
+                connection = attempt.send("GET", seen.route if seen else urls.to_route(url), headers)
+                if connection.status != 206:
+                    raise connection.error()
+                claimed = parse_content_range(connection.headers.get("content-range", ""))
+                if claimed is None or claimed.total is None:
+                    raise Broken("its reply has no usable Content-Range")
+                self._inside(url, self._note_reply(url, connection, claimed.total), offset, end - offset)
+                if claimed.span != (offset, end) or connection.left != end - offset:
+                    raise Broken("it answered with another range")
+                while offset < end:
+                    began = monotonic()
+                    try:
+                        data = connection.read(step)
+                    finally:
+                        took = monotonic() - began
+                        cut_after = max(cut_after, took) if connection.left else 0.0
+                    offset += len(data)
+                    attempt.progressed()
+                    yield data
+                return
+
+    def _fetch_many(self, ranges: list[tuple[str, int, int]]) -> Iterator[bytes]:
+        done = 0
+        routes = {url: urls.to_route(url) for url in {url for url, _, _ in ranges}}
+        while done < len(ranges):
+            for attempt in self._channel.tries():
+                with attempt:
+                    batch, weight = [], 0
+                    for url, offset, length in ranges[done : done + wire.MAX_BATCH_RANGES]:
+                        if (weight := weight + length + len(url)) > _MAX_BATCH // 2:
+                            break
+                        batch.append(
+                            (
+                                routes[url],
+                                offset,
+                                length,
+                                seen.etag if (seen := self._seen.get(url)) else None,
+                            )
+                        )
+                    connection = attempt.send("POST", "/-/read", body=json.dumps({"ranges": batch}).encode())
+                    if connection.status != 200:
+                        raise connection.error()
+                    for chunk in connection.chunks():  # The daemon writes each range as one chunk.
+                        line, _, data = chunk.partition(b"\n")
+                        facts = json.loads(line)
+                        if "error" in facts:
+                            raise errors.rebuild(facts["error"], facts["message"])
+                        if len(data) != ranges[done][2]:
+                            raise Broken("it answered with another range")
+                        self._note(ranges[done][0], facts["etag"], facts["size"], facts["fresh"])
+                        done += 1
+                        attempt.progressed()
+                        yield data
+                    break

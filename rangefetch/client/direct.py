@@ -1,0 +1,143 @@
+"""Reading cached pages straight from the segment files, and telling the daemon about it afterwards.
+
+Pages prove themselves, so this needs no lock and no word from the daemon: whatever does not match its sum is a miss.
+"""
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from os import pread
+
+from xxhash import xxh3_64_intdigest
+
+from rangefetch.cache import segment
+from rangefetch.cache.segment import DATA_AT, PAGES, TABLE_AT, Descriptor
+from rangefetch.client.channel import Channel
+from rangefetch.errors import Error
+from rangefetch.ranges import PAGE, SEGMENT
+
+_MOST_OPEN = 128
+_REPORT_EVERY = 0.25
+_KEEP_OPEN = 8  # Reports, so two seconds. An open file that the cache has dropped still takes space.
+
+
+class Direct:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._reports = Channel(channel.path, patience=0)
+        self._reset()
+        _all.add(self)
+
+    def _reset(self) -> None:
+        self._open: dict[tuple[str, int], Descriptor] = {}
+        self._hits: dict[tuple[str, int], int] = {}
+        self._latest: deque[tuple[str, int, int]] = deque(maxlen=256)
+        self._reporting = threading.Lock()
+        self._flushing = threading.Lock()
+        self._finalized = False
+
+    def read(self, etag: str, offset: int, length: int) -> bytes | None:
+        """The bytes, if all their pages are cached and sound. The span must lie inside the object."""
+        key = (etag, offset // SEGMENT)
+        page, skip = divmod(offset, PAGE)
+        slot, count = page % PAGES, (skip + length + PAGE - 1) // PAGE
+        if slot + count > PAGES:
+            border = (key[1] + 1) * SEGMENT
+            head = self.read(etag, offset, border - offset)
+            tail = head and self.read(etag, border, offset + length - border)
+            return head + tail if head and tail else None
+        try:
+            file = self._open.get(key) or self._open_file(key)
+            table = pread(file.number, 8 * count, TABLE_AT + 8 * slot)
+            if count == 1:
+                data = pread(file.number, PAGE, DATA_AT + PAGE * slot)
+                sound = (xxh3_64_intdigest(data, file.seed + page) or 1) == int.from_bytes(table, "little")
+            else:
+                sound = segment.present(table) == count
+                data = pread(file.number, PAGE * count, DATA_AT + PAGE * slot) if sound else b""
+                sound = sound and segment.sums(data, file.seed + page) == table
+        except OSError as error:
+            if not error.errno:  # Raised by a signal handler.
+                raise
+            sound = False
+        if not sound:
+            self._open.pop(key, None)  # The daemon may be about to replace the file.
+            return None
+        hits = self._hits
+        hits[key] = hits.get(key, 0) + length
+        self._latest.append((etag, offset, offset + length))
+        return data if len(data) == length else data[skip : skip + length]
+
+    def _open_file(self, key: tuple[str, int]) -> Descriptor:
+        hello = self._channel.hello
+        if hello.get("format") != segment.FORMAT:
+            raise FileNotFoundError(2, "no cache that this client can read")
+        file = Descriptor(segment.path(hello["objects"], *key), key[0])
+        if len(self._open) >= _MOST_OPEN:
+            self._open = {}
+        self._open[key] = file
+        if self._reporting.acquire(blocking=False):
+            self._start_reporting()
+        return file
+
+    def _start_reporting(self) -> None:
+        try:
+            threading.Thread(
+                target=self._report, args=(self._reporting,), name="rangefetch-hits", daemon=True
+            ).start()
+        except RuntimeError:  # The interpreter is shutting down, or out of threads.
+            self._reporting.release()
+        if not self._finalized and (util := sys.modules.get("multiprocessing.util")):
+            util.Finalize(None, _flush_all, exitpriority=0)  # Its workers do not run `atexit`.
+            self._finalized = True
+
+    def _report(self, running: threading.Lock) -> None:
+        """Runs only while the client is reading."""
+        try:
+            while True:
+                for _ in range(_KEEP_OPEN):
+                    time.sleep(_REPORT_EVERY)
+                    self.flush()
+                if not self._open:
+                    return
+                self._open = {}
+        finally:
+            running.release()
+
+    def flush(self) -> None:
+        with self._flushing:
+            hits, self._hits = self._hits, {}
+            latest, self._latest = self._latest, deque(maxlen=256)
+            if hits:
+                with contextlib.suppress(Error):  # A daemon that is away loses only statistics.
+                    segments = [(*key, count) for key, count in hits.copy().items()]
+                    self._reports.call(
+                        "POST", "/-/hits", {"segments": segments, "latest": list(latest.copy())}
+                    )
+
+    def close(self) -> None:
+        self.flush()
+        self._open = {}
+        self._reports.close()
+
+
+_all: "weakref.WeakSet[Direct]" = weakref.WeakSet()
+
+
+def _flush_all() -> None:
+    for direct in list(_all):
+        direct.flush()
+
+
+def _after_fork() -> None:
+    for direct in list(_all):
+        direct._reset()
+
+
+atexit.register(_flush_all)
+os.register_at_fork(after_in_child=_after_fork)

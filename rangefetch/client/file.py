@@ -1,0 +1,80 @@
+"""An object as a seekable binary file."""
+
+from __future__ import annotations
+
+import errno
+import io
+import operator
+import os
+from typing import TYPE_CHECKING
+
+from rangefetch import urls
+from rangefetch.ranges import PAGE, page_ceil, page_floor
+
+if TYPE_CHECKING:
+    from rangefetch.client.client import Client
+
+
+class File(io.BufferedIOBase):
+    """Reads are short only at the end. Small ones are served from the last page read, so none is inflated."""
+
+    mode = "rb"
+
+    def __init__(self, client: Client, url: str) -> None:
+        self._client = client
+        self._url = url
+        self.size = client.size(url)
+        self.name = urls.redact(url)
+        self._position = 0
+        self._buffer = b""
+        self._buffer_at = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        if self.closed:
+            raise ValueError("I/O operation on closed file")
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        bases = {os.SEEK_SET: 0, os.SEEK_CUR: self.tell(), os.SEEK_END: self.size}
+        if whence not in bases:
+            raise ValueError(f"invalid whence ({whence})")
+        position = bases[whence] + operator.index(offset)
+        if position < 0:
+            raise OSError(errno.EINVAL, f"cannot seek to byte {position} of {self.name}")
+        self._position = position
+        return position
+
+    def read(self, size: int | None = -1) -> bytes:
+        start = self.tell()
+        left = max(self.size - start, 0)
+        count = left if size is None or size < 0 else min(operator.index(size), left)
+        if count >= PAGE:
+            data = self._client.read(self._url, start, count)
+        else:
+            skip = self._fill(start, count)
+            data = self._buffer[skip : skip + count]
+        self._position = start + count
+        return data
+
+    def read1(self, size: int = -1) -> bytes:
+        return self.read(PAGE if size < 0 else size)
+
+    def peek(self, size: int = 0) -> bytes:
+        skip = self._fill(self.tell(), 1 if self._position < self.size else 0)
+        return self._buffer[skip : skip + max(size, 512)] if self._position < self.size else b""
+
+    def _fill(self, start: int, count: int) -> int:
+        """Have these bytes in the buffer, and say where."""
+        if count and not self._buffer_at <= start <= self._buffer_at + len(self._buffer) - count:
+            first = page_floor(start)
+            self._buffer = self._client.read(
+                self._url, first, min(page_ceil(start + count), self.size) - first
+            )
+            self._buffer_at = first
+        return start - self._buffer_at

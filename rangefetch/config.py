@@ -1,0 +1,254 @@
+"""The daemon's settings. One table defines each as a flag, a RANGEFETCH_* variable and a key of the config file.
+
+A flag beats a variable, which beats the file. Nothing here does I/O.
+"""
+
+import difflib
+import ipaddress
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import platformdirs
+
+from rangefetch import sources, urls, wire
+from rangefetch.errors import Invalid, printable
+from rangefetch.sources import Source
+from rangefetch.units import parse_duration, parse_size
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+
+class Floor(NamedTuple):
+    """The free space to leave: a number of bytes, or a share of the disk."""
+
+    size: int = 0
+    share: float = 0.0
+
+    def of(self, disk_size: int) -> int:
+        return self.size or int(self.share * disk_size)
+
+
+@dataclass(frozen=True)
+class Settings:
+    socket: str
+    listen: Address | None
+    cache_dir: Path
+    max_size: int
+    min_free: Floor
+    deadline: float
+    revalidate: float
+    log_format: str
+    sources: tuple[Source, ...] = field(default=(), repr=False)
+    allow: tuple[str, ...] = ()
+    parent: str | None = field(default=None, repr=False)
+    token: str | None = field(default=None, repr=False)
+    token_file: Path | None = None
+    open_reads: bool = False
+    group: str | None = None
+    ca_file: Path | None = None
+    tls_listen: Address | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    metrics_listen: Address | None = None
+
+
+def parse_address(text: str) -> Address | None:
+    if text.lower() in ("off", "none", "no", "false"):
+        return None
+    host, _, port = text.rpartition(":")
+    if not (port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536) or "/" in host:
+        raise Invalid(f"'{urls.redact(text)}' is not of the form HOST:PORT")
+    return Address(host.strip("[]").lower() or "127.0.0.1", int(port))
+
+
+def _floor(text: str) -> Floor:
+    if not text.endswith("%"):
+        return Floor(size=parse_size(text))
+    try:
+        if 0 <= (percent := float(text[:-1])) <= 100:
+            return Floor(share=percent / 100)
+    except ValueError:
+        pass
+    raise Invalid(f"'{printable(text)}' is not a percentage from 0% to 100%")
+
+
+def _deadline(text: str) -> float:
+    if (seconds := parse_duration(text)) <= 0:
+        raise Invalid("it must be more than 0")
+    return seconds
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise Invalid(f"'{printable(text)}' is neither true nor false")
+    return text.lower() in ("true", "yes", "on", "1")
+
+
+def _log_format(text: str) -> str:
+    if text.lower() not in ("text", "json"):
+        raise Invalid(f"'{printable(text)}' is neither text nor json")
+    return text.lower()
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def parse_token(text: str) -> str:
+    if not text or not text.isascii() or not text.isprintable():
+        raise Invalid("a token is one line of printable ASCII")
+    return text
+
+
+def _prefix(text: str) -> str:
+    text = text.strip().removesuffix("*")
+    if text.lower() in ("http://", "https://", "s3://", "hf://"):
+        return text.lower()
+    url = urls.normalize(text)
+    if urls.split(url)[0] not in (*urls.WEB, "s3", "hf") or urls.has_secrets(url):
+        raise Invalid(
+            f"'{urls.redact(url)}' is not an http, https, s3 or hf prefix without userinfo or query"
+        )
+    return url
+
+
+class Option(NamedTuple):
+    parse: Callable[[str], Any]
+    metavar: str
+    help: str
+    default: str | None = None
+
+
+OPTIONS = {
+    "socket": Option(wire.socket_path, "PATH", "The Unix socket. [default: /tmp/rangefetch-UID/daemon.sock]"),
+    "listen": Option(parse_address, "HOST:PORT", "The TCP listener. Port 0 picks one.", "127.0.0.1:7460"),
+    "cache_dir": Option(_path, "DIR", "Where to cache. [default: ~/.cache/rangefetch]"),
+    "max_size": Option(parse_size, "SIZE", "The most that the cache may hold.", "200GiB"),
+    "min_free": Option(_floor, "SIZE|N%", "Free space to leave on the cache's disk.", "5%"),
+    "deadline": Option(_deadline, "TIME", "Give a read up after this long without progress.", "10m"),
+    "revalidate": Option(parse_duration, "TIME", "Ask whether an object changed after this long.", "5m"),
+    "parent": Option(sources.web_base, "URL", "Fetch through another daemon, or a router in front of some."),
+    "token_file": Option(
+        _path, "FILE", "A file with the token for TCP and the parent, or set RANGEFETCH_TOKEN."
+    ),
+    "open_reads": Option(_switch, "", "Let reads from other hosts in without the token."),
+    "group": Option(str, "NAME", "Let this group use the socket and read the cache."),
+    "ca_file": Option(_path, "FILE", "More certificate authorities to trust, as PEM."),
+    "tls_listen": Option(parse_address, "HOST:PORT", "A TLS listener, with --tls-cert and --tls-key."),
+    "tls_cert": Option(_path, "FILE", "The TLS listener's certificate chain, as PEM."),
+    "tls_key": Option(_path, "FILE", "The TLS listener's private key, as PEM."),
+    "metrics_listen": Option(parse_address, "HOST:PORT", "A listener that serves only metrics and probes."),
+    "log_format": Option(_log_format, "text|json", "How to write log lines.", "text"),
+}
+# The token has no flag, because command lines are visible to every user.
+_SCALARS = OPTIONS | {"token": Option(parse_token, "", "")}
+
+
+def parse_file(text: str) -> dict[str, Any]:
+    """The settings in a config file's text, under their proper names."""
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise Invalid(f"not valid TOML: {printable(str(error))}") from None
+    known = [*_SCALARS, "allow", "sources"]
+    values = {}
+    for key, value in table.items():
+        name = key.strip().lower().replace("-", "_")
+        name = "sources" if name == "source" else name
+        if name == "no_listen":
+            values.update({"listen": "off"} if value else {})
+            continue
+        if name not in known:
+            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
+            raise Invalid(f"there is no setting called '{printable(key)}'.{hint}")
+        if name in values:
+            raise Invalid(f"{name} is set twice")
+        values[name] = value
+    return values
+
+
+def build(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[str, Any]) -> Settings:
+    """`flags` has text for each flag that was given, and sequences for `source` and `allow`."""
+    defaults = {"socket": wire.default_socket(), "cache_dir": platformdirs.user_cache_dir("rangefetch")}
+    values: dict[str, Any] = {}
+    for name, option in _SCALARS.items():
+        variable = f"RANGEFETCH_{name.upper()}"
+        for label, value in (
+            (f"--{name.replace('_', '-')}", flags.get(name)),
+            (variable, environ.get(variable, "").strip() or None),
+            (f"{name} in the config file", file.get(name)),
+            (name, defaults.get(name, option.default)),
+        ):
+            if value is not None:
+                values[name] = _parse(label, option.parse, value)
+                break
+    allow = flags.get("allow") or _items(environ, "RANGEFETCH_ALLOW") or file.get("allow", ())
+    values["allow"] = tuple(
+        _parse("allow", _prefix, prefix) for prefix in (allow if isinstance(allow, list | tuple) else [allow])
+    )
+    values["sources"] = sources.from_tables(_source_tables(flags, environ, file))
+    settings = Settings(**values)
+    _check(settings)
+    return settings
+
+
+def _parse(label: str, parse: Callable[[str], Any], value: Any) -> Any:
+    try:
+        if not isinstance(value, str | int | float) or not str(value).strip():
+            raise Invalid("expected one value")
+        return parse(str(value).strip())
+    except Invalid as error:
+        raise Invalid(f"{label}: {error}") from None
+
+
+def _items(environ: Mapping[str, str], variable: str) -> list[str]:
+    return environ.get(variable, "").replace(",", " ").split()
+
+
+def _source_tables(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[str, Any]) -> Any:
+    tables = file.get("sources", {})
+    if isinstance(tables, list) and all(isinstance(item, str) for item in tables):
+        tables = sources.from_flags(tables)
+    if not isinstance(tables, dict):
+        raise Invalid("sources in the config file: write each one as a [sources.NAME] table")
+    # A source is replaced whole, so that the file's credentials never follow a flag to another host.
+    variable = sources.from_flags(_items(environ, "RANGEFETCH_SOURCE"))
+    return tables | variable | sources.from_flags(flags.get("source", ()))
+
+
+def _check(settings: Settings) -> None:
+    if len({bool(settings.tls_listen), bool(settings.tls_cert), bool(settings.tls_key)}) > 1:
+        raise Invalid("--tls-listen, --tls-cert and --tls-key go together")
+    for address in (settings.listen, settings.tls_listen):
+        if address is not None:
+            check_exposure(settings, address)
+
+
+def check_exposure(settings: Settings, address: Address) -> None:
+    """Refuse a data listener that would lend the daemon to a whole network."""
+    if address.is_loopback:
+        return
+    if not (settings.allow or settings.sources):
+        raise Invalid(f"other hosts can reach {address}: say what they may read with --allow or --source")
+    if not (settings.token or settings.token_file or settings.open_reads):
+        raise Invalid(
+            f"other hosts can reach {address}: set a token with RANGEFETCH_TOKEN or --token-file, "
+            "or waive it for reads with --open-reads"
+        )

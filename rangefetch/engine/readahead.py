@@ -1,0 +1,41 @@
+"""Telling sequential readers from random ones, with no I/O.
+
+A reader shows itself as sequential with three reads in a row that each begin where the last one ended. Its window is
+then a few times what it has read so far. A client that reads cached pages directly is seen only when it catches up, so a read anywhere
+inside the window counts as following on.
+"""
+
+from dataclasses import dataclass
+
+_STREAMS = 4  # Sequential readers told apart in one object.
+_LEAST_RUN = 48 * 1024
+
+
+@dataclass(slots=True)
+class Stream:
+    start: int
+    end: int
+    run: int = 0
+    ahead: int = 0
+
+
+def advise(streams: list[Stream], start: int, end: int, most: int) -> tuple[int, int] | None:
+    """Note a read, and return the span to fetch ahead of it, if any. `most` bounds the window."""
+    for stream in streams:
+        if stream.end <= start <= max(stream.end, stream.ahead):
+            break
+    else:
+        streams.insert(0, Stream(start, end))
+        del streams[_STREAMS:]
+        return None
+    streams.remove(stream)
+    streams.insert(0, stream)
+    stream.end, stream.run = end, stream.run + 1
+    if stream.run < 2 or end - stream.start < _LEAST_RUN:
+        return None
+    window = min(4 * (end - stream.start), most)
+    first, last = max(stream.ahead, end), end + window
+    if last - first < max(window // 4, 1):
+        return None
+    stream.ahead = last
+    return first, last

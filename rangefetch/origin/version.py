@@ -1,0 +1,78 @@
+"""What tells one version of an object from another."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import xxhash
+
+
+class Validator(NamedTuple):
+    etag: str = ""
+    modified: str = ""
+
+    @classmethod
+    def of(cls, headers: Mapping[str, str]) -> "Validator":
+        # CDNs add and drop `W/` and the quotes. The tag is only ever compared, never sent back.
+        etag = headers.get("ETag", "").strip().removeprefix("W/").removeprefix("w/").strip('"')
+        return cls(_short(etag), _short(headers.get("Last-Modified", "").strip()))
+
+    def __bool__(self) -> bool:
+        return bool(self.etag or self.modified)
+
+    def __str__(self) -> str:
+        if self.etag:
+            return f'ETag "{self.etag}"'
+        return f"Last-Modified {self.modified}" if self.modified else "no ETag"
+
+    def admits(self, other: "Validator") -> bool:
+        """Whether a reply with `other` is of the version that this was learnt from."""
+        if self.etag and other.etag:
+            return self.etag == other.etag
+        if self.modified and other.modified:
+            return self.modified == other.modified
+        return not self
+
+
+def _short(value: str) -> str:
+    if len(value) <= 128 and value.isascii() and value.isprintable():
+        return value
+    return xxhash.xxh3_128_hexdigest(value.encode(errors="backslashreplace"))
+
+
+@dataclass
+class Version:
+    size: int
+    validators: dict[str, Validator] = field(default_factory=dict)
+    """One for each place that has answered, since mirrors do not share ETags. It grows as mirrors are used."""
+    sample: str = ""
+    """A digest of the first page, where the origin has no validator."""
+    private: bool = False
+    """Whether the daemon's own credentials fetched it."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal on every daemon that learnt this version from the same place."""
+        first = next(iter(self.validators.values()), Validator())
+        return xxhash.xxh3_64_hexdigest(f"{self.size} {first.etag or first.modified} {self.sample}".encode())
+
+    def admits(self, other: "Version") -> bool:
+        if self.size != other.size or (self.sample and other.sample and self.sample != other.sample):
+            return False
+        return all(
+            self.validators[place].admits(validator)
+            for place, validator in other.validators.items()
+            if place in self.validators
+        )
+
+    def __str__(self) -> str:
+        return f"{self.size} bytes with {next(iter(self.validators.values()), Validator())}"
+
+    def to_json(self) -> dict[str, Any]:
+        validators = {place: list(validator) for place, validator in self.validators.items()}
+        return {"size": self.size, "validators": validators, "sample": self.sample, "private": self.private}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Version":
+        validators = {place: Validator(*pair) for place, pair in data["validators"].items()}
+        return cls(int(data["size"]), validators, data["sample"], data["private"])

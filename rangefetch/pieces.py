@@ -1,0 +1,81 @@
+"""How a long list of reads travels to the daemon, and rests there: in numbered, compressed pieces.
+
+A piece is one line of JSON, then three deflated columns: each read's object, offset and length. An object is
+a number, given in the order in which URLs first appear, and a piece names only the URLs that are new in it.
+"""
+
+import json
+import zlib
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from rangefetch.errors import Invalid
+from rangefetch.ranges import MAX_OFFSET
+
+MAX_READS = 16384
+"""In one piece: few enough to unpack between two turns of the event loop."""
+WHOLE = MAX_OFFSET
+"""The length that stands for all of an object."""
+
+_ROW = 3 * 8
+
+
+@dataclass(frozen=True, slots=True)
+class Columns:
+    count: int
+    deflated: bytes
+
+    @classmethod
+    def of(cls, objects: "array[int]", offsets: "array[int]", lengths: "array[int]") -> "Columns":
+        return cls(len(objects), zlib.compress(b"".join((objects, offsets, lengths)), 1))
+
+    def inflate(self) -> bytes:
+        """Three rows of `count` 64-bit integers."""
+        try:
+            data = zlib.decompressobj().decompress(self.deflated, self.count * _ROW + 1)
+        except zlib.error:
+            data = None
+        if data is None or len(data) != self.count * _ROW:
+            raise Invalid(f"the piece does not hold the {self.count} reads that it announces")
+        return data
+
+    def reads(self, skip: int = 0) -> Iterator[tuple[int, int, int]]:
+        """(object, offset, length)"""
+        numbers, count = memoryview(self.inflate()).cast("q"), self.count
+        return zip(*(numbers[row * count + skip : row * count + count] for row in range(3)), strict=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    number: int
+    """From 0. It lets the daemon ignore a piece that is sent twice."""
+    urls: list[str]
+    columns: Columns
+    last: bool
+    sizes: dict[str, list[int]] = field(default_factory=dict)
+    """For some of `urls`, the sizes that an index allows."""
+
+    def encode(self) -> bytes:
+        head = [self.number, self.urls, self.columns.count, self.last, self.sizes]
+        return json.dumps(head).encode() + b"\n" + self.columns.deflated
+
+    @classmethod
+    def decode(cls, body: bytes) -> "Piece":
+        line, _, deflated = body.partition(b"\n")
+        try:
+            head = json.loads(line)
+        except (ValueError, RecursionError):
+            head = None
+        match head:
+            case [int(number), list(urls), int(count), bool(last), dict(sizes)] if (
+                len(urls) <= count <= MAX_READS
+                and all(isinstance(url, str) for url in urls)
+                and all(
+                    isinstance(some, list) and all(type(n) is int for n in some) for some in sizes.values()
+                )
+            ):
+                return cls(number, urls, Columns(count, deflated), last, sizes)
+        raise Invalid(
+            "the body is not a piece of a list of reads. Use the daemon's own release of rangefetch."
+        )

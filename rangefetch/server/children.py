@@ -1,0 +1,69 @@
+"""Answering another daemon that has this one as its parent. `origin/parent.py` is the other side."""
+
+import asyncio
+import contextlib
+import json
+from dataclasses import replace
+
+from aiohttp import web
+
+from rangefetch import wire
+from rangefetch.errors import Denied, Invalid, ObjectChanged
+from rangefetch.origin.version import Version
+from rangefetch.ranges import parse_range
+from rangefetch.server import data
+from rangefetch.server.call import Call
+
+_AT_ONCE = 32  # A reply is whole in memory, for its checksum.
+
+
+class Children:
+    def __init__(self) -> None:
+        self._sending = asyncio.Semaphore(_AT_ONCE)
+
+    async def serve(self, call: Call, url: str) -> web.StreamResponse:
+        request, engine = call.request, call.engine
+        wanted = parse_range(request.headers.get("Range", ""))
+        try:
+            wishes = json.loads(request.headers[wire.CHILD])
+            known = Version.from_json(wishes["known"]) if wishes["known"] else None
+            endpoint = str(wishes["endpoint"]) if wishes["endpoint"] else None
+            trusted, urgent = bool(wishes["privileged"]), not wishes["background"]
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise Invalid(f"the {wire.CHILD} header is malformed") from None
+        if wanted is None or wanted.end is None or wanted.end - wanted.start > wire.MAX_HOP:
+            raise Invalid(f"a child daemon must ask for one range of at most {wire.MAX_HOP} bytes")
+        target = engine.origins.targets.resolve(url, endpoint)
+        reader = call.reader(call.access.privilege(call.door, target) and trusted, urgent)
+        if not trusted and any(place.site.has_credentials for place in target.places):
+            raise Denied(
+                f"{target} needs credentials. List it with --allow on the node to read it over TCP there."
+            )
+        reader = replace(reader, via=reader.via or frozenset({"child"}))
+        opened = await engine.open(target, reader, wanted.start, wanted.end)
+        if known is not None and not known.admits(opened.version):
+            opened.fresh_until = 0.0  # Either of the two may be out of date.
+            opened = await engine.open(target, reader, wanted.start, wanted.end)
+            if not known.admits(opened.version):
+                raise ObjectChanged(f"{target}: it is now {opened.version}, where it was {known}.")
+        size, start = opened.record.size, wanted.start
+        end = max(min(wanted.end, size), start)
+        with contextlib.closing(engine.read(opened, reader, start, end)) as cursor:
+            async with self._sending if end - start > 256 * 1024 else contextlib.nullcontext():
+                pieces = await data.gather(cursor)
+                claim = json.dumps(opened.version.to_json())
+                headers = data.describe(opened) | {
+                    wire.VERSION: claim,
+                    wire.CHECKSUM: wire.checksum(claim, start, pieces),
+                    "Content-Range": f"bytes {start}-{end - 1}/{size}" if pieces else f"bytes */{size}",
+                    "Content-Length": str(end - start),
+                }
+                reply = web.StreamResponse(status=206 if pieces else 416, headers=headers)
+                await reply.prepare(request)
+                for piece in pieces:
+                    try:
+                        async with asyncio.timeout(10):  # A child reads at once, or is dead.
+                            await reply.write(piece)
+                    except TimeoutError:
+                        raise ConnectionResetError from None
+        return reply

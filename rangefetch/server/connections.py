@@ -1,0 +1,171 @@
+"""Accepting connections, no more than there are descriptors for, and ending them without losing a request."""
+
+import asyncio
+import contextlib
+import logging
+import resource
+import socket
+import ssl
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+from rangefetch.server.access import Door
+from rangefetch.server.shortcut import Shortcut
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS = 4096
+_IDLE = 1.0  # When room is needed, a connection that has been idle for this long is closed.
+
+
+@dataclass(frozen=True)
+class Entrance:
+    listener: socket.socket
+    door: Door
+    shortcut: Shortcut
+    tls: ssl.SSLContext | None = None
+
+
+class Connection(asyncio.Protocol):
+    """Offers each request to the shortcut, and hands the others to aiohttp."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, owner: "Connections", entrance: Entrance) -> None:
+        self.entrance = entrance
+        self.head: bytes | None = None
+        """The request that aiohttp is answering, if it came in one piece with nothing behind it."""
+        self.requests = 0
+        self.active_at = time.monotonic()
+        self._owner = owner
+        self._handler: asyncio.Protocol | None = None
+        self._delegating = False
+        self._paused = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._owner.open[self.transport] = self
+
+    def data_received(self, data: bytes) -> None:
+        self.active_at = time.monotonic()
+        alone = (
+            not self._delegating
+            and data.startswith((b"GET ", b"HEAD "))
+            and data.find(b"\r\n\r\n") == len(data) - 4
+        )
+        if (
+            alone
+            and not (self._paused or self._owner.pressed)
+            and (reply := self.entrance.shortcut.answer(data))
+        ):
+            self.transport.write(reply)
+            return
+        self.head, self._delegating = data if alone else None, True
+        if self._handler is None:
+            self._handler = self._owner.handler()
+            self._handler.connection_made(self.transport)
+            if self._paused:
+                self._handler.pause_writing()
+        self._handler.data_received(data)
+
+    def answered(self, had_body: bool) -> None:
+        """aiohttp has written a whole reply. If that was all it had been given, the shortcut may go on."""
+        self._delegating = self.head is None or had_body
+        self.head, self.active_at = None, time.monotonic()
+
+    def pause_writing(self) -> None:
+        self._paused = True
+        if self._handler is not None:
+            self._handler.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._paused, self.active_at = False, time.monotonic()
+        if self._handler is not None:
+            self._handler.resume_writing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._owner.left(self)
+        if self._handler is not None:
+            self._handler.connection_lost(exc)
+
+
+class Connections:
+    def __init__(self, handler: Callable[[], asyncio.Protocol]) -> None:
+        self.handler = handler
+        self.open: dict[asyncio.BaseTransport, Connection] = {}
+        self.pressed = False
+        """Whether connections should end after their current request: the daemon is full, or stopping."""
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._limit = min(max(descriptors // 2 - 8, 4), MAX_CONNECTIONS)
+        self._entrances: list[Entrance] = []
+        self._arriving: set[asyncio.Task[None]] = set()
+        self._stopping = False
+        self._loop = asyncio.get_running_loop()
+
+    def serve(self, entrance: Entrance) -> None:
+        entrance.listener.setblocking(False)
+        self._entrances.append(entrance)
+        self._loop.add_reader(entrance.listener.fileno(), self._accept, entrance)
+
+    def _accept(self, entrance: Entrance) -> None:
+        try:
+            if len(self.open) + len(self._arriving) >= self._limit:
+                return self._hold_back(f"{self._limit} connections are open")
+            accepted, _ = entrance.listener.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            return self._hold_back(str(error.strerror))
+        task = self._loop.create_task(self._greet(entrance, accepted))
+        self._arriving.add(task)
+        task.add_done_callback(self._arriving.discard)
+
+    async def _greet(self, entrance: Entrance, accepted: socket.socket) -> None:
+        try:
+            await self._loop.connect_accepted_socket(
+                lambda: Connection(self, entrance), accepted, ssl=entrance.tls
+            )
+        except OSError:
+            accepted.close()
+
+    def _hold_back(self, why: str) -> None:
+        """New connections wait in the kernel's backlog while others finish."""
+        log.warning("new connections have to wait: %s", why, extra={"event": "overload"})
+        self._stop_accepting()
+        self._close_idle()
+        self._loop.call_later(0.02, self._resume)
+
+    def _stop_accepting(self) -> None:
+        self.pressed = True
+        for entrance in self._entrances:
+            self._loop.remove_reader(entrance.listener.fileno())
+
+    def _resume(self) -> None:
+        if not self._stopping:
+            self.pressed = False
+            for entrance in self._entrances:
+                self._loop.add_reader(entrance.listener.fileno(), self._accept, entrance)
+
+    def _close_idle(self) -> None:
+        for connection in list(self.open.values()):
+            if not connection.requests and time.monotonic() - connection.active_at > _IDLE:
+                connection.transport.close()
+
+    def left(self, connection: Connection) -> None:
+        self.open.pop(connection.transport, None)
+
+    async def drain(self, grace: float, longest: float) -> None:
+        """Stop accepting. Requests under way get `grace` seconds, and up to `longest` while they make progress."""
+        self._stopping, began = True, time.monotonic()
+        self._stop_accepting()
+        while self.open or self._arriving:
+            self._close_idle()
+            latest = max((connection.active_at for connection in self.open.values()), default=began)
+            if time.monotonic() > min(max(began, latest) + grace, began + longest):
+                break
+            await asyncio.sleep(0.02)
+        for connection in list(self.open.values()):
+            with contextlib.suppress(RuntimeError):
+                connection.transport.abort()

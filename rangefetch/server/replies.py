@@ -1,0 +1,117 @@
+"""Error replies that no loader can take for data.
+
+Loaders have been seen to use an error's Content-Length as the object's size, its body as tokens, and a 400 as a
+reason to retry for ever.
+"""
+
+import re
+from xml.sax.saxutils import escape
+
+from aiohttp import web
+
+from rangefetch import wire
+from rangefetch.engine.reader import GaveUp
+from rangefetch.errors import (
+    Denied,
+    Error,
+    Invalid,
+    NotFound,
+    ObjectChanged,
+    OutOfRange,
+    Unavailable,
+    printable,
+)
+from rangefetch.ranges import parse_range
+from rangefetch.server.access import NeedsToken
+
+
+class Refusal(Invalid):
+    """A request that is not served, with the status that says why."""
+
+    def __init__(self, message: str, status: int = 400, headers: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = headers or {}
+
+
+class Unsatisfiable(OutOfRange):
+    def __init__(self, message: str, size: int = 0) -> None:
+        super().__init__(message)
+        self.size = size
+
+
+_KINDS: tuple[tuple[type[Error], int], ...] = (
+    (NotFound, 404),
+    (Denied, 403),
+    (OutOfRange, 416),
+    (ObjectChanged, 412),
+    (Invalid, 400),
+    (Error, 502),
+)
+_S3_CODES = {
+    401: "AccessDenied",
+    403: "AccessDenied",
+    404: "NoSuchKey",
+    405: "MethodNotAllowed",
+    412: "PreconditionFailed",
+    416: "InvalidRange",
+    501: "NotImplemented",
+    502: "BadGateway",
+}
+_S3_PATH = re.compile(r"(?:https?://[^/]*)?/s3(?:[/?]|$)")
+
+
+def kind_of(error: Error) -> str:
+    return next((kind.__name__ for kind, _ in _KINDS[:-1] if isinstance(error, kind)), Unavailable.__name__)
+
+
+def xml(body: str) -> bytes:
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n'.encode()
+
+
+async def failure(request: web.BaseRequest, error: Error) -> web.StreamResponse:
+    s3 = _S3_PATH.match(request.raw_path) is not None
+    message = printable(str(error), 4000)
+    status = next(status for kind, status in _KINDS if isinstance(error, kind))
+    headers = {
+        wire.ERROR: kind_of(error),
+        wire.MESSAGE: wire.encode_message(message),
+        "Cache-Control": "no-store",
+    }
+    if isinstance(error, Refusal):
+        status = error.status
+        headers |= error.headers
+    elif isinstance(error, NeedsToken):
+        status, headers["WWW-Authenticate"] = 401, 'Basic realm="rangefetch"'
+    elif isinstance(error, Unsatisfiable):
+        headers["Content-Range"] = f"bytes */{error.size}"
+    elif isinstance(error, GaveUp):
+        headers[wire.BLAME] = "wait"
+    elif isinstance(error, ObjectChanged) and "If-Match" not in request.headers:
+        status = 502
+    if s3 and status == 400:
+        status = 403
+    if s3:
+        code = _S3_CODES.get(status, "InvalidRequest")
+        body = xml(f"<Error><Code>{code}</Code><Message>{escape(message)}</Message></Error>")
+    else:
+        body = f"{message}\n".encode()
+    headers["Content-Type"] = "application/xml" if s3 else "text/plain; charset=utf-8"
+    headers["X-Content-Type-Options"] = "nosniff"
+    wanted = parse_range(request.headers.get("Range", ""))
+    if wanted is not None and len(body) in (-wanted.start, (wanted.end or 0) - wanted.start):
+        body += b"\n"
+    reply = web.StreamResponse(status=status, headers=headers)
+    if request.method != "HEAD":
+        reply.content_length = len(body)
+    await reply.prepare(request)
+    if request.method == "HEAD":
+        return reply
+    if status == 502 and wanted is None and request.headers.get("User-Agent", "").startswith("curl/"):
+        # wids runs curl without --fail and keeps whatever file it writes. With no body, there is no file.
+        await reply.write(b"")
+        if request.transport is not None:
+            request.transport.close()
+        return reply
+    await reply.write_eof(body)
+    return reply
