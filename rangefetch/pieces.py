@@ -1,14 +1,16 @@
 """How a long list of reads travels to the daemon, and rests there: in numbered, compressed pieces.
 
-A piece is one line of JSON, then three deflated columns: each read's object, offset and length. An object is
+A piece has three deflated columns: each read's object, offset and length. An object is
 a number, given in the order in which URLs first appear, and a piece names only the URLs that are new in it.
 """
 
-import json
+import base64
+import contextlib
 import zlib
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from rangefetch.errors import Invalid
 from rangefetch.ranges import MAX_OFFSET
@@ -56,26 +58,20 @@ class Piece:
     sizes: dict[str, list[int]] = field(default_factory=dict)
     """For some of `urls`, the sizes that an index allows."""
 
-    def encode(self) -> bytes:
-        head = [self.number, self.urls, self.columns.count, self.last, self.sizes]
-        return json.dumps(head).encode() + b"\n" + self.columns.deflated
+    def to_json(self) -> dict[str, Any]:
+        columns = base64.b64encode(self.columns.deflated).decode()
+        return {"piece": [self.number, self.urls, self.columns.count, columns, self.last, self.sizes]}
 
     @classmethod
-    def decode(cls, body: bytes) -> "Piece":
-        line, _, deflated = body.partition(b"\n")
-        try:
-            head = json.loads(line)
-        except (ValueError, RecursionError):
-            head = None
-        match head:
-            case [int(number), list(urls), int(count), bool(last), dict(sizes)] if (
+    def from_json(cls, body: dict[str, Any]) -> "Piece":
+        match body.get("piece"):
+            case [int(number), list(urls), int(count), str(columns), bool(last), dict(sizes)] if (
                 len(urls) <= count <= MAX_READS
                 and all(isinstance(url, str) for url in urls)
-                and all(
-                    isinstance(some, list) and all(type(n) is int for n in some) for some in sizes.values()
-                )
+                and all(isinstance(some, list) and set(map(type, some)) <= {int} for some in sizes.values())
             ):
-                return cls(number, urls, Columns(count, deflated), last, sizes)
+                with contextlib.suppress(ValueError):
+                    return cls(number, urls, Columns(count, base64.b64decode(columns)), last, sizes)
         raise Invalid(
             "the body is not a piece of a list of reads. Use the daemon's own release of rangefetch."
         )

@@ -1,0 +1,111 @@
+"""`rangefetch jobs`."""
+
+import json
+import re
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import click
+
+from rangefetch.cli.connect import socket_option
+from rangefetch.cli.progress import counted
+from rangefetch.cli.watch import Job, report, updates, with_progress
+from rangefetch.client.client import Client
+from rangefetch.errors import NotFound, printable
+from rangefetch.units import format_duration, format_size
+
+
+@click.command()
+@click.argument("id", required=False)
+@click.option("--follow", is_flag=True, help="Show the job's progress, and exit with its status.")
+@click.option("--cancel", is_flag=True, help="Stop the job. What it fetched stays cached.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@socket_option
+def jobs(id: str | None, follow: bool, cancel: bool, as_json: bool, socket: str | None) -> None:
+    """List prefetch jobs, plans and pins; or show, follow or cancel the job ID.
+
+    Without an ID, --follow and --cancel mean the only job that is running.
+    """
+    if follow and cancel:
+        raise click.UsageError("Give --follow or --cancel, not both.")
+    with Client(socket) as client:
+        if id is None:
+            listing = client._channel.call("GET", "/-/jobs")
+            if not (follow or cancel):
+                return click.echo(json.dumps(listing, indent=2) if as_json else "\n".join(_lines(listing)))
+            id = _only_one(listing["jobs"] + listing["plans"])
+        if not re.fullmatch("[0-9a-f]{1,40}", id := id.strip().lower()):
+            raise NotFound(f"there is no job '{printable(id, 40)}'. `rangefetch jobs` lists them.")
+        if follow:
+            job = with_progress(updates(client, id))
+        else:
+            job = client._channel.call("DELETE" if cancel else "GET", f"/-/jobs/{id}")
+    del job["failed_files"]
+    if as_json:
+        click.echo(json.dumps(job, indent=2))
+    elif job["state"] == "running":
+        click.echo("\n".join(_jobs([job])))
+    else:
+        report(job)
+    if follow and job["state"] != "done":
+        raise SystemExit(1)
+
+
+def _only_one(listed: list[Job]) -> str:
+    running = [job["id"] for job in listed if job["state"] == "running"]
+    if len(running) != 1:
+        which = (
+            f"Name one of {', '.join(running)}."
+            if running
+            else "`rangefetch jobs` lists those that have ended."
+        )
+        raise click.UsageError(f"{counted(len(running), 'job')} running. {which}")
+    return str(running[0])
+
+
+def _lines(listing: Any) -> Iterator[str]:
+    listed = listing["jobs"] + listing["plans"]
+    yield from _jobs(listed) if listed else ["No jobs."]
+    rows = [
+        (
+            pin["name"],
+            f"{pin['files']:,}",
+            format_size(pin["bytes"]),
+            "never"
+            if pin["expires"] is None
+            else f"in {format_duration(max(pin['expires'] - time.time(), 0))}",
+        )
+        for pin in listing["pins"]
+    ]
+    if rows:
+        yield ""
+        yield from _table([("PIN", "FILES", "ON DISK", "EXPIRES"), *rows])
+
+
+def _jobs(listed: list[Job]) -> Iterator[str]:
+    rows = [
+        (
+            job["id"],
+            job.get("phase") or ("following" if job["state"] == "running" else job["state"]),
+            _progress(job),
+            f"{job['failures']:,}",
+            f"{format_duration(max(round(time.time() - job['created']), 0))} ago",
+            job["name"],
+        )
+        for job in listed
+    ]
+    return _table([("ID", "STATE", "PROGRESS", "FAILED", "STARTED", "NAME"), *rows])
+
+
+def _progress(job: Job) -> str:
+    if job["kind"] == "plan":
+        return f"read {job['position']:,} of {job['reads']:,}"
+    if job["phase"] in ("receiving", "sizing"):
+        return f"{job['sized_files']:,} of {counted(job['files'], 'file')}"
+    return f"{format_size(job['done_bytes'])} of {format_size(job['total_bytes'])}"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

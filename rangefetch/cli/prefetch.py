@@ -1,0 +1,222 @@
+"""`rangefetch prefetch`."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import click
+
+from rangefetch.cli.connect import connected, is_running, socket_option
+from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments
+from rangefetch.cli.progress import Progress, counted
+from rangefetch.cli.share import Share, own_part, share_options
+from rangefetch.cli.steps import Steps, planned_reads, step_options
+from rangefetch.cli.submit import run_job, run_plan
+from rangefetch.cli.watch import Job, report
+from rangefetch.client.plans import Read
+from rangefetch.corpus import Corpus, Store, read_corpus
+from rangefetch.corpus.locations import is_remote, show
+from rangefetch.errors import Invalid, Unavailable
+from rangefetch.pieces import WHOLE
+from rangefetch.units import parse_duration, parse_size
+from rangefetch.wire import socket_path
+
+JSON_FORMAT = 1
+
+
+def _positive(parse: Callable[[str], float]) -> Callable[[click.Context, click.Parameter, str | None], Any]:
+    def callback(context: click.Context, option: click.Parameter, text: str | None) -> float | None:
+        try:
+            value = None if text is None else parse(text)
+        except Invalid as error:
+            raise click.BadParameter(str(error)) from None
+        if value is not None and not 0 < value < 1e12:
+            raise click.BadParameter("it must be more than 0." if value <= 0 else "it is too large.")
+        return value
+
+    return callback
+
+
+class _NotingStore(Store):
+    """Notes the files whose sizes are asked. A trainer asks them too, even where it then reads nothing."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.sized: set[str] = set()
+
+    def size(self, location: str) -> int:
+        size = super().size(location)
+        self.sized.add(location)
+        return size
+
+
+@click.command(epilog=CORPUS_HELP)
+@corpus_arguments
+@click.option("--pin", metavar="NAME", help="Keep it, and these versions of it, until `cache unpin NAME`.")
+@click.option(
+    "--pin-for",
+    metavar="TIME",
+    callback=_positive(parse_duration),
+    help="End the pin after this long, as 7d.",
+)
+@click.option(
+    "--limit-rate",
+    metavar="SIZE",
+    callback=_positive(lambda text: parse_size(text.strip().lower().removesuffix("/s"))),
+    help="Fetch at most this much a second, as 100MiB.",
+)
+@click.option("--dry-run", is_flag=True, help="Only say how large it is, what is cached and whether it fits.")
+@click.option("--detach", is_flag=True, help="Leave it to the daemon. See `rangefetch jobs`.")
+@click.option("--check", is_flag=True, help="Then check it, as `rangefetch check` does.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@step_options
+@share_options
+@socket_option
+def prefetch(
+    *,
+    corpus: tuple[str, ...],
+    mix_base: str | None,
+    tokenizer: str | None,
+    pin: str | None,
+    pin_for: float | None,
+    limit_rate: int | None,
+    dry_run: bool,
+    detach: bool,
+    check: bool,
+    as_json: bool,
+    steps: Steps | None,
+    share: Share | None,
+    socket: str | None,
+) -> None:
+    """Fetch a corpus into the cache before a run, or just ahead of it.
+
+    Exits with 0 only when every byte is there. What is cached already is skipped, so it is safe to run again.
+    """
+    follow = steps is not None and steps.follow
+    _refuse_conflicts(
+        {"--pin": pin is not None, "--pin-for": pin_for, "--limit-rate": limit_rate, "--dry-run": dry_run}
+        | {"--detach": detach, "--check": check, "--follow": follow, "--steps": steps}
+    )
+    name = show(corpus[0]) + (f" and {len(corpus) - 1:,} more" if corpus[1:] else "")
+    order = {"name": name, "pin": pin, "pin_seconds": pin_for, "rate": limit_rate, "dry_run": dry_run}
+    if (detach or follow) and not is_running(socket):
+        raise Unavailable(
+            f"{'--detach' if detach else '--follow'} needs a running daemon, and there is none on "
+            f"{socket_path(socket)}. Start one with `rangefetch serve`."
+        )
+    with _NotingStore(lambda: connected(socket)) as store:
+        reads = planned_reads(steps, corpus, store, mix_base=mix_base, tokenizer=tokenizer, share=share)
+        if reads is None:
+            job = _whole_files(corpus, store, order, share, mix_base, tokenizer, detach=detach, check=check)
+        elif not any(map(is_remote, store.sized)):
+            raise Invalid("the run's files are all local, so there is nothing to prefetch")
+        elif follow:
+            job = run_plan(store.client, name, reads, detach=detach)
+        else:
+            job = run_job(store.client, order, _exact(reads, store.sized), {}, detach=detach)
+    del job["failed_files"]
+    checked = job.pop("check", None)
+    ok = job["state"] in ("done", "running")
+    if as_json:
+        extra = {"check": checked.as_json()} if checked else {}
+        click.echo(json.dumps({"format": JSON_FORMAT, "ok": ok, **job, **extra}, indent=2))
+    else:
+        report(job)
+        if checked:
+            from rangefetch.cli.check import summary
+
+            click.echo("\n".join(summary(checked)))
+    if not ok:
+        raise SystemExit(1)
+
+
+def _refuse_conflicts(given: dict[str, object]) -> None:
+    if given["--pin-for"] and not given["--pin"]:
+        raise click.UsageError("--pin-for needs --pin NAME.")
+    for one, others, why in (
+        ("--dry-run", ("--detach", "--check"), "a dry run fetches nothing"),
+        ("--detach", ("--check",), "the check runs in this command. Run rangefetch check afterwards"),
+        (
+            "--follow",
+            ("--pin", "--limit-rate", "--dry-run"),
+            "a plan keeps only a window, at the reader's pace",
+        ),
+        ("--steps", ("--check",), "a check reads whole files"),
+    ):
+        for other in others:
+            if given[one] and given[other]:
+                raise click.UsageError(f"{one} and {other} do not go together: {why}.")
+
+
+def _exact(reads: Iterable[Read], sized: set[str]) -> Callable[[], Iterator[Read]]:
+    from rangefetch.corpus.spans import Spans  # It loads NumPy.
+
+    spans = Spans(reads)
+
+    def all_of_them() -> Iterator[Read]:
+        yield from spans
+        yield from ((url, 0, 0) for url in sorted(sized) if is_remote(url) and url not in spans)
+
+    return all_of_them
+
+
+def _whole_files(
+    corpus: tuple[str, ...],
+    store: Store,
+    order: dict[str, Any],
+    share: Share | None,
+    mix_base: str | None,
+    tokenizer: str | None,
+    *,
+    detach: bool,
+    check: bool,
+) -> Job:
+    errors: list[str] = []
+    found = read_corpus(
+        corpus,
+        store,
+        mix_base=mix_base,
+        tokenizer=tokenizer,
+        on_bad_index=lambda _, error: errors.append(str(error)),
+    )
+    if not found.urls and not errors:
+        raise Invalid("the corpus has only local files, so there is nothing to prefetch. Name its URLs.")
+    if local := sum(not shard.remote for shard in found.shards):
+        click.echo(f"Leaving out {counted(local, 'local file')}.", err=True)
+    found = own_part(found, share)
+    listed = found.urls
+    sizes = {shard.location: shard.sizes for shard in found.shards if shard.sizes}
+    job = run_job(store.client, order, lambda: ((url, 0, WHOLE) for url in listed), sizes, detach=detach)
+    job["files"] += len(errors)
+    if job["state"] in ("done", "failed") and not order["dry_run"] and not detach:
+        errors += _verify(found, store, job, check)
+    elif detach and any(shard.digests for shard in found.shards):
+        click.echo(
+            "A detached job checks sizes, but not the index's digests: rangefetch check does.", err=True
+        )
+    if errors:
+        job["errors"] = [*job.get("errors", ()), *errors]
+        job["failures"] += len(errors)
+        job["state"] = "failed" if job["state"] in ("done", "running") else job["state"]
+    return job
+
+
+def _verify(found: Corpus, store: Store, job: Job, check: bool) -> list[str]:
+    """Compares what has arrived with its index's digests, and returns what differs. Or checks it in full."""
+    failed = set(job["failed_files"])
+    listed = {url for number, url in enumerate(found.urls) if number not in failed}
+    shards = tuple(shard for shard in found.shards if shard.location in listed and (check or shard.digests))
+    if not shards:
+        return []
+    from rangefetch.check import Severity, check_corpus, verify_corpus  # They load NumPy.
+
+    arrived = dataclasses.replace(found, shards=shards)
+    with Progress("Checking", files=len(shards)) as progress:
+        if not check:
+            findings = verify_corpus(arrived, store, progress).findings
+            advice = " End its pin first, which keeps this version." if job["pinned"] else ""
+            return [f"{finding}{advice}" for finding in findings if finding.severity is Severity.ERROR]
+        job["check"] = check_corpus(arrived, store, meter=progress)
+    job["state"] = job["state"] if job["check"].ok else "failed"
+    return []

@@ -1,0 +1,89 @@
+"""Watching a job or a plan to its end, and saying how it ended."""
+
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from rangefetch.cli.progress import Progress, counted
+from rangefetch.units import format_size
+
+if TYPE_CHECKING:
+    from rangefetch.client.client import Client
+
+Job = dict[str, Any]
+"""As the daemon describes it."""
+
+
+def updates(client: "Client", id: str) -> Iterator[Job]:
+    """The job, again and again until it ends. The client waits out a restart of the daemon."""
+    pause = 0.01
+    while True:
+        job: Job = client._channel.call("GET", f"/-/jobs/{id}")
+        yield job
+        if job["state"] != "running":
+            return
+        time.sleep(pause := min(pause * 1.5, 0.2))
+
+
+def with_progress(jobs: Iterator[Job]) -> Job:
+    """Shows each update, and returns the last."""
+    job = next(jobs)
+    if job["kind"] == "plan":
+        with Progress("Fetched ahead", interval=60) as progress:
+            for job in jobs:
+                progress.update(job["fetched_bytes"])
+        return job
+    if job["phase"] in ("receiving", "sizing"):
+        with Progress("Sizing", files=job["files"]) as progress:
+            for job in jobs:
+                if job["phase"] not in ("receiving", "sizing"):
+                    break
+                progress.update(files=job["sized_files"])
+    with Progress("Prefetching", job["total_bytes"]) as progress:
+        earlier = job["fetched_bytes"]
+        for job in jobs:
+            if job["phase"] == "fetching":
+                earlier = min(earlier, job["fetched_bytes"])  # A restart begins the count again.
+                skipped = max(job["done_bytes"] - job["fetched_bytes"] + earlier, 0)
+                progress.update(job["done_bytes"], job["total_bytes"], skipped=skipped)
+    return job
+
+
+def outcome(job: Job) -> str:
+    """One line about a job that has ended, or been left to the daemon."""
+    if job["state"] == "running":
+        return f"Job {job['id']} runs in the daemon. Follow it with: rangefetch jobs --follow {job['id']}"
+    if job["kind"] == "plan":
+        return f"Plan {job['id']}: {job['state']}, after fetching {format_size(job['fetched_bytes'])} ahead."
+    if job["state"] == "cancelled":
+        return f"Job {job['id']} was cancelled. What it fetched stays cached."
+    if job["state"] == "refused":
+        return f"Refused: {job['reason']}"
+    total, cached = job["total_bytes"], job["cached_bytes"]
+    files = counted(job["files"], "file")
+    if job["dry_run"]:
+        parts = [
+            f"Would prefetch {files} ({format_size(total)}): {format_size(cached)} already cached, "
+            f"{format_size(total - cached)} to fetch",
+            f"it needs {format_size(job['needed_bytes'])} of the "
+            f"{format_size(job['available_bytes'])} available",
+        ]
+    else:
+        sound = max(job["files"] - job["failures"], 0)
+        files = f"{sound:,} of {files}" if job["failures"] else files
+        parts = [f"Prefetched {files} ({format_size(job['done_bytes'])})"]
+        if cached:
+            parts.append(f"{format_size(cached)} was already cached")
+        if job["pinned"]:
+            parts.append(f"pinned as '{job['pin']}'")
+    if job["failures"]:
+        parts.append(f"{job['failures']:,} failed")
+    return "; ".join(parts) + "." + (f" But {job['reason']}" if job["reason"] else "")
+
+
+def report(job: Job) -> None:
+    for failure in job.get("errors", ()):
+        click.echo(f"failed: {failure}", err=True)
+    click.echo(outcome(job), err=job["state"] in ("refused", "cancelled"))

@@ -1,0 +1,183 @@
+"""Sending reads to the daemon in pieces, for a plan or a job."""
+
+import contextlib
+import logging
+import operator
+import threading
+import time
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from rangefetch import urls
+from rangefetch.client.channel import Channel
+from rangefetch.errors import Invalid, NotFound, Unavailable, printable
+from rangefetch.pieces import MAX_READS, Columns, Piece
+from rangefetch.ranges import MAX_OFFSET
+
+if TYPE_CHECKING:
+    from rangefetch.client.client import Client
+
+log = logging.getLogger("rangefetch")
+
+Read = tuple[str, int, int]
+
+_FIRST_READS = 1024
+_MAX_NEW_URLS = 2048
+_MAX_URL_TEXT = 1 << 20
+_GATHERING = 0.2  # A slow iterable's reads are sent as they come, not once there are enough for a piece.
+_POLL = 0.5
+
+
+def pack(reads: Iterable[Read], sizes: Mapping[str, Sequence[int]] | None = None) -> Iterator[Piece]:
+    """The first piece is small, so that fetching starts early."""
+    numbers: dict[str, int] = {}
+    source, last, count = iter(reads), False, 0
+    while not last:
+        objects, offsets, lengths = array("q"), array("q"), array("q")
+        new: list[str] = []
+        most, text, until = MAX_READS if count else _FIRST_READS, 0, time.monotonic() + _GATHERING
+        for read in source:
+            try:
+                url, offset, length = read
+                if not (operator.index(offset) >= 0 <= operator.index(length) <= MAX_OFFSET - int(offset)):
+                    raise ValueError
+                if (number := numbers.get(url)) is None:
+                    new.append(urls.normalize(url))
+                    number = numbers[url] = len(numbers)
+                    text += len(url)
+            except Invalid:
+                raise
+            except (TypeError, ValueError, AttributeError):
+                raise Invalid(
+                    f"{_show(read)} is not a read: (url, offset, length), with integers from 0"
+                ) from None
+            objects.append(number)
+            offsets.append(offset)
+            lengths.append(length)
+            if (
+                len(objects) >= most
+                or len(new) >= _MAX_NEW_URLS
+                or text > _MAX_URL_TEXT
+                or time.monotonic() > until
+            ):
+                break
+        else:
+            last = True
+        allowed = {url: list(sizes[url]) for url in new if sizes.get(url)} if sizes else {}
+        yield Piece(count, new, Columns.of(objects, offsets, lengths), last, allowed)
+        count += 1
+
+
+def _show(read: object) -> str:
+    parts = read if isinstance(read, tuple | list) else [read]
+    shown = (
+        urls.redact(part)
+        if isinstance(part, str)
+        else str(part)
+        if isinstance(part, int | float)
+        else type(part).__name__
+        for part in parts[:4]
+    )
+    return printable(f"({', '.join(shown)})")
+
+
+def send(client: "Client", id: str, piece: Piece) -> Any:
+    """Returns the job's description, with "accepted"."""
+    return client._channel.call("POST", f"/-/jobs/{id}/reads", piece.to_json())
+
+
+def cancel(client: "Client", id: str) -> None:
+    """Does not wait for a daemon that is away."""
+    channel = Channel(client._channel.path, patience=0)
+    with contextlib.closing(channel), contextlib.suppress(NotFound, Unavailable):
+        channel.call("DELETE", f"/-/jobs/{id}")
+
+
+class Plan:
+    """A plan that the daemon follows. Dropping this handle does not end it; leaving its `with` block does."""
+
+    def __init__(self, client: "Client", ranges: Iterable[Read], name: str = "") -> None:
+        self._client = client
+        self._pieces = pack(ranges)
+        self._eager = self._stopped = False
+        self._wake = threading.Event()
+        self.error: Exception | None = None
+        """What stopped the sending in the background, if anything did."""
+        self._feeder: threading.Thread | None = None
+        piece: Piece | None = next(self._pieces)
+        self.id: str = client._channel.call("POST", "/-/jobs", {"kind": "plan", "name": name})["id"]
+        """As `rangefetch jobs` shows it."""
+        try:
+            while piece is not None and self._offer(piece):
+                if piece.last or self._stopped:
+                    return
+                # A list may be changed by its owner, and costs nothing to go through, so it is sent now.
+                piece = next(self._pieces) if isinstance(ranges, Sequence) else None
+        except Exception:
+            self.cancel()
+            raise
+        self._feeder = threading.Thread(target=self._feed, args=(piece,), name="rangefetch-plan", daemon=True)
+        self._feeder.start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.cancel()
+
+    def wait(self) -> None:
+        """Send all the rest now, so that this process may exit. Raises `error`, if there is one."""
+        self._eager = True
+        self._wake.set()
+        if self._feeder is not None:
+            self._feeder.join()
+        if self.error is not None:
+            raise self.error
+
+    def cancel(self) -> None:
+        """Stop fetching ahead. It does no harm if the plan has ended."""
+        self._stopped = True
+        self._wake.set()
+        cancel(self._client, self.id)
+
+    def _offer(self, piece: Piece) -> bool:
+        reply = send(self._client, self.id, piece)
+        self._note(reply)
+        return bool(reply["accepted"])
+
+    def _note(self, reply: Any) -> None:
+        self._wanted = reply["wants_more"]
+        self._stopped |= reply["state"] != "running"
+
+    def _pause(self) -> None:
+        self._wake.wait(_POLL)
+        self._wake.clear()
+
+    def _feed(self, piece: Piece | None) -> None:
+        try:
+            while not self._stopped:
+                if piece is None and not (self._wanted or self._eager):
+                    self._pause()
+                    self._note(self._client._channel.call("GET", f"/-/jobs/{self.id}"))
+                elif not self._offer(piece := piece or next(self._pieces)):
+                    self._pause()
+                elif piece.last:
+                    return
+                else:
+                    piece = None
+        except Exception as error:  # The iterable's own, too. Reads go on without the hint.
+            self.error = error
+            if not self._stopped:
+                why = (
+                    "the daemon no longer has it"
+                    if isinstance(error, NotFound) and self.id in str(error)
+                    else error
+                )
+                log.warning("the rest of plan %s was not sent: %s", self.id, why)
+        finally:
+            self._pieces = iter(())
+
+
+def prefetch(client: "Client", ranges: Iterable[Read]) -> Plan:
+    return Plan(client, ranges)

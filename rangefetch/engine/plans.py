@@ -1,0 +1,236 @@
+"""Fetching just ahead of a reader whose reads are known. A plan is only a hint, and is not stored."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from rangefetch.engine.itinerary import Itinerary, locate
+from rangefetch.engine.pool import Pool
+from rangefetch.engine.reader import Reader
+from rangefetch.engine.window import STEP, Step, Window
+from rangefetch.errors import Denied, Error, Invalid, NotFound
+from rangefetch.pieces import Piece
+from rangefetch.ranges import MAX_OFFSET, PAGE
+
+if TYPE_CHECKING:
+    from rangefetch.engine.engine import Engine
+
+log = logging.getLogger(__name__)
+
+IDLE = 3600.0
+"""A plan that no read has followed for this long expires."""
+
+_MOST_REACH = 512 * 1024 * 1024  # For all plans together.
+_FETCHES = 96
+_LOOKAHEAD = 250_000  # Reads that a lazy sender is asked for in advance.
+_MOST_READS = 16_000_000
+_STRAYS = 3  # Reads in a row outside the window, after which the reader is looked for.
+_NEAR = 4096
+_STRAGGLERS = 5.0
+
+
+class Plan:
+    def __init__(self, engine: "Engine", id: str, name: str, rivals: Callable[[], int]) -> None:
+        """`rivals` counts the live plans, which share the cache."""
+        self.id = id
+        self.name = name
+        self.state = "running"
+        self.created = time.time()
+        self.itinerary = Itinerary()
+        self._engine = engine
+        self._rivals = rivals
+        self._reader = Reader(engine.settings.deadline, urgent=False)
+        self._window = Window()
+        self._keys: list[str] = []
+        self._numbers: dict[str, int] = {}
+        self._limits: dict[int, int] = {}
+        """The sizes of objects, once known; 0 for one that cannot be read."""
+        self._next = 0
+        """The first read that no step has been made of."""
+        self._steps: Iterator[Step] = iter(())
+        self._strays: deque[tuple[int, int]] = deque(maxlen=_STRAYS)
+        self._lost = False
+        self._search_after = 0.0
+        self.followed_at = time.monotonic()
+        self._fetched = self._failures = 0
+        self._wake = asyncio.Event()
+        self._receiving = asyncio.Lock()
+        engine.listeners.append(self._heard)
+        self.task = asyncio.create_task(self._run())
+        self.task.add_done_callback(self._ended)
+
+    @property
+    def live(self) -> bool:
+        return self.state == "running"
+
+    @property
+    def full(self) -> bool:
+        return self.itinerary.count - self._next >= _MOST_READS
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "kind": "plan",
+            "name": self.name,
+            "state": self.state,
+            "created": self.created,
+            "reads": self.itinerary.count,
+            "position": self.itinerary.count if self.state == "done" else self._window.position,
+            "fetched_bytes": self._fetched,
+            "failures": self._failures,
+            "wants_more": self._lost or self.itinerary.count - self._next < _LOOKAHEAD,
+        }
+
+    async def receive(self, piece: Piece) -> None:
+        async with self._receiving:
+            if not await self.itinerary.add(piece) or not self.live:
+                return
+            try:
+                for url in self.itinerary.urls[len(self._keys) :]:
+                    key = self._engine.origins.targets.resolve(url).key
+                    self._numbers.setdefault(key, len(self._keys))
+                    self._keys.append(key)
+            except Error:
+                self.cancel()
+                raise
+            self._wake.set()
+
+    def cancel(self) -> None:
+        if self.live:
+            self.state = "cancelled"
+            self.task.cancel()
+
+    def _heard(self, key: str, start: int, end: int) -> None:
+        if self._window.note(key, start, end):
+            self.followed_at = time.monotonic()
+            self._strays.clear()
+            self._lost = False
+        elif (number := self._numbers.get(key)) is None:
+            return
+        elif (number, start) not in self._strays:
+            # A reader of whole shards makes few reads, and one as long as that is no idle look at a header.
+            self._strays.extend([(number, start)] * (_STRAYS if end - start >= 4 * STEP else 1))
+        self._wake.set()
+
+    async def _run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            pool = Pool(group, _FETCHES)
+            while self.live:
+                self._wake.clear()
+                await self._advance(pool)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(1):
+                        await self._wake.wait()
+            self.task.cancel()  # Ends what is still being fetched.
+
+    async def _advance(self, pool: Pool) -> None:
+        window, cache = self._window, self._engine.cache
+        while True:
+            room = max(cache.health.capacity - cache.ledger.held_bytes, 0)
+            window.reach = min(room // 2, _MOST_REACH) // max(self._rivals(), 1)
+            self._spend()
+            if len(self._strays) == _STRAYS and time.monotonic() >= self._search_after:
+                await self._search()
+            if not window.has_room or (step := await self._next_step()) is None:
+                break
+            window.add(step)
+            await pool.start(step.end - step.start, self._fetch, step)
+        quiet = time.monotonic() - self.followed_at
+        ended = self.itinerary.complete and self._next == self.itinerary.count and window.at_end
+        if ended and (quiet > _STRAGGLERS or window.all_read):
+            self.state = "done"
+        elif quiet > IDLE:
+            log.info("plan %s has expired: no read has followed it for an hour", self.id)
+            self.state = "expired"
+
+    async def _next_step(self) -> Step | None:
+        while (step := next(self._steps, None)) is None:
+            self.itinerary.forget_before(self._next)
+            if self._next == self.itinerary.count:
+                return None
+            await asyncio.sleep(0)  # A whole piece may make one step, or none.
+            self._steps = self._cut(0)
+        return step
+
+    def _cut(self, from_offset: int) -> Iterator[Step]:
+        """The steps of the rest of the first piece. Long reads are split, and neighbours joined."""
+        first, columns = self.itinerary.pieces[0]
+        longest = STEP
+        while longest > max(self._window.reach // 8, PAGE):
+            longest //= 2
+        step = None
+        for position, (number, start, length) in enumerate(columns.reads(self._next - first), self._next):
+            end, start, from_offset = min(start + length, MAX_OFFSET), max(start, from_offset), 0
+            while start < min(end, self._limits.get(number, end)):
+                stop = min(end, start - start % longest + longest)
+                joins = step and step.number == number and 0 <= start - step.end < PAGE
+                if step and joins and step.start // longest == start // longest:
+                    step.end = stop
+                else:
+                    if step:
+                        yield step
+                    step = Step(position, number, self._keys[number], start, stop)
+                start = stop
+        self._next = first + columns.count
+        if step:
+            yield step
+
+    async def _search(self) -> None:
+        """The reader has resumed further on, skipped a stretch, or outrun the window."""
+        began, strays = time.monotonic(), list(dict.fromkeys(self._strays))
+        self._strays.clear()
+        pieces = list(self.itinerary.pieces)
+        found = await asyncio.to_thread(locate, pieces, self._window.position, strays, _NEAR)
+        now = time.monotonic()
+        self._search_after = now + 4 * (now - began) * (found is None)
+        if self.followed_at > began:
+            return
+        self._lost = found is None
+        if found is not None:
+            self._spend(everything=True)
+            self._next = self._window.position = found[0]
+            self.itinerary.forget_before(self._next)
+            self._steps = self._cut(found[1])
+            self.followed_at = now
+            if step := await self._next_step():  # It is the read that was found.
+                self._window.add(step)
+                self._window.note(step.key, step.start, step.start + 1)
+
+    async def _fetch(self, step: Step) -> None:
+        engine = self._engine
+        if engine.cache.health.state != "ok" or step.start >= self._limits.get(step.number, MAX_OFFSET):
+            return
+        try:
+            if self._window.wants(step):
+                target = engine.origins.targets.resolve(self.itinerary.urls[step.number])
+                opened = await engine.open(target, self._reader, step.start, step.end)
+                self._limits[step.number] = opened.record.size
+                if step.unread < min(step.end, opened.record.size):
+                    fetched = await engine.fill(opened, self._reader, step.unread, step.end)
+                    self._fetched += fetched
+        except Error as error:
+            if isinstance(error, NotFound | Denied | Invalid):
+                self._limits[step.number] = 0
+            self._failures += 1
+            if self._failures == 1:
+                log.warning("plan %s could not fetch ahead: %s", self.id, error, extra={"event": "plan"})
+
+    def _spend(self, *, everything: bool = False) -> None:
+        for key, start, end in self._window.retire(everything=everything):
+            if opened := self._engine.objects.known(key):
+                self._engine.cache.ledger.spend(opened.record, start, end)
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        self._engine.listeners.remove(self._heard)
+        if not task.cancelled() and (bug := task.exception()):
+            log.error("plan %s crashed", self.id, exc_info=bug)
+        if self.live:
+            self.state = "cancelled"
+        self._spend(everything=True)
+        self.itinerary.forget_before(self.itinerary.count)
+        self.itinerary.urls, self._keys, self._numbers, self._limits = [], [], {}, {}
+        self._steps = iter(())

@@ -1,0 +1,275 @@
+"""The work of one job: size it, see that it fits, fetch what is missing, and make sure that all is there."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, groupby
+from operator import itemgetter
+from typing import TYPE_CHECKING
+
+from rangefetch.cache.cache import SHELVES
+from rangefetch.cache.ledger import Victim
+from rangefetch.cache.record import Record
+from rangefetch.engine.flights import LARGE
+from rangefetch.engine.footprint import Span, by_segment, length, on_disk, without
+from rangefetch.engine.itinerary import Itinerary
+from rangefetch.engine.objects import Opened
+from rangefetch.engine.pool import Pace, Pool
+from rangefetch.engine.reader import GaveUp, Reader
+from rangefetch.errors import Error, ObjectChanged, OutOfRange, Unavailable
+from rangefetch.origin.targets import Target
+from rangefetch.pieces import WHOLE
+from rangefetch.ranges import PAGE, SEGMENT, page_floor
+from rangefetch.urls import origin_of
+
+if TYPE_CHECKING:
+    from rangefetch.engine.engine import Engine
+
+_REQUESTS = 64
+_AFTER_GIVING_UP = 2.0  # The deadline at an origin that is still down after a whole deadline.
+_SLACK = 64 * 1024  # A write reserves a little more than it takes.
+
+
+@dataclass
+class Tally:
+    """Bytes are those of whole pages."""
+
+    files: int = 0
+    sized_files: int = 0
+    total_bytes: int = 0
+    cached_bytes: int = 0
+    """What was there at the start."""
+    done_bytes: int = 0
+    fetched_bytes: int = 0
+    needed_bytes: int = 0
+    """The cache space that it takes, beyond what is pinned or held by other jobs."""
+    available_bytes: int = 0
+    pinned: bool = False
+    failures: dict[int, str] = field(default_factory=dict)
+    """By the object's number."""
+
+
+@dataclass(slots=True)
+class Item:
+    """What sizing found out about an object."""
+
+    etag: str
+    key: str
+    size: int
+    probed: int
+    """The bytes fetched to learn its size; 0 if it was on record."""
+    whole: bool = False
+    space: int = 0
+    missing: int = 0
+
+
+class Prefetch:
+    def __init__(self, engine: "Engine", itinerary: Itinerary, tally: Tally, rate: int | None) -> None:
+        self.items: dict[int, Item] = {}
+        self._engine = engine
+        self._cache = engine.cache
+        self._itinerary = itinerary
+        self._tally = tally
+        self._rate = rate
+        self._pace = Pace(rate)
+        self._chunk = min(max(page_floor(rate // 8), PAGE), LARGE) if rate else LARGE
+        self._given_up: set[str] = set()
+
+    def _objects(self) -> Iterator[tuple[int, Iterator[tuple[int, int]]]]:
+        """Each object that has not failed, with its reads."""
+        for number, reads in groupby(self._itinerary.reads(), itemgetter(0)):
+            if number not in self._tally.failures:
+                yield number, map(itemgetter(1, 2), reads)
+
+    def _target(self, number: int) -> Target:
+        return self._engine.origins.targets.resolve(self._itinerary.urls[number])
+
+    def _reader(self, target: Target) -> Reader:
+        deadline = self._engine.settings.deadline
+        if origin_of(target.url) in self._given_up and self._engine.origins.links.gate(target.places[0]).down:
+            deadline = min(deadline, _AFTER_GIVING_UP)
+        return Reader(deadline, urgent=False)
+
+    def _fail(self, number: int, error: Error) -> None:
+        self._tally.failures.setdefault(number, str(error))
+        if isinstance(error, GaveUp):
+            self._given_up.add(origin_of(self._target(number).url))
+        if item := self.items.get(number):
+            item.missing = 0
+
+    def _pool(self, group: asyncio.TaskGroup) -> Pool:
+        return Pool(group, _REQUESTS, lambda: self._engine.stats.waiting)
+
+    async def size(self) -> None:
+        """Learn each object's version, with a request for the first page that is wanted of it."""
+        self._tally.sized_files = 0
+        for shelf in SHELVES:
+            await self._cache.scan(shelf)
+        async with asyncio.TaskGroup() as group:
+            pool = self._pool(group)
+            for number, reads in self._objects():
+                await pool.start(PAGE, self._size, number, next(reads)[0])
+
+    async def _size(self, number: int, offset: int) -> None:
+        try:
+            target, start = self._target(number), page_floor(offset)
+            known = await self._engine.objects.stored(target)
+            await self._pace.pay(0 if known else PAGE)
+            record = (await self._engine.open(target, self._reader(target), start, start + PAGE)).record
+            allowed = self._itinerary.sizes.get(number)
+            if allowed and record.size not in allowed:
+                raise Unavailable(
+                    f"{target}: it has {record.size:,} bytes, but its index says {allowed[0]:,}. "
+                    "Run rangefetch check."
+                )
+            probed = 0 if known else min(max(record.size - start, 0), PAGE)
+            self._tally.fetched_bytes += probed
+            self.items[number] = Item(record.etag, target.key, record.size, probed)
+        except Error as error:
+            self._fail(number, error)
+        self._tally.sized_files += 1
+
+    def _spans(self, number: int, reads: Iterator[tuple[int, int]]) -> Iterator[list[Span]]:
+        item = self.items[number]
+
+        def checked() -> Iterator[tuple[int, int]]:
+            for offset, count in reads:
+                item.whole |= count == WHOLE
+                if count != WHOLE and offset + count > item.size:
+                    asked = f"{self._target(number)} bytes {offset}-{offset + count - 1}"
+                    self._fail(number, OutOfRange(f"{asked}: the object has only {item.size} bytes."))
+                yield offset, count
+
+        return by_segment(checked(), item.size)
+
+    async def _absent(self, item: Item, spans: list[Span]) -> list[Span]:
+        extent = spans[0][0], spans[-1][1]
+        gaps = await self._cache.gaps(Record(item.etag, item.size, "", ""), *extent)
+        return without(spans, without([extent], gaps))
+
+    async def count(self, *, first: bool = False) -> int:
+        """Compare what is wanted with what is cached. Returns the bytes that are missing."""
+        total = missing = turn = 0
+        for number, reads in self._objects():
+            item = self.items[number]
+            item.space = item.missing = 0
+            new = first and item.probed
+            for spans in self._spans(number, reads):
+                total += length(spans)
+                item.space += on_disk(spans)
+                item.missing += length(spans if new else await self._absent(item, spans))
+                turn += 1
+                if turn % 64 == 0:  # Nothing above waits for a segment that is not cached.
+                    await asyncio.sleep(0)
+            item.missing = max(item.missing - item.probed, 0) if new else item.missing
+            missing += item.missing
+        self._tally.total_bytes = max(total, self._tally.total_bytes)
+        return missing
+
+    def fits(self, promised: Mapping[str, int]) -> bool:
+        """`promised` is what other jobs have yet to fetch, by key."""
+        ledger, tally = self._cache.ledger, self._tally
+        items = {item.key: item for item in self.items.values()}
+        tally.needed_bytes = sum(self._space_needed(item) for item in items.values())
+        taken = sum(count for key, count in promised.items() if not (key in items and items[key].whole))
+        tally.available_bytes = max(self._cache.health.capacity - ledger.held_bytes - taken - _SLACK, 0)
+        return tally.needed_bytes <= tally.available_bytes
+
+    def _space_needed(self, item: Item) -> int:
+        stored = self._cache.ledger.versions.get(item.etag)
+        if stored is None or not self._cache.ledger.is_held(item.key):
+            return item.space
+        return item.missing and max(item.space - stored.allocated, item.missing)
+
+    def surplus(self) -> int:
+        """The cached bytes of its objects that it does not want, and which holding them would keep too."""
+        ledger = self._cache.ledger
+        return sum(
+            max(ledger.versions[item.etag].allocated - (item.space - item.missing), 0)
+            for item in self.items.values()
+            if not item.whole and item.etag in ledger.versions and not ledger.is_held(item.key)
+        )
+
+    async def shed(self, excess: int, may_shed: Callable[[str], bool]) -> None:
+        """Evict about `excess` bytes of the surplus, such as the steps that a run has left behind."""
+        for number, reads in self._objects():
+            item = self.items[number]
+            stored = self._cache.ledger.versions.get(item.etag)
+            if stored is None or item.whole or not may_shed(item.key):
+                continue
+            wanted = chain(self._spans(number, reads), [[(WHOLE, WHOLE)]])
+            spans = next(wanted)
+            for _, part in sorted(stored.segments.items()):
+                while spans[0][0] // SEGMENT < part.number:
+                    spans = next(wanted)
+                extent = part.number * SEGMENT, min(part.number * SEGMENT + SEGMENT, item.size)
+                gaps = await self._cache.gaps(stored.record, *extent)
+                for start, end in without(without([extent], gaps), spans):
+                    if excess <= 0:
+                        return
+                    await self._cache.evict(Victim(part, start, end, end - start))
+                    self._engine.stats.evicted += end - start
+                    excess -= end - start
+
+    async def fetch(self, *, verify: bool) -> None:
+        """`verify` reads the pages that were there before, since the tables alone do not prove them."""
+        self._tally.done_bytes = 0 if verify else self._tally.done_bytes
+        async with asyncio.TaskGroup() as group:
+            pool = self._pool(group)
+            for number, reads in self._objects():
+                item = self.items[number]
+                for spans in self._spans(number, reads) if verify or item.missing else ():
+                    for start, end in self._chunks(spans):
+                        if number in self._tally.failures:
+                            break
+                        await pool.start(end - start, self._fetch, number, start, end, verify)
+
+    def _chunks(self, spans: list[Span]) -> Iterator[Span]:
+        for start, end in spans:
+            for at in range(start, end, self._chunk):
+                yield at, min(at + self._chunk, end)
+
+    async def _opened(self, number: int) -> Opened | None:
+        """The version that was sized, unless it has been replaced."""
+        item = self.items[number]
+        opened = self._engine.objects.known(item.key) or await self._engine.objects.stored(
+            self._target(number)
+        )
+        return opened if opened and opened.record.etag == item.etag else None
+
+    async def _fetch(self, number: int, start: int, end: int, verify: bool) -> None:
+        item = self.items[number]
+        try:
+            if (opened := await self._opened(number)) is None:
+                return
+            part = self._cache.ledger.find(item.etag, start // SEGMENT)
+            if verify and not item.probed and part and part.allocated:
+                await self._cache.inspect(opened.record, start, end)
+            if self._rate:
+                await self._pace.pay(length(await self._absent(item, [(start, end)])))
+            if number not in self._tally.failures:
+                fetched = await self._engine.fill(opened, self._reader(opened.target), start, end)
+                item.missing = max(item.missing - fetched, 0)
+                self._tally.fetched_bytes += fetched
+                self._tally.done_bytes += end - start if verify else 0
+        except ObjectChanged as error:
+            if await self._opened(number):  # It is pinned, so no later round can have the new version.
+                self._fail(number, error)
+        except Error as error:
+            self._fail(number, error)
+
+    async def replaced(self) -> bool:
+        """Whether any object has changed, or been removed from the cache, since it was sized."""
+        for number in list(self.items):
+            if number not in self._tally.failures and await self._opened(number) is None:
+                return True
+        return False
+
+    async def give_up(self) -> None:
+        """Fail the objects that are still not whole."""
+        for number, item in self.items.items():
+            if item.missing or await self._opened(number) is None:
+                why = self._cache.health.reason or "it keeps changing at the origin, or being removed"
+                self._fail(
+                    number, Unavailable(f"{self._target(number)}: it did not stay in the cache: {why}.")
+                )
