@@ -93,6 +93,6 @@ def share_options(command: Callable[..., None]) -> Callable[..., None]:
             raise Invalid("with --ray, each node has a share of its own. Give --share auto, or no --share.")
         from rangefetch.cli.ray_nodes import prefetch_everywhere
 
-        return prefetch_everywhere(ray, shared=share is not None)
+        return prefetch_everywhere(ray, shared=share is not None, as_json=options["as_json"])
 
     return packed
