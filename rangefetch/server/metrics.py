@@ -1,0 +1,124 @@
+"""The counters in `stats`, as Prometheus text. Labels come from small sets; none is an object's URL."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from rangefetch import __version__
+from rangefetch.cache.health import STATES
+from rangefetch.engine.engine import Engine
+from rangefetch.server.status import longest_wait, origins_down, served_bytes
+from rangefetch.stats import Histogram
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+# These series exist from the start, because increase() cannot see the step from no series to 1.
+_READ_ERRORS = dict.fromkeys(("Unavailable", "NotFound", "Denied", "ObjectChanged", "OutOfRange", "Invalid"), 0)
+_JOB_STATES = dict.fromkeys(("running", "done", "failed", "cancelled"), 0)
+
+
+def _family(name: str, help: str, value: float | Mapping[str, float], label: str = "") -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    if not isinstance(value, Mapping):
+        return kind(f"rangefetch_{name}", help, value)
+    family = kind(f"rangefetch_{name}", help, labels=[label])
+    for key, number in value.items():
+        family.add_metric([key], number)
+    return family
+
+
+def _histogram(name: str, help: str, histograms: Mapping[str, Histogram], label: str = "") -> Metric:
+    family = HistogramMetricFamily(f"rangefetch_{name}", help, labels=[label] if label else [])
+    for key, histogram in histograms.items():
+        bounds = [*map(str, histogram.bounds), "+Inf"]
+        family.add_metric([key], list(zip(bounds, accumulate(histogram.counts), strict=True)), histogram.sum)
+    return family
+
+
+class Metrics(Collector):
+    def __init__(self, engine: Engine, load: Callable[[], dict[str, int]]) -> None:
+        self._engine = engine
+        self._load = load
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        yield _family("build_info", "Always 1.", {__version__: 1}, "version")
+        yield from self._readers()
+        yield from self._origins()
+        yield from self._cache()
+        yield from self._jobs()
+
+    def _readers(self) -> Iterator[Metric]:
+        stats, load = self._engine.stats, self._load()
+        failed = _READ_ERRORS | stats.failed_reads
+        yield _family("served_bytes_total", "Bytes given to readers.", served_bytes(stats), "source")
+        yield _family("read_failures_total", "Reads that ended in an error.", failed, "error")
+        yield _family("readers_waiting", "Readers that are waiting for an origin.", len(stats.waiting))
+        yield _family("longest_wait_seconds", "How long the oldest of those has waited.", longest_wait(stats))
+        yield _histogram("wait_seconds", "Readers' finished waits for an origin.", {"": stats.wait})
+        yield _histogram("hit_latency_seconds", "The daemon's time to serve a hit.", {"": stats.hit_latency})
+        yield _family("connections", "Open connections from readers.", load["connections"])
+        yield _family("in_flight_bytes", "Memory held by fetches.", load["bytes_in_flight"])
+
+    def _origins(self) -> Iterator[Metric]:
+        stats, down = self._engine.stats, origins_down(self._engine)
+        failures = CounterMetricFamily(
+            "rangefetch_origin_failures_total", "Failed requests to origins.", labels=["origin", "reason"]
+        )
+        for label, counts in stats.origins.items():
+            for reason, count in counts.failures.items():
+                failures.add_metric([label, reason], count)
+        yield failures
+        for name, field, help in (
+            ("origin_requests_total", "requests", "Requests to origins, with retries and hedges."),
+            ("origin_retries_total", "retries", "Requests that followed a failed one."),
+            ("origin_hedges_total", "hedges", "Second requests beside a silent or crawling one."),
+            ("origin_received_bytes_total", "received", "Bytes of objects received from origins."),
+        ):
+            values = {label: getattr(counts, field) for label, counts in stats.origins.items()}
+            yield _family(name, help, values, "origin")
+        up = {label: label not in down for label in stats.origins}
+        yield _family("origin_up", "0 while an origin's latest requests have all failed.", up, "origin")
+        latencies = {label: counts.latency for label, counts in stats.origins.items()}
+        yield _histogram("origin_latency_seconds", "The time to a sound reply's headers.", latencies, "origin")
+        yield _family("objects_changed_total", "Objects found to have changed at the origin.", stats.changed)
+
+    def _cache(self) -> Iterator[Metric]:
+        stats, health, ledger = self._engine.stats, self._engine.cache.health, self._engine.cache.ledger
+        states: dict[str, float] = {state: state == health.state for state in STATES}
+        yield _family("cache_state", "1 for the state that the cache is in.", states, "state")
+        for name, value, help in (
+            ("cache_size_bytes", ledger.allocated, "Disk space that cached objects take."),
+            ("cache_pinned_bytes", ledger.held_bytes, "The part of it held by pins and running jobs."),
+            ("cache_capacity_bytes", health.capacity, "What --max-size and --min-free now allow."),
+            ("cache_max_bytes", health.max_size, "The --max-size setting."),
+            ("cache_files", ledger.files, "Segment files in the cache."),
+            ("disk_free_bytes", health.free, "Free space on the cache's disk."),
+            ("disk_min_free_bytes", health.floor, "The --min-free setting, in bytes."),
+            ("cache_evicted_bytes_total", stats.evicted, "Bytes evicted to make room."),
+            ("cache_scrubbed_bytes_total", stats.scrubbed, "Bytes verified in the background."),
+            ("cache_corruptions_total", stats.corruptions, "Times that damage was found and dropped."),
+            ("cache_errors_total", stats.disk_errors, "Errors and timeouts of the cache's disk."),
+        ):
+            yield _family(name, help, value)
+
+    def _jobs(self) -> Iterator[Metric]:
+        jobs = self._engine.jobs.summaries()
+        running = [job for job in jobs if job["state"] == "running"]
+        states = _JOB_STATES | Counter(job["state"] for job in jobs)
+        yield _family("jobs", "Prefetch jobs on record.", states, "state")
+        for name, field, help in (
+            ("job_size_bytes", "total_bytes", "What the running jobs cover, as far as it is known."),
+            ("job_done_bytes", "done_bytes", "What the running jobs have cached."),
+            ("job_failures", "failures", "Objects that the running jobs could not fetch."),
+        ):
+            yield _family(name, help, sum(job[field] or 0 for job in running))
