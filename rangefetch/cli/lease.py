@@ -1,0 +1,175 @@
+"""One run's claim on a daemon: the one that is running, or one that it starts through a keeper.
+
+Two lock files lie beside the socket. Every run holds SOCKET.users shared, and the keeper holds SOCKET.keeper.
+The kernel drops both when their holders die, so no crash leaves anything stale.
+"""
+
+import contextlib
+import fcntl
+import http.client
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rangefetch import wire
+from rangefetch.errors import Denied, Error, Unavailable, printable
+
+FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+_POLL = 0.05
+_START_PATIENCE = 120.0
+_STOP_PATIENCE = 10.0
+
+
+class Order(NamedTuple):
+    """What a keeper is told."""
+
+    flags: dict[str, Any]
+    any_port: bool
+    """Whether another port will do if the one in the settings is taken."""
+    claim: int = -1
+    """The inherited descriptor that holds SOCKET.keeper."""
+
+
+class NoDaemon(Unavailable):
+    """Nothing listens on the socket."""
+
+
+def ask(path: str, timeout: float) -> dict[str, Any]:
+    """The daemon's status. It needs a timeout: a held socket accepts even with no daemon behind it."""
+    try:
+        with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.settimeout(timeout)
+            wire.check_default_folder(path)
+            connection.sock.connect(path)
+            connection.request("GET", "/-/status")
+            status = json.load(connection.getresponse())
+    except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
+        raise NoDaemon(f"no daemon is running at {printable(path)}. Start one with: rangefetch serve") from None
+    except PermissionError:
+        raise Denied(f"you may not use {printable(path)}. Its daemon can let you in with --group.") from None
+    except Error:
+        raise
+    except OSError as error:
+        raise Unavailable(f"the daemon at {printable(path)} does not answer: {error}") from None
+    except (http.client.HTTPException, ValueError):
+        status = None
+    if not isinstance(status, dict) or "served_bytes" not in status:
+        raise Unavailable(f"what answers at {printable(path)} does not give a rangefetch daemon's status")
+    return status
+
+
+def python(module: str) -> list[str]:
+    """A command that runs one of our modules. The user's own `yaml.py`, say, must not shadow a library."""
+    in_checkout = Path(__file__).resolve().parents[2] == Path.cwd()
+    return [sys.executable, *([] if in_checkout else ["-P"]), "-m", module]
+
+
+def open_private(path: str, flags: int = os.O_RDWR) -> int:
+    return os.open(path, flags | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+
+
+def lock(descriptor: int, how: int) -> bool:
+    try:
+        fcntl.flock(descriptor, how | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+class Lease:
+    def __init__(self, path: str) -> None:
+        self.socket = path
+        self.kept = False
+        """Whether the daemon has a keeper, rather than having been started some other way."""
+        self.started = False
+        self.descriptor: int | None = None
+        """None where the socket's folder is another user's, as with a system service."""
+        self._refusal = ""
+        self._keeper: subprocess.Popen[bytes] | None = None
+        try:
+            os.makedirs(os.path.dirname(path) or ".", 0o700, exist_ok=True)
+            wire.check_default_folder(path)
+            self.descriptor = open_private(f"{path}.users")
+            fcntl.flock(self.descriptor, fcntl.LOCK_SH)
+        except Error:
+            raise
+        except OSError as error:
+            self.descriptor, self._refusal = None, str(error.strerror)
+
+    def begin(self, order: Order) -> dict[str, Any]:
+        """The status of a daemon that serves."""
+        give_up = time.monotonic() + _START_PATIENCE
+        while True:
+            try:
+                status = ask(self.socket, _START_PATIENCE)
+            except Unavailable as error:
+                if time.monotonic() > give_up or not (isinstance(error, NoDaemon) or self._has_keeper()):
+                    raise
+                if not self.start(order):
+                    time.sleep(_POLL)
+            else:
+                self.kept = self._has_keeper()
+                return status
+
+    def _has_keeper(self) -> bool:
+        if self.descriptor is None:
+            return False
+        with open(open_private(f"{self.socket}.keeper"), "rb") as claim:
+            return not lock(claim.fileno(), fcntl.LOCK_SH)
+
+    def start(self, order: Order) -> bool:
+        """Start a keeper and wait for its daemon. False if there is a keeper already."""
+        if self.descriptor is None:
+            raise Denied(
+                f"no daemon is running at {printable(self.socket)}, and none can be started there: "
+                f"{self._refusal}. Choose a socket in a folder of your own with --socket."
+            )
+        with open(open_private(f"{self.socket}.keeper"), "rb") as claim:
+            if not lock(claim.fileno(), fcntl.LOCK_EX):
+                return False
+            if self._keeper is not None:
+                self._keeper.wait()
+            # Not our own stderr: the keeper may outlive this run, and a pipe's reader would wait for it.
+            with open(open_private(f"{self.socket}.log", os.O_RDWR | os.O_APPEND), "ab") as log:
+                keeper = self._keeper = subprocess.Popen(
+                    python("rangefetch.cli.keeper"),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    pass_fds=[claim.fileno()],
+                    start_new_session=True,
+                )
+            assert keeper.stdin is not None and keeper.stdout is not None
+            with contextlib.suppress(BrokenPipeError), keeper.stdin:
+                keeper.stdin.write(json.dumps(order._replace(claim=claim.fileno())._asdict()).encode())
+        with keeper.stdout:
+            complaint = keeper.stdout.read().decode(errors="replace").strip()
+        if not complaint and not self._has_keeper():
+            complaint = f"the daemon did not start. See {self.socket}.log"
+        if complaint:
+            raise Unavailable(printable(complaint, 2000))
+        self.kept = self.started = True
+        return True
+
+    def end(self) -> None:
+        """Give the claim up. The last run also waits for the daemon to stop."""
+        if self.descriptor is None:
+            return
+        give_up = time.monotonic() + _STOP_PATIENCE
+        fcntl.flock(self.descriptor, fcntl.LOCK_UN)  # For the command's copies of the descriptor, too.
+        while self._has_keeper() and time.monotonic() < give_up:
+            # Only other runs' shared locks refuse the first and allow the second.
+            others = not lock(self.descriptor, fcntl.LOCK_EX) and lock(self.descriptor, fcntl.LOCK_SH)
+            fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+            if others:
+                break
+            time.sleep(_POLL / 2)
+        os.close(self.descriptor)

@@ -1,0 +1,295 @@
+import fcntl
+import http.client
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from rangefetch.cli import keeper
+from rangefetch.cli.lease import Lease, lock
+from rangefetch.cli.redirects import variables
+from rangefetch.cli.serve import load_settings
+from rangefetch.errors import Error
+from tests.support import faults
+from tests.support.daemon import Daemon
+from tests.support.ports import bind
+from tests.support.programs import require
+from tests.support.waiting import wait_until
+
+PAGE = 16384
+HOLD = "import os, sys; print(os.environ['RANGEFETCH_URL'], flush=True); sys.stdin.read()"
+
+
+class Node(Daemon):
+    """A socket and a cache folder, on which only `run` starts daemons."""
+
+    def __init__(self):
+        super().__init__(env={"RANGEFETCH_LISTEN": "127.0.0.1:0", "RANGEFETCH_MIN_FREE": "0"})
+        self.runs = []
+        self._log = Path(f"{self.socket}.log")
+        self._log.touch()
+
+    def run(self, script=HOLD, *flags, **options):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        command = [sys.executable, "-m", "rangefetch", "run", *flags, "--", sys.executable, "-c", script]
+        self.runs.append(subprocess.Popen(command, env=self.environment, text=True, **pipes | options))
+        return self.runs[-1]
+
+    def hold(self, *flags):
+        """A run whose command lasts until its input is closed."""
+        run = self.run(HOLD, *flags)
+        url = run.stdout.readline()
+        assert url, run.stderr.read()
+        self.port = int(url.rpartition(":")[2])
+        return run
+
+    def daemon_pid(self):
+        with suppress(OSError, http.client.HTTPException):
+            return self.status()["pid"]
+
+    def wait_for_no_daemon(self):
+        with open(f"{self.socket}.keeper", "a") as claim:
+            wait_until(lambda: lock(claim.fileno(), fcntl.LOCK_SH), "the keeper to end", timeout=90)
+        assert self.daemon_pid() is None
+
+
+@pytest.fixture
+def node():
+    node = Node()
+    yield node
+    for run in node.runs:
+        if run.returncode is None:
+            run.terminate()
+            run.communicate(timeout=90)
+    node.wait_for_no_daemon()
+    node.close()
+
+
+def finish(run):
+    _, said = run.communicate(timeout=120)
+    assert run.returncode == 0, said
+    return said
+
+
+def test_the_command_reads_through_a_daemon_that_ends_with_it(node, origin):
+    shard = origin.add_virtual("a.bin", PAGE)
+    origin.fault = faults.first(2, faults.status(500))
+    script = f"""
+import sys, rangefetch
+print(rangefetch.Client().read({origin.url("a.bin")!r}, 0, {PAGE}).hex(), sys.argv[1:], sys.stdin.read())
+sys.exit(7)"""
+    result = node.cli("run", sys.executable, "-c", script, "--socket", "a b", "--", input="typed")
+    assert result.stdout == f"{shard[:PAGE].hex()} ['--socket', 'a b', '--'] typed\n"
+    assert result.returncode == 7
+    assert "rangefetch: served 16.0 KiB" in result.stderr
+    assert "survived 2 failed requests (2 server_error)" in result.stderr
+    node.wait_for_no_daemon()
+
+
+def test_a_command_that_cannot_run_gets_a_shells_status_and_no_daemon(node):
+    for command, status, words in (("no-such-program", 127, "not found"), (__file__, 126, "not executable")):
+        result = node.cli("run", "--", command)
+        assert (result.returncode, words in result.stderr) == (status, True)
+    assert not node.cache_dir.exists()
+
+
+def test_a_daemon_that_cannot_start_is_reported_and_the_command_does_not_run(node, daemon):
+    for flags, words in (
+        (("--listen", f"127.0.0.1:{daemon.port}"), str(daemon.port)),
+        (("--cache-dir", daemon.cache_dir), str(daemon.cache_dir)),
+        (("--socket", "/dev/null/daemon.sock"), "none can be started there"),
+    ):
+        result = node.cli("run", *flags, "--", "echo", "ran")
+        assert (result.returncode, result.stdout) == (1, "")
+        assert words in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_every_kind_of_flag_reaches_the_daemon(node, origin):
+    origin.add("a.bin", b"tokens")
+    sources = [f"--source={name}={origin.base}/" for name in ("one", "two")]
+    script = "import rangefetch; print(rangefetch.Client().read('two://a.bin', 0, 6))"
+    result = node.cli("run", "--no-listen", *sources, "--max-size", "1GiB", "--", sys.executable, "-c", script)
+    assert result.stdout == "b'tokens'\n"
+    assert "up to 1.0 GiB" in node.log and "--unix-socket" in node.log
+
+
+def test_a_default_port_that_is_taken_gives_way_to_another(short_path):
+    with bind() as taken:
+        taken.listen()
+        port = taken.getsockname()[1]
+        settings = load_settings({"socket": str(short_path / "s"), "listen": f"127.0.0.1:{port}"})
+        with pytest.raises(Error):
+            keeper.bind(settings, any_port=False)
+        with closing(keeper.bind(settings, any_port=True)) as held:
+            assert held.tcp.getsockname()[1] != port
+
+
+def test_a_running_daemon_is_used_and_left_running(daemon, origin):
+    origin.add("a.bin", bytes(2048))
+    daemon.get(origin.url("a.bin"))
+    result = daemon.cli("run", "--max-size", "1GiB", "--", "sh", "-c", "echo $RANGEFETCH_URL $RANGEFETCH_SOCKET")
+    assert result.stdout.split() == [daemon.base, daemon.socket]
+    assert "keeps its own settings" in result.stderr
+    assert "served 0 B" in result.stderr
+    assert daemon.status()["pid"] == daemon.pid
+
+
+def test_signals_reach_the_command_which_still_has_its_daemon(node):
+    script = """
+import signal, os
+numbers = {signal.SIGUSR1, signal.SIGHUP, signal.SIGINT}
+signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+print("ready", flush=True)
+while True:
+    print(int(signal.sigwait(numbers)), flush=True)"""
+    run = node.run(script)
+    assert run.stdout.readline() == "ready\n"
+    pid = node.daemon_pid()
+    for number in (signal.SIGUSR1, signal.SIGHUP, signal.SIGINT):
+        run.send_signal(number)
+        assert int(run.stdout.readline()) == number
+    assert node.daemon_pid() == pid
+    run.terminate()
+    assert "served" in run.communicate(timeout=120)[1]
+    assert run.returncode == 128 + signal.SIGTERM
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says who sent a signal")
+def test_ctrl_c_reaches_the_command_once(node):
+    script = """
+import signal
+numbers = {signal.SIGINT, signal.SIGUSR1}
+signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+print("ready", flush=True)
+while signal.sigwait(numbers) == signal.SIGINT:
+    print("interrupted", flush=True)"""
+    keyboard, terminal = os.openpty()
+
+    def take_terminal():
+        os.close(os.open(os.ttyname(terminal), os.O_RDWR))
+
+    with open(keyboard, "wb", 0) as keys, open(terminal):
+        run = node.run(script, start_new_session=True, preexec_fn=take_terminal)
+        assert run.stdout.readline() == "ready\n"
+        keys.write(b"\x03")
+        assert run.stdout.readline() == "interrupted\n"
+        run.send_signal(signal.SIGUSR1)
+        assert run.stdout.read() == ""
+        finish(run)
+
+
+def test_runs_that_start_together_share_a_daemon_until_the_last_has_ended(node):
+    runs = [node.run() for _ in range(4)]
+    assert len({run.stdout.readline() for run in runs} - {""}) == 1
+    pid = node.daemon_pid()
+    for run in runs:
+        assert node.daemon_pid() == pid
+        finish(run)
+    node.wait_for_no_daemon()
+
+
+def test_a_command_whose_run_is_killed_keeps_its_daemon_until_it_ends(node):
+    run = node.hold()
+    run.kill()
+    run.wait()
+    Lease(node.socket).end()  # It would wait for the daemon to stop, if nobody else had a claim.
+    assert node.daemon_pid()
+    run.stdin.close()
+    node.wait_for_no_daemon()
+
+
+def test_a_run_takes_over_on_the_same_port_when_the_keeper_is_killed(node, origin):
+    origin.add("a.bin", b"tokens")
+    first, second = node.hold(), node.hold()
+    finish(first)
+    pid = node.daemon_pid()
+    os.killpg(os.getpgid(pid), signal.SIGKILL)  # The keeper and its daemon, as when their Slurm job ends.
+    wait_until(lambda: node.daemon_pid() not in (None, pid), "a new daemon")
+    assert node.get(origin.url("a.bin")).body == b"tokens"
+    assert "1 daemon restart" in finish(second)
+
+
+@contextmanager
+def readers(node, url, shard, count):
+    """Threads that read pages, each on a new connection and with no retry. Yields (completed, lost)."""
+    completed, lost, stop = [], [], threading.Event()
+
+    def read(number):
+        for turn in range(number, 10**6, count):
+            start = turn * 7919 % (len(shard) // PAGE) * PAGE
+            try:
+                reply = node.get(url, {"Range": f"bytes={start}-{start + PAGE - 1}"})
+            except (OSError, http.client.HTTPException) as error:
+                lost.append(error)
+            else:
+                assert (reply.status, reply.body) == (206, shard[start : start + PAGE])
+                completed.append(start)
+            if stop.is_set():
+                return
+
+    with ThreadPoolExecutor(count) as pool:
+        futures = [pool.submit(read, number) for number in range(count)]
+        try:
+            yield completed, lost
+        finally:
+            stop.set()
+        for future in futures:
+            future.result()
+
+
+@pytest.mark.parametrize(("how", "most_lost"), [(signal.SIGTERM, 0), (signal.SIGKILL, 4)])
+def test_readers_that_never_retry_live_through_restarts(node, start_origin, how, most_lost):
+    origin = start_origin(latency=0.01)
+    shard = origin.add_virtual("a.bin", 1 << 30)
+    run = node.hold()
+    with readers(node, origin.url("a.bin"), shard, 4) as (completed, lost):
+        for _ in range(2):
+            wait_until(lambda: len(completed) > 40, "reads")
+            pid = node.daemon_pid()
+            os.kill(pid, how)
+            wait_until(lambda pid=pid: node.daemon_pid() not in (None, pid), "a new daemon")
+            completed.clear()
+        wait_until(lambda: len(completed) > 40, "reads")
+    assert len(lost) <= 2 * most_lost, lost
+    assert not any(isinstance(error, ConnectionRefusedError) for error in lost)
+    assert re.search(r"survived .*[12] daemon restart", finish(run))
+
+
+def test_redirections_are_opt_in_and_steer_a_real_curl(node, origin):
+    origin.add("a.bin", b"tokens")
+    node.hold()
+    show = ("--", sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))")
+    plain = json.loads(node.cli("run", *show).stdout)
+    assert plain.keys() - node.environment.keys() <= {"RANGEFETCH_URL", "LC_CTYPE"}
+    steered = json.loads(node.cli("run", "--redirect", "S3", *show).stdout)
+    assert steered["AWS_ENDPOINT_URL_S3"] == steered["S3_ENDPOINT_URL"] == f"{node.base}/s3"
+
+    good, bad = node.folder / "good", node.folder / "bad"
+    curl = (require("curl"), "-s", origin.url("a.bin"), "-o", good, origin.url("absent"), "-o", bad)
+    result = node.cli("run", "--redirect", "http", "--redirect", "wids", "--", *curl, env={"no_proxy": ""})
+    assert (good.read_bytes(), bad.exists(), result.returncode) == (b"tokens", False, 22)
+    assert "1 read ended in an error (1 NotFound)" in result.stderr
+
+
+def test_webdatasets_rules_rewrite_every_url_but_the_daemons_own(tmp_path):
+    base = "http://127.0.0.1:99"
+    rules = [rule.split("=") for rule in variables("s", base, ["webdataset"], {}, tmp_path)["GOPEN_REWRITE"].split(";")]
+
+    def rewrite(url):
+        return next((re.sub(f"^{old}", new, url) for old, new in rules if re.match(old, url)), url)
+
+    for scheme in ("s3", "http", "https"):
+        assert rewrite(f"{scheme}://a/b.tar") == rewrite(f"{base}/{scheme}/a/b.tar") == f"{base}/{scheme}/a/b.tar"
+
+
+def test_a_sites_proxy_is_not_used_for_the_daemon(tmp_path):
+    site = {"http_proxy": "http://proxy.invalid", "NO_PROXY": ".internal"}
+    assert variables("s", "http://127.0.0.1:99", [], site, tmp_path)["no_proxy"] == ".internal,127.0.0.1"
