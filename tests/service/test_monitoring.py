@@ -1,0 +1,112 @@
+"""The Prometheus config, the alerts and the dashboard, against a real Prometheus."""
+
+import itertools
+import json
+import math
+import random
+import re
+import subprocess
+import urllib.request
+from contextlib import contextmanager, suppress
+from urllib.parse import urlencode
+
+import yaml
+
+from tests.support import faults
+from tests.support.environment import REPOSITORY
+from tests.support.ports import bind
+from tests.support.programs import require
+from tests.support.waiting import wait_until
+
+PROMETHEUS = REPOSITORY / "service/prometheus"
+DASHBOARD = json.loads((REPOSITORY / "service/grafana/dashboards/rangefetch.json").read_text())
+RULES = yaml.safe_load((PROMETHEUS / "alerts.yml").read_text())["groups"][0]["rules"]
+PAGE = 16384
+
+
+def test_promtool_accepts_the_config_and_passes_the_alerts_tests():
+    for words in (("check", "config", "prometheus.yml"), ("test", "rules", "alerts.test.yml")):
+        result = subprocess.run([require("promtool"), *words], cwd=PROMETHEUS, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_every_alert_says_what_to_do_and_is_tested_and_documented():
+    manual = (REPOSITORY / "docs/operations.md").read_text()
+    for rule in RULES:
+        assert rule["annotations"]["action"]
+        assert f'alertname="{rule["alert"]}"' in (PROMETHEUS / "alerts.test.yml").read_text()
+        assert f"| `{rule['alert']}` |" in manual
+
+
+def test_the_dashboard_opens_with_fetch_failures():
+    assert DASHBOARD["panels"][0]["title"] == "Fetch failures"
+    assert "rangefetch_origin_failures_total" in DASHBOARD["panels"][1]["targets"][0]["expr"]
+
+
+@contextmanager
+def prometheus(folder, target):
+    """The shipped config with another target and shorter intervals. Yields a function that runs a query."""
+    config = yaml.safe_load((PROMETHEUS / "prometheus.yml").read_text())
+    config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
+    config["rule_files"] = [str(PROMETHEUS / name) for name in config["rule_files"]]
+    config["scrape_configs"][0]["static_configs"][0]["targets"] = [target]
+    (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
+    with bind() as reserved:
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        flags = [
+            "--config.file=prometheus.yml",
+            "--storage.tsdb.path=data",
+            f"--web.listen-address={address}",
+        ]
+
+        def query(expression):
+            assert process.poll() is None, "Prometheus exited"
+            with suppress(OSError):
+                url = f"http://{address}/api/v1/query?{urlencode({'query': expression})}"
+                with urllib.request.urlopen(url, timeout=60) as reply:
+                    values = [float(series["value"][1]) for series in json.load(reply)["data"]["result"]]
+                return [value for value in values if math.isfinite(value)]
+            return []
+
+        with subprocess.Popen([require("prometheus"), *flags], cwd=folder) as process:
+            try:
+                yield query
+            finally:
+                process.kill()
+
+
+def test_under_faults_every_dashboard_query_has_data_and_alerts_fire(start_daemon, origin, tmp_path):
+    with bind() as reserved:
+        target = f"127.0.0.1:{reserved.getsockname()[1]}"
+        daemon = start_daemon("--metrics-listen", target, "--revalidate", "1s")
+    shard, versions, chance = origin.add_virtual("a.bin", 1 << 30), itertools.count(), random.Random(0)
+    origin.fault = faults.chain(
+        faults.on_path("a.bin", faults.in_turn(faults.status(500), faults.cut(), *[lambda *_: None] * 2)),
+        faults.on_path("denied", faults.status(403)),
+    )
+    empty = {
+        re.sub(r"\$__\w+", "5m", target["expr"]).replace("$instance", ".*")
+        for panel in DASHBOARD["panels"]
+        for target in panel.get("targets", ())
+    }
+    empty |= {f'ALERTS{{alertname="Rangefetch{name}"}}' for name in ("ReadsFailing", "ObjectChanged")}
+    empty |= {name for rule in RULES for name in re.findall(r"rangefetch_\w+", rule["expr"])}
+    empty.add('rate(rangefetch_origin_failures_total{reason="server_error"}[5m]) > 0')
+
+    def all_have_data():
+        for start in [0] + [chance.randrange(len(shard) // PAGE) * PAGE for _ in range(3)]:
+            reply = daemon.get(origin.url("a.bin"), {"Range": f"bytes={start}-{start + PAGE - 1}"})
+            assert reply.body == shard[start : start + PAGE]
+        origin.add_virtual("changing", 100, next(versions))
+        daemon.get(origin.url("changing"))
+        daemon.get(origin.url("denied"))
+        empty.difference_update([expression for expression in empty if query(expression)])
+        return not empty
+
+    with prometheus(tmp_path, target) as query:
+        wait_until(lambda: query("up == 1"), "the first scrape", timeout=120, interval=0.3)
+        try:
+            wait_until(all_have_data, timeout=120, interval=0.5)
+        finally:
+            print("Queries with no data:", *empty, sep="\n")
+        assert not query('ALERTS{alertname=~"Rangefetch(LowDisk|CacheUnusable|CacheCorruption)"}')
