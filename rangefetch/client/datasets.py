@@ -85,7 +85,7 @@ class _Dataset(Generic[Item]):
 
 def _flatten(order: Iterable[Any]) -> Iterator[SupportsIndex]:
     for entry in order:
-        if isinstance(entry, list | tuple | range) or getattr(entry, "ndim", 0):
+        if isinstance(entry, list | tuple | range) or getattr(entry, "ndim", 0) > 0:
             yield from entry
         else:
             yield entry
@@ -107,9 +107,7 @@ class TokenDataset(_Dataset[NDArray[Any]]):
         client: Client | None = None,
     ) -> None:
         if not isinstance(sequence_length, int | np.integer) or sequence_length < 1:
-            raise Invalid(
-                f"sequence_length must be a whole number above 0, not {printable(repr(sequence_length))}"
-            )
+            raise Invalid(f"sequence_length must be a whole number above 0, not {printable(repr(sequence_length))}")
         self.sequence_length = int(sequence_length)
         wanted = None if dtype is None else npy.parse_dtype(dtype)
         self._client = Client() if client is None else client
@@ -117,10 +115,7 @@ class TokenDataset(_Dataset[NDArray[Any]]):
         distinct = list(dict.fromkeys(urls))
         beginnings = concurrently(partial(beginning, self._client), distinct, _SIZING_THREADS)
         # Not in those threads: NumPy parses a header with `ast`, which some Python releases cannot share.
-        found = [
-            layout_of(self._client, url, wanted, *start)
-            for url, start in zip(distinct, beginnings, strict=True)
-        ]
+        found = [layout_of(self._client, url, wanted, *start) for url, start in zip(distinct, beginnings, strict=True)]
         layouts = dict(zip(distinct, found, strict=True))
         self.dtype = found[0].dtype.newbyteorder("=")
         for url, layout in layouts.items():
@@ -202,8 +197,7 @@ class TarDataset(_Dataset[Any]):
                 else "The index is stale, or the shard was replaced."
             )
             raise Invalid(
-                f"{redact(url)}: the index says {expected} samples, "
-                f"but the shard has {index.sample_count}. {cause}"
+                f"{redact(url)}: the index says {expected} samples, but the shard has {index.sample_count}. {cause}"
             )
         tars.report(url, index.defect)
         self._versions[shard] = self._client._version(url)
@@ -249,8 +243,6 @@ def _unpack(url: str, sample: Sample, data: bytes) -> dict[str, Any]:
     for extension, member in sample.fields:
         tars.check_readable(url, member)
         if extension in item:
-            raise Invalid(
-                f"{redact(url)}: sample '{printable(sample.key)}' has '{printable(extension)}' twice"
-            )
+            raise Invalid(f"{redact(url)}: sample '{printable(sample.key)}' has '{printable(extension)}' twice")
         item[extension] = data[member.offset - base : member.offset - base + member.size]
     return item

@@ -66,9 +66,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def _open(self, path: str, mode: str = "rb", **options: Any) -> "_File":
         if mode != "rb":
             self._refuse(path)
-        return _File(
-            self, path, options.get("block_size"), options.get("cache_type"), options.get("cache_options")
-        )
+        return _File(self, path, options.get("block_size"), options.get("cache_type"), options.get("cache_options"))
 
     def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
         url = self._strip_protocol(path)
@@ -87,9 +85,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if isinstance(paths, str):
             raise Invalid("cat_ranges takes a list of paths, with one for each range")
         urls = self._strip_protocol(list(paths))
-        starts, ends = (
-            list(edge) if isinstance(edge, Iterable) else [edge] * len(urls) for edge in (starts, ends)
-        )
+        starts, ends = (list(edge) if isinstance(edge, Iterable) else [edge] * len(urls) for edge in (starts, ends))
         if not len(urls) == len(starts) == len(ends):
             raise Invalid(f"cat_ranges got {len(urls)} paths, {len(starts)} starts and {len(ends)} ends")
         wanted = list(zip(urls, starts, ends, strict=True))
@@ -105,9 +101,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         def attempt(one: tuple[str, int | None, int | None]) -> bytes | Error:
             try:
                 return given_up.get(one[0]) or self.cat_file(*one)
-            except (
-                Unavailable
-            ) as error:  # That took a whole deadline, which the object's other ranges are spared.
+            except Unavailable as error:  # That took a whole deadline, which the object's other ranges are spared.
                 return given_up.setdefault(one[0], error)
             except Error as error:
                 return error
@@ -183,11 +177,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         on_error: Any = None,
         **options: Any,
     ) -> Any:
-        return (
-            super().walk(path, maxdepth, topdown, on_error or "raise", **options)
-            if self.exists(path)
-            else iter(())
-        )
+        return super().walk(path, maxdepth, topdown, on_error or "raise", **options) if self.exists(path) else iter(())
 
     def find(
         self, path: str, maxdepth: int | None = None, withdirs: bool = False, detail: bool = False, **_: Any
@@ -196,7 +186,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if maxdepth is not None and maxdepth < 1:
             raise Invalid(f"maxdepth must be at least 1, not {maxdepth}")
         root = self._strip_protocol(path)
-        found = {}
+        found: dict[str, Info] = {}
         for entry in self._entries(root, maxdepth != 1) if _can_list(root) else ():
             steps = entry["name"][len(root) + 1 :].split("/")
             for depth in range(min(len(steps), (maxdepth or len(steps)) + 1)):
@@ -204,8 +194,8 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 found.setdefault(folder, _info(folder, None))
             if maxdepth is None or len(steps) <= maxdepth:
                 found[entry["name"]] = entry
-        if not found:
-            found = {entry["name"]: entry for entry in self.ls(root)} if self.exists(root) else {}
+        if not found and self.exists(root):
+            found[root] = self.info(root)
         found = {name: found[name] for name in sorted(found) if withdirs or found[name]["type"] == "file"}
         return found if detail else list(found)
 

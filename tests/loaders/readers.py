@@ -1,6 +1,7 @@
 """Each library used as its users use it, with nothing patched. Every reader returns plain lists."""
 
 import itertools
+import multiprocessing
 
 import numpy as np
 
@@ -17,13 +18,25 @@ def _unchanged(sample):
     return sample
 
 
-def olmo(paths, epoch=0):
+def _like_spawn(module):
+    """Workers that inherit no connection, as under `spawn`, but for the price of one import.
+
+    Forked ones would share the connections that their parent kept alive, and read each other's replies.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([module])
+    return context
+
+
+def olmo(paths, epoch=0, fork=True):
     from olmo.data import IterableDataset, MemMapDataset
     from torch.utils.data import DataLoader
 
     instances = MemMapDataset(*paths, chunk_size=SEQUENCE, memmap_dtype=np.uint32)
     shuffled = IterableDataset(instances, 4, seed=6198, epoch=epoch)
-    loader = DataLoader(shuffled, batch_size=4, num_workers=3)
+    loader = DataLoader(
+        shuffled, batch_size=4, num_workers=3, multiprocessing_context="fork" if fork else _like_spawn("olmo.data")
+    )
     return [row for batch in loader for row in batch["input_ids"].tolist()]
 
 
@@ -38,7 +51,8 @@ def olmo_core(paths, work_dir, expand_glob=False):
         work_dir=str(work_dir),
     ).build()
     dataset.prepare()
-    return dataset.fingerprint, [item["input_ids"].tolist() for item in _in_workers(dataset)]
+    items = _in_workers(dataset, multiprocessing_context=_like_spawn("olmo_core.data") if "://" in paths[0] else "fork")
+    return dataset.fingerprint, [item["input_ids"].tolist() for item in items]
 
 
 def webdataset(shards):
@@ -59,9 +73,7 @@ def wids(index, **options):
 
 
 def mds(remote, local):
-    dataset = mosaicml().StreamingDataset(
-        remote=remote, local=str(local), batch_size=1, shuffle=True, shuffle_seed=7
-    )
+    dataset = mosaicml().StreamingDataset(remote=remote, local=str(local), batch_size=1, shuffle=True, shuffle_seed=7)
     return [sample["tokens"].tolist() for sample in _in_workers(dataset)]
 
 

@@ -23,9 +23,7 @@ def local_epochs(olmo_corpus):
 
 def test_olmo_alone_dies_of_an_error_page(olmo_corpus, start_origin, corpus_root):
     error_pages = faults.Mix(0.2, kinds=[faults.html_page(502, 7170)])
-    origin = start_origin(
-        folder=corpus_root, fault=faults.when(lambda request: request.method == "GET", error_pages)
-    )
+    origin = start_origin(folder=corpus_root, fault=faults.when(lambda request: request.method == "GET", error_pages))
     with pytest.raises(Crash, match="expected 16384 bytes, got 7170"):
         run(readers.olmo, parts(olmo_corpus, origin.url(olmo_corpus.key)))
 
@@ -35,9 +33,7 @@ def test_olmo_finishes_through_bad_replies_and_an_outage_then_with_the_origin_of
 ):
     bad, outage_began = faults.Mix(0.2, kinds=("cut", "wrong", "errors")), threading.Event()
     # Replies wait after the 40th, so that the outage falls inside the epoch however fast that runs.
-    origin = start_origin(
-        folder=corpus_root, fault=faults.chain(bad, faults.after(40, faults.hold(outage_began)))
-    )
+    origin = start_origin(folder=corpus_root, fault=faults.chain(bad, faults.after(40, faults.hold(outage_began))))
     daemon = start_daemon("--revalidate", "2s")
     paths = parts(olmo_corpus, daemon.address(origin.url(olmo_corpus.key)))
 
@@ -63,7 +59,7 @@ def test_olmo_needs_only_http_proxy(olmo_corpus, local_epochs, faulty, gateway):
 
 def test_olmo_reads_s3_through_the_endpoint(olmo_corpus, local_epochs, gateway):
     paths = parts(olmo_corpus, f"s3://{olmo_corpus.key}")
-    assert run(readers.olmo, paths, env={"AWS_ENDPOINT_URL_S3": f"{gateway.base}/s3"}) == local_epochs[0]
+    assert run(readers.olmo, paths, fork=False, env={"AWS_ENDPOINT_URL_S3": f"{gateway.base}/s3"}) == local_epochs[0]
 
 
 @pytest.fixture(scope="module")
@@ -80,8 +76,6 @@ def test_olmo_core_expands_a_glob_and_keeps_its_fingerprint(local_core, faulty, 
     assert run(readers.olmo_core, ["s3://data/olmo/*.npy"], tmp_path, expand_glob=True, env=env) == local_core
 
 
-def test_olmo_core_reads_prefixed_urls_and_keeps_its_fingerprint(
-    olmo_corpus, local_core, faulty, gateway, tmp_path
-):
+def test_olmo_core_reads_prefixed_urls_and_keeps_its_fingerprint(olmo_corpus, local_core, faulty, gateway, tmp_path):
     paths = parts(olmo_corpus, gateway.address(faulty.url(olmo_corpus.key)))
     assert run(readers.olmo_core, paths, tmp_path) == local_core
