@@ -17,19 +17,18 @@ from tests.support.environment import REPOSITORY, clean_environment
 
 _FORMAT = 1
 _BUSY = 0.25
+_USUAL = [row.name for row in ROWS if row.by_default]
 
 
 def _parse():
     names = [row.name for row in ROWS]
-    parser = argparse.ArgumentParser(
-        "python -m benchmarks", description=__doc__, epilog=f"rows: {' '.join(names)}"
-    )
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__, epilog=f"rows: {' '.join(names)}")
     add = parser.add_argument
     add(
         "--only",
         nargs="*",
         choices=names,
-        default=names,
+        default=_USUAL,
         metavar="ROW",
         help="run these; keep the rest's results",
     )
@@ -44,11 +43,19 @@ def _parse():
     return arguments
 
 
+def _fits(row, results):
+    """False for results from before a row's contestants were changed."""
+    samples = results[row.name]["samples"] if row.name in results else {}
+    return samples and all(
+        target.subject in samples and (not target.against or samples.keys() & target.against) for target in row.targets
+    )
+
+
 def _load(path):
     try:
         stored = json.loads(path.read_text())
         if stored["format"] == _FORMAT:
-            return stored["rows"]
+            return {row.name: stored["rows"][row.name] for row in ROWS if _fits(row, stored["rows"])}
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, KeyError, TypeError):
@@ -83,7 +90,8 @@ def _run(rows, scale, results, path):
 
 
 def _write_docs(results):
-    if lacking := [row.name for row in ROWS if results.get(row.name, {}).get("scale") != 1]:
+    names = dict.fromkeys([*_USUAL, *results])
+    if lacking := [name for name in names if results.get(name, {}).get("scale") != 1]:
         raise Failed(f"the docs need every row at full scale: add --only {' '.join(lacking)}")
     page = REPOSITORY / "docs/performance.md"
     page.write_text(report.rewrite(page.read_text(encoding="utf-8"), results), encoding="utf-8")
@@ -98,9 +106,7 @@ def main():
     with tempfile.TemporaryDirectory(prefix="rf-bench-") as folder:
         environment = clean_environment(folder)
         os.environ.clear()
-        os.environ.update(
-            {name: value for name, value in environment.items() if not name.startswith("RCLONE_")}
-        )
+        os.environ.update({name: value for name, value in environment.items() if not name.startswith("RCLONE_")})
         rows = [row for row in ROWS if row.name in arguments.only]
         broken = _run(rows, arguments.scale, results, arguments.results)
     print(f"{report.verdicts(results)}\n\n{report.machines(results)}")

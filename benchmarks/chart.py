@@ -20,13 +20,9 @@ def _bar(x, y, width, colour):
 
 def _panel(row, samples, left, top):
     yield _text(left, top + 14, row.title, 13, extra='font-weight="bold"')
-    yield _text(
-        left, top + 30, f"{row.unit}, {'less' if row.lower_is_better else 'more'} is better", 11, _FAINT
-    )
+    yield _text(left, top + 30, f"{row.unit}, {'less' if row.lower_is_better else 'more'} is better", 11, _FAINT)
     zero, step = left + _LABELS, _BARS / max(map(max, samples.values()))
-    ranked = sorted(
-        samples, key=lambda name: statistics.median(samples[name]), reverse=not row.lower_is_better
-    )
+    ranked = sorted(samples, key=lambda name: statistics.median(samples[name]), reverse=not row.lower_is_better)
     for number, name in enumerate(ranked):
         y, values = top + 38 + number * _LINE, samples[name]
         median, least, most = statistics.median(values), zero + min(values) * step, zero + max(values) * step

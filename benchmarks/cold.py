@@ -48,9 +48,7 @@ def with_late_replies(scale):
     """The 99.9th percentile in milliseconds. The peers with larger blocks would soon turn warm."""
 
     def trial(cache, number):
-        seconds, _ = _scattered(
-            cache, shards, replace(_NEAR, late=0.01), max(round(2000 * scale), 200), 32, number
-        )
+        seconds, _ = _scattered(cache, shards, replace(_NEAR, late=0.01), max(round(2000 * scale), 200), 32, number)
         return percentile(seconds, 99.9) * 1000
 
     caches = {

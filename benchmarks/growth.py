@@ -1,8 +1,10 @@
 """What a cache of 100,000 objects costs, against one of 10,000: start time, hits, /metrics and memory."""
 
+import asyncio
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,12 +14,20 @@ from benchmarks.processes import together
 from benchmarks.shards import KiB, written
 from benchmarks.trials import interleave
 from benchmarks.warm import scrape
+from rangefetch.cache import segment
+from rangefetch.cache.catalog import Catalog
+from rangefetch.cache.files import Files
+from rangefetch.cache.record import KEY_LENGTH, Record
+from rangefetch.cache.store import Store
+from rangefetch.origin.targets import Targets
 from tests.support.daemon import Daemon
+from tests.support.waiting import wait_until
 
 FEW, MANY = "10,000 objects", "100,000 objects"
-START, MEMORY, METRICS = "start to first hit", "peak memory", "/metrics"
-HITS = FIRST_HIT, HTTP_HIT, CLIENT_HIT = "first hit after a start", "hit over HTTP", "hit through Client"
-UNITS = {START: "s", FIRST_HIT: "µs", HTTP_HIT: "µs", CLIENT_HIT: "µs", METRICS: "ms", MEMORY: "MiB"}
+START, COUNTED, METRICS = "start to first hit", "start to counted", "/metrics"
+HITS = FIRST_HIT, HTTP_HIT, CLIENT_HIT = "an object's first hit", "hit over HTTP", "hit through Client"
+MEMORY, FILL = "peak memory", "filling"
+UNITS = {START: "s", COUNTED: "s", **dict.fromkeys(HITS, "µs"), METRICS: "ms", MEMORY: "MiB", FILL: "objects/s"}
 _SIZE = 4 * KiB
 _KINDS = 251  # Distinct contents, so that one object's bytes rarely pass for another's.
 _BATCH = 500
@@ -32,65 +42,134 @@ def _url(origin, number):
     return f"{origin}/copy-{number}/shard-{number % _KINDS:03}.bin"
 
 
+def _check(bodies, shards, numbers):
+    paths = shards.paths
+
+    def truth(index, *_):
+        return Path(paths[index]).read_bytes()
+
+    for number, got in zip(numbers, bodies, strict=True):
+        loops.check(got, truth, (number % _KINDS, 0, _SIZE))
+
+
 def _peak_memory(daemon):
     return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())[1]) / KiB
 
 
-def _fill(daemon, origin, shards, count):
-    contents = [Path(path).read_bytes() for path in shards.paths]
+def _plant(_, cache_dir, model, origin, shards, numbers):
+    """Store objects as the daemon stored `model`. Returns their size on disk, and their catalog rows."""
+    store, targets, allocated, rows = Store(cache_dir, None), Targets((), {}), 0, {}
+    files, contents = Files(store), [Path(path).read_bytes() for path in shards.paths]
+    for number in numbers:
+        url, data = _url(origin, number), contents[number % _KINDS]
+        etag = targets.resolve(url).key + model.etag[KEY_LENGTH:]
+        record = replace(model, etag=etag, url=url, checked=time.time())
+        allocated += files.write(record, 0, data, segment.sums(data, segment.seed(etag)), False).allocated
+        rows[f"object:{record.key}"] = record.encode()
+    return allocated, rows
 
-    def fetch(first):
-        numbers = range(first, min(first + _BATCH, count))
-        with rangefetch.Client(daemon.socket) as client:
-            bodies = client.read_many([(_url(origin, number), 0, _SIZE) for number in numbers])
-        for number, got in zip(numbers, bodies, strict=True):
-            loops.check(got, lambda index, *_: contents[index], (number % _KINDS, 0, _SIZE))
 
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(fetch, range(0, count, _BATCH)))
-    return _peak_memory(daemon)
+def _write_catalog(_, cache_dir, rows):
+    async def write():
+        catalog = Catalog(Store(cache_dir, None).root / "catalog")
+        catalog.enable(True)
+        for number, (name, value) in enumerate(rows.items(), 1):
+            catalog.put_soon(name, value)
+            if number % 50_000 == 0:  # Its queue is bounded.
+                await catalog.flush()
+        await catalog.flush()
+
+    asyncio.run(write())
+
+
+def _stock(daemon, origin, shards, count):
+    """Fill the daemon's cache and leave it stopped. Returns the size of what was added."""
+    daemon.get(_url(origin, 0))
+    (path,) = wait_until(daemon.segments, "the first object to be cached")
+    daemon.stop()
+    model = Record.decode(segment.parse_header(path.read_bytes()[: segment.TABLE_AT]))
+    halves = together(_plant, *[(daemon.cache_dir, model, origin, shards, range(first, count, 2)) for first in (1, 2)])
+    together(_write_catalog, (daemon.cache_dir, halves[0][1] | halves[1][1]))
+    return halves[0][0] + halves[1][0]
+
+
+def _start(daemon, origin, shards, allocated, rounds, number):
+    """The last round leaves the daemon running, once it has counted its cache."""
+    start = time.perf_counter()
+    daemon.start()
+    body = daemon.get(_url(origin, number + 1)).body
+    figures = {START: time.perf_counter() - start}
+    _check([body], shards, [number + 1])
+    if number < rounds - 1:
+        daemon.kill()
+        return figures
+    wait_until(lambda: daemon.status()["cache"]["size_bytes"] >= allocated, "the cache to be counted", 300, 0.1)
+    return figures | {COUNTED: time.perf_counter() - start}
 
 
 def _passes(_, opener, shards, numbers, count):
     """The mean microseconds of a read, in each of `count` passes over the objects."""
-    read, truth, means = opener(), readers.pread(shards.paths), []
+    read, means = opener(), []
     for _ in range(count):
         start = time.perf_counter()
         bodies = [read(index, 0, _SIZE) for index in range(len(numbers))]
         means.append((time.perf_counter() - start) / len(numbers) * 1e6)
-        for number, got in zip(numbers, bodies, strict=True):
-            loops.check(got, truth, (number % _KINDS, 0, _SIZE))
+        _check(bodies, shards, numbers)
     return means
 
 
-def _trial(daemon, origin, shards, count, filling_peak, number):
-    numbers = range(number + 1, count, max(count // _SAMPLE, 1))
+def _hits(daemon, origin, shards, count, sample, number):
+    numbers = range(number + 4, count, count // sample)
     urls = [_url(origin, each) for each in numbers]
-    start = time.perf_counter()
-    daemon.start()
-    first = daemon.get(_url(origin, 0)).body
-    figures = {START: time.perf_counter() - start}
-    loops.check(first, lambda *_: Path(shards.paths[0]).read_bytes(), (0, 0, _SIZE))
     over_http = partial(readers.keep_alive, [daemon.address(url) for url in urls])
-    figures[FIRST_HIT], figures[HTTP_HIT] = together(_passes, (over_http, shards, numbers, 2))[0]
-    _, *again = together(_passes, (partial(readers.client, daemon.socket, urls), shards, numbers, 4))[0]
-    figures[CLIENT_HIT] = sum(again) / len(again)
-    figures[METRICS] = scrape(daemon.base)
-    figures[MEMORY] = max(filling_peak, _peak_memory(daemon))
-    daemon.stop()
-    return figures
+    first, again = together(_passes, (over_http, shards, numbers, 2))[0]
+    _, *direct = together(_passes, (partial(readers.client, daemon.socket, urls), shards, numbers, 6))[0]
+    return {
+        FIRST_HIT: first,
+        HTTP_HIT: again,
+        CLIENT_HIT: sum(direct) / len(direct),
+        METRICS: scrape(daemon.base),
+        MEMORY: _peak_memory(daemon),
+    }
 
 
 def measure(scale):
-    counts = {FEW: max(round(10_000 * scale), 10), MANY: max(round(100_000 * scale), 100)}
+    counts = {FEW: max(round(10_000 * scale), 20), MANY: max(round(100_000 * scale), 200)}
+    sample = counts[FEW] * _SAMPLE // 10_000
     # The origin is gone by the time of the hits, so they must not come due for revalidation.
-    flags = ("--revalidate", "24h", "--deadline", "30s")
+    flags = ("--revalidate", "24h", "--deadline", "5s")
     with written(_KINDS, _SIZE) as shards, Daemon(*flags) as few, Daemon(*flags) as many:
-        trials = {}
+        starts, hits = {}, {}
         with peers.fast_origin(shards) as origin:
             for size, daemon in ((FEW, few), (MANY, many)):
-                peak = _fill(daemon, origin, shards, counts[size])
-                daemon.stop()
-                trials[size] = partial(_trial, daemon, origin, shards, counts[size], peak)
-        rounds = interleave(trials, 3)
-    return {series(name, size): [each[name] for each in rounds[size]] for name in UNITS for size in counts}
+                allocated = _stock(daemon, origin, shards, counts[size])
+                starts[size] = partial(_start, daemon, origin, shards, allocated, 3)
+                hits[size] = partial(_hits, daemon, origin, shards, counts[size], sample)
+        started, hit = interleave(starts, 3), interleave(hits, 5)
+    return {
+        series(name, size): values
+        for name in UNITS
+        for size in counts
+        if (values := [figures[name] for figures in started[size] + hit[size] if name in figures])
+    }
+
+
+def fill(scale):
+    """One daemon fetches every object itself, so it also remembers every one: the worst case for memory."""
+    count = max(round(100_000 * scale), 200)
+
+    def fetch(first):
+        numbers = range(first, min(first + _BATCH, count))
+        with rangefetch.Client(daemon.socket) as client:
+            _check(client.read_many([(_url(origin, number), 0, _SIZE) for number in numbers]), shards, numbers)
+
+    with (
+        written(_KINDS, _SIZE) as shards,
+        peers.fast_origin(shards) as origin,
+        Daemon() as daemon,
+        ThreadPoolExecutor(2) as pool,
+    ):
+        start = time.perf_counter()
+        list(pool.map(fetch, range(0, count, _BATCH)))
+        rate = count / (time.perf_counter() - start)
+        return {series(FILL, MANY): [rate], series(MEMORY, MANY): [_peak_memory(daemon)]}

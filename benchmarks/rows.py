@@ -20,6 +20,7 @@ class Row:
     unit: str = ""
     """Empty where the contestants share none."""
     targets: tuple[Target, ...] = ()
+    by_default: bool = True
 
     @property
     def lower_is_better(self):
@@ -43,10 +44,11 @@ _CLIENT = (
     _HALF_OF_PREAD,
 )
 _FAILING = _both(0.7, 0.9, (cold.FAULT_FREE,), "the fault-free rate", cold.FAILING)
+_MEMORY = Target("must", series(growth.MEMORY, MANY), 400, label="MiB", at_most=True)
 _GROWTH = (
     *(Target("must", series(growth.START, size), 2, label="s", at_most=True) for size in (FEW, MANY)),
     *(Target("must", series(hit, MANY), 1.5, (series(hit, FEW),), FEW, True) for hit in growth.HITS),
-    Target("must", series(growth.MEMORY, MANY), 400, label="MiB", at_most=True),
+    _MEMORY,
 )
 
 FAULTS = Row("faults", "Faults", faults.measure)
@@ -108,20 +110,16 @@ ROWS = (
         "ms",
         _both(0.2, 0.1, (cold.DIRECT,), "a direct reader", at_most=True),
     ),
-    Row(
-        "failing-random", "Cold random 16 KiB, 10% of replies fail", cold.failing_random, "reads/s", _FAILING
-    ),
+    Row("failing-random", "Cold random 16 KiB, 10% of replies fail", cold.failing_random, "reads/s", _FAILING),
     Row("failing-whole", "Cold whole shard, 10% of replies fail", cold.failing_whole, "MiB/s", _FAILING),
     Row(
         "metrics",
         "Slowest /metrics reply",
         warm.metrics_under_load,
         "ms",
-        tuple(
-            Target("must", load, 250, label="ms", at_most=True)
-            for load in (warm.UNDER_SMALL, warm.UNDER_WHOLE)
-        ),
+        tuple(Target("must", load, 250, label="ms", at_most=True) for load in (warm.UNDER_SMALL, warm.UNDER_WHOLE)),
     ),
     Row("growth", "Growth", growth.measure, targets=_GROWTH),
+    Row("fill", "Fetching 100,000 objects", growth.fill, targets=(_MEMORY,), by_default=False),
     FAULTS,
 )

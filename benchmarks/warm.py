@@ -65,7 +65,7 @@ def from_python(scale, length, processes):
         openers = {name: peer.opener for name, peer in running.items()}
         openers[LOCAL] = partial(readers.open_seek_read, shards.paths)
         openers[PREAD] = partial(readers.pread, shards.paths)
-        work = (shards, length, processes, (0.2 if processes == 1 else 0.3) * scale)
+        work = (shards, length, processes, 0.3 * scale)
         trials = {name: partial(_steady, opener, *work) for name, opener in openers.items()}
         if length == SMALL and processes == 1:
             trials[UNALIGNED] = partial(trials[OURS], shift=SMALL // 2)
@@ -85,10 +85,7 @@ def through_requests(scale):
 def _wrk(peer, shards, length, connections, seed):
     """A second of load. Yields the process."""
     routes, script = [urlsplit(url).path for url in peer.urls], shards.folder / "reads.lua"
-    reads = (
-        f'{{"{routes[index]}", "bytes={at}-{at + size - 1}"}}'
-        for index, at, size in shards.plan(length, seed)
-    )
+    reads = (f'{{"{routes[index]}", "bytes={at}-{at + size - 1}"}}' for index, at, size in shards.plan(length, seed))
     script.write_text(_WRK_SCRIPT % ",\n".join(reads))
     command = [program("wrk"), "-t1", f"-c{connections}", "-d1s", "-s", script, peer.urls[0]]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
@@ -107,9 +104,7 @@ def _wrk_rate(process, length):
 
 def under_wrk(scale):
     def trial(peer, number):
-        _steady(
-            partial(readers.keep_alive, peer.urls), shards, SMALL, 1, 0.05, number
-        )  # wrk compares no bytes.
+        _steady(partial(readers.keep_alive, peer.urls), shards, SMALL, 1, 0.05, number)  # wrk compares no bytes.
         with _wrk(peer, shards, SMALL, 32, number) as process:
             return _wrk_rate(process, SMALL)
 
