@@ -125,10 +125,14 @@ def _origins(now: Status, most: int | None) -> Table:
 
 def _jobs(now: Status, most: int | None) -> Table:
     table = _table("Job", "State", "Progress", "Failed", numbers=("Failed",))
+    for column in table.columns[1:]:
+        column.no_wrap = True
     for job in sorted(now["jobs"], key=lambda job: job["state"] != "running")[: most and most // 2]:
         done, total = job["done_bytes"], job["total_bytes"] or 0
+        name = _text(f"{job['id']} {job['name']}")
+        name.no_wrap, name.overflow = True, "ellipsis"
         table.add_row(
-            _text(f"{job['id']} {printable(job['name'] or '', 60)}"),
+            name,
             _text(job["state"]),
             _bar(done, total).append(f" {format_size(done)} of {format_size(total)}"),
             Text(f"{job['failures']:,}", "red" if job["failures"] else ""),

@@ -208,13 +208,15 @@ def test_a_command_whose_run_is_killed_keeps_its_daemon_until_it_ends(node):
 
 def test_a_run_takes_over_on_the_same_port_when_the_keeper_is_killed(node, origin):
     origin.add("a.bin", b"tokens")
-    first, second = node.hold(), node.hold()
-    finish(first)
-    pid = node.daemon_pid()
-    os.killpg(os.getpgid(pid), signal.SIGKILL)  # The keeper and its daemon, as when their Slurm job ends.
-    wait_until(lambda: node.daemon_pid() not in (None, pid), "a new daemon")
-    assert node.get(origin.url("a.bin")).body == b"tokens"
-    assert "1 daemon restart" in finish(second)
+    with bind() as reserved:  # So that no other test is given the port meanwhile.
+        first = node.hold("--listen", f"127.0.0.1:{reserved.getsockname()[1]}")
+        second = node.hold()
+        finish(first)
+        pid = node.daemon_pid()
+        os.killpg(os.getpgid(pid), signal.SIGKILL)  # The keeper and its daemon, as when their Slurm job ends.
+        wait_until(lambda: node.daemon_pid() not in (None, pid), "a new daemon")
+        assert node.get(origin.url("a.bin")).body == b"tokens"
+        assert "1 daemon restart" in finish(second)
 
 
 @contextmanager

@@ -1,0 +1,42 @@
+import asyncio
+import os
+
+import diskcache
+
+from rangefetch.cache.catalog import Catalog
+
+
+class Bomb:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def opened(folder):
+    catalog = Catalog(folder)
+    catalog.enable(True)
+    return catalog
+
+
+def test_a_pickled_row_is_never_loaded_and_the_catalog_goes_on(tmp_path):
+    with diskcache.Cache(tmp_path / "catalog") as planted:
+        planted["name"] = Bomb(tmp_path / "ran")
+
+    async def use():
+        catalog = opened(tmp_path / "catalog")
+        assert await catalog.get("name") is None
+        assert await catalog.put("name", b"value")
+        assert await catalog.get("name") == b"value"
+
+    asyncio.run(use())
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_value_that_rotted_is_absent(tmp_path):
+    asyncio.run(opened(tmp_path / "catalog").put("size", b"1048576"))
+    database = tmp_path / "catalog/cache.db"
+    assert asyncio.run(opened(database.parent).get("size")) == b"1048576"
+    database.write_bytes(database.read_bytes().replace(b"1048576", b"1048570"))
+    assert asyncio.run(opened(database.parent).get("size")) is None

@@ -1,0 +1,42 @@
+import pytest
+
+import rangefetch
+
+
+def test_serve_says_where_it_is_and_url_gives_a_working_address(module_daemon, origin):
+    for fact in (module_daemon.socket, module_daemon.base, str(module_daemon.cache_dir), "Give a loader"):
+        assert fact in module_daemon.log
+    printed = module_daemon.cli("url", origin.url("a"), "s3://b/a b-{0..9}.tar").stdout.splitlines()
+    assert printed == [module_daemon.address(origin.url("a")), f"{module_daemon.base}/s3/b/a%20b-{{0..9}}.tar"]
+
+
+def test_cat_runs_a_temporary_daemon_that_fills_the_usual_cache(daemon, origin):
+    content = origin.add_virtual("shard", 100_000)
+    daemon.stop()
+    assert daemon.cli("cat", origin.url("shard"), text=False, env={"RANGEFETCH_MIN_FREE": "0"}).stdout == content[:]
+    origin.stop()
+    assert daemon.start().cli("cat", origin.url("shard"), "--range", "5-20000", text=False).stdout == content[5:20001]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["cat", "{}missing"], 1, "404"),
+        (["cat", "{}small", "--range", "9-"], 1, "has 4 bytes"),
+        (["cat", "{}small", "--range", "9-1"], 2, "FIRST-LAST"),
+        (["cat", "shard.npy"], 2, "not a URL"),
+        (["cat", "gs://bucket/key"], 2, "no source called 'gs'"),
+        (["serve", "--config", "absent.toml"], 2, "absent.toml"),
+        (["cache", "rm"], 2, "--all"),
+    ],
+)
+def test_a_failure_is_one_line_and_a_status(module_daemon, origin, arguments, status, cause):
+    origin.add("small", b"data")
+    done = module_daemon.cli(*(word.replace("{}", origin.base + "/") for word in arguments))
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (status, "", 1)
+    assert cause in done.stderr
+
+
+def test_version_and_help(module_daemon):
+    assert module_daemon.cli("--version").stdout == f"rangefetch {rangefetch.__version__}\n"
+    assert "prefetch" in module_daemon.cli("--help").stdout
