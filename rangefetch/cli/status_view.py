@@ -76,7 +76,7 @@ def _overview(now: Status, before: Status | None) -> Table:
     readers = _text(counted(now["load"]["connections"], "connection"))
     if waiting["readers"]:
         longest = waiting["longest_seconds"]
-        words = f", {waiting['readers']:,} waiting for up to {format_duration(longest)}"
+        words = f", {waiting['readers']:,} waiting for up to {format_duration(max(longest, 0.1))}"
         readers.append(words, "yellow" if longest > 5 else "")
     grid.add_row("Readers", readers)
     used = f" {format_size(cache['size_bytes'])} of {format_size(cache['capacity_bytes'])}"
