@@ -14,7 +14,7 @@ INDEX = "data/tars/index.json"
 
 def inside_an_early_sample(path):
     with tarfile.open(path) as tar:
-        return tar.getmembers()[6].offset_data + 100
+        return tar.getmembers()[7].offset_data + 2
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +39,7 @@ def test_wids_reads_a_prefixed_index(tar_corpus, faulty, gateway, tmp_path):
     assert remote == local == tar_corpus.samples
 
 
-def test_wids_alone_keeps_a_truncated_shard_and_crashes_for_good(
-    tar_corpus, start_origin, corpus_root, tmp_path
-):
+def test_wids_alone_keeps_a_truncated_shard_and_crashes_for_good(tar_corpus, start_origin, corpus_root, tmp_path):
     cut = inside_an_early_sample(tar_corpus.folder / "shard-000001.tar")
     origin = start_origin(folder=corpus_root, fault=faults.on_path("*1.tar", faults.short_body(cut)))
     for _ in ("while the origin is faulty", "after it has recovered"):
@@ -62,9 +60,7 @@ def test_the_hook_replaces_a_truncated_copy(tar_corpus, faulty, gateway, tmp_pat
     assert run(readers.wids, index, localname=hook) == tar_corpus.samples
 
 
-def test_wids_caches_nothing_when_the_daemon_gives_up(
-    tar_corpus, start_origin, start_daemon, corpus_root, tmp_path
-):
+def test_wids_caches_nothing_when_the_daemon_gives_up(tar_corpus, start_origin, start_daemon, corpus_root, tmp_path):
     origin = start_origin(folder=corpus_root, fault=faults.on_path("*.tar", faults.html_page(502)))
     daemon = start_daemon("--deadline", "2s")
     index = daemon.address(origin.url(INDEX))
