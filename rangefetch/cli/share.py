@@ -64,8 +64,7 @@ def parse_share(text: str, environment: Mapping[str, str]) -> Share:
     match = _FRACTION.fullmatch(text)
     if match is None or int(match[1]) >= int(match[2]):
         raise Invalid(
-            f"{origin} is '{printable(text, 40)}'; expected NODE/NODES with nodes counted from 0, "
-            "such as 0/4 to 3/4"
+            f"{origin} is '{printable(text, 40)}'; expected NODE/NODES with nodes counted from 0, such as 0/4 to 3/4"
         )
     return Share(int(match[1]), int(match[2]))
 
@@ -86,9 +85,7 @@ def share_options(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def packed(*arguments: Any, share: str | None, ray: str | None, **options: Any) -> None:
         if ray is None:
-            return command(
-                *arguments, share=None if share is None else parse_share(share, os.environ), **options
-            )
+            return command(*arguments, share=None if share is None else parse_share(share, os.environ), **options)
         if share is not None and not _is_auto(share):
             raise Invalid("with --ray, each node has a share of its own. Give --share auto, or no --share.")
         from rangefetch.cli.ray_nodes import prefetch_everywhere

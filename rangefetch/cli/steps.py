@@ -46,9 +46,7 @@ class Steps:
     seed: int | None = None
 
 
-def _steps(
-    context: click.Context, option: click.Parameter, text: str | None
-) -> tuple[int, int | None] | None:
+def _steps(context: click.Context, option: click.Parameter, text: str | None) -> tuple[int, int | None] | None:
     if text is None:
         return None
     if match := _SPAN.fullmatch(text):
@@ -83,9 +81,7 @@ _OPTIONS = (
         callback=_steps,
         help="Fetch only what an OLMo or OLMo-core run reads in these steps, counted from 1.",
     ),
-    click.option(
-        "--ranks", metavar="LIST", callback=_ranks, help="This node's data-parallel ranks, as 8-15."
-    ),
+    click.option("--ranks", metavar="LIST", callback=_ranks, help="This node's data-parallel ranks, as 8-15."),
     click.option(
         "--world-size", metavar="N", type=click.IntRange(1, _MAX_WORLD), help="The run's data-parallel ranks."
     ),
@@ -159,10 +155,8 @@ def planned_reads(
             f"neither. For OLMo-core, you can add {', '.join(flag for flag in flags if flag not in given)}."
         )
     first, last = steps.steps or (1, None)
-    selection = olmo_plan.Selection(
-        first, last, ranks, steps.world_size or 1, steps.epoch, steps.global_indices
-    )
-    return olmo_plan.Plan(run, store, selection)
+    selection = olmo_plan.Selection(first, last, ranks, steps.world_size or 1, steps.epoch, steps.global_indices)
+    return olmo_plan.Plan(olmo_runs.without_daemon(run, store), store, selection)
 
 
 def _own_ranks(steps: Steps, share: Share | None) -> tuple[int, ...]:

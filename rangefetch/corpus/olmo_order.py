@@ -72,8 +72,7 @@ class Saved:
             )
         if indices.max(initial=0) >= self._instances:
             raise self._bad(
-                f"it names instance {indices.max():,}, but the data has {self._instances:,}. "
-                "It belongs to other data"
+                f"it names instance {indices.max():,}, but the data has {self._instances:,}. It belongs to other data"
             )
         return indices
 

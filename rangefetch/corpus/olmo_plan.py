@@ -64,9 +64,7 @@ class Plan:
         if run.core:
             self._length, self._used = instances, instances - instances % run.batch
         else:
-            self._length = self._used = (
-                (instances if run.drop_last else instances + world - 1) // world * world
-            )
+            self._length = self._used = (instances if run.drop_last else instances + world - 1) // world * world
         self._steps = (self._used if run.drop_last else self._used + run.batch - 1) // run.batch
         if not self._steps:
             raise Invalid(
@@ -126,7 +124,5 @@ def _counts(run: Run, sizes: dict[str, int]) -> list[int]:
     for path, mask in zip(run.paths, run.masks, strict=False):
         tokens = sizes[path] // run.item_size
         if tokens != sizes[mask] and (run.core or tokens // unit != sizes[mask] // unit):
-            raise Invalid(
-                f"{show(path)} has {tokens:,} tokens, but its label mask {show(mask)} has {sizes[mask]:,}"
-            )
+            raise Invalid(f"{show(path)} has {tokens:,} tokens, but its label mask {show(mask)} has {sizes[mask]:,}")
     return [sizes[path] // (run.item_size * unit) * run.chunk for path in run.paths]

@@ -3,10 +3,12 @@
 import importlib.util
 import os
 import random
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from rangefetch import urls
 from rangefetch.corpus import globs, kinds, locations
 from rangefetch.corpus.reader import read_corpus
 from rangefetch.corpus.store import Store
@@ -14,6 +16,8 @@ from rangefetch.errors import Invalid, printable
 from rangefetch.formats import fields, olmo
 
 _FIXED_LENGTH = "NumpyFSLDatasetConfig"
+_ON_LOOPBACK = re.compile(r"http://(?:[^/@]*@)?(?:127\.0\.0\.1|localhost|\[::1\]):([0-9]+)(/.*)")
+_USUAL_PORT = "7460"
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,17 +57,26 @@ def from_olmo(config: olmo.Config) -> Run:
     )
 
 
+def without_daemon(run: Run, store: Store) -> Run:
+    """A config may reach its files through the daemon already. Those addresses become what they stand for."""
+    matches = [match for path in run.paths + run.masks if (match := _ON_LOOPBACK.fullmatch(path))]
+    if not matches:
+        return run
+    listeners = store.client._channel.call("GET", "/-/status")["listen"]
+    # A temporary daemon has no port, and the run will most likely find its daemon at the usual one.
+    ports = {address.rpartition(":")[2] for address in listeners} or {_USUAL_PORT}
+    behind = {match[0]: urls.from_route(match[2]) for match in matches if match[1] in ports}
+    paths, masks = (tuple(behind.get(path, path) for path in files) for files in (run.paths, run.masks))
+    return replace(run, paths=paths, masks=masks)
+
+
 def sequences(tokens: int, sequence_length: int, what: str) -> int:
     if not tokens or not sequence_length or tokens % sequence_length:
-        raise Invalid(
-            f"{what} is {tokens:,}; expected a multiple of the sequence length, {sequence_length:,}"
-        )
+        raise Invalid(f"{what} is {tokens:,}; expected a multiple of the sequence length, {sequence_length:,}")
     return tokens // sequence_length
 
 
-def from_core(
-    arguments: Sequence[str], store: Store, mix_base: str | None, tokenizer: str | None
-) -> Run | None:
+def from_core(arguments: Sequence[str], store: Store, mix_base: str | None, tokenizer: str | None) -> Run | None:
     """None unless an argument is an OLMo-core config. The other arguments then stand in for its files."""
     for at, argument in enumerate(arguments):
         if not locations.base_name(argument.strip()).lower().endswith(".json") or "*" in argument:

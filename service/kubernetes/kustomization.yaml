@@ -15,7 +15,7 @@ configMapGenerator:
   - name: rangefetch
     literals:
       # What may be read. Separate prefixes with commas.
-      - RANGEFETCH_ALLOW=https://olmo-data.org/
+      - RANGEFETCH_ALLOW=https://example.org/corpus/
       - RANGEFETCH_LISTEN=0.0.0.0:7460
       - RANGEFETCH_METRICS_LISTEN=0.0.0.0:7462
       - RANGEFETCH_LOG_FORMAT=json

@@ -33,7 +33,7 @@ spec:
       containers:
         - name: prefetch
           image: registry.example.org/rangefetch
-          args: [prefetch, --share, $(INDEX)/4, "https://olmo-data.org/my-corpus/part-{000..127}.npy"]
+          args: [prefetch, --share, $(INDEX)/4, "https://example.org/corpus/part-{000..127}.npy"]
           env:
             - name: INDEX
               valueFrom:

@@ -3,6 +3,7 @@
 import random
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -158,8 +159,4 @@ def test_the_nodes_deadline_ends_the_parents_tries_too(origin, start_daemon):
         node.client().read(origin.url("a"), 0, 10)
     assert direct(origin, node) == 0
 
-    def is_quiet(seen=[-1]):  # noqa: B006
-        seen.append(len(origin.requests))
-        return len(set(seen[-12:])) == 1
-
-    wait_until(is_quiet, "the parent to stop asking", interval=0.5)
+    wait_until(lambda: time.monotonic() - origin.requests[-1].time > 6, "the parent to stop asking")

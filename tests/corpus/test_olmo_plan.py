@@ -1,5 +1,6 @@
 """The arithmetic and the refusals. tests/loaders/test_olmo_plan.py compares with the real loaders."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -12,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rangefetch.cli.share import Share
-from rangefetch.cli.steps import planned_reads, step_options
+from rangefetch.cli.steps import Steps, planned_reads, step_options
 from rangefetch.corpus import Store, olmo_plan
 from rangefetch.corpus.olmo_plan import Plan, Selection
 from rangefetch.corpus.olmo_runs import Run
@@ -73,9 +74,7 @@ def test_any_steps_of_any_ranks_are_those_of_a_plain_model(sizes, world, each, d
         steps += [order[at : at + run.batch] for at in range(0, len(order), run.batch)]
         if drop_last and len(steps[-1]) < run.batch:
             steps[-2:] = [steps[-2] + steps[-1]]
-    wanted = [
-        one for step in steps[first - 1 : first + more] for at, one in enumerate(step) if at % world in ranks
-    ]
+    wanted = [one for step in steps[first - 1 : first + more] for at, one in enumerate(step) if at % world in ranks]
     found = plan(run, sizes, first=first, last=first + more, ranks=ranks, world_size=world)
     assert found == reads_of(wanted, run, sizes)
 
@@ -246,6 +245,14 @@ def test_olmo_core_is_said_by_its_config_or_by_flags_and_a_mix(ask):
     assert ask("x,a.npy\r\ny,b.npy\r\nx,a.npy\r\n", *CORE_FLAGS) == expected
     by_name = CORE | {"dataset": CORE["dataset"] | {"paths": None, "mix": "mine"}}
     assert ask(by_name, "--follow", others=["mix.txt"]) == expected
+
+
+def test_a_path_through_the_daemon_stands_for_its_url(origin, daemon, tmp_path):
+    url = origin.add("a.npy", bytes(16 * 6))
+    (config := tmp_path / "config.json").write_text(json.dumps(core(paths=[daemon.address(url), url])))
+    store = Store(lambda: contextlib.nullcontext(daemon.client()))
+    reads = planned_reads(Steps(follow=True), [str(config)], store)
+    assert sorted(reads) == sorted(2 * [(url, 16 * place, 16) for place in range(6)])
 
 
 def core(**dataset):
