@@ -33,6 +33,7 @@ test-loaders: .venv-loaders/installed .venv-levanter/installed  ## Installs abou
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip $(PIP) -c constraints.txt -e .
+	$(BIN)/python -m compileall -q rangefetch
 	touch $@
 
 $(VENV)/installed-dev: $(VENV)/installed

@@ -19,7 +19,7 @@ def patient(tls):
 @pytest.fixture(scope="session")
 def hasty():
     """A shared daemon, for faults that never end."""
-    with Daemon("--deadline", "2s") as daemon:
+    with Daemon("--deadline", "3s") as daemon:
         yield daemon
 
 

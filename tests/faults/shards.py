@@ -18,12 +18,8 @@ _numbers = itertools.count()
 def assert_same(got, expected):
     """Quicker and shorter than pytest's comparison of megabytes."""
     if got != expected:
-        at = next(
-            (n for n, pair in enumerate(zip(got, expected, strict=False)) if len(set(pair)) > 1), len(got)
-        )
-        pytest.fail(
-            f"wrong bytes: {len(got)} for {len(expected)}, differing from {at}: {got[at : at + 40]!r}"
-        )
+        at = next((n for n, pair in enumerate(zip(got, expected, strict=False)) if len(set(pair)) > 1), len(got))
+        pytest.fail(f"wrong bytes: {len(got)} for {len(expected)}, differing from {at}: {got[at : at + 40]!r}")
 
 
 class Shard:
@@ -47,9 +43,7 @@ class Shard:
         self.read(client, 0, self.size)
 
     def request(self, daemon, offset=5 * PAGE, length=PAGE, headers=None, **options):
-        return daemon.get(
-            self.url, {"Range": f"bytes={offset}-{offset + length - 1}"} | (headers or {}), **options
-        )
+        return daemon.get(self.url, {"Range": f"bytes={offset}-{offset + length - 1}"} | (headers or {}), **options)
 
     def get(self, daemon, offset=5 * PAGE, length=PAGE, **options):
         """A read over plain HTTP, which the daemon itself must serve."""

@@ -114,12 +114,8 @@ def handwritten(status_line, name=str, then="keep"):
 
 LEGAL = {
     "chunked": faults.change(chunked=True),
-    "close-delimited": faults.chain(
-        faults.with_headers({"Content-Length": None}), faults.change(then="close")
-    ),
-    "Connection: close": faults.chain(
-        faults.with_headers({"Connection": "close"}), faults.change(then="close")
-    ),
+    "close-delimited": faults.chain(faults.with_headers({"Content-Length": None}), faults.change(then="close")),
+    "Connection: close": faults.chain(faults.with_headers({"Connection": "close"}), faults.change(then="close")),
     "closing without notice": faults.change(then="close"),
     "HTTP/1.0": handwritten("HTTP/1.0 206 Partial Content", then="close"),
     "no reason phrase": handwritten("HTTP/1.1 206 "),

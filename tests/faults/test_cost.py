@@ -14,9 +14,7 @@ from tests.support.waiting import wait_until
 
 @pytest.mark.parametrize("reader", ["client", "http"])
 @pytest.mark.parametrize(("size", "count"), [(1 << 30, 100), (2 * MIB, 128)], ids=["a sliver", "every page"])
-def test_cold_shuffled_reads_cost_their_own_bytes_and_one_request(
-    patient, client, origin, reader, size, count
-):
+def test_cold_shuffled_reads_cost_their_own_bytes_and_one_request(patient, client, origin, reader, size, count):
     chance, shards = random.Random(0), [Shard(origin, size) for _ in range(4)]
     reads = [(shard, page * PAGE) for shard in shards for page in chance.sample(range(size // PAGE), count)]
     chance.shuffle(reads)
@@ -61,9 +59,7 @@ def test_a_read_fetches_only_the_pages_that_it_lacks(patient, origin, shard):
 def test_a_reader_that_leaves_does_not_fail_one_that_shares_its_fetch(patient, origin, shard):
     origin.fault = faults.hold(answer := threading.Event())
     quitter = patient.connect()
-    quitter.request(
-        "GET", patient.address(shard.url).removeprefix(patient.base), headers={"Range": "bytes=0-99"}
-    )
+    quitter.request("GET", patient.address(shard.url).removeprefix(patient.base), headers={"Range": "bytes=0-99"})
     wait_until(lambda: origin.requests, "the fetch to begin")
     before = patient.status()["load"]["connections"]
     with ThreadPoolExecutor() as pool:

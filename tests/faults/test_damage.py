@@ -147,13 +147,9 @@ WRECKS = {
     "objects is a file": lambda store: become(lambda path: path.touch())(store / "objects"),
     "the catalog is noise": lambda store: ruin_files(store / "catalog", lambda _: b"noise" * 2000),
     "the catalog is a file": lambda store: become(lambda path: path.touch())(store / "catalog"),
-    "every file cut in half": lambda store: ruin_files(
-        store, lambda path: (old := path.read_bytes())[: len(old) // 2]
-    ),
+    "every file cut in half": lambda store: ruin_files(store, lambda path: (old := path.read_bytes())[: len(old) // 2]),
     "every file is noise": lambda store: ruin_files(store, lambda _: b"\xff\x00noise" * 1000),
-    "the lock and FORMAT are folders": lambda store: [
-        become(os.mkdir)(store / name) for name in ("lock", "FORMAT")
-    ],
+    "the lock and FORMAT are folders": lambda store: [become(os.mkdir)(store / name) for name in ("lock", "FORMAT")],
     "stray files": litter,
 }
 
@@ -194,9 +190,7 @@ def test_a_newer_cache_format_is_left_untouched_and_reads_pass_through(daemon, s
     (store / "FORMAT").write_text(text.replace("1", "99"))
 
     def snapshot():
-        return {
-            path: path.read_bytes() for path in store.rglob("*") if path.is_file() and path.name != "lock"
-        }
+        return {path: path.read_bytes() for path in store.rglob("*") if path.is_file() and path.name != "lock"}
 
     before = snapshot()
     shard.read_all(daemon.start().client())
@@ -221,9 +215,7 @@ def test_the_scrub_repairs_damage_before_a_reader_meets_it(daemon, origin, shard
     origin.clear_log()
     daemon.start()
     wait_until(lambda: corruptions(daemon) == 1, "the scrub to find the damage")
-    wait_until(
-        lambda: damage.read(path, page_at(7), PAGE) == shard.content[7 * PAGE : 8 * PAGE], "the repair"
-    )
+    wait_until(lambda: damage.read(path, page_at(7), PAGE) == shard.content[7 * PAGE : 8 * PAGE], "the repair")
     wait_until(lambda: daemon.status()["load"]["bytes_in_flight"] == 0, "writes to finish")
     assert origin.bytes_sent <= 2 * PAGE
     assert shard.is_hit(daemon)

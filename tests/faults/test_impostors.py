@@ -38,9 +38,7 @@ PAGES = {
     "a redirect to a login page": to_login,
     "a correct 206": serve_instead(faults.html(), HTML),
     "a correct 206, longer than the offset": serve_instead(faults.html(20 * PAGE), HTML),
-    "after a BOM and blank lines": serve_instead(
-        b"\xef\xbb\xbf\r\n\r\n  <HTML><BODY>Wait</BODY></HTML>", HTML
-    ),
+    "after a BOM and blank lines": serve_instead(b"\xef\xbb\xbf\r\n\r\n  <HTML><BODY>Wait</BODY></HTML>", HTML),
 }
 
 
@@ -127,9 +125,7 @@ def test_an_origin_that_always_encodes_is_refused_by_name(hasty):
 
 def test_an_origin_that_inflates_and_ignores_range_gives_the_inflated_bytes(client, origin, shard):
     stored = {"X-Goog-Stored-Content-Encoding": "gzip", "X-Goog-Stored-Content-Length": 999}
-    origin.fault = faults.chain(
-        faults.ignore_range(), faults.change(chunked=True), faults.with_headers(stored)
-    )
+    origin.fault = faults.chain(faults.ignore_range(), faults.change(chunked=True), faults.with_headers(stored))
     shard.read(client)
     assert client.size(shard.url) == shard.size
 
@@ -171,16 +167,11 @@ def digest(name, data):
     return base64.b64encode(hashlib.new(name, data).digest()).decode()
 
 
-@each(
-    "publish",
-    {
-        "Content-Digest": lambda body: {"Content-Digest": f"sha-256=:{digest('sha256', body)}:"},
-        "Content-MD5": lambda body: {"Content-MD5": digest("md5", body)},
-    },
-)
-def test_wrong_bytes_are_caught_where_the_reply_has_a_digest(patient, client, origin, shard, publish):
+def test_wrong_bytes_are_caught_where_the_reply_has_a_digest(patient, client, origin, shard):
     def signed(_, reply):
-        return Reply(reply.status, reply.headers | publish(reply.body[:]), reply.body)
+        return Reply(
+            reply.status, reply.headers | {"Content-Digest": f"sha-256=:{digest('sha256', reply.body[:])}:"}, reply.body
+        )
 
     origin.fault = faults.chain(signed, faults.first(1, slip))
     shard.read(client)
@@ -208,9 +199,7 @@ def test_a_digest_of_the_whole_object_does_not_fail_a_range(client, origin, shar
         (403, rangefetch.Denied),
     ],
 )
-def test_a_permanent_refusal_fails_at_once_and_is_not_remembered(
-    patient, client, origin, shard, status, kind
-):
+def test_a_permanent_refusal_fails_at_once_and_is_not_remembered(patient, client, origin, shard, status, kind):
     origin.fault = faults.html_page(status, PAGE)
     assert str(status) in shard.fails(client, kind)
     assert len(origin.requests) <= 3

@@ -50,15 +50,11 @@ def test_1000_connections_of_which_300_never_read_stay_under_400_mib(start_daemo
         deaf, readers = connections[:300], connections[300:]
         for number, connection in enumerate(deaf):
             cold = {"Range": f"bytes={number * 256 * MIB}-"}
-            connection.request(
-                "GET", *((to_route(shard.url), None, cold) if number < 150 else [to_route(warm.url)])
-            )
+            connection.request("GET", *((to_route(shard.url), None, cold) if number < 150 else [to_route(warm.url)]))
         for turn in range(2):
             offsets = [79 * GIB + (2 * number + turn) * 4 * PAGE for number in range(len(readers))]
             for connection, offset in zip(readers, offsets, strict=True):
-                connection.request(
-                    "GET", to_route(shard.url), headers={"Range": f"bytes={offset}-{offset + 999}"}
-                )
+                connection.request("GET", to_route(shard.url), headers={"Range": f"bytes={offset}-{offset + 999}"})
             for connection, offset in zip(readers, offsets, strict=True):
                 assert connection.getresponse().read() == shard.content[offset : offset + 1000]
         Shard(origin, 16 * MIB).read_all(daemon.client())

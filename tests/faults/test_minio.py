@@ -20,9 +20,7 @@ def daemon(minio):
 def test_keys_with_spaces_plus_percent_and_accents(minio, daemon):
     # MinIO stores keys as paths, so it takes no empty or dotted step, and no key that is also a folder.
     keys = [key for key in ODD_KEYS if not key.startswith("a/")]
-    contents = {
-        minio.put(BUCKET, f"odd/{key}", content := Virtual(key, 2 * PAGE + 1)): content for key in keys
-    }
+    contents = {minio.put(BUCKET, f"odd/{key}", content := Virtual(key, 2 * PAGE + 1)): content for key in keys}
     client = daemon.client()
     for url, content in contents.items():
         assert client.read(url, 10, 100) == content[10:110], url

@@ -19,8 +19,7 @@ def sources():
     """A daemon, and an unused pair of origins for each test, so that no test inherits a back-off."""
     pairs = [(f"pair{number}", Origin(), Origin(fault=own_etag)) for number in range(24)]
     config = "".join(
-        f'[sources.{name}]\nurl = "{main.base}/"\nmirrors = ["{mirror.base}/copy/"]\n'
-        for name, main, mirror in pairs
+        f'[sources.{name}]\nurl = "{main.base}/"\nmirrors = ["{mirror.base}/copy/"]\n' for name, main, mirror in pairs
     )
     with Daemon("--deadline", "60s", config=config) as daemon:
         yield daemon, iter(pairs)

@@ -19,9 +19,7 @@ from tests.support import damage, faults
 shards = st.integers(0, 1)
 sizes = st.sampled_from([12 * PAGE, 12 * PAGE, 12 * PAGE + 1, 5 * PAGE - 1, 100, 0])
 spans = st.lists(
-    st.tuples(
-        st.integers(0, 12), st.sampled_from([0, 1, PAGE - 1]), st.sampled_from([1, 50, PAGE, 3 * PAGE + 1])
-    ),
+    st.tuples(st.integers(0, 12), st.sampled_from([0, 1, PAGE - 1]), st.sampled_from([1, 50, PAGE, 3 * PAGE + 1])),
     min_size=1,
     max_size=4,
 ).map(lambda drawn: [(page * PAGE + within, length) for page, within, length in drawn])
@@ -67,9 +65,7 @@ class Model(RuleBasedStateMachine):
     @rule(index=shards, wanted=spans)
     def read_many(self, index, wanted):
         shard = self.shards[index]
-        self.client_reads(
-            shard, wanted, lambda: self.client.read_many([(shard.url, *span) for span in wanted])
-        )
+        self.client_reads(shard, wanted, lambda: self.client.read_many([(shard.url, *span) for span in wanted]))
 
     @rule(index=shards, wanted=spans)
     def read_over_http(self, index, wanted):
@@ -114,9 +110,7 @@ class Model(RuleBasedStateMachine):
             with suppress(FileNotFoundError):
                 os.truncate(path, size)
 
-    @rule(
-        fault=st.sampled_from([fault for kind in ("cut", "wrong", "errors") for fault in faults.KINDS[kind]])
-    )
+    @rule(fault=st.sampled_from([fault for kind in ("cut", "wrong", "errors") for fault in faults.KINDS[kind]]))
     def spoil_the_next_reply(self, fault):
         self.origin.fault = faults.first(1, fault)
 

@@ -264,9 +264,7 @@ def test_the_daemon_stops_despite_idle_clients_a_deaf_one_and_a_stalled_origin(d
 
 def limit_descriptors(soft, hard=None):
     def preexec():
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (soft, hard or resource.getrlimit(resource.RLIMIT_NOFILE)[1])
-        )
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard or resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 
     return preexec
 

@@ -29,9 +29,7 @@ def test_one_200_in_place_of_a_206_is_not_taken_for_the_range(patient, client, o
     shard.heals(patient)
 
 
-def test_an_80_gib_object_without_ranges_serves_its_start_and_refuses_the_rest(
-    hasty, patient, client, origin
-):
+def test_an_80_gib_object_without_ranges_serves_its_start_and_refuses_the_rest(hasty, patient, client, origin):
     shard = Shard(origin, 80 * GIB)
     origin.fault = faults.ignore_range()
     shard.read(client, 0)
@@ -216,9 +214,7 @@ def test_numpy_integers_do_not_wrap(client, origin, kind):
     assert client.array(shard.url, "uint16")[kind(row)].tobytes() == shard.content[2 * row : 2 * row + 2]
 
 
-@pytest.mark.parametrize(
-    ("offset", "length"), [(-1, 10), (0, -1), (1.0, 10), (0, 10.5), ("0", 10), (0, None)]
-)
+@pytest.mark.parametrize(("offset", "length"), [(-1, 10), (0, -1), (1.0, 10), (0, 10.5), ("0", 10), (0, None)])
 def test_negative_and_fractional_positions_are_refused(client, origin, shard, offset, length):
     with pytest.raises((rangefetch.Invalid, TypeError)):
         client.read(shard.url, offset, length)

@@ -55,9 +55,7 @@ def test_get_alone_is_enough_behind_a_redirect(patient, client, origin, cdn, sha
 
 
 @pytest.mark.parametrize("refusal", [400, 401, 403, 404, 410])
-def test_an_expired_target_is_resolved_again_once_for_all_readers(
-    patient, client, origin, cdn, shard, refusal
-):
+def test_an_expired_target_is_resolved_again_once_for_all_readers(patient, client, origin, cdn, shard, refusal):
     signer = Signer(origin, cdn, refusal)
     shard.read(client, 0)
     signer.expire()
@@ -66,9 +64,7 @@ def test_an_expired_target_is_resolved_again_once_for_all_readers(
     assert 1 <= len(origin.requests) <= 4
 
 
-def test_the_identity_is_the_original_url_so_a_new_target_keeps_the_cache(
-    patient, client, origin, cdn, shard
-):
+def test_the_identity_is_the_original_url_so_a_new_target_keeps_the_cache(patient, client, origin, cdn, shard):
     signer = Signer(origin, cdn)
     shard.cache(patient, 0, PAGE)
     signer.expire()
@@ -85,9 +81,7 @@ def test_a_dead_target_is_resolved_again(client, origin, cdn, shard, start_origi
 
 
 def test_a_target_bound_to_the_range_it_was_resolved_with(client, origin, cdn, shard):
-    origin.fault = faults.redirect(
-        lambda request: f"{cdn.url(shard.key)}?r={request.headers.get('range', '')}"
-    )
+    origin.fault = faults.redirect(lambda request: f"{cdn.url(shard.key)}?r={request.headers.get('range', '')}")
     cdn.fault = faults.when(
         lambda request: request.query["r"] not in ("", request.headers.get("range")),
         faults.status(403, b"invalid range"),
@@ -248,9 +242,7 @@ def test_a_redirect_that_leads_nowhere_is_a_bounded_and_explained_error(hasty):
 
 def test_a_cdn_that_refuses_fresh_tokens_is_denied_with_its_reason(patient, client, origin, cdn, shard):
     Signer(origin, cdn)
-    cdn.fault = faults.status(
-        403, b"Blocked in your region" + b" and so on" * 1000, {"Content-Type": "text/plain"}
-    )
+    cdn.fault = faults.status(403, b"Blocked in your region" + b" and so on" * 1000, {"Content-Type": "text/plain"})
     message = shard.fails(client, rangefetch.Denied)
     assert "403" in message
     assert f"127.0.0.1:{cdn.port}" in message

@@ -42,7 +42,7 @@ def test_keys_are_literal_encoded_once_and_signed_as_sent(daemon, client, origin
     shards = [Shard(origin, 2 * PAGE, f"odd/{key}") for key in ODD_KEYS]
     for shard in shards:
         shard.read(client, 0)
-        shard.get(daemon, PAGE)
+        shard.get(daemon, PAGE, over="socket" if ".." in shard.key else "tcp")  # Over TCP nothing may climb.
     assert {request.status for request in origin.requests} == {206}
     assert {request.raw_path for request in origin.requests} == {f"/{quote(shard.key)}" for shard in shards}
 
@@ -56,9 +56,7 @@ def test_keys_are_literal_encoded_once_and_signed_as_sent(daemon, client, origin
         "a cut body": faults.cut(),
         "a short body": faults.short_body(),
         "a dropped connection": faults.hang_up(),
-        "a cut error": faults.chain(
-            faults.s3_error(500, "InternalError"), faults.change(cut_at=9, then="close")
-        ),
+        "a cut error": faults.chain(faults.s3_error(500, "InternalError"), faults.change(cut_at=9, then="close")),
     },
 )
 def test_a_passing_fault_costs_one_retry_and_not_a_tower_of_them(daemon, client, origin, shard, fault):
@@ -94,9 +92,9 @@ def moved(request, reply):
 def test_a_wrong_region_is_corrected_once_for_the_bucket(client, origin, complaint):
     bucket = "moved" if complaint is moved else "malformed"
     abroad = faults.chain(s3.require_signature("eu-west-1"), complaint)
-    origin.fault = lambda request, reply: (
-        abroad if request.key.startswith(bucket) else s3.require_signature()
-    )(request, reply)
+    origin.fault = lambda request, reply: (abroad if request.key.startswith(bucket) else s3.require_signature())(
+        request, reply
+    )
     for key in ("a", "b", "c"):
         Shard(origin, key=f"{bucket}/{key}").read(client)
     Shard(origin).read(client)
@@ -171,9 +169,7 @@ class Provider:
 EXPIRED = faults.s3_error(400, "ExpiredToken", "The provided token has expired.")
 
 
-def test_temporary_credentials_are_refreshed_early_on_refusal_and_after_a_failure(
-    start_daemon, origin, tmp_path
-):
+def test_temporary_credentials_are_refreshed_early_on_refusal_and_after_a_failure(start_daemon, origin, tmp_path):
     provider = Provider(tmp_path, origin)
     provider.rotate(lifetime=300)
     client = start_daemon("--deadline", "60s", env=provider.environment).client()

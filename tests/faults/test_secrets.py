@@ -48,7 +48,7 @@ def test_no_secret_reaches_logs_errors_metrics_or_the_cache(start_daemon, start_
     origins = [start_origin(fault=fault) for fault in FAILURES.values()]
     origins[-1].stop()
     config = "".join(
-        f'[sources.s{number}]\nurl = "{origin.base}/private/"\nheaders = {{ X-Api-Key = "{MARKER}" }}\n'
+        f'[sources.n{number}]\nurl = "{origin.base}/private/"\nheaders = {{ X-Api-Key = "{MARKER}" }}\n'
         for number, origin in enumerate(origins)
     )
     allowed = [word for origin in origins for word in ("--allow", f"{origin.base}/")]
@@ -57,7 +57,7 @@ def test_no_secret_reaches_logs_errors_metrics_or_the_cache(start_daemon, start_
     for number, origin in enumerate(origins):
         url = Shard(origin).url
         urls += [f"{url}?signature={MARKER}", url.replace("://", f"://user:{MARKER}@")]
-        urls.append(f"s{number}://" + Shard(origin, key="private/shard.bin").key.removeprefix("private/"))
+        urls.append(f"n{number}://" + Shard(origin, key="private/shard.bin").key.removeprefix("private/"))
 
     def provoke(url):
         try:
@@ -83,9 +83,7 @@ def test_no_secret_reaches_logs_errors_metrics_or_the_cache(start_daemon, start_
 
 
 def test_an_origins_words_cannot_forge_a_header_or_a_log_line(patient, origin, shard):
-    origin.fault = faults.status(
-        403, b"no\r\nX-Forged: yes\r\n\r\n\x1b[2J\x00", {"Content-Type": "text/plain"}
-    )
+    origin.fault = faults.status(403, b"no\r\nX-Forged: yes\r\n\r\n\x1b[2J\x00", {"Content-Type": "text/plain"})
     response = shard.request(patient)
     assert response.status == 403
     assert "X-Forged" not in response.headers
@@ -124,9 +122,7 @@ def test_a_ca_bundle_in_the_environment_is_trusted(start_daemon, start_origin, t
 def test_a_daemon_that_inherits_itself_as_the_proxy_still_reaches_the_origin(start_daemon, shard):
     with bind() as reserved:
         address = f"127.0.0.1:{reserved.getsockname()[1]}"
-        daemon = start_daemon(
-            "--listen", address, "--deadline", "10s", env={"http_proxy": f"http://{address}"}
-        )
+        daemon = start_daemon("--listen", address, "--deadline", "10s", env={"http_proxy": f"http://{address}"})
     connection = http.client.HTTPConnection(address, timeout=60)
     connection.request("GET", shard.url, headers={"Range": "bytes=0-9"})
     assert connection.getresponse().read() == shard.content[:10]

@@ -18,9 +18,7 @@ STALLS = {
     "silent after the headers": faults.cut(0, "stall"),
     "silent inside the body": faults.cut(7170, "stall"),
     "silent before the last byte": faults.cut(PAGE - 1, "stall"),
-    "silent inside an error's body": faults.chain(
-        faults.html_page(502), faults.change(cut_at=9, then="stall")
-    ),
+    "silent inside an error's body": faults.chain(faults.html_page(502), faults.change(cut_at=9, then="stall")),
     "trickling headers": faults.change(pace=(1, 0.5), pace_head=True),
     "trickling body": faults.change(pace=(1, 0.5)),
 }
@@ -43,11 +41,7 @@ def test_a_silent_or_crawling_request_is_overtaken_on_a_new_connection(patient):
 
     side_by_side(
         check,
-        {
-            f"{name}, latency known: {known}": (fault, known)
-            for name, fault in STALLS.items()
-            for known in (0, 1)
-        },
+        {f"{name}, latency known: {known}": (fault, known) for name, fault in STALLS.items() for known in (0, 1)},
     )
 
 
@@ -172,9 +166,7 @@ def test_a_dead_first_address_is_passed_over(start_daemon, sabotage, origin, sha
     assert sabotage.struck("dns")
 
 
-def test_stuck_look_ups_hold_up_neither_the_cache_nor_other_origins(
-    start_daemon, start_origin, sabotage, shard
-):
+def test_stuck_look_ups_hold_up_neither_the_cache_nor_other_origins(start_daemon, start_origin, sabotage, shard):
     daemon = start_daemon(launcher=sabotage.launcher)
     stuck = [by_name(Shard(start_origin())) for _ in range(40)]
     sabotage.order(dns={"hang": True})

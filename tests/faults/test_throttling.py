@@ -116,9 +116,7 @@ def test_256_readers_do_not_storm_a_failing_origin_and_all_resume(patient, origi
     shard = Shard(origin, 1024 * PAGE)
     shard.get(patient, PAGE)
     origin.clear_log()
-    origin.fault = faults.when(
-        lambda request: request.time < origin.requests[0].time + 3, faults.html_page(502)
-    )
+    origin.fault = faults.when(lambda request: request.time < origin.requests[0].time + 3, faults.html_page(502))
     in_parallel(lambda offset: shard.get(patient, offset), scattered(256))
     # Retrying on their own, the readers would each fail about five times in those three seconds.
     assert sum(request.status == 502 for request in origin.requests) <= 256 + 64
@@ -129,9 +127,7 @@ def test_a_throttled_origin_does_not_hold_up_another(patient, origin, start_orig
     throttled, healthy = Shard(origin, 512 * PAGE), Shard(start_origin())
     throttled.get(patient, PAGE)
     origin.fault = SLOW_DOWN
-    readers = threading.Thread(
-        target=in_parallel, args=(lambda at: throttled.get(patient, at), scattered(128))
-    )
+    readers = threading.Thread(target=in_parallel, args=(lambda at: throttled.get(patient, at), scattered(128)))
     readers.start()
     try:
         wait_until(lambda: any(request.status == 503 for request in origin.requests), "a refusal")
@@ -159,4 +155,4 @@ def test_a_demand_read_overtakes_queued_prefetches_which_do_not_time_out(start_d
         before_it = [request.key for request in origin.requests].index(wanted.key)
         wait_until(lambda: origin.bytes_sent >= 401 * PAGE, "prefetching to finish")
     assert before_it < 300
-    assert daemon.metric("rangefetch_origin_failures_total") == 0
+    assert "gave up" not in daemon.log and daemon.metric("rangefetch_origin_retries_total") == 0

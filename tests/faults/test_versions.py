@@ -29,9 +29,7 @@ def modified_only(request, reply):
     reply.headers |= {"ETag": None, "Last-Modified": f"Wed, 01 Jan 2025 00:00:{version:02} GMT"}
 
 
-refuse_conditions = faults.when(
-    lambda request: request.headers.keys() & {"if-match", "if-range"}, faults.status(412)
-)
+refuse_conditions = faults.when(lambda request: request.headers.keys() & {"if-match", "if-range"}, faults.status(412))
 
 
 @each(
@@ -232,9 +230,7 @@ def test_revalidation_does_not_download_the_object_again(suspicious, origin, sha
         "403": faults.status(403),
     },
 )
-def test_cached_bytes_are_served_while_revalidation_gets_no_definite_answer(
-    suspicious, origin, shard, outage
-):
+def test_cached_bytes_are_served_while_revalidation_gets_no_definite_answer(suspicious, origin, shard, outage):
     shard.get(suspicious, 0, shard.size)
     wait_until(lambda: suspicious.status()["load"]["bytes_in_flight"] == 0, "writes to finish")
     origin.fault = outage

@@ -94,6 +94,7 @@ def test_the_proxy_form_and_the_prefix_are_one_object(module_daemon, origin, sha
         connection.request("GET", target, headers={"Range": "bytes=7-9"})
         assert connection.getresponse().read() == content[7:10]
         origin.stop()
+    assert module_daemon.client().read(module_daemon.address(url), 7, 3) == content[7:10]
 
 
 def test_pipelined_requests_are_answered_in_order(module_daemon, origin, shard):
