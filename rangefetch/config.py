@@ -123,9 +123,7 @@ def _prefix(text: str) -> str:
         return text.lower()
     url = urls.normalize(text)
     if urls.split(url)[0] not in (*urls.WEB, "s3", "hf") or urls.has_secrets(url):
-        raise Invalid(
-            f"'{urls.redact(url)}' is not an http, https, s3 or hf prefix without userinfo or query"
-        )
+        raise Invalid(f"'{urls.redact(url)}' is not an http, https, s3 or hf prefix without userinfo or query")
     return url
 
 
@@ -145,9 +143,7 @@ OPTIONS = {
     "deadline": Option(_deadline, "TIME", "Give a read up after this long without progress.", "10m"),
     "revalidate": Option(parse_duration, "TIME", "Ask whether an object changed after this long.", "5m"),
     "parent": Option(sources.web_base, "URL", "Fetch through another daemon, or a router in front of some."),
-    "token_file": Option(
-        _path, "FILE", "A file with the token for TCP and the parent, or set RANGEFETCH_TOKEN."
-    ),
+    "token_file": Option(_path, "FILE", "A file with the token for TCP and the parent, or set RANGEFETCH_TOKEN."),
     "open_reads": Option(_switch, "", "Let reads from other hosts in without the token."),
     "group": Option(str, "NAME", "Let this group use the socket and read the cache."),
     "ca_file": Option(_path, "FILE", "More certificate authorities to trust, as PEM."),

@@ -33,9 +33,7 @@ class Invalid(Error, ValueError):
     """A URL, an argument, a setting or a file's contents cannot be used as given."""
 
 
-_BY_NAME = {
-    kind.__name__: kind for kind in (NotFound, Denied, OutOfRange, ObjectChanged, Unavailable, Invalid)
-}
+_BY_NAME = {kind.__name__: kind for kind in (NotFound, Denied, OutOfRange, ObjectChanged, Unavailable, Invalid)}
 
 
 def rebuild(kind: str, message: str) -> Error:

@@ -59,9 +59,7 @@ def normalize(url: str) -> str:
         raise Invalid(f"a URL of {len(url)} characters is over the limit of {MAX_URL}")
     scheme, found, rest = url.lstrip().partition("://")
     if not found or not NAME.fullmatch(scheme):
-        raise Invalid(
-            f"'{redact(url)}' is not a URL. Expected http://, https://, s3://, hf:// or a source's NAME://."
-        )
+        raise Invalid(f"'{redact(url)}' is not a URL. Expected http://, https://, s3://, hf:// or a source's NAME://.")
     if scheme.lower() in RESERVED:
         scheme = scheme.lower()
     if scheme == "rangefetch":

@@ -53,13 +53,18 @@ class Cache:
     def _lane(self, etag: str) -> Workers:
         return self._lanes[int(etag[:2], 16) % len(self._lanes)]
 
+    @property
+    def hanging(self) -> bool:
+        """Whether some call has taken longer than even a busy disk would."""
+        return any(workers.busy_for > 3 * PATIENCE for workers in (self.readers, *self._lanes))
+
     async def lookup(self, key: str) -> Record | None:
         """The version of an object that is on record."""
         if self.health.state == "off":
             return None
         record = None
         try:
-            async with asyncio.timeout(2 * PATIENCE):
+            async with asyncio.timeout(4 * PATIENCE):
                 if not self.catalog.stuck:
                     record = Record.decode(await self.catalog.get(f"object:{key}"))
                 if record is None and key[:2] in self.unscanned and not self._lane(key).stuck:
@@ -124,13 +129,13 @@ class Cache:
         if (data := self.pages.read_now(record, start, end)) is not None:
             return data
         try:
-            async with asyncio.timeout(10 * PATIENCE if insist else PATIENCE):
-                found, descriptor = await self.readers.run(self.pages.read, record, start, end)
-                if descriptor is not None:
-                    self.pages.keep(record, start, descriptor)
-                if found.suspect:
+            found, descriptor = await self.readers.soon(self.pages.read, record, start, end, insist=insist)
+            if descriptor is not None:
+                self.pages.keep(record, start, descriptor)
+            if found.suspect:
+                async with asyncio.timeout(2 * PATIENCE):
                     await self.inspect(record, start, end)
-                return found.data
+            return found.data
         except OSError as error:
             self.health.failed(error)
             return _NOTHING
@@ -142,8 +147,7 @@ class Cache:
             stop, claimed = min(segment_end(start), end), []
             if self._may_hold(record, start) and self.health.state != "sick" and not self.readers.stuck:
                 try:
-                    async with asyncio.timeout(PATIENCE):
-                        claimed = await self.readers.run(self._files.claimed, record, start, stop)
+                    claimed = await self.readers.soon(self._files.claimed, record, start, stop)
                 except OSError as error:
                     self.health.failed(error)
             for first, last in (*claimed, (stop, stop)):
@@ -248,9 +252,7 @@ class Cache:
         await asyncio.wait([future])  # Not cancelled with its caller, or the ledger would miss the result.
         return None if future.exception() else future.result()
 
-    def _act(
-        self, etag: str, number: int, action: Callable[..., Outcome], arguments: tuple[Any, ...]
-    ) -> Outcome:
+    def _act(self, etag: str, number: int, action: Callable[..., Outcome], arguments: tuple[Any, ...]) -> Outcome:
         # The ledger hears of a lane's work a moment later, so what this lane has just removed is noted here.
         part = self.ledger.find(etag, number)
         outcome = action(*arguments, bool(part and part.allocated and not part.removed))

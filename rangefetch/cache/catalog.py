@@ -90,9 +90,7 @@ class Catalog:
     async def names(self, prefix: str) -> list[str]:
         """A scan of the whole catalog."""
         await self.flush()
-        return (
-            await self._run(lambda: [name for name in self._database if str(name).startswith(prefix)]) or []
-        )
+        return await self._run(lambda: [name for name in self._database if str(name).startswith(prefix)]) or []
 
     async def put(self, name: str, value: bytes | None) -> bool:
         """None deletes."""
@@ -154,8 +152,7 @@ class Catalog:
             except Exception as error:  # Damage surfaces from SQLite and diskcache as almost any exception.
                 self._disconnect()
                 passing = isinstance(error, OSError | diskcache.Timeout) or (
-                    isinstance(error, sqlite3.Error)
-                    and getattr(error, "sqlite_errorname", "").startswith(_PASSING)
+                    isinstance(error, sqlite3.Error) and getattr(error, "sqlite_errorname", "").startswith(_PASSING)
                 )
                 if passing:
                     log.warning("the catalog cannot be used just now: %s", error, extra={"event": "catalog"})

@@ -71,9 +71,7 @@ def runs(table: bytes, first_page: int, size: int) -> list[Span]:
     if entries and segment.present(table) == len(entries):
         return merge([(first_page * PAGE, min((first_page + len(entries)) * PAGE, size))])
     return merge(
-        (page * PAGE, min(page * PAGE + PAGE, size))
-        for page, entry in enumerate(entries, first_page)
-        if entry
+        (page * PAGE, min(page * PAGE + PAGE, size)) for page, entry in enumerate(entries, first_page) if entry
     )
 
 
@@ -119,9 +117,7 @@ class Files:
         finally:
             os.close(descriptor)
 
-    def write(
-        self, record: Record, start: int, data: bytes | memoryview, sums: bytes, expected: bool
-    ) -> Outcome:
+    def write(self, record: Record, start: int, data: bytes | memoryview, sums: bytes, expected: bool) -> Outcome:
         """Store whole pages of one segment. `expected` says that its file should exist already."""
         number, page = start // SEGMENT, start // PAGE
         outcome = Outcome()
@@ -150,9 +146,7 @@ class Files:
             os.ftruncate(descriptor, proper)
             first = number * PAGES + max(length - DATA_AT, 0) // PAGE
             if length < proper:
-                table = os.pread(
-                    descriptor, DATA_AT - segment.table_offset(first), segment.table_offset(first)
-                )
+                table = os.pread(descriptor, DATA_AT - segment.table_offset(first), segment.table_offset(first))
                 outcome.lost += runs(table, first, record.size)
                 _write_all(descriptor, bytes(len(table)), segment.table_offset(first))
 
@@ -166,9 +160,7 @@ class Files:
             for first, last in self._claimed(descriptor, record, start, end):
                 page, count = first // PAGE, -((first - last) // PAGE)
                 table = os.pread(descriptor, count * 8, segment.table_offset(page))
-                found = segment.sums(
-                    os.pread(descriptor, last - first, segment.data_offset(page)), seed + page
-                )
+                found = segment.sums(os.pread(descriptor, last - first, segment.data_offset(page)), seed + page)
                 for at in range(0, len(table) if found != table else 0, 8):
                     if found[at : at + 8] != table[at : at + 8]:
                         bad = page + at // 8
@@ -180,16 +172,12 @@ class Files:
 
     def _claimed(self, descriptor: int, record: Record, start: int, end: int) -> list[Span]:
         page = start // PAGE
-        return runs(
-            os.pread(descriptor, (-(-end // PAGE) - page) * 8, segment.table_offset(page)), page, record.size
-        )
+        return runs(os.pread(descriptor, (-(-end // PAGE) - page) * 8, segment.table_offset(page)), page, record.size)
 
     def claimed(self, record: Record, start: int, end: int) -> list[Span]:
         """The pages of a span within one segment that have sums. Safe on any thread."""
         with self._open(record, start // SEGMENT) as descriptor:
-            if descriptor is None or os.fstat(descriptor).st_size != segment.length(
-                record.size, start // SEGMENT
-            ):
+            if descriptor is None or os.fstat(descriptor).st_size != segment.length(record.size, start // SEGMENT):
                 return []
             return self._claimed(descriptor, record, start, end)
 
@@ -208,11 +196,7 @@ class Files:
 
     def _punch(self, descriptor: int, record: Record, start: int, end: int, most: int) -> bool:
         """False if the whole file should go instead: nothing would be left, or holes cannot be made here."""
-        if (
-            _fallocate is None
-            or not record.size
-            or (end - start >= SEGMENT and most >= _allocated(descriptor))
-        ):
+        if _fallocate is None or not record.size or (end - start >= SEGMENT and most >= _allocated(descriptor)):
             return False
         claimed = self._claimed(descriptor, record, start, end)
         if not claimed and end - start >= SEGMENT:
@@ -250,11 +234,7 @@ class Files:
             return []
         found = []
         for folder in list(os.scandir(shelf)):
-            if (
-                _ETAG.fullmatch(folder.name)
-                and folder.name.startswith(prefix)
-                and folder.is_dir(follow_symlinks=False)
-            ):
+            if _ETAG.fullmatch(folder.name) and folder.name.startswith(prefix) and folder.is_dir(follow_symlinks=False):
                 with contextlib.suppress(OSError):
                     found.append(self._scan_version(folder.path, folder.name))
         return [version for version in found if version.allocated]

@@ -55,16 +55,16 @@ class Health:
         self.floor = self._floor.of(total)
         self.disk_limit = allocated + self.free - self.floor if total else self.max_size
         # A file system that reports no inodes at all does not count them.
-        self.inodes_short = (
-            max(min(disk.f_files // 100 + 4, 10_000) - disk.f_favail, 0) if disk.f_files else 0
-        )
+        self.inodes_short = max(min(disk.f_files // 100 + 4, 10_000) - disk.f_favail, 0) if disk.f_files else 0
 
     def shortage(self) -> str | None:
         """Why nothing can be cached, if so."""
         if self.inodes_short:
             return "the cache's disk has run out of inodes"
         if self.disk_limit <= 0:
-            return f"the cache's disk has {format_size(self.free)} free, and --min-free asks for {format_size(self.floor)}"
+            return (
+                f"the cache's disk has {format_size(self.free)} free, and --min-free asks for {format_size(self.floor)}"
+            )
         return None
 
     def failed(self, error: OSError) -> None:

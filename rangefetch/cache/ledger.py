@@ -16,6 +16,7 @@ Time is counted in bytes read, so that a pause in training ages nothing.
 
 import re
 from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -85,6 +86,8 @@ class Ledger:
         self.versions: dict[str, Stored] = {}
         self.newest: dict[str, Stored] = {}
         """By object key."""
+        self.wanted: list[Callable[[str, int, int], bool]] = []
+        """Asked whether a span of an object is about to be read."""
         self._clock = 1
         self._holds: Counter[str] = Counter()
         self._corpora: dict[str, Corpus] = {}
@@ -149,10 +152,7 @@ class Ledger:
             return
         self._recent.append(Victim(part, start, end, end - start))
         self._recent_bytes += end - start
-        while (
-            len(self._recent) > _MAX_EXTENTS
-            or self._recent_bytes - self._recent[0].most > capacity * RECENT_SHARE
-        ):
+        while len(self._recent) > _MAX_EXTENTS or self._recent_bytes - self._recent[0].most > capacity * RECENT_SHARE:
             self._recent_bytes -= self._recent.popleft().most
 
     def spend(self, record: Record, start: int, end: int) -> None:
@@ -172,36 +172,31 @@ class Ledger:
     def is_held(self, key: str) -> bool:
         return key in self._holds
 
-    def victim(
-        self, needed: int, capacity: int, wanted: Segment | None, *, floor: bool = False
-    ) -> Victim | None:
+    def victim(self, needed: int, capacity: int, wanted: Segment | None, *, floor: bool = False) -> Victim | None:
         """What to evict to free `needed` bytes, which are for `wanted`. One victim may not be enough."""
         while self._spent:
             extent = self._spent.popleft()
-            if extent.segment.allocated and extent.segment.home is not self._held:
+            if self._may_go(extent):
                 return extent
         idlest = next(iter(self._by_idleness), None)
         oldest = next(iter(idlest.evictable)) if idlest else None
         part = self._stale(oldest, wanted, capacity)
-        while (
-            part is None
-            and self._recent
-            and (self._recent_bytes > capacity * RECENT_SHARE / 2 or oldest is None)
-        ):
+        while part is None and self._recent and (self._recent_bytes > capacity * RECENT_SHARE / 2 or oldest is None):
             extent = self._recent.popleft()
             self._recent_bytes -= extent.most
-            if extent.segment.allocated and extent.segment.home is not self._held:
+            if self._may_go(extent):
                 return extent
-        part = (
-            part
-            or oldest
-            or next(iter(self._ahead), None)
-            or (next(iter(self._held), None) if floor else None)
-        )
+        part = part or oldest or next(iter(self._ahead), None) or (next(iter(self._held), None) if floor else None)
         if part is None:
             return None
         start = part.number * SEGMENT
         return Victim(part, start, start + SEGMENT, max(needed, capacity // 64))
+
+    def _may_go(self, extent: Victim) -> bool:
+        part = extent.segment
+        if not part.allocated or part.home is self._held:
+            return False
+        return not any(wants(part.owner.record.key, extent.start, extent.end) for wants in self.wanted)
 
     def _stale(self, oldest: Segment | None, wanted: Segment | None, capacity: int) -> Segment | None:
         if oldest is None:
@@ -211,14 +206,10 @@ class Ledger:
             return oldest
         _, last_lap, lap_before = wanted.laps if wanted.lap_read else (0, *wanted.laps[:2])
         own = wanted.owner.corpus
-        if corpus is not own and (
-            wanted.ahead or corpus.used < max(self._clock - capacity * _IDLE_SHARE, last_lap)
-        ):
+        if corpus is not own and (wanted.ahead or corpus.used < max(self._clock - capacity * _IDLE_SHARE, last_lap)):
             return oldest
         # Every shard in use is read at least once in any two epochs.
-        return next(
-            (part for part in (oldest, next(iter(own.evictable), oldest)) if part.used < lap_before), None
-        )
+        return next((part for part in (oldest, next(iter(own.evictable), oldest)) if part.used < lap_before), None)
 
     def _unfile(self, part: Segment) -> None:
         if part.home is not None:

@@ -51,9 +51,9 @@ class Pages:
         page, number = start // PAGE, descriptor.number
         table = bytearray(-((start - end) // PAGE) * 8)
         try:
-            if not os.fstat(number).st_nlink or os.preadv(
-                number, [table], segment.table_offset(page), _NOWAIT
-            ) < len(table):
+            if not os.fstat(number).st_nlink or os.preadv(number, [table], segment.table_offset(page), _NOWAIT) < len(
+                table
+            ):
                 return None
             data = bytearray(min(segment.present(table) * PAGE, end - start))
             if not data:

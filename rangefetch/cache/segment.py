@@ -59,8 +59,7 @@ def sums(data: bytes | bytearray | memoryview, seed: int) -> bytes:
         return (xxh3_64_intdigest(data, seed) or 1).to_bytes(8, "little")
     view = memoryview(data)
     found = [
-        xxh3_64_intdigest(view[at : at + PAGE], own) or 1
-        for own, at in enumerate(range(0, len(view), PAGE), seed)
+        xxh3_64_intdigest(view[at : at + PAGE], own) or 1 for own, at in enumerate(range(0, len(view), PAGE), seed)
     ]
     return struct.pack(f"<{len(found)}Q", *found)
 
@@ -91,9 +90,7 @@ def parse_header(block: bytes) -> bytes | None:
         return None
     magic, digest, count = _PREFIX.unpack_from(block)
     record = block[_PREFIX.size : _PREFIX.size + count]
-    return (
-        record if magic == _MAGIC and len(record) == count and xxh3_64_intdigest(record) == digest else None
-    )
+    return record if magic == _MAGIC and len(record) == count and xxh3_64_intdigest(record) == digest else None
 
 
 class Descriptor:

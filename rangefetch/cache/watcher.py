@@ -1,6 +1,7 @@
 """Looking after the cache's folder and disk: opening it, giving space back, and recovering after trouble."""
 
 import asyncio
+import logging
 import os
 import time
 
@@ -8,7 +9,11 @@ from rangefetch.cache.cache import SHELVES, Cache
 from rangefetch.cache.store import InUse
 from rangefetch.cache.workers import PATIENCE, Workers
 from rangefetch.ranges import SEGMENT
+from rangefetch.units import format_size
 
+log = logging.getLogger(__name__)
+
+_NOTEWORTHY = 256 * 1024
 _INTERVAL = 0.25
 _DESCRIPTOR_AGE = 30.0
 
@@ -33,18 +38,17 @@ class Watcher:
         try:
             await self._worker.run(cache.store.open)
             await self._measure()
+            shelves = await self._worker.run(os.listdir, cache.store.objects)
         except OSError as error:
             if isinstance(error, InUse) and not share:
                 raise
             return self._health.set("off", f"{cache.store.root} cannot be used: {error.strerror or error}")
         cache.catalog.enable(True)
-        cache.unscanned = set(SHELVES)
+        cache.unscanned = set(SHELVES).intersection(shelves)
         self._health.set("ok")
         self._judge_space()
         self._scanning = asyncio.create_task(self._scan())
-        await asyncio.wait(
-            [self._scanning], timeout=0.5
-        )  # A large cache serves while it is still being counted.
+        await asyncio.wait([self._scanning], timeout=0.2)  # A large cache serves while it is still being counted.
 
     async def _scan(self) -> None:
         for shelf in SHELVES:
@@ -71,7 +75,16 @@ class Watcher:
             return
         if cache.unscanned and self._scanning is not None and self._scanning.done():
             self._scanning = asyncio.create_task(self._scan())
+        if cache.hanging:
+            raise TimeoutError
         await self._measure()
+        if cache.ledger.allocated > max(health.disk_limit, 0) + _NOTEWORTHY:
+            log.warning(
+                "the cache gives space back: its disk has %s free, and --min-free asks for %s",
+                format_size(health.free),
+                format_size(health.floor),
+                extra={"event": "low_disk"},
+            )
         await cache.make_room(0, None)
         await self._free_inodes()
         if self._judge_space() or health.state == "ok":

@@ -16,16 +16,33 @@ PATIENCE = 1.0
 
 class Workers:
     def __init__(self, count: int) -> None:
-        self._queue: SimpleQueue[tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]] = (
-            SimpleQueue()
-        )
+        self._queue: SimpleQueue[tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]] = SimpleQueue()
         self._busy_since: dict[int, float] = {}
         for number in range(count):
             threading.Thread(target=self._work, args=(number,), daemon=True).start()
 
     @property
+    def busy_for(self) -> float:
+        """How long the oldest call under way has taken so far."""
+        now = time.monotonic()
+        return now - min(self._busy_since.copy().values(), default=now)
+
+    @property
     def stuck(self) -> bool:
-        return time.monotonic() - min(self._busy_since.copy().values(), default=float("inf")) > PATIENCE
+        return self.busy_for > PATIENCE
+
+    async def soon(self, function: Callable[..., T], *arguments: Any, insist: bool = False) -> T:
+        """Raises TimeoutError if the disk is stuck. A wait that is only the queue's, or the CPU's, gets longer."""
+        future = self.run(function, *arguments)
+        try:
+            for _ in range(10 if insist else 5):
+                if (await asyncio.wait([future], timeout=PATIENCE))[0]:
+                    return future.result()
+                if self.stuck and not insist:
+                    break
+        finally:
+            future.cancel()
+        raise TimeoutError
 
     def run(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
         """Calls start in order. Cancelling the future skips a call that has not started."""
@@ -37,9 +54,7 @@ class Workers:
         while True:
             self._call(number, *self._queue.get())
 
-    def _call(
-        self, number: int, future: asyncio.Future[Any], function: Callable[..., Any], arguments: Any
-    ) -> None:
+    def _call(self, number: int, future: asyncio.Future[Any], function: Callable[..., Any], arguments: Any) -> None:
         if future.cancelled():
             return
         self._busy_since[number] = time.monotonic()

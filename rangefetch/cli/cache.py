@@ -24,9 +24,7 @@ cache.add_command(unpin)
 
 
 def _objects(client: Client, prefixes: tuple[str, ...]) -> list[dict[str, Any]]:
-    found: list[dict[str, Any]] = client._channel.call("POST", "/-/cache-ls", {"prefixes": prefixes})[
-        "objects"
-    ]
+    found: list[dict[str, Any]] = client._channel.call("POST", "/-/cache-ls", {"prefixes": prefixes})["objects"]
     return found
 
 

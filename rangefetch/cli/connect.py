@@ -14,9 +14,7 @@ from rangefetch.client.channel import Channel
 from rangefetch.client.client import Client
 from rangefetch.errors import Invalid, Unavailable
 
-socket_option = click.option(
-    "--socket", metavar="PATH", help="The daemon's socket. [default: RANGEFETCH_SOCKET]"
-)
+socket_option = click.option("--socket", metavar="PATH", help="The daemon's socket. [default: RANGEFETCH_SOCKET]")
 
 
 def is_running(socket: str | None) -> bool:
@@ -55,9 +53,7 @@ def _temporary_daemon() -> Iterator[str]:
             socket,
         ]
         # It ends when this pipe closes, however this process ends. Its own session keeps Ctrl-C for us.
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
-        ) as daemon:
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True) as daemon:
             while not (os.path.exists(socket) and is_running(socket)):
                 if daemon.poll() is not None:
                     log.seek(0)

@@ -23,9 +23,7 @@ class _Commands(click.Group):
         return command
 
 
-@click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
-)
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(rangefetch.__version__, prog_name="rangefetch", message="%(prog)s %(version)s")
 def _group() -> None:
     """Verified, cached byte ranges from HTTP and S3 for training runs.

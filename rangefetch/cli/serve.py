@@ -23,9 +23,7 @@ def serve_options(command: F) -> F:
     options = []
     for name, option in config.OPTIONS.items():
         text = option.help + (f" [default: {option.default}]" if option.default else "")
-        kind: dict[str, Any] = (
-            {"metavar": option.metavar} if option.metavar else {"is_flag": True, "default": None}
-        )
+        kind: dict[str, Any] = {"metavar": option.metavar} if option.metavar else {"is_flag": True, "default": None}
         options.append(click.option(f"--{name.replace('_', '-')}", help=text, **kind))
     options[2:2] = [click.option("--no-listen", is_flag=True, help="Serve the Unix socket only.")]
     options[8:8] = [
@@ -54,9 +52,7 @@ def _read_text(path: Path) -> str:
             raw = file.read(_MAX_FILE + 1)
         if len(raw) > _MAX_FILE:
             raise Invalid(f"it is over the limit of {_MAX_FILE} bytes")
-        return raw.decode(
-            "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        )
+        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except UnicodeError:
         raise Invalid("it is not UTF-8 text") from None
     except OSError as error:

@@ -17,9 +17,7 @@ def _base(socket: str | None) -> str:
         address = load_settings({}).listen
         listen = [f"http://{address}"] if address else []
     if not listen:
-        raise Unavailable(
-            "the daemon has no TCP listener, so a loader has no address to use. Start it with --listen."
-        )
+        raise Unavailable("the daemon has no TCP listener, so a loader has no address to use. Start it with --listen.")
     return listen[0].replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
 
 
@@ -32,7 +30,5 @@ def url(urls: tuple[str, ...], socket: str | None) -> None:
     base = _base(socket)
     for route in routes:
         click.echo(
-            base + route.replace("%7B", "{").replace("%7D", "}")
-            if route.startswith(("/s3/", "/hf/"))
-            else base + route
+            base + route.replace("%7B", "{").replace("%7D", "}") if route.startswith(("/s3/", "/hf/")) else base + route
         )

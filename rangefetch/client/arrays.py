@@ -67,9 +67,7 @@ class Array:
 
     def __len__(self) -> int:
         if not self.shape:
-            raise TypeError(
-                f"{redact(self._url)} holds a single value, which has no length. Read it with [()]."
-            )
+            raise TypeError(f"{redact(self._url)} holds a single value, which has no length. Read it with [()].")
         return self.shape[0]
 
     def __repr__(self) -> str:

@@ -163,9 +163,7 @@ class Channel:
             raise
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EPERM):
-                raise Denied(
-                    f"{self.path} is another user's socket. Its daemon can let a --group in."
-                ) from None
+                raise Denied(f"{self.path} is another user's socket. Its daemon can let a --group in.") from None
             raise _broken(error) from None
         self._all.add(connection)
         if self.hello and self._patience is None:  # A daemon that is full leaves new connections waiting.
@@ -190,9 +188,7 @@ class Channel:
         """The same with JSON both ways. An error reply is raised."""
         for attempt in self.tries():
             with attempt:
-                connection = attempt.send(
-                    method, path, body=b"" if json is None else jsonlib.dumps(json).encode()
-                )
+                connection = attempt.send(method, path, body=b"" if json is None else jsonlib.dumps(json).encode())
                 if connection.status >= 400:
                     raise connection.error()
                 return jsonlib.loads(b"".join(connection.chunks()) or b"null")

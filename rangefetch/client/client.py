@@ -175,9 +175,7 @@ class Client:
     def _list(self, prefix: str, recursive: bool = False) -> Iterator[Listed]:
         token = None
         while True:
-            page = self._channel.call(
-                "POST", "/-/list", {"prefix": prefix, "recursive": recursive, "token": token}
-            )
+            page = self._channel.call("POST", "/-/list", {"prefix": prefix, "recursive": recursive, "token": token})
             yield from (Listed(*entry) for entry in page["entries"])
             if not (token := page["token"]):
                 return
@@ -224,9 +222,7 @@ class Client:
         for attempt in self._channel.tries() if length else ():
             with attempt:
                 seen = self._seen.get(url)
-                headers = f"Range: bytes={offset}-{end - 1}\r\n" + (
-                    f'If-Match: "{seen.etag}"\r\n' if seen else ""
-                )
+                headers = f"Range: bytes={offset}-{end - 1}\r\n" + (f'If-Match: "{seen.etag}"\r\n' if seen else "")
                 if cut_after >= self._channel.deadline * 0.9 > 0:
                     # The daemon broke the body off because it gave up. Ask again only to learn why.
                     headers += f"{wire.DEADLINE}: 1\r\n"

@@ -87,9 +87,7 @@ class Direct:
 
     def _start_reporting(self) -> None:
         try:
-            threading.Thread(
-                target=self._report, args=(self._reporting,), name="rangefetch-hits", daemon=True
-            ).start()
+            threading.Thread(target=self._report, args=(self._reporting,), name="rangefetch-hits", daemon=True).start()
         except RuntimeError:  # The interpreter is shutting down, or out of threads.
             self._reporting.release()
         if not self._finalized and (util := sys.modules.get("multiprocessing.util")):
@@ -108,6 +106,8 @@ class Direct:
                 self._open = {}
         finally:
             running.release()
+            if self._open and running.acquire(blocking=False):  # A file was opened just as this thread was leaving.
+                self._start_reporting()
 
     def flush(self) -> None:
         with self._flushing:
@@ -116,9 +116,7 @@ class Direct:
             if hits:
                 with contextlib.suppress(Error):  # A daemon that is away loses only statistics.
                     segments = [(*key, count) for key, count in hits.copy().items()]
-                    self._reports.call(
-                        "POST", "/-/hits", {"segments": segments, "latest": list(latest.copy())}
-                    )
+                    self._reports.call("POST", "/-/hits", {"segments": segments, "latest": list(latest.copy())})
 
     def close(self) -> None:
         self.flush()

@@ -73,8 +73,6 @@ class File(io.BufferedIOBase):
         """Have these bytes in the buffer, and say where."""
         if count and not self._buffer_at <= start <= self._buffer_at + len(self._buffer) - count:
             first = page_floor(start)
-            self._buffer = self._client.read(
-                self._url, first, min(page_ceil(start + count), self.size) - first
-            )
+            self._buffer = self._client.read(self._url, first, min(page_ceil(start + count), self.size) - first)
             self._buffer_at = first
         return start - self._buffer_at

@@ -38,9 +38,7 @@ def report(url: str, defect: Defect | None) -> None:
 def check_readable(url: str, member: Member) -> None:
     if member.kind is not Kind.FILE:
         what = {Kind.SPARSE: "sparse, so its bytes are not one range", Kind.DIRECTORY: "a directory"}
-        raise Invalid(
-            f"{redact(url)}: member '{printable(member.name)}' is {what.get(member.kind, 'not a file')}"
-        )
+        raise Invalid(f"{redact(url)}: member '{printable(member.name)}' is {what.get(member.kind, 'not a file')}")
 
 
 class Tar:
@@ -90,9 +88,7 @@ class Tar:
             if member.kind is Kind.HARD_LINK:
                 target = self._find(member.link, before=member.offset)
             elif member.kind is Kind.SYMBOLIC_LINK:
-                target = self._find(
-                    posixpath.normpath(posixpath.join(posixpath.dirname(member.name), member.link))
-                )
+                target = self._find(posixpath.normpath(posixpath.join(posixpath.dirname(member.name), member.link)))
             else:
                 return member
             if target is None:

@@ -27,9 +27,7 @@ def load_index(client: Client, url: str) -> tuple[wids.Shard, ...]:
 
     def load(url: str) -> bytes:
         if (size := client.size(url)) > wids.MAX_INDEX:
-            raise Invalid(
-                f"{urls.redact(url)}: an index of {size} bytes is over the limit of {wids.MAX_INDEX}"
-            )
+            raise Invalid(f"{urls.redact(url)}: an index of {size} bytes is over the limit of {wids.MAX_INDEX}")
         return b"".join(client._stream(url, 0, size))
 
     data = load(url)

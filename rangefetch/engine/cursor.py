@@ -7,15 +7,13 @@ from rangefetch.cache.cache import Cache
 from rangefetch.engine.flights import LARGE, Flight, Flights
 from rangefetch.engine.objects import Objects, Opened
 from rangefetch.engine.reader import Reader
-from rangefetch.errors import NotFound, ObjectChanged
+from rangefetch.errors import ObjectChanged
 from rangefetch.ranges import PAGE, SEGMENT, page_ceil, page_floor, segment_end
 from rangefetch.stats import Stats
 
-WINDOW = 64 * 1024 * 1024
-"""The most that is fetched ahead of one reader."""
-
 _LEAST_SPLIT = 1024 * 1024
 _LOOK_AGAIN = 2.0
+_MAX_DOUBTS = 4
 
 
 class Cursor:
@@ -42,6 +40,8 @@ class Cursor:
         self.end = end
         self._last = min(page_ceil(end), opened.record.size)
         self._planned = 0
+        self._doubts = 0
+        self._streaming = False
         self._leases: deque[Flight] = deque()
         self.waited = False
         """Whether any of it came from the origin."""
@@ -52,6 +52,8 @@ class Cursor:
         page, since, insist = page_floor(start), time.monotonic(), False
         while self._leases and self._leases[0].end <= start:
             self._flights.release(self._leases.popleft())
+        for leased in self._leases:
+            leased.read_at = since
         while True:
             flight = self._flights.at(opened, start)
             if flight is not None and flight.ready > start:
@@ -60,21 +62,18 @@ class Cursor:
                 break
             if flight is None or insist:
                 stop = min(page_ceil(end), self._last, segment_end(page))
-                data = (await self._cache.read(opened.record, page, stop, insist=insist))[
-                    start - page : end - page
-                ]
+                data = (await self._cache.read(opened.record, page, stop, insist=insist))[start - page : end - page]
                 if data:
                     self._stats.from_cache += len(data)
                     break
             if opened.gone and flight is None:
-                raise ObjectChanged(
-                    f"{opened}: it changed or was removed at the origin while it was being read."
-                )
+                raise ObjectChanged(f"{opened}: it changed or was removed at the origin while it was being read.")
             self.waited = True
             await self.plan(missed=page)
             if (flight := self._flights.at(opened, start)) is not None and flight.ready <= start:
                 insist = not await self._wait(flight, since)
         self.position += len(data)
+        self._doubts = 0
         self._cache.ledger.touch(opened.record, start // SEGMENT, len(data))
         if self.waited and self._planned < self._last:
             await self.plan()
@@ -88,9 +87,9 @@ class Cursor:
         if flight.ready > self.position and not flight.dropped:
             self._stats.wait.observe(time.monotonic() - since)
         elif flight.error is not None and flight.ready <= self.position and flight.dropped:
-            if isinstance(flight.error, ObjectChanged | NotFound):
-                await self._objects.doubt(self.opened, self._reader)
-            raise flight.error
+            self._doubts += 1
+            if not await self._objects.doubt(self.opened, self._reader, flight.error) or self._doubts > _MAX_DOUBTS:
+                raise flight.error
         elif left <= 0:
             raise flight.give_up(f"{self.opened} bytes {self.position}-{self.end - 1}", self._reader)
         return moved.done()
@@ -101,10 +100,13 @@ class Cursor:
             self._leases.append(flight)
 
     async def plan(self, missed: int | None = None, *, optional: bool = False) -> None:
-        """Start flights for what is missing just ahead. The window grows with what the reader has consumed."""
+        """Start flights for what is missing just ahead."""
         opened, first = self.opened, page_floor(self.position)
-        window = min(8 * LARGE + 4 * (self.position - self._start), WINDOW)
-        if missed is None and not optional and self._planned + LARGE > first + window:
+        if not self._streaming and self._last - first > LARGE:
+            self._streaming = True
+            self._flights.streams += 1
+        window = self._flights.share
+        if missed is None and not optional and self._planned + min(LARGE, window // 2) > first + window:
             return
         start, stop = (
             first if missed is not None else max(self._planned, first),
@@ -124,7 +126,7 @@ class Cursor:
                     ),
                 ),
             )
-        step = min(max(page_ceil((self._last - self._start) // 8), _LEAST_SPLIT), LARGE)
+        step = min(max(page_ceil((self._last - self._start) // 8), _LEAST_SPLIT), LARGE // 2)
         for at, end in gaps:
             while at < end:
                 flight = self._flights.at(opened, at) or self._flights.launch(
@@ -138,5 +140,11 @@ class Cursor:
         self._planned = stop
 
     def close(self) -> None:
+        self._flights.streams -= self._streaming
         while self._leases:
-            self._flights.release(self._leases.pop())
+            flight = self._leases.pop()
+            # What was fetched ahead of a reader that has left is not needed. A child daemon will be back for it.
+            self._flights.release(
+                flight, abandon=flight.start > self.position and self._streaming and not self._reader.via
+            )
+        self._streaming = False

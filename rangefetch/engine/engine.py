@@ -16,11 +16,11 @@ from rangefetch.cache.scrub import scrub
 from rangefetch.cache.watcher import Watcher
 from rangefetch.config import Settings
 from rangefetch.engine import readahead
-from rangefetch.engine.cursor import WINDOW, Cursor
+from rangefetch.engine.cursor import Cursor
 from rangefetch.engine.flights import LARGE, Flight, Flights
 from rangefetch.engine.objects import Objects, Opened
 from rangefetch.engine.reader import Errand, Reader
-from rangefetch.errors import Error, Invalid, NotFound, ObjectChanged, Unavailable
+from rangefetch.errors import Error, Invalid, ObjectChanged, Unavailable
 from rangefetch.origin.faults import Trace
 from rangefetch.origin.listing import Page
 from rangefetch.origin.origins import Origins
@@ -32,6 +32,7 @@ from rangefetch.stats import Stats
 log = logging.getLogger(__name__)
 
 _SIGHTING_KEPT = 0.25
+_READAHEAD = 32 * 1024 * 1024
 
 
 class CacheRefused(Unavailable):
@@ -87,18 +88,14 @@ class Engine:
 
     async def open(self, target: Target, reader: Reader, start: int = 0, end: int = PAGE) -> Opened:
         """The current version. For a new object, the request that learns it fetches the start of this span."""
-        return self.objects.current(target, reader.privileged) or await self.objects.open(
-            target, reader, start, end
-        )
+        return self.objects.current(target, reader.privileged) or await self.objects.open(target, reader, start, end)
 
     def _keep(self, opened: Opened, sighting: Sighting, trace: Trace) -> None:
         if not sighting.data or self.flights.at(opened, sighting.start) is not None:
             return
         reader = Reader(self.settings.deadline, urgent=trace.urgent)
         end = sighting.start + len(sighting.data)
-        flight = self.flights.launch(
-            opened, sighting.start, end, reader, ahead=not trace.urgent, data=sighting.data
-        )
+        flight = self.flights.launch(opened, sighting.start, end, reader, ahead=not trace.urgent, data=sighting.data)
         if flight is not None:  # Held for those who waited for it, in case the cache does not take it.
             flight.leases += 1
             flight.task.add_done_callback(
@@ -111,19 +108,21 @@ class Engine:
         """A cursor over a span that lies inside the object."""
         return Cursor(self.flights, self.objects, self.cache, self.stats, opened, reader, start, end)
 
+    def tell(self, key: str, start: int, end: int) -> None:
+        for listener in self.listeners:
+            listener(key, start, end)
+
     def noticed(self, opened: Opened, start: int, end: int) -> None:
         """A reader asks for this span. Plans move on, and a sequential reader gets readahead."""
-        for listener in self.listeners:
-            listener(opened.target.key, start, end)
+        if self.listeners:
+            self.tell(opened.target.key, start, end)
         if opened.record.size <= 8 * PAGE or self.cache.health.state != "ok":
             return
         if opened.streams is None:
             opened.streams = []
-        most = min(WINDOW // 2, int(self.cache.health.capacity * RECENT_SHARE / 2))
+        most = min(_READAHEAD, int(self.cache.health.capacity * RECENT_SHARE / 2))
         if (span := readahead.advise(opened.streams, start, end, most)) and span[0] < opened.record.size:
-            self.spawn(
-                self._read_ahead(opened, page_ceil(span[0]), min(page_ceil(span[1]), opened.record.size))
-            )
+            self.spawn(self._read_ahead(opened, page_ceil(span[0]), min(page_ceil(span[1]), opened.record.size)))
 
     async def _read_ahead(self, opened: Opened, start: int, end: int) -> None:
         reader = Reader(self.settings.deadline, urgent=False)
@@ -138,7 +137,7 @@ class Engine:
 
     async def fill(self, opened: Opened, reader: Reader, start: int, end: int) -> int:
         """Have a span cached, as fetched ahead. Returns the bytes that had to be fetched."""
-        fetched = 0
+        fetched, error = 0, None
         start, end = page_floor(start), min(page_ceil(end), opened.record.size)
         for _ in range(4):  # A flight that was joined may have been abandoned, or its write skipped.
             gaps = await self.cache.gaps(opened.record, start, end)
@@ -146,13 +145,9 @@ class Engine:
             for at, stop in gaps:
                 while at < stop:
                     if opened.gone:
-                        raise ObjectChanged(
-                            f"{opened}: it changed or was removed at the origin during the prefetch."
-                        )
+                        raise ObjectChanged(f"{opened}: it changed or was removed at the origin during the prefetch.")
                     if self.cache.health.state != "ok":
-                        raise CacheRefused(
-                            f"{opened}: it cannot be cached, because {self.cache.health.reason}."
-                        )
+                        raise CacheRefused(f"{opened}: it cannot be cached, because {self.cache.health.reason}.")
                     flight = self.flights.at(opened, at)
                     if flight is None:
                         flight = self.flights.launch(
@@ -168,24 +163,19 @@ class Engine:
                             f"{opened}: the cache has no room for it{': ' + self.cache.health.reason if self.cache.health.reason else ''}."
                         )
                     complete &= flight.cached and flight.ready == flight.end and not flight.writes
-                    at = flight.end
+                    at, error = flight.end, flight.error or error
             if complete:
                 return fetched
             await asyncio.sleep(_SIGHTING_KEPT)
-        raise CacheRefused(f"{opened}: the cache did not take it.")
+        raise error or CacheRefused(f"{opened}: the cache did not take it.")
 
     async def _finish(self, flight: Flight, reader: Reader) -> None:
         since = time.monotonic()
         while not flight.landed_at:
-            if (
-                await flight.wait(flight.moved, reader, self.stats, since, 60) <= 0
-                and flight.received < flight.end
-            ):
+            if await flight.wait(flight.moved, reader, self.stats, since, 60) <= 0 and flight.received < flight.end:
                 raise flight.give_up(f"{flight.opened} bytes {flight.start}-{flight.end - 1}", reader)
             since = time.monotonic() if flight.received == flight.end else since
-        if flight.error is not None:
-            if isinstance(flight.error, ObjectChanged | NotFound):
-                await self.objects.doubt(flight.opened, reader)
+        if flight.error is not None and not await self.objects.doubt(flight.opened, reader, flight.error):
             raise flight.error
 
     async def _repair_soon(self, record: Record, lost: list[tuple[int, int]]) -> None:
@@ -201,24 +191,17 @@ class Engine:
                     assert opened is not None
                     await self.fill(opened, Reader(self.settings.deadline, urgent=False), start, end)
             except Error as error:
-                log.warning(
-                    "damage in the cache was not repaired: %s", error, extra={"event": "repair_failed"}
-                )
+                log.warning("damage in the cache was not repaired: %s", error, extra={"event": "repair_failed"})
 
     async def listing(self, target: Target, reader: Reader, parameters: dict[str, str]) -> Page:
         """One page of S3's listing of the bucket that `target` is in."""
         if not target.url.startswith("s3://"):
-            raise Invalid(
-                f"{target} cannot be listed: only S3 has listings. Name the files, or use a brace range."
-            )
+            raise Invalid(f"{target} cannot be listed: only S3 has listings. Name the files, or use a brace range.")
         errand, since = Errand(replace(reader, via=frozenset())), time.monotonic()
         errand.supervise(asyncio.create_task(self.origins.list(target, errand.trace, parameters)))
         try:
             while not errand.task.done():
-                if (
-                    await errand.wait(errand.task, reader, self.stats, since, 60) <= 0
-                    and not errand.task.done()
-                ):
+                if await errand.wait(errand.task, reader, self.stats, since, 60) <= 0 and not errand.task.done():
                     raise errand.give_up(f"listing {target}", reader)
             return errand.task.result()  # type: ignore[no-any-return]
         finally:

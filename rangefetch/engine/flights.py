@@ -24,7 +24,7 @@ LARGE = 4 * 1024 * 1024
 
 _PIECE = 1024 * 1024
 _PIECE_AGE = 0.1
-_IDLE = 1.0  # A reader that has left landed bytes alone for this long is in no hurry for them.
+_IDLE = 1.0  # A reader that has not moved for this long is in no hurry for its landed bytes.
 _START = attrgetter("start")
 
 
@@ -41,6 +41,8 @@ class Flight(Errand):
         self.cached = True
         self.leases = 0
         self.landed_at = 0.0
+        self.read_at = time.monotonic()
+        """When a reader with a lease on it last moved."""
         self.dropped = False
         self.moved: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.pieces: list[tuple[int, bytes]] = []
@@ -62,19 +64,22 @@ class Flight(Errand):
 class Flights:
     def __init__(self, origins: Origins, cache: Cache, objects: Objects) -> None:
         self.bytes = 0
+        self.streams = 0
+        """How many long reads share the budget."""
         self._origins = origins
         self._cache = cache
         self._objects = objects
         self._by_version: dict[str, list[Flight]] = {}
         self._landed: dict[Flight, None] = {}
 
+    @property
+    def share(self) -> int:
+        """What one long read may have fetched ahead of it."""
+        return max(BUDGET * 2 // 3 // max(self.streams, 1), _PIECE)
+
     def at(self, opened: Opened, offset: int) -> Flight | None:
         flights = self._by_version.get(opened.record.etag)
-        if (
-            flights
-            and (index := bisect_right(flights, offset, key=_START))
-            and offset < flights[index - 1].end
-        ):
+        if flights and (index := bisect_right(flights, offset, key=_START)) and offset < flights[index - 1].end:
             return flights[index - 1]
         return None
 
@@ -92,9 +97,7 @@ class Flights:
         """Fetch from a page that no flight has, towards `end`. None if it is optional and memory is short."""
         flights = self._by_version.get(opened.record.etag, [])
         index = bisect_right(flights, start, key=_START)
-        end = min(
-            end, start + LARGE, segment_end(start), flights[index].start if index < len(flights) else end
-        )
+        end = min(end, start + LARGE, segment_end(start), flights[index].start if index < len(flights) else end)
         if data is None and not self._afford(end - start, optional):
             if optional:
                 return None
@@ -109,16 +112,19 @@ class Flights:
     def _afford(self, count: int, optional: bool) -> bool:
         room = BUDGET * 3 // 4 if optional else BUDGET
         while self.bytes + count > room and self._landed:
-            oldest = next(iter(self._landed))
-            if time.monotonic() - oldest.landed_at < _IDLE:
+            now = time.monotonic()
+            idle = (f for f in self._landed if now - f.read_at > _IDLE and (f.cached or not optional))
+            if (flight := next(idle, None)) is None:
                 break
-            self._drop(oldest)
+            self._drop(flight)
         return self.bytes + count <= room
 
-    def release(self, flight: Flight) -> None:
+    def release(self, flight: Flight, *, abandon: bool = False) -> None:
         flight.leases -= 1
         if not flight.leases and flight.landed_at:
             self._drop(flight)
+        elif not flight.leases and abandon and not flight.ahead:
+            flight.task.cancel()
 
     async def _fly(self, flight: Flight, data: bytes | None) -> None:
         opened = flight.opened
@@ -171,9 +177,7 @@ class Flights:
         data = b"".join(flight.pending)
         flight.pieces.append((flight.cut, data))
         opened = flight.opened
-        write = (
-            None if opened.gone else self._cache.write(opened.record, flight.cut, data, ahead=flight.ahead)
-        )
+        write = None if opened.gone else self._cache.write(opened.record, flight.cut, data, ahead=flight.ahead)
         flight.pending, flight.cut, flight.cut_at = rest, end, time.monotonic()
         flight.writes.append((end, write))
         if write is None:
@@ -193,9 +197,7 @@ class Flights:
         flight.ready, flight.landed_at = flight.cut, time.monotonic()
         if not flight.task.cancelled() and (bug := flight.task.exception()) is not None:
             flight.task.get_loop().call_exception_handler({"message": "a fetch crashed", "exception": bug})
-            flight.error = Unavailable(
-                f"{flight.opened}: internal error ({type(bug).__name__}); see the daemon's log"
-            )
+            flight.error = Unavailable(f"{flight.opened}: internal error ({type(bug).__name__}); see the daemon's log")
         if flight.leases and flight.ready == flight.end:
             self._landed[flight] = None
         else:

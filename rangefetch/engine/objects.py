@@ -78,9 +78,7 @@ class Objects:
     def fresh_for(self, opened: Opened) -> float:
         left = opened.fresh_until - time.monotonic()
         return (
-            max(self._revalidate, 60.0)
-            if self.frozen.get(opened.target.key, 0) > 0
-            else min(max(left, 0.0), 86400.0)
+            max(self._revalidate, 60.0) if self.frozen.get(opened.target.key, 0) > 0 else min(max(left, 0.0), 86400.0)
         )
 
     def known(self, key: str) -> Opened | None:
@@ -104,9 +102,7 @@ class Objects:
         if opened is None or (opened.version.private and not reader.privileged):
             first = page_floor(start)
             last = min(max(page_ceil(end), first + PAGE), first + _MAX_PROBE, segment_end(first))
-            return await self._await(
-                target, reader, lambda trace: self._learn(target, trace, reader, first, last)
-            )
+            return await self._await(target, reader, lambda trace: self._learn(target, trace, reader, first, last))
         if self.current(target, reader.privileged) is not None:
             return opened
         errand = self._errand(target, reader, lambda trace: self._recheck(opened, trace))
@@ -120,26 +116,25 @@ class Objects:
                 return errand.task.result()  # type: ignore[no-any-return]
             if isinstance(error, NotFound) or not isinstance(error, Error):
                 raise error
-        # No definite answer, so the cached version stands.
-        self._refresh(opened, min(self._revalidate, _RECHECK_AFTER))
+        # No definite answer, so the cached version stands, for longer than the asking took.
+        waited = time.monotonic() - since
+        self._refresh(opened, max(min(self._revalidate, _RECHECK_AFTER), 3 * waited))
         return self._open.get(target.key, opened)
 
-    async def doubt(self, opened: Opened, reader: Reader) -> None:
-        """A fetch found another version, or none. Find out what the origin has now."""
-        if not opened.gone and self.frozen.get(opened.target.key, 0) <= 0:
-            await self._await(opened.target, reader, lambda trace: self._recheck(opened, trace))
+    async def doubt(self, opened: Opened, reader: Reader, error: Error) -> bool:
+        """Whether a fetch that ended in this error may be tried again, because the origin has the version after all."""
+        if not isinstance(error, ObjectChanged | NotFound) or opened.gone or self.frozen.get(opened.target.key, 0) > 0:
+            return False
+        await self._await(opened.target, reader, lambda trace: self._recheck(opened, trace, doubting=True))
+        return not opened.gone
 
-    def _errand(
-        self, target: Target, reader: Reader, work: Callable[[Trace], Coroutine[Any, Any, Opened]]
-    ) -> Errand:
+    def _errand(self, target: Target, reader: Reader, work: Callable[[Trace], Coroutine[Any, Any, Opened]]) -> Errand:
         name = (target.key, reader.privileged)
         errand = self._errands.get(name)
         if errand is None or errand.task.done() or errand.task.cancelling():
             errand = self._errands[name] = Errand(reader)
             errand.supervise(asyncio.create_task(work(errand.trace)))
-            errand.task.add_done_callback(
-                lambda _: self._errands.get(name) is errand and self._errands.pop(name)
-            )
+            errand.task.add_done_callback(lambda _: self._errands.get(name) is errand and self._errands.pop(name))
         return errand
 
     async def _await(
@@ -165,7 +160,8 @@ class Objects:
             return self._confirm(old, sighting, trace)
         return self._adopt(target, sighting, trace)
 
-    async def _recheck(self, opened: Opened, trace: Trace) -> Opened:
+    async def _recheck(self, opened: Opened, trace: Trace, *, doubting: bool = False) -> Opened:
+        trace.doubting = doubting
         target, seen = opened.target, list[Version]()
         for _ in range(4 * _AGREEING):
             try:
@@ -183,13 +179,9 @@ class Objects:
             if not ({"", *opened.version.validators} & set(sighting.version.validators)) or (
                 "" in opened.version.validators and "" not in sighting.version.validators
             ):
-                raise Unavailable(
-                    f"{target}: a mirror has {sighting.version}, where the object has {opened.version}."
-                )
+                raise Unavailable(f"{target}: a mirror has {sighting.version}, where the object has {opened.version}.")
             seen.append(sighting.version)
-            if len(seen) >= _AGREEING and all(
-                version.admits(sighting.version) for version in seen[-_AGREEING:]
-            ):
+            if len(seen) >= _AGREEING and all(version.admits(sighting.version) for version in seen[-_AGREEING:]):
                 returns = self._former.get(target.key + sighting.version.fingerprint, [])
                 if sum(time.monotonic() - left < _FLAP_MEMORY for left in returns) < 2:
                     return self._adopt(target, sighting, trace)
@@ -216,9 +208,7 @@ class Objects:
                 self._former.popitem(last=False)
             self.drop(old)
         url = urls.redact(target.url) if urls.has_secrets(target.url) else target.url
-        opened = self._admit(
-            Opened(target, Record(target.key + version.fingerprint, version.size, url, ""), version)
-        )
+        opened = self._admit(Opened(target, Record(target.key + version.fingerprint, version.size, url, ""), version))
         self.save(opened, time.time())
         self._refresh(opened, self._revalidate)
         self.on_sighting(opened, sighting, trace)

@@ -54,9 +54,7 @@ class Errand:
         if not task.cancelled():
             task.exception()  # Its waiters raise it, if there are any.
 
-    async def wait(
-        self, event: asyncio.Future[Any], reader: Reader, stats: Stats, since: float, most: float
-    ) -> float:
+    async def wait(self, event: asyncio.Future[Any], reader: Reader, stats: Stats, since: float, most: float) -> float:
         """Wait up to `most` seconds for an event. Returns what is left of a deadline that began at `since`."""
         if reader.urgent:
             self.trace.hurry()

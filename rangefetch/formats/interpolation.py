@@ -94,14 +94,10 @@ class Document:
         steps = [step for step in re.split(r"[.\[\]]", expression) if step]
         value = self.get(*(key[:-dots] if dots else ()), *steps) if 0 < len(steps) <= _MAX_DEPTH else None
         if value is None:
-            raise Invalid(
-                f"{spell(key)} refers to '{printable(expression, 80)}', which the config does not set"
-            )
+            raise Invalid(f"{spell(key)} refers to '{printable(expression, 80)}', which the config does not set")
         return value
 
 
 def spell(key: Key) -> str:
     """`data.paths[3]`."""
-    return printable(
-        "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in key).lstrip(".")
-    )
+    return printable("".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in key).lstrip("."))

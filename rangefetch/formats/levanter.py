@@ -62,9 +62,7 @@ def parse_ledger(document: dict[str, Any]) -> Ledger:
         fields.count(document.get("total_num_rows"), "total_num_rows"),
         fields.flag(document.get("is_finished", False), "is_finished"),
         counts(document.get("shard_rows"), "shard_rows"),
-        tuple(
-            fields.file_name(name, "finished_shards") if sharded else str(name) for name in finished_shards
-        ),
+        tuple(fields.file_name(name, "finished_shards") if sharded else str(name) for name in finished_shards),
         counts(document.get("field_counts"), "field_counts"),
         sharded,
         {name: counts(value, "field_counts_by_shard") for name, value in by_shard.items()},

@@ -79,13 +79,10 @@ def parse_index(document: dict[str, Any]) -> list[Entry]:
 
 def parse_columns(config: dict[str, Any], place: str) -> tuple[Column, ...]:
     names, encodings, sizes = (
-        fields.items(config.get(key), f"{place}.{key}")
-        for key in ("column_names", "column_encodings", "column_sizes")
+        fields.items(config.get(key), f"{place}.{key}") for key in ("column_names", "column_encodings", "column_sizes")
     )
     if not len(names) == len(encodings) == len(sizes):
-        raise Invalid(
-            f"{place} has {len(names)} column names, {len(encodings)} encodings and {len(sizes)} sizes"
-        )
+        raise Invalid(f"{place} has {len(names)} column names, {len(encodings)} encodings and {len(sizes)} sizes")
     return tuple(
         Column(
             fields.text(name, f"{place}.column_names"),
@@ -102,9 +99,7 @@ def _file(value: object, place: str) -> File:
     return File(
         fields.file_name(info.get("basename"), f"{place}.basename"),
         fields.count(info.get("bytes"), f"{place}.bytes"),
-        tuple(
-            (name, fields.text(digest, f"{place}.hashes").strip().lower()) for name, digest in hashes.items()
-        ),
+        tuple((name, fields.text(digest, f"{place}.hashes").strip().lower()) for name, digest in hashes.items()),
     )
 
 

@@ -87,9 +87,7 @@ def parse_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     try:
         parsed = np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError):
-        raise Invalid(
-            f"'{printable(str(dtype))}' is not a NumPy dtype. Write it like uint16 or <i4."
-        ) from None
+        raise Invalid(f"'{printable(str(dtype))}' is not a NumPy dtype. Write it like uint16 or <i4.") from None
     if parsed.hasobject or parsed.itemsize == 0 or parsed.shape:
         raise Invalid(f"dtype {parsed} is not a single value of fixed size. Use one like uint16.")
     return parsed
@@ -101,9 +99,7 @@ def read_layout(read: Callable[[int, int], bytes], size: int, dtype: DTypeLike |
     header = read_header(read, size)
     if header is None:
         if wanted is None:
-            raise Invalid(
-                "the file has no .npy header, so its dtype is unknown. Pass one, such as dtype='uint16'."
-            )
+            raise Invalid("the file has no .npy header, so its dtype is unknown. Pass one, such as dtype='uint16'.")
         if size % wanted.itemsize:
             raise Invalid(
                 f"the file has no .npy header, and its {size} bytes are not a multiple of {wanted.itemsize}, "
@@ -111,9 +107,7 @@ def read_layout(read: Callable[[int, int], bytes], size: int, dtype: DTypeLike |
             )
         return Layout(wanted, (size // wanted.itemsize,), False, 0)
     if wanted is not None and wanted.newbyteorder("<") != header.dtype.newbyteorder("<"):
-        raise Invalid(
-            f"dtype {wanted} was asked for, but the .npy header says {printable(str(header.dtype))}"
-        )
+        raise Invalid(f"dtype {wanted} was asked for, but the .npy header says {printable(str(header.dtype))}")
     if header.end > size:
         raise Invalid(
             f"the file is truncated: shape {printable(str(header.shape))} of {printable(str(header.dtype))} "

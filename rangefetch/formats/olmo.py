@@ -15,9 +15,7 @@ ITEM_SIZES = {f"{sign}int{8 * size}": size for sign in ("u", "") for size in (1,
 
 _MAX_DEPTH = 64
 _MAX_NODES = 2_000_000
-_WORDS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "n", "off", "0"), False
-)
+_WORDS = dict.fromkeys(("true", "yes", "y", "on", "1"), True) | dict.fromkeys(("false", "no", "n", "off", "0"), False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,9 +91,7 @@ def is_config(root: object) -> bool:
     return isinstance(data, dict) and ("paths" in data or "datasets" in data)
 
 
-def parse_config(
-    root: dict[Any, Any], resolvers: Mapping[str, Resolver], locate: Callable[[str], str]
-) -> Config:
+def parse_config(root: dict[Any, Any], resolvers: Mapping[str, Resolver], locate: Callable[[str], str]) -> Config:
     """`locate` turns each path as written into the form to keep, or raises Invalid."""
     document = Document(root, resolvers)
 
@@ -136,9 +132,7 @@ def parse_config(
         embedding_size=max(embedding_size, vocab_size),
     )
     if not (config.sequence_length and config.global_batch_size and config.vocab_size):
-        raise Invalid(
-            "model.max_sequence_length, model.vocab_size and global_train_batch_size must be above 0"
-        )
+        raise Invalid("model.max_sequence_length, model.vocab_size and global_train_batch_size must be above 0")
     return config
 
 
@@ -164,12 +158,8 @@ def _data(document: Document, section: Key, locate: Callable[[str], str]) -> Dat
         paths += listed("datasets", label)
     masks = listed("label_mask_paths")
     if masks and len(masks) != len(paths):
-        raise Invalid(
-            f"{name} has {len(paths)} paths but {len(masks)} label_mask_paths; expected one for each"
-        )
+        raise Invalid(f"{name} has {len(paths)} paths but {len(masks)} label_mask_paths; expected one for each")
     dtype = fields.text(document.get(*section, "memmap_dtype") or "uint16", f"{name}.memmap_dtype")
     if dtype not in ITEM_SIZES:
-        raise Invalid(
-            f"{name}.memmap_dtype is '{printable(dtype, 40)}'; expected one of {', '.join(ITEM_SIZES)}"
-        )
+        raise Invalid(f"{name}.memmap_dtype is '{printable(dtype, 40)}'; expected one of {', '.join(ITEM_SIZES)}")
     return Data(tuple(paths), tuple(masks), dtype)

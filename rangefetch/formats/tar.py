@@ -251,9 +251,7 @@ def _check_end(window: _Window, position: int) -> None:
             continue
         data = offset + len(piece) - len(piece.lstrip(b"\0"))
         if data < position + 2 * BLOCK:
-            raise _Stop(
-                Flaw.BAD_HEADER, position, f"a tar header or {expected}", "one zeroed block, then data"
-            )
+            raise _Stop(Flaw.BAD_HEADER, position, f"a tar header or {expected}", "one zeroed block, then data")
         raise _Stop(Flaw.DATA_AFTER_END, data, "only zeros", f"{window.size - data} more bytes")
     if left < 2 * BLOCK:
         raise _Stop(Flaw.HALF_END_MARKER, position, expected, f"only {left}")

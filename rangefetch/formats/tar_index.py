@@ -135,9 +135,7 @@ class _Block:
 def _pack(members: list[Member], starts: list[int]) -> bytes:
     head = _BLOCK_HEAD.pack(*starts, *[len(members)] * (_PER_BLOCK + 1 - len(starts)))
     rows = b"".join(_ROW.pack(member.kind, member.offset, member.size) for member in members)
-    return zlib.compress(
-        head + rows + _bytes("".join(f"{member.name}\0{member.link}\0" for member in members))
-    )
+    return zlib.compress(head + rows + _bytes("".join(f"{member.name}\0{member.link}\0" for member in members)))
 
 
 def _bytes(text: str) -> bytes:

@@ -51,6 +51,8 @@ class Trace:
     """Whether a reader is waiting, rather than a prefetch."""
     privileged: bool = False
     """Whether the daemon's hub token may be used."""
+    doubting: bool = False
+    """Whether there is reason to think that the object changed, so that a parent must ask the origin too."""
     via: frozenset[str] = frozenset()
     tries: int = 0
     progress_at: float = field(default_factory=time.monotonic)

@@ -148,9 +148,7 @@ class Gate:
         if self._hedge_tokens < _HEDGE_BURST:
             self._hedge_tokens = min(self._hedge_tokens + now - self._hedge_filled_at, _HEDGE_BURST)
         self._hedge_filled_at = now
-        if self._hedge_tokens < 1 or (
-            self.last_fault is not None and self.last_fault.pause and not self.ready
-        ):
+        if self._hedge_tokens < 1 or (self.last_fault is not None and self.last_fault.pause and not self.ready):
             return False
         self._hedge_tokens -= 1
         return True

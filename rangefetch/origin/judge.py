@@ -85,7 +85,7 @@ def head(status: int, headers: Mapping[str, str], asked: int) -> Head:
     }:
         raise Fault(
             "encoding",
-            f"{came}, compressed with Content-Encoding {printable(min(unknown), 20)} although identity was asked "
+            f"{came}, compressed with Content-Encoding {printable(encodings.strip(','), 40)} although identity was asked "
             "for, so its offsets are not the object's. Store the object without a Content-Encoding",
             limit=6,
         )
@@ -104,9 +104,7 @@ def head(status: int, headers: Mapping[str, str], asked: int) -> Head:
     vouched = None if whole else _DIGEST.search(headers.get("Content-Digest", ""))
     digest = vouched and (f"sha{vouched[1]}", vouched[2])
     counted = length is not None and digest is None
-    return Head(
-        200 if whole else 206, start, end, claimed.total, validator, counted, chunked, html, digest or None
-    )
+    return Head(200 if whole else 206, start, end, claimed.total, validator, counted, chunked, html, digest or None)
 
 
 def same_version(reply: Head, size: int, validator: Validator) -> None:
@@ -117,9 +115,7 @@ def same_version(reply: Head, size: int, validator: Validator) -> None:
     detail = f"{came}, where the object had {validator} and {size} bytes"
     beyond = reply.end is not None and reply.end > size
     if reply.status == 416:
-        raise Fault(
-            "bad_range" if reply.size == size else "changed", detail, 3, ObjectChanged, signature=came
-        )
+        raise Fault("bad_range" if reply.size == size else "changed", detail, 3, ObjectChanged, signature=came)
     if not validator.admits(reply.validator):
         raise Fault("changed", detail, 3, ObjectChanged, signature=came)
     if reply.size not in (None, size) or beyond:
@@ -147,9 +143,7 @@ def sniff(reply: Head, first: bytes, url: str) -> None:
         )
 
 
-def refusal(
-    status: int, headers: Mapping[str, str], body: bytes, now: float, secrets: Iterable[str] = ()
-) -> Fault:
+def refusal(status: int, headers: Mapping[str, str], body: bytes, now: float, secrets: Iterable[str] = ()) -> Fault:
     """The fault for a reply that carries no data."""
     other = ("server_error", None, Unavailable) if status >= 500 else ("bad_status", 6, Unavailable)
     reason, limit, error = _STATUSES.get(_CODES.get(error_code(body), status), other)
@@ -177,7 +171,7 @@ def _explanation(headers: Mapping[str, str], body: bytes, secrets: Iterable[str]
     """A few of the origin's own words. Servers echo requests, so whatever could be a secret is taken out."""
     if code := error_code(body):
         message = _XML_MESSAGE.search(body)
-        text = f"{code}: {message[1].decode(errors='replace')}" if message else code
+        text = message[1].decode(errors="replace") if message else ""
     elif body.lstrip().startswith(b"<"):
         return ""
     else:
@@ -186,7 +180,7 @@ def _explanation(headers: Mapping[str, str], body: bytes, secrets: Iterable[str]
         if len(secret) >= 4:
             text = text.replace(secret, "...")
     text = re.sub(r"\?\S+|\S+=\S+|[\w+/-]{32,}", "...", " ".join(text[:1000].split()))
-    return "" if "\ufffd" in text else printable(text, 120)
+    return ": ".join(filter(None, (code, "" if "\ufffd" in text else printable(text, 120))))
 
 
 def _length(headers: Mapping[str, str]) -> int | None:
@@ -198,9 +192,7 @@ def pause(headers: Mapping[str, str], now: float) -> float:
     """The seconds that Retry-After or RateLimit ask for, within reason. `now` is the wall clock."""
     value = headers.get("Retry-After", "").strip()
     seconds = r"([0-9]{1,30}(?:\.[0-9]{1,9})?)"
-    match = re.fullmatch(seconds, value) or re.search(
-        rf"\b(?:t|reset)={seconds}", headers.get("RateLimit", "")
-    )
+    match = re.fullmatch(seconds, value) or re.search(rf"\b(?:t|reset)={seconds}", headers.get("RateLimit", ""))
     if match:
         wait = float(match[1])
     elif (until := http_time(value)) is not None:

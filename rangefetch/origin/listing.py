@@ -49,15 +49,11 @@ def parse(body: bytes) -> Page:
             for item in root.iterfind("{*}Contents")
         ]
         folders = [decode(prefix.text or "") for prefix in root.iterfind("{*}CommonPrefixes/{*}Prefix")]
-        token = (
-            root.findtext("{*}NextContinuationToken") if root.findtext("{*}IsTruncated") == "true" else None
-        )
+        token = root.findtext("{*}NextContinuationToken") if root.findtext("{*}IsTruncated") == "true" else None
         if root.findtext("{*}IsTruncated") == "true" and not token:
             raise ValueError
     except (ElementTree.ParseError, ValueError, LookupError):
-        raise Fault(
-            "malformed", f"200 with {len(body)} bytes that are not a whole S3 listing", limit=12
-        ) from None
+        raise Fault("malformed", f"200 with {len(body)} bytes that are not a whole S3 listing", limit=12) from None
     return Page(items, folders, token)
 
 
@@ -67,15 +63,11 @@ class Listing(Pursuit):
     def __init__(self, links: Links, place: Place, trace: Trace, parameters: dict[str, str]) -> None:
         super().__init__(links, Target("", (place,)), trace)
         parameters = parameters | {"list-type": "2", "encoding-type": "url"}
-        self._query = "&".join(
-            f"{name}={quote(value, safe='')}" for name, value in sorted(parameters.items())
-        )
+        self._query = "&".join(f"{name}={quote(value, safe='')}" for name, value in sorted(parameters.items()))
         self.page = Page()
 
     async def attempt(self, attempt: Attempt) -> bool:
-        reply = await self.links.requests.open(
-            attempt.place, "", self.trace, fresh=attempt.hedge, query=self._query
-        )
+        reply = await self.links.requests.open(attempt.place, "", self.trace, fresh=attempt.hedge, query=self._query)
         with contextlib.closing(reply.response) as response:
             self.page = parse(await receive_all(response, _MAX_REPLY))
         self.links.gate(attempt.place).answered(time.monotonic() - attempt.started)

@@ -51,9 +51,7 @@ def is_link_local(host: str) -> bool:
 
 def _refuse_link_local(address: str) -> None:
     if is_link_local(address):
-        raise Fault(
-            "denied", f"{address} is a link-local address, which the daemon never contacts", 1, Denied
-        )
+        raise Fault("denied", f"{address} is a link-local address, which the daemon never contacts", 1, Denied)
 
 
 class _Resolver(AbstractResolver):
@@ -87,9 +85,7 @@ class _Resolver(AbstractResolver):
             _refuse_link_local(address[0])
         flags = socket.AI_NUMERICHOST | socket.AI_NUMERICSERV
         return [
-            ResolveResult(
-                hostname=host, host=address[0], port=address[1], family=kind, proto=proto, flags=flags
-            )
+            ResolveResult(hostname=host, host=address[0], port=address[1], family=kind, proto=proto, flags=flags)
             for kind, _, proto, _, address in found
         ]
 
@@ -210,17 +206,13 @@ def translated() -> Iterator[None]:
         limit = 6 if why in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE") else None
         raise Fault("tls", f"the TLS handshake with {error.host} failed: {why}", limit) from None
     except aiohttp.ClientConnectorError as error:
-        raise Fault(
-            "connect", f"cannot connect to {error.host}:{error.port}: {_why(error.os_error)}"
-        ) from None
+        raise Fault("connect", f"cannot connect to {error.host}:{error.port}: {_why(error.os_error)}") from None
     except TimeoutError:
         raise Fault("timeout", "the connection timed out") from None
     except aiohttp.ClientPayloadError:
         raise Fault("truncated", "the body was cut short") from None
     except aiohttp.ClientHttpProxyError as error:
-        raise Fault(
-            "connect", f"the proxy answered {error.status}", 3 if error.status < 500 else None
-        ) from None
+        raise Fault("connect", f"the proxy answered {error.status}", 3 if error.status < 500 else None) from None
     except (aiohttp.ClientResponseError, HttpProcessingError):
         raise Fault("malformed", "a reply that is not valid HTTP") from None
     except Invalid:

@@ -51,9 +51,7 @@ class Origins:
         trace.privileged = True
         return await probe(self.links, target, trace, start, end)
 
-    async def fetch(
-        self, target: Target, trace: Trace, version: Version, start: int, end: int, sink: Sink
-    ) -> None:
+    async def fetch(self, target: Target, trace: Trace, version: Version, start: int, end: int, sink: Sink) -> None:
         """Give the sink exactly these bytes of this version, in order. Raises ObjectChanged if it is gone."""
         trace.privileged = version.private
         if self.parent is not None:

@@ -69,9 +69,7 @@ class Parent:
                 self._stats.fail(self.label, str(target), fault.reason, fault.detail)
                 if fault.reason == "certificate":
                     raise Denied(f"{target}: the parent cannot be used: {fault.detail}.") from None
-                failures += (
-                    _TRIES if self.down or fault.reason == "loop" else 2 if fault.reason == "timeout" else 1
-                )
+                failures += _TRIES if self.down or fault.reason == "loop" else 2 if fault.reason == "timeout" else 1
                 if failures >= _TRIES:
                     log.warning(
                         "the parent %s failed (%s), so reads go to the origin",
@@ -98,6 +96,7 @@ class Parent:
         wishes = {
             "endpoint": endpoint or None,
             "background": not trace.urgent,
+            "doubting": trace.doubting,
             "privileged": trace.privileged,
             "known": known and known.to_json(),
         }
@@ -116,9 +115,7 @@ class Parent:
         count = 0
         try:
             async with asyncio.timeout(_SILENCE) as silence:
-                response = await self._network.get(
-                    self._base + urls.to_route(target.url), headers, proxied=False
-                )
+                response = await self._network.get(self._base + urls.to_route(target.url), headers, proxied=False)
                 with contextlib.closing(response):
                     while count <= wire.MAX_HOP and (data := await receive(response)):
                         pieces.append(data)

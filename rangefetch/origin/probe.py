@@ -141,9 +141,7 @@ class _Probe:
     async def _confirm(self, look: _Look, head: Head, size: int) -> None:
         start = size - 1 if head.status == 206 else 0
         # Never the same span again: a server that sends each slice as a whole object would agree with itself.
-        again, second = await self._look(
-            start, start + PAGE if head.status != 200 else min(size, PAGE) // 2 + 1
-        )
+        again, second = await self._look(start, start + PAGE if head.status != 200 else min(size, PAGE) // 2 + 1)
         found = start + len(again.data) if second.size is None else second.size
         if found != size or not _agree(head, second, self._target.immutable or again.place != look.place):
             raise _Disagreement(f"{_claim(head)}, then {_claim(second)}")
@@ -171,9 +169,7 @@ async def probe(links: Links, target: Target, trace: Trace, start: int, end: int
         try:
             sighting = await _Probe(links, target, trace).sight(start, end)
         except _Disagreement as disagreement:
-            fault = trace.faults[""] = Fault(
-                "bad_range", f"replies that contradict each other: {disagreement}"
-            )
+            fault = trace.faults[""] = Fault("bad_range", f"replies that contradict each other: {disagreement}")
             links.report(target.places[0], fault)
             failures += 1
             await asyncio.sleep(backoff(failures))

@@ -27,7 +27,7 @@ _MAX_ATTEMPTS = 3
 _MAX_WINDOW = 4.0
 _CRAWL = 8 * 1024  # Bytes a second below which any link is suspect.
 _SILENCE = 60.0  # Cold storage can take this long to send a first byte.
-_MAX_VARIANTS = 12
+_MAX_VARIANTS = 6
 
 # Captive portals and broken resolvers cause these too, so they are believed later from an origin that has worked.
 _PASSING = {"html", "certificate", "tls", "dns"}
@@ -76,12 +76,14 @@ class Pursuit(ABC):
 
     async def run(self) -> None:
         """Raises an Error only when it is permanent."""
-        async for trial in AsyncRetrying(
-            retry=retry_if_exception_type(Fault), wait=lambda _: backoff(self._failures)
-        ):
-            with trial:
-                while not await self._round():
-                    pass
+        with contextlib.suppress(Fault):  # Most need no retry, and setting tenacity up is a tenth of a small fetch.
+            return await self._rounds()
+        retrying = AsyncRetrying(retry=retry_if_exception_type(Fault), wait=lambda _: backoff(self._failures))
+        await retrying(self._rounds)
+
+    async def _rounds(self) -> None:
+        while not await self._round():
+            pass
 
     async def _round(self) -> bool:
         while True:
@@ -174,9 +176,7 @@ class Pursuit(ABC):
             stalled_for = winner.started - losers[0].started
             self.links.gate(losers[0].place).hedge_won(stalled_for)
             if time.monotonic() - winner.started < stalled_for:
-                fault = Fault(
-                    "timeout", f"silent or crawling for {stalled_for:.1f}s, so another request took over"
-                )
+                fault = Fault("timeout", f"silent or crawling for {stalled_for:.1f}s, so another request took over")
                 self.links.report(losers[0].place, fault)
 
     def _note(self, place: Place, fault: Fault) -> None:
@@ -192,13 +192,11 @@ class Pursuit(ABC):
         streak.signature = fault.signature
         streak.total += 1
         limit = self._limit(place, fault)
-        if limit is None or (streak.same < limit and not (fault.signature and streak.total >= _MAX_VARIANTS)):
+        if limit is None or (streak.same < limit and not (fault.reason == "changed" and streak.total >= _MAX_VARIANTS)):
             return
         where = f"the mirror {place.name} was refused: " if place.name else ""
         advice = f" {FLAPPING}" if streak.same < limit else ""
-        error = self._refusals[place] = fault.error(
-            f"{self.target}: {where}{fault.detail.rstrip('.')}.{advice}"
-        )
+        error = self._refusals[place] = fault.error(f"{self.target}: {where}{fault.detail.rstrip('.')}.{advice}")
         if isinstance(error, ObjectChanged) and not place.name:
             raise error
         if len(self._refusals) == len(self.target.places):

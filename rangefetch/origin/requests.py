@@ -59,9 +59,7 @@ class Requests:
     def has_token_for(self, place: Place) -> bool:
         return self._hub_token is not None and place.url.startswith(self._hub)
 
-    async def open(
-        self, place: Place, byte_range: str, trace: Trace, *, fresh: bool = False, query: str = ""
-    ) -> Reply:
+    async def open(self, place: Place, byte_range: str, trace: Trace, *, fresh: bool = False, query: str = "") -> Reply:
         """A 200, 206 or 416, whose response the caller must close. `fresh` shares nothing with other tries."""
         key = (place, trace.privileged)
         detour = self._detours.get(key)
@@ -135,6 +133,10 @@ class Requests:
                 if url != home:
                     fault.detail += f" from {urls.origin_of(url)}, after a redirect"
                     fault.limit = fault.limit and max(fault.limit, 3)  # The signed URL may just have expired.
+                elif fault.reason == "denied" and place.url.startswith(self._hub):
+                    fault.detail += (
+                        ". A gated or private repository needs the daemon to have HF_TOKEN, and over TCP also --allow"
+                    )
                 raise fault
             url = _next_hop(url, location)
         raise Fault("redirect", f"a redirect loop, or more than {_MAX_HOPS} redirects", limit=3)
@@ -191,8 +193,5 @@ def _secrets(place: Place, url: str, credentials: dict[str, str]) -> set[str]:
     hidden = [urls.split(place.url)[1].rpartition("@")[0], place.site.userinfo, *credentials.values()]
     hidden += [url.partition("?")[2], place.url.partition("?")[2], place.site.query]
     return {
-        piece
-        for text in hidden
-        for form in (text, unquote(text))
-        for piece in (form, *re.split(r"[\s&=:,;]", form))
+        piece for text in hidden for form in (text, unquote(text)) for piece in (form, *re.split(r"[\s&=:,;]", form))
     }

@@ -97,11 +97,7 @@ class Account:
         base = f"{login.endpoint}/{quote(bucket)}"
         if _AWS.fullmatch(login.endpoint):
             host = f"s3.{region}.amazonaws.com{'.cn' if region.startswith('cn-') else ''}"
-            base = (
-                f"https://{bucket}.{host}"
-                if _DNS_BUCKET.fullmatch(bucket)
-                else f"https://{host}/{quote(bucket)}"
-            )
+            base = f"https://{bucket}.{host}" if _DNS_BUCKET.fullmatch(bucket) else f"https://{host}/{quote(bucket)}"
         address = urls.normalize(f"{base}/{quote(key)}" + (f"?{query}" if query else ""))
         if login.credentials is None:
             return address, dict(extra)

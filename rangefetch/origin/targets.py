@@ -11,9 +11,7 @@ from rangefetch.errors import Denied, Invalid
 from rangefetch.sources import Site, Source, web_base
 
 _NO_SITE = Site()
-_HUB_PATH = re.compile(
-    r"((?:datasets/|spaces/)?[^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?"
-)
+_HUB_PATH = re.compile(r"((?:datasets/|spaces/)?[^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,12 +44,13 @@ class Target:
 
 class Targets:
     def __init__(self, sources: Iterable[Source], environ: Mapping[str, str]) -> None:
+        self.own: tuple[str, ...] = ()
+        """The daemon's own addresses, each with its slash."""
         self.hub = web_base(environ.get("HF_ENDPOINT") or "https://huggingface.co")
         endpoint = environ.get("AWS_ENDPOINT_URL_S3") or environ.get("AWS_ENDPOINT_URL")
         self._endpoint = web_base(endpoint) if endpoint else ""
         self._named = {
-            source.name: replace(source, sites=tuple(map(self._expand_site, source.sites)))
-            for source in sources
+            source.name: replace(source, sites=tuple(map(self._expand_site, source.sites))) for source in sources
         }
         self._longest_first = sorted(self._named.values(), key=lambda source: -len(source.sites[0].prefix))
 
@@ -79,6 +78,8 @@ class Targets:
 
     def resolve(self, url: str, endpoint: str | None = None) -> Target:
         """`url` is normalized. `endpoint` is the one that a child daemon means, for an s3 URL."""
+        while url.startswith(self.own):  # A loader's address in a list or a config.
+            url = urls.from_route(urls.split(url)[2])
         url = self.expand(url)
         source, url = (None, url) if endpoint else self._by_name(url)
         if source is None:
@@ -90,14 +91,10 @@ class Targets:
         places = [Place(url, site)]
         for mirror in source.sites[1:] if source else ():
             rest = _convert(url[len(site.prefix) :], site.prefix, mirror.prefix)
-            places.append(
-                Place(mirror.prefix + rest, mirror, urls.redact(mirror.prefix) + (mirror.endpoint or ""))
-            )
+            places.append(Place(mirror.prefix + rest, mirror, urls.redact(mirror.prefix) + (mirror.endpoint or "")))
         # The same bucket name at two endpoints is two buckets.
         scope = (self.endpoint(site) or site.profile or "") if url.startswith("s3://") else ""
-        return Target(
-            hashlib.blake2b(f"{scope} {url}".encode(), digest_size=12).hexdigest(), tuple(places), source
-        )
+        return Target(hashlib.blake2b(f"{scope} {url}".encode(), digest_size=12).hexdigest(), tuple(places), source)
 
     def _by_name(self, url: str) -> tuple[Source | None, str]:
         scheme, _, rest = url.partition("://")

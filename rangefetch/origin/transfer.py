@@ -116,9 +116,7 @@ class Transfer(Pursuit):
         if head.status == 416 or (head.start and not head.html):
             return first
         try:
-            while len(first) < judge.SNIFF and (
-                data := await receive(reply.response, judge.SNIFF - len(first))
-            ):
+            while len(first) < judge.SNIFF and (data := await receive(reply.response, judge.SNIFF - len(first))):
                 first += data
                 attempt.received += len(data)
         except Fault:
@@ -133,9 +131,7 @@ class Transfer(Pursuit):
                 rangeless.close()
         elif head.status == 200 and asked > 0:
             if asked - at > MAX_SKIP:
-                detail = (
-                    f"ranges unsupported: 200 to a request for byte {asked}, over {format_size(MAX_SKIP)} in"
-                )
+                detail = f"ranges unsupported: 200 to a request for byte {asked}, over {format_size(MAX_SKIP)} in"
                 raise Fault("range_ignored", detail, limit=6)
             if self.target.key not in self.links.rangeless:
                 self._ignored += 1
@@ -187,11 +183,7 @@ class Transfer(Pursuit):
             if not head.chunked:  # Perhaps a cut, perhaps a short error text: keep whole pages only.
                 self._accept(start, bytes(held[: page_floor(len(held))]))
             raise _cut(head, at)
-        elif (
-            digest is not None
-            and head.digest
-            and base64.b64encode(digest.digest()).decode() != head.digest[1]
-        ):
+        elif digest is not None and head.digest and base64.b64encode(digest.digest()).decode() != head.digest[1]:
             raise Fault("checksum", f"{head.status} with bytes that do not match its own Content-Digest")
         self._accept(start, bytes(held))
 
@@ -203,11 +195,7 @@ class Transfer(Pursuit):
             if end >= min(self._reached + _PROGRESS, self.end):
                 self._reached = end
                 self.progressed()
-        elif (
-            self._skipped + _PROGRESS <= end < self.position
-            and data
-            and self.target.key in self.links.rangeless
-        ):
+        elif self._skipped + _PROGRESS <= end < self.position and data and self.target.key in self.links.rangeless:
             self._skipped = end
             self.progressed()
 

@@ -85,9 +85,7 @@ class Access:
         if any(urls.is_under(target.url, prefix) for prefix in self._allow):
             return True
         if self._listed:
-            raise Denied(
-                f"{target} is not under any --source or --allow prefix, so it is not served over TCP"
-            )
+            raise Denied(f"{target} is not under any --source or --allow prefix, so it is not served over TCP")
         if target.url.startswith("s3://"):
             bucket = urls.split(target.url)[1]
             raise Denied(
@@ -100,6 +98,4 @@ class Access:
         """Whether anything in a bucket may be read."""
         root = f"s3://{bucket}/"
         prefixes = (*self._allow, *(source.sites[0].prefix for source in self._settings.sources))
-        return door.kind == "socket" or any(
-            prefix == "s3://" or f"{prefix}/".startswith(root) for prefix in prefixes
-        )
+        return door.kind == "socket" or any(prefix == "s3://" or f"{prefix}/".startswith(root) for prefix in prefixes)

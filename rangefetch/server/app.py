@@ -32,9 +32,7 @@ _NOT_REPLAYED = ("If-None-Match", "If-Range", wire.CHILD, wire.VIA)
 class App:
     connections: Connections
 
-    def __init__(
-        self, engine: Engine, addresses: list[Address], listen: list[str], tasks: Callable[[], int]
-    ) -> None:
+    def __init__(self, engine: Engine, addresses: list[Address], listen: list[str], tasks: Callable[[], int]) -> None:
         self._engine = engine
         self._ports = {address.port for address in addresses}
         self._listen = listen
@@ -154,12 +152,7 @@ class App:
                 if isinstance(error, Unavailable):
                     log.error("a read failed: %s", error, extra={"event": "read_failed"})
             raise
-        plain = (
-            request.method == "GET"
-            and request.keep_alive
-            and request.version == (1, 1)
-            and not request.body_exists
-        )
+        plain = request.method == "GET" and request.keep_alive and request.version == (1, 1) and not request.body_exists
         if (
             reply.status == 206
             and plain

@@ -36,15 +36,13 @@ class Children:
         target = engine.origins.targets.resolve(url, endpoint)
         reader = call.reader(call.access.privilege(call.door, target) and trusted, urgent)
         if not trusted and any(place.site.has_credentials for place in target.places):
-            raise Denied(
-                f"{target} needs credentials. List it with --allow on the node to read it over TCP there."
-            )
+            raise Denied(f"{target} needs credentials. List it with --allow on the node to read it over TCP there.")
         reader = replace(reader, via=reader.via or frozenset({"child"}))
         opened = await engine.open(target, reader, wanted.start, wanted.end)
-        if known is not None and not known.admits(opened.version):
+        if wishes.get("doubting") or (known is not None and not known.admits(opened.version)):
             opened.fresh_until = 0.0  # Either of the two may be out of date.
             opened = await engine.open(target, reader, wanted.start, wanted.end)
-            if not known.admits(opened.version):
+            if known is not None and not known.admits(opened.version):
                 raise ObjectChanged(f"{target}: it is now {opened.version}, where it was {known}.")
         size, start = opened.record.size, wanted.start
         end = max(min(wanted.end, size), start)

@@ -48,8 +48,7 @@ async def hits(call: Call) -> dict[str, Any]:
         if part := engine.cache.ledger.find(etag, number):
             engine.cache.ledger.touch(part.owner.record, number, min(count, SEGMENT))
     for etag, start, end in _rows(body, "latest", str, int, int):
-        for listener in engine.listeners:
-            listener(etag[:KEY_LENGTH], start, end)
+        engine.tell(etag[:KEY_LENGTH], start, end)
     return {}
 
 
@@ -86,9 +85,7 @@ async def read(call: Call) -> web.StreamResponse:
     A line that describes an error ends the reply.
     """
     ranges = _rows(await call.json(), "ranges", str, int, int, (str, type(None)))
-    if len(ranges) > wire.MAX_BATCH_RANGES or any(
-        length > wire.MAX_BATCH_RANGE for _, _, length, _ in ranges
-    ):
+    if len(ranges) > wire.MAX_BATCH_RANGES or any(length > wire.MAX_BATCH_RANGE for _, _, length, _ in ranges):
         raise replies.Refusal(
             f"a batch has at most {wire.MAX_BATCH_RANGES} ranges, of {wire.MAX_BATCH_RANGE} bytes each", 413
         )
@@ -103,9 +100,7 @@ async def read(call: Call) -> web.StreamResponse:
             try:
                 target = engine.origins.targets.resolve(urls.from_route(route))
                 call.access.privilege(call.door, target)
-                opened = await data.open_matching(
-                    call, target, reader, *(spans[0] if spans else (0, 0)), etag
-                )
+                opened = await data.open_matching(call, target, reader, *(spans[0] if spans else (0, 0)), etag)
             except Error as error:
                 return error
             for start, end in spans:
@@ -137,11 +132,8 @@ async def _item(
         raise opened
     engine, record = call.engine, opened.record
     if offset + length > record.size:
-        raise OutOfRange(
-            f"{opened} bytes {offset}-{offset + length - 1}: the object has only {record.size} bytes"
-        )
-    for listener in engine.listeners:
-        listener(record.key, offset, offset + length)
+        raise OutOfRange(f"{opened} bytes {offset}-{offset + length - 1}: the object has only {record.size} bytes")
+    engine.tell(record.key, offset, offset + length)
     with contextlib.closing(engine.read(opened, call.reader(), offset, offset + length)) as cursor:
         pieces = await data.gather(cursor)
     return {"etag": record.etag, "size": record.size, "fresh": engine.objects.fresh_for(opened)}, pieces

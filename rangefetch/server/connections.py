@@ -51,15 +51,9 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self.active_at = time.monotonic()
         alone = (
-            not self._delegating
-            and data.startswith((b"GET ", b"HEAD "))
-            and data.find(b"\r\n\r\n") == len(data) - 4
+            not self._delegating and data.startswith((b"GET ", b"HEAD ")) and data.find(b"\r\n\r\n") == len(data) - 4
         )
-        if (
-            alone
-            and not (self._paused or self._owner.pressed)
-            and (reply := self.entrance.shortcut.answer(data))
-        ):
+        if alone and not (self._paused or self._owner.pressed) and (reply := self.entrance.shortcut.answer(data)):
             self.transport.write(reply)
             return
         self.head, self._delegating = data if alone else None, True
@@ -124,9 +118,7 @@ class Connections:
 
     async def _greet(self, entrance: Entrance, accepted: socket.socket) -> None:
         try:
-            await self._loop.connect_accepted_socket(
-                lambda: Connection(self, entrance), accepted, ssl=entrance.tls
-            )
+            await self._loop.connect_accepted_socket(lambda: Connection(self, entrance), accepted, ssl=entrance.tls)
         except OSError:
             accepted.close()
 

@@ -23,11 +23,7 @@ async def _select(call: Call, body: dict[str, Any]) -> list[Stored]:
         stored
         for stored in engine.cache.ledger.versions.values()
         if stored.allocated
-        and (
-            not targets
-            or stored.record.key in keys
-            or any(urls.is_under(stored.record.url, t.url) for t in targets)
-        )
+        and (not targets or stored.record.key in keys or any(urls.is_under(stored.record.url, t.url) for t in targets))
     ]
 
 

@@ -34,9 +34,7 @@ ROUTES: dict[tuple[str, str], Handler] = {
 class Control:
     def __init__(self, engine: Engine) -> None:
         indexes = Indexes(engine.cache.catalog)
-        self._routes = ROUTES | {
-            (method, "indexes"): indexes.serve for method in ("POST", "PATCH", "PUT", "DELETE")
-        }
+        self._routes = ROUTES | {(method, "indexes"): indexes.serve for method in ("POST", "PATCH", "PUT", "DELETE")}
 
     async def serve(self, call: Call) -> web.StreamResponse:
         name, _, rest = call.path.partition("?")[0].removeprefix("/-/").partition("/")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import os
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 _GRACE = 5.0
 _HANDOVER = 60.0  # With inherited sockets a successor is waiting, and no reader should notice the change.
+_MALLOC = {"M_TRIM_THRESHOLD": (-1, 64 << 20), "M_MMAP_THRESHOLD": (-3, 8 << 20), "M_ARENA_MAX": (-8, 2)}
 _REDIRECTIONS = (
     "http_proxy",
     "https_proxy",
@@ -50,17 +52,23 @@ def run(settings: Settings, *, temporary: bool = False) -> None:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
             break
+    _keep_freed_memory()
     group = sockets.group_id(settings.group)
     with contextlib.closing(sockets.bind(settings, group, sockets.inherit())) as listeners:
         uvloop.run(_serve(settings, group, listeners, temporary))
 
 
+def _keep_freed_memory() -> None:
+    """glibc returns each freed megabyte buffer to the kernel, and faulting it in again costs more than filling it."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for parameter, value in _MALLOC.values():
+            mallopt(parameter, value)
+
+
 def _points_here(value: str, addresses: list[Address]) -> bool:
     with contextlib.suppress(Invalid):
         host = urls.split(urls.origin_of(urls.normalize(value if "://" in value else f"http://{value}")))[1]
-        return any(
-            host == str(own) or (host.endswith(f":{own.port}") and is_local_name(host)) for own in addresses
-        )
+        return any(host == str(own) or (host.endswith(f":{own.port}") and is_local_name(host)) for own in addresses)
     return False
 
 
@@ -74,24 +82,18 @@ def _tls_context(settings: Settings) -> ssl.SSLContext:
             if isinstance(error, ssl.SSLError)
             else error.strerror
         )
-        raise Invalid(
-            f"cannot load --tls-cert {settings.tls_cert} and --tls-key {settings.tls_key}: {why}"
-        ) from None
+        raise Invalid(f"cannot load --tls-cert {settings.tls_cert} and --tls-key {settings.tls_key}: {why}") from None
     return context
 
 
-async def _serve(
-    settings: Settings, group: int | None, listeners: sockets.Listeners, temporary: bool
-) -> None:
+async def _serve(settings: Settings, group: int | None, listeners: sockets.Listeners, temporary: bool) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     if temporary:
         loop.add_reader(0, stop.set)
     data = {
-        scheme: sockets.address_of(own)
-        for scheme, own in (("http", listeners.tcp), ("https", listeners.tls))
-        if own
+        scheme: sockets.address_of(own) for scheme, own in (("http", listeners.tcp), ("https", listeners.tls)) if own
     }
     addresses = list(data.values())
     # The variables that point loaders at this daemon must not point it at itself.
@@ -104,6 +106,11 @@ async def _serve(
         raise Invalid("--parent names this daemon itself, which would be a loop")
     tls = _tls_context(settings) if listeners.tls else None
     engine = Engine(settings, group)
+    engine.origins.targets.own = tuple(
+        f"{scheme}://{Address(host, address.port)}/"
+        for scheme, address in data.items()
+        for host in (address.host, "127.0.0.1", "localhost")
+    )
     try:
         await engine.start(share=temporary)
         listen = [f"{scheme}://{address}" for scheme, address in data.items()]
@@ -127,15 +134,11 @@ async def _serve(
         if not temporary:
             _greet(engine, listen, listeners)
         gc.freeze()
-        gc.set_threshold(
-            20_000, 20, 100
-        )  # A full collection over a large cache's ledger would stall every reader.
+        gc.set_threshold(20_000, 20, 100)  # A full collection over a large cache's ledger would stall every reader.
         await stop.wait()
         if temporary:
             loop.remove_reader(0)
-        await connections.drain(
-            *((0.0, 0.0) if temporary else (_GRACE, _HANDOVER if listeners.inherited else _GRACE))
-        )
+        await connections.drain(*((0.0, 0.0) if temporary else (_GRACE, _HANDOVER if listeners.inherited else _GRACE)))
     finally:
         await engine.close()
 

@@ -10,6 +10,7 @@ from aiohttp import web
 
 from rangefetch import wire
 from rangefetch.engine.cursor import Cursor
+from rangefetch.engine.flights import LARGE
 from rangefetch.engine.objects import Opened
 from rangefetch.engine.reader import Reader
 from rangefetch.errors import ObjectChanged, OutOfRange
@@ -48,10 +49,7 @@ class Outbox:
 
 
 def matches(header: str, etag: str, *, weak: bool = False) -> bool:
-    return any(
-        bare in ("*", etag) or (tag == etag and (weak or not mark))
-        for mark, tag, bare in _TAGS.findall(header)
-    )
+    return any(bare in ("*", etag) or (tag == etag and (weak or not mark)) for mark, tag, bare in _TAGS.findall(header))
 
 
 def describe(opened: Opened) -> dict[str, str]:
@@ -78,9 +76,7 @@ async def open_matching(
         opened = await call.engine.open(target, reader, start, end)
         if matches(condition, opened.record.etag):
             return opened
-    raise ObjectChanged(
-        f"{target}: it has changed since this reader first saw it, and is now {opened.version}."
-    )
+    raise ObjectChanged(f"{target}: it has changed since this reader first saw it, and is now {opened.version}.")
 
 
 async def serve(call: Call, target: Target, reader: Reader, outbox: Outbox) -> web.StreamResponse:
@@ -100,10 +96,7 @@ async def serve(call: Call, target: Target, reader: Reader, outbox: Outbox) -> w
 
 
 def _span(opened: Opened, wanted: Wanted | None, headers: Mapping[str, str]) -> tuple[int, int] | None:
-    if (
-        wanted is None
-        or headers.get("If-Range", f'"{opened.record.etag}"').strip() != f'"{opened.record.etag}"'
-    ):
+    if wanted is None or headers.get("If-Range", f'"{opened.record.etag}"').strip() != f'"{opened.record.etag}"':
         return None
     try:
         return wanted.clip(opened.record.size)
@@ -124,6 +117,10 @@ async def _reply(
         headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
     headers["Content-Length"] = str(end - start)
     reply = web.StreamResponse(status=206 if span else 200, headers=headers)
+    if request.method == "HEAD" and "Boto" in request.headers.get("User-Agent", ""):
+        # OLMo sizes its files with one boto3 client and then forks. Its workers would all inherit this connection,
+        # and read each other's replies.
+        reply.force_close()
     if request.method == "HEAD" or start == end:
         return reply
     engine.noticed(opened, start, end)
@@ -138,9 +135,12 @@ async def _reply(
                 await reply.write(pieces.pop(0))
         try:
             while cursor.position < end:
-                with outbox.room(end - cursor.position) as room:
+                before = cursor.position
+                with outbox.room(end - before) as room:
                     await reply.write(await _piece(cursor, room))
                     await request.writer.drain()
+                if before - start >= LARGE:  # A plan takes only the start of a long read as consumed.
+                    engine.tell(opened.target.key, before, cursor.position)
                 await asyncio.sleep(0)  # A fast reader of cached pages would otherwise never let others in.
         except ConnectionError:
             raise

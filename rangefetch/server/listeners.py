@@ -101,9 +101,7 @@ def _bind_tcp(address: Address) -> socket.socket:
         )
     except OSError as error:
         why = os.strerror(error.errno) if error.errno in errno.errorcode and error.errno else error.strerror
-        raise Error(
-            f"cannot listen on {address}: {why}. Choose another address, or use --no-listen."
-        ) from None
+        raise Error(f"cannot listen on {address}: {why}. Choose another address, or use --no-listen.") from None
 
 
 def _bind_unix(listeners: Listeners, path: str, group: int | None) -> None:
@@ -127,9 +125,7 @@ def _bind_unix(listeners: Listeners, path: str, group: int | None) -> None:
     except Error:
         raise
     except OSError as error:
-        raise Error(
-            f"cannot listen on {printable(path)}: {error.strerror}. Choose another --socket."
-        ) from None
+        raise Error(f"cannot listen on {printable(path)}: {error.strerror}. Choose another --socket.") from None
 
 
 def _claim(lock: int, path: str) -> None:

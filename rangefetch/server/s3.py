@@ -38,9 +38,7 @@ def bucket_of(path: str) -> str | None:
 
 
 def _document(body: str) -> web.Response:
-    return web.Response(
-        body=xml(body), content_type="application/xml", headers={"x-amz-bucket-region": "us-east-1"}
-    )
+    return web.Response(body=xml(body), content_type="application/xml", headers={"x-amz-bucket-region": "us-east-1"})
 
 
 async def serve(call: Call, bucket: str) -> web.StreamResponse:
@@ -50,9 +48,7 @@ async def serve(call: Call, bucket: str) -> web.StreamResponse:
     if call.request.method == "HEAD" or "location" in parameters:
         return _document(f"<LocationConstraint {_NAMESPACE}/>")
     if parameters.get("list-type") != "2":
-        raise Refusal(
-            "of the calls on a bucket, only HeadBucket, GetBucketLocation and ListObjectsV2 are served", 501
-        )
+        raise Refusal("of the calls on a bucket, only HeadBucket, GetBucketLocation and ListObjectsV2 are served", 501)
     count = parameters.get("max-keys", str(_MAX_KEYS))
     if not (count.isascii() and count.isdigit() and len(count) < 12):
         raise Invalid(f"max-keys '{printable(count)}' is not a number")
@@ -66,9 +62,7 @@ async def listing(call: Call, bucket: str, parameters: dict[str, str], most: int
     targets, prefix = call.engine.origins.targets, parameters.get("prefix", "")
     target = targets.resolve(urls.normalize(f"s3://{bucket}/{prefix}"))
     if target.source is None and targets.resolve(f"{target.url}/").source is not None:
-        target = Target(
-            target.key, targets.resolve(f"{target.url}/").places
-        )  # A source's prefix, less its slash.
+        target = Target(target.key, targets.resolve(f"{target.url}/").places)  # A source's prefix, less its slash.
         real = f"s3://{bucket}/{prefix}"
     else:
         real = target.url
@@ -78,9 +72,7 @@ async def listing(call: Call, bucket: str, parameters: dict[str, str], most: int
     if not real.startswith("s3://") and most <= 1:
         return Page()  # S3 clients ask this way whether a key that they did not find is a folder.
     if not real.startswith("s3://"):
-        raise Refusal(
-            f"{target} cannot be listed: only S3 has listings. Name the files, or use a brace range.", 501
-        )
+        raise Refusal(f"{target} cannot be listed: only S3 has listings. Name the files, or use a brace range.", 501)
     _, real_bucket, real_prefix = urls.split(real)
     root = real_prefix[1:].removesuffix(prefix)
     asked = {name: parameters[name] for name in ("delimiter", "continuation-token") if parameters.get(name)}
@@ -136,7 +128,5 @@ def _render(bucket: str, parameters: dict[str, str], most: int, page: Page) -> s
             f"<Contents>{element('Key', item.key, key=True)}{modified}<ETag>&quot;{item.etag}&quot;</ETag>"
             f"{element('Size', item.size)}<StorageClass>STANDARD</StorageClass></Contents>"
         )
-    parts += [
-        f"<CommonPrefixes>{element('Prefix', folder, key=True)}</CommonPrefixes>" for folder in page.folders
-    ]
+    parts += [f"<CommonPrefixes>{element('Prefix', folder, key=True)}</CommonPrefixes>" for folder in page.folders]
     return f"<ListBucketResult {_NAMESPACE}>{''.join(parts)}</ListBucketResult>"

@@ -39,11 +39,9 @@ class Shortcut:
             if len(self._approved) >= _MAX_APPROVED:
                 self._approved.clear()
             if opened.headers is None:
-                opened.headers = "".join(
-                    f"{name}: {value}\r\n" for name, value in describe(opened).items()
-                ).encode()
-            self._approved[blake2b(head[: match.start()] + head[match.end(2) :], digest_size=16).digest()] = (
-                _Approved(opened, privileged)
+                opened.headers = "".join(f"{name}: {value}\r\n" for name, value in describe(opened).items()).encode()
+            self._approved[blake2b(head[: match.start()] + head[match.end(2) :], digest_size=16).digest()] = _Approved(
+                opened, privileged
             )
 
     def answer(self, head: bytes) -> bytes | None:
@@ -52,19 +50,14 @@ class Shortcut:
         match = _RANGE.search(head)
         if match is None:
             return None
-        approved = self._approved.get(
-            blake2b(head[: match.start()] + head[match.end(2) :], digest_size=16).digest()
-        )
+        approved = self._approved.get(blake2b(head[: match.start()] + head[match.end(2) :], digest_size=16).digest())
         if approved is None:
             return None
         engine, (opened, privileged) = self._engine, approved
         record, start, end = opened.record, int(match[1]), int(match[2]) + 1
         if not start < end <= record.size or end - start > _MOST or start // SEGMENT != (end - 1) // SEGMENT:
             return None
-        if (
-            engine.objects.current(opened.target, privileged) is not opened
-            or engine.cache.health.state == "sick"
-        ):
+        if engine.objects.current(opened.target, privileged) is not opened or engine.cache.health.state == "sick":
             return None
         first = start - start % PAGE
         pages = engine.cache.pages.read_now(record, first, min(end + -end % PAGE, record.size))

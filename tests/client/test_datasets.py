@@ -40,11 +40,7 @@ def saved(array):
 
 def shard(first, count):
     return archive(
-        {
-            f"{n:04}.{kind}": f"{kind} {n}".encode()
-            for n in range(first, first + count)
-            for kind in ("jpg", "txt")
-        }
+        {f"{n:04}.{kind}": f"{kind} {n}".encode() for n in range(first, first + count) for kind in ("jpg", "txt")}
     )
 
 
@@ -140,8 +136,7 @@ def test_a_worker_never_reads_a_replaced_shard_by_the_old_layout(start_daemon, a
 
 def test_samples_come_from_a_list_of_patterns(client, add):
     urls = [
-        add(f"{number}.tar", shard(first, count))
-        for number, (first, count) in enumerate([(0, 70), (0, 0), (70, 3)])
+        add(f"{number}.tar", shard(first, count)) for number, (first, count) in enumerate([(0, 70), (0, 0), (70, 3)])
     ]
     dataset = rangefetch.TarDataset([urls[0], urls[1].replace("1.tar", "{1..2}.tar")], client=client)
     assert contents(dataset) == expected(range(73))
@@ -152,9 +147,7 @@ def test_samples_come_from_a_list_of_patterns(client, add):
 def test_a_wids_index_is_all_that_is_read_at_the_start(client, origin, add):
     for number in range(3):
         add(f"{number}.tar", shard(5 * number, 5))
-    dataset = rangefetch.TarDataset(
-        wids_index(add, {f"{number}.tar": 5 for number in range(5000)}), client=client
-    )
+    dataset = rangefetch.TarDataset(wids_index(add, {f"{number}.tar": 5 for number in range(5000)}), client=client)
     assert len(dataset) == 25_000
     assert not [request for request in origin.requests if request.key.endswith(".tar")]
     assert contents(dataset.__getitems__([14, 0, 7])) == expected([14, 0, 7])
@@ -162,9 +155,7 @@ def test_a_wids_index_is_all_that_is_read_at_the_start(client, origin, add):
 
 def test_the_base_of_an_index_is_used_when_no_shard_lies_beside_it(client, add):
     base = add("elsewhere/a.tar", shard(0, 2)).removesuffix("/a.tar")
-    assert contents(
-        rangefetch.TarDataset(wids_index(add, {"a.tar": 2}, base=base), client=client)
-    ) == expected([0, 1])
+    assert contents(rangefetch.TarDataset(wids_index(add, {"a.tar": 2}, base=base), client=client)) == expected([0, 1])
 
 
 @pytest.mark.parametrize(
@@ -177,9 +168,7 @@ def test_a_wrong_count_names_the_shard_and_both_numbers(client, add, data, found
     add("bad.tar", data)
     dataset = rangefetch.TarDataset(wids_index(add, {"good.tar": 2, "bad.tar": 5}), client=client)
     for _ in range(2):
-        with pytest.raises(
-            Invalid, match=rf"bad\.tar: the index says 5 samples, but the shard has {found}\."
-        ):
+        with pytest.raises(Invalid, match=rf"bad\.tar: the index says 5 samples, but the shard has {found}\."):
             dataset[2]
     assert contents([dataset[1]]) == expected([1])
 
@@ -222,9 +211,7 @@ def test_a_transform_or_a_subclass_shapes_batches_too(client, add):
 
     url = add("a.tar", shard(0, 3))
     transformed = rangefetch.TarDataset(url, transform=lambda sample: sample["__key__"], client=client)
-    assert (
-        transformed.__getitems__([2, 0]) == Keys(url, client=client).__getitems__([2, 0]) == ["0002", "0000"]
-    )
+    assert transformed.__getitems__([2, 0]) == Keys(url, client=client).__getitems__([2, 0]) == ["0002", "0000"]
 
 
 # Both
@@ -251,8 +238,6 @@ def test_datasets_work_in_other_processes(client, add, start_method):
 
 
 def test_datasets_use_the_default_daemon_and_need_no_torch(module_daemon, add):
-    program = (
-        "import sys, rangefetch; print(rangefetch.TarDataset(sys.argv[1])[1]['txt'], 'torch' in sys.modules)"
-    )
+    program = "import sys, rangefetch; print(rangefetch.TarDataset(sys.argv[1])[1]['txt'], 'torch' in sys.modules)"
     command = [sys.executable, "-c", program, add("a.tar", shard(0, 2))]
     assert subprocess.check_output(command, env=module_daemon.environment, text=True) == "b'txt 1' False\n"

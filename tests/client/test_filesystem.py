@@ -105,10 +105,7 @@ def test_s3_is_listed_like_a_local_tree(fs, tmp_path):
         (tmp_path / key).write_text(key, encoding="utf-8")
     calls = [
         *(("ls", path, {"detail": False}) for path in ("", "/a", "/a/", "/a/1.npy")),
-        *(
-            ("glob", path, {})
-            for path in ("/*", "/a/*.npy", "/**/*.npy", "/a*/?.npy", "/a/*/", "/a/[1]*", "/no/*")
-        ),
+        *(("glob", path, {}) for path in ("/*", "/a/*.npy", "/**/*.npy", "/a*/?.npy", "/a/*/", "/a/[1]*", "/no/*")),
         *(("find", path, {}) for path in ("", "/a/1.npy", "/none")),
         *(("find", "/a", {"maxdepth": depth, "withdirs": True}) for depth in (1, 2, None)),
     ]
@@ -185,9 +182,7 @@ def test_an_open_file_survives_fork_and_pickling(fs, origin):
             file.seek(offset)
             assert file.read(100) == content[offset : offset + 100]
 
-    workers = [
-        multiprocessing.get_context("fork").Process(target=read, args=(number,)) for number in range(4)
-    ]
+    workers = [multiprocessing.get_context("fork").Process(target=read, args=(number,)) for number in range(4)]
     for worker in workers:
         worker.start()
     for worker in workers:

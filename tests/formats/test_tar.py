@@ -93,9 +93,7 @@ def test_small_members_take_few_reads():
 
 def test_big_members_are_not_read():
     reads = []
-    data = archive(
-        {f"{n}.{kind}": bytes(size) for n in range(6) for kind, size in [("mp4", 4 * MIB), ("txt", 9)]}
-    )
+    data = archive({f"{n}.{kind}": bytes(size) for n in range(6) for kind, size in [("mp4", 4 * MIB), ("txt", 9)]})
     assert len(scan(data, reads).members) == 12
     assert sum(reads) < MIB
 

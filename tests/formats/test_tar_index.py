@@ -11,9 +11,7 @@ defects = st.none() | st.builds(Defect, st.sampled_from(Flaw), st.integers(0, 2*
 
 @given(st.lists(st.tuples(names, kinds, names), max_size=12), st.integers(1, 40), defects)
 def test_an_index_gives_back_the_listing_and_its_samples(pattern, repeats, defect):
-    members = [
-        Member(name, kind, 2**33 * n, n, link) for n, (name, kind, link) in enumerate(pattern * repeats)
-    ]
+    members = [Member(name, kind, 2**33 * n, n, link) for n, (name, kind, link) in enumerate(pattern * repeats)]
     index = tar_index.TarIndex(tar_index.encode(Listing(members, defect), "v"))
     assert (list(index.members()), index.member_count, index.defect) == (members, len(members), defect)
     found = [index.sample(number) for number in range(index.sample_count)]

@@ -17,7 +17,5 @@ def test_datasets_streams_prefixed_urls(table_corpus, faulty, gateway, format, p
 
 def test_pyarrow_reads_parquet_through_fsspec(table_corpus, gateway):
     fs = fsspec.filesystem("rangefetch", socket=gateway.socket)
-    tables = [
-        pyarrow.parquet.ParquetFile(fs.open(path)).read() for path in fs.glob("s3://data/tables/*.parquet")
-    ]
+    tables = [pyarrow.parquet.ParquetFile(fs.open(path)).read() for path in fs.glob("s3://data/tables/*.parquet")]
     assert [row for table in tables for row in table.to_pylist()] == table_corpus.samples

@@ -14,9 +14,7 @@ from tests.loaders.processes import run
 
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_token_dataset_gives_olmo_s_instances(olmo_corpus, gateway, start_method):
-    dataset = rangefetch.TokenDataset(
-        "s3://data/olmo/part-{0..2}.npy", SEQUENCE, "uint32", client=gateway.client()
-    )
+    dataset = rangefetch.TokenDataset("s3://data/olmo/part-{0..2}.npy", SEQUENCE, "uint32", client=gateway.client())
     order, rows = run(readers.batches, dataset, start_method)
     assert len(order) == len(olmo_corpus.samples)
     assert rows == [olmo_corpus.samples[index] for index in order]
@@ -49,8 +47,8 @@ def test_samples_are_grouped_and_counted_as_webdataset_and_wids_do(tmp_path):
     data = archive(dict.fromkeys([*names, "v1.0/plain", "v1.0/a.cls"], b"x"))
     members = tar.scan(lambda offset, length: data[offset : offset + length], len(data)).members
     theirs = group_by_keys(tar_file_expander([{"url": "", "stream": io.BytesIO(data)}]))
-    assert [
-        (sample.key, [extension for extension, _ in sample.fields]) for sample in samples.group(members)
-    ] == [(sample["__key__"], [field for field in sample if not field.startswith("__")]) for sample in theirs]
+    assert [(sample.key, [extension for extension, _ in sample.fields]) for sample in samples.group(members)] == [
+        (sample["__key__"], [field for field in sample if not field.startswith("__")]) for sample in theirs
+    ]
     (tmp_path / "shard.tar").write_bytes(data)
     assert wids.count_samples(members) == compute_num_samples(str(tmp_path / "shard.tar"))

@@ -18,9 +18,7 @@ from tests.support.programs import require, skip_or_fail
 def test_mosaicml_streaming(mds_corpus, gateway, tmp_path, remote):
     local = run(readers.mds, str(mds_corpus.folder), tmp_path / "local")
     assert sorted(local) == sorted(mds_corpus.samples)
-    assert (
-        run(readers.mds, remote, tmp_path / "remote", env={"S3_ENDPOINT_URL": f"{gateway.base}/s3"}) == local
-    )
+    assert run(readers.mds, remote, tmp_path / "remote", env={"S3_ENDPOINT_URL": f"{gateway.base}/s3"}) == local
 
 
 @pytest.fixture(scope="module")

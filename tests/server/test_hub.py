@@ -69,9 +69,7 @@ def hub(start_origin):
 @pytest.fixture
 def serve(hub, start_daemon):
     def serve(*flags, token=TOKEN):
-        return start_daemon(
-            "--deadline", "30s", *flags, env={"HF_ENDPOINT": hub.site.base, "HF_TOKEN": token}
-        )
+        return start_daemon("--deadline", "30s", *flags, env={"HF_ENDPOINT": hub.site.base, "HF_TOKEN": token})
 
     return serve
 
