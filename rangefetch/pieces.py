@@ -72,6 +72,4 @@ class Piece:
             ):
                 with contextlib.suppress(ValueError):
                     return cls(number, urls, Columns(count, base64.b64decode(columns)), last, sizes)
-        raise Invalid(
-            "the body is not a piece of a list of reads. Use the daemon's own release of rangefetch."
-        )
+        raise Invalid("the body is not a piece of a list of reads. Use the daemon's own release of rangefetch.")

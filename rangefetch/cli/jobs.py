@@ -55,11 +55,7 @@ def jobs(id: str | None, follow: bool, cancel: bool, as_json: bool, socket: str 
 def _only_one(listed: list[Job]) -> str:
     running = [job["id"] for job in listed if job["state"] == "running"]
     if len(running) != 1:
-        which = (
-            f"Name one of {', '.join(running)}."
-            if running
-            else "`rangefetch jobs` lists those that have ended."
-        )
+        which = f"Name one of {', '.join(running)}." if running else "`rangefetch jobs` lists those that have ended."
         raise click.UsageError(f"{counted(len(running), 'job')} running. {which}")
     return str(running[0])
 
@@ -72,9 +68,7 @@ def _lines(listing: Any) -> Iterator[str]:
             pin["name"],
             f"{pin['files']:,}",
             format_size(pin["bytes"]),
-            "never"
-            if pin["expires"] is None
-            else f"in {format_duration(max(pin['expires'] - time.time(), 0))}",
+            "never" if pin["expires"] is None else f"in {format_duration(max(pin['expires'] - time.time(), 0))}",
         )
         for pin in listing["pins"]
     ]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -98,7 +99,9 @@ def prefetch(
         {"--pin": pin is not None, "--pin-for": pin_for, "--limit-rate": limit_rate, "--dry-run": dry_run}
         | {"--detach": detach, "--check": check, "--follow": follow, "--steps": steps}
     )
-    name = show(corpus[0]) + (f" and {len(corpus) - 1:,} more" if corpus[1:] else "")
+    # The name is stored, and one argument can hold several URLs, each with secrets.
+    name = show(re.sub(r"\?.*", "?...", re.sub("//[^/]*@", "//", corpus[0]), flags=re.DOTALL))
+    name += f" and {len(corpus) - 1:,} more" if corpus[1:] else ""
     order = {"name": name, "pin": pin, "pin_seconds": pin_for, "rate": limit_rate, "dry_run": dry_run}
     if (detach or follow) and not is_running(socket):
         raise Unavailable(
@@ -117,7 +120,7 @@ def prefetch(
             job = run_job(store.client, order, _exact(reads, store.sized), {}, detach=detach)
     del job["failed_files"]
     checked = job.pop("check", None)
-    ok = job["state"] in ("done", "running")
+    ok = job["state"] in ("done", "running") and not (job["kind"] == "job" and job["failures"])
     if as_json:
         extra = {"check": checked.as_json()} if checked else {}
         click.echo(json.dumps({"format": JSON_FORMAT, "ok": ok, **job, **extra}, indent=2))
@@ -192,13 +195,11 @@ def _whole_files(
     if job["state"] in ("done", "failed") and not order["dry_run"] and not detach:
         errors += _verify(found, store, job, check)
     elif detach and any(shard.digests for shard in found.shards):
-        click.echo(
-            "A detached job checks sizes, but not the index's digests: rangefetch check does.", err=True
-        )
+        click.echo("A detached job checks sizes, but not the index's digests: rangefetch check does.", err=True)
     if errors:
         job["errors"] = [*job.get("errors", ()), *errors]
         job["failures"] += len(errors)
-        job["state"] = "failed" if job["state"] in ("done", "running") else job["state"]
+        job["state"] = "failed" if job["state"] == "done" else job["state"]
     return job
 
 

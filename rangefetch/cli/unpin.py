@@ -17,6 +17,4 @@ def unpin(name: str, socket: str | None) -> None:
     """
     with connected(socket) as client:
         pin = client._channel.call("POST", "/-/unpin", {"name": name})
-    click.echo(
-        f"Unpinned '{pin['name']}': {counted(pin['files'], 'file')}, {format_size(pin['bytes'])} on disk."
-    )
+    click.echo(f"Unpinned '{pin['name']}': {counted(pin['files'], 'file')}, {format_size(pin['bytes'])} on disk.")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from rangefetch.cli.progress import Progress, counted
+from rangefetch.ranges import PAGE
 from rangefetch.units import format_size
 
 if TYPE_CHECKING:
@@ -67,14 +68,13 @@ def outcome(job: Job) -> str:
         parts = [
             f"Would prefetch {files} ({format_size(total)}): {format_size(cached)} already cached, "
             f"{format_size(total - cached)} to fetch",
-            f"it needs {format_size(job['needed_bytes'])} of the "
-            f"{format_size(job['available_bytes'])} available",
+            f"it needs {format_size(job['needed_bytes'])} of the {format_size(job['available_bytes'])} available",
         ]
     else:
         sound = max(job["files"] - job["failures"], 0)
         files = f"{sound:,} of {files}" if job["failures"] else files
         parts = [f"Prefetched {files} ({format_size(job['done_bytes'])})"]
-        if cached:
+        if cached > job["files"] * PAGE or cached == total > 0:  # Telling a file's kind reads a page of it.
             parts.append(f"{format_size(cached)} was already cached")
         if job["pinned"]:
             parts.append(f"pinned as '{job['pin']}'")

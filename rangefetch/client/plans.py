@@ -49,18 +49,11 @@ def pack(reads: Iterable[Read], sizes: Mapping[str, Sequence[int]] | None = None
             except Invalid:
                 raise
             except (TypeError, ValueError, AttributeError):
-                raise Invalid(
-                    f"{_show(read)} is not a read: (url, offset, length), with integers from 0"
-                ) from None
+                raise Invalid(f"{_show(read)} is not a read: (url, offset, length), with integers from 0") from None
             objects.append(number)
             offsets.append(offset)
             lengths.append(length)
-            if (
-                len(objects) >= most
-                or len(new) >= _MAX_NEW_URLS
-                or text > _MAX_URL_TEXT
-                or time.monotonic() > until
-            ):
+            if len(objects) >= most or len(new) >= _MAX_NEW_URLS or text > _MAX_URL_TEXT or time.monotonic() > until:
                 break
         else:
             last = True
@@ -169,11 +162,7 @@ class Plan:
         except Exception as error:  # The iterable's own, too. Reads go on without the hint.
             self.error = error
             if not self._stopped:
-                why = (
-                    "the daemon no longer has it"
-                    if isinstance(error, NotFound) and self.id in str(error)
-                    else error
-                )
+                why = "the daemon no longer has it" if isinstance(error, NotFound) and self.id in str(error) else error
                 log.warning("the rest of plan %s was not sent: %s", self.id, why)
         finally:
             self._pieces = iter(())

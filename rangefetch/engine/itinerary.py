@@ -1,8 +1,10 @@
 """The reads of a job or a plan, kept as compressed as they came: a few bytes for each."""
 
 import asyncio
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 from rangefetch import urls
 from rangefetch.errors import Invalid
@@ -10,6 +12,8 @@ from rangefetch.pieces import Columns, Piece
 from rangefetch.ranges import MAX_OFFSET
 
 MAX_OBJECTS = 2_000_000
+
+_CLOSE = 256
 
 
 class Itinerary:
@@ -51,6 +55,9 @@ class Itinerary:
         for _, columns in self.pieces:
             yield from columns.reads()
 
+    def piece_with(self, position: int) -> tuple[int, Columns]:
+        return self.pieces[bisect_right(self.pieces, position, key=itemgetter(0)) - 1]
+
     def forget_before(self, position: int) -> None:
         while self.pieces and self.pieces[0][0] + self.pieces[0][1].count <= position:
             self.weight -= len(self.pieces.popleft()[1].deflated)
@@ -67,27 +74,23 @@ def _checked(piece: Piece, known: int) -> list[str]:
     return [urls.normalize(url) for url in piece.urls]
 
 
-def locate(
-    pieces: Sequence[tuple[int, Columns]], after: int, bytes_read: Sequence[tuple[int, int]], near: int
-) -> tuple[int, int] | None:
-    """Where a reader is that has just read these (object, offset) bytes, the latest last. Blocks.
+def locate(pieces: Sequence[tuple[int, Columns]], position: int, bytes_read: Sequence[tuple[int, int]]) -> int | None:
+    """The number of the read with the last of these (object, offset) bytes. Blocks.
 
-    That is the first read from `after` on that has the latest, with one within `near` reads that has another
-    of them, if others are given. Returns its number, and the offset.
+    The other bytes must be in reads close by, since another epoch has the same reads in another order. Of
+    several such places it is one nearest to `position`.
     """
     import numpy as np  # Most daemons never need it.
 
-    for first, columns in pieces:
+    for first, columns in sorted(pieces, key=lambda p: max(p[0] - position, position - p[0] - p[1].count)):
         objects, offsets, lengths = np.frombuffer(columns.inflate(), np.int64).reshape(3, -1)
         ends = offsets + np.minimum(lengths, MAX_OFFSET - offsets)
-        *earlier, latest = (
-            np.flatnonzero((objects == number) & (offsets <= offset) & (offset < ends))
+        *earlier, found = (
+            first + np.flatnonzero((objects == number) & (offsets <= offset) & (offset < ends))
             for number, offset in bytes_read
         )
-        latest = latest[latest >= after - first]
-        if earlier:
-            others = np.sort(np.concatenate(earlier))
-            latest = latest[others.searchsorted(latest - near) < others.searchsorted(latest + near, "right")]
-        if len(latest):
-            return first + int(latest[0]), bytes_read[-1][1]
+        for other in earlier:
+            found = found[other.searchsorted(found - _CLOSE) < other.searchsorted(found + _CLOSE)]
+        if len(found):
+            return int(found[np.abs(found - position).argmin()])
     return None

@@ -98,12 +98,10 @@ class Job:
         self.tally.files = len(self.itinerary.urls)
         if self.itinerary.complete:
             self.state = "sizing"
-            await self.save()
-            if self.live:
-                self.resume()
+            self.task = asyncio.create_task(self._run(saved=False))
 
     def resume(self) -> None:
-        self.task = asyncio.create_task(self._run())
+        self.task = asyncio.create_task(self._run(saved=True))
 
     async def cancel(self) -> None:
         if self.live:
@@ -111,8 +109,10 @@ class Job:
                 self.task.cancel()
             await self._end("cancelled")
 
-    async def _run(self) -> None:
+    async def _run(self, *, saved: bool) -> None:
         try:
+            if not saved:
+                await self.save()
             await self._end(await self._prefetch())
         except Exception as bug:
             log.exception("job %s crashed", self.id)
@@ -121,10 +121,12 @@ class Job:
 
     async def _prefetch(self) -> str:
         health, tally = self._engine.cache.health, self.tally
-        if health.state != "ok" and not self._held:
+        work = self._work = Prefetch(self._engine, self.itinerary, tally, self.order.rate)
+        if health.state == "sick" or self._held:
+            await work.await_cache()
+        if health.state != "ok":
             self.reason = f"nothing can be cached, because {health.reason}."
             return "refused"
-        work = self._work = Prefetch(self._engine, self.itinerary, tally, self.order.rate)
         await work.size()
         missing = await work.count(first=True)
         probed = sum(item.probed for item in work.items.values() if item.space)
@@ -188,6 +190,7 @@ class Job:
 
     async def _end(self, state: str) -> None:
         self._hold(set())
+        self.touched = time.time()
         self.state, self.itinerary, self._work = state, Itinerary(), None
         if not self.order.dry_run:
             log.info("job %s has ended: %s", self.id, self.reason or state, extra={"event": f"job_{state}"})
@@ -232,7 +235,7 @@ class Job:
         job = cls(shared, fields["id"], Order(**fields["order"]))
         job.state, job.reason, job.created = fields["state"], fields["reason"], fields["created"]
         job.tally = Tally(**fields["tally"] | {"failures": dict(fields["tally"]["failures"])})
-        job._withheld = fields["urls_lost"]
+        job._withheld, job.touched = fields["urls_lost"], job.created
         if job.live and reads is None:
             job.state, job.reason = "failed", "its list of files was lost in a restart. Run it again."
         elif job.live and reads is not None:
@@ -261,10 +264,7 @@ def read_order(fields: Mapping[str, Any]) -> Order:
         and isinstance(order.pin, str | None)
         and isinstance(order.dry_run, bool)
         and (order.rate is None or (type(order.rate) is int and 0 < order.rate < 2**63))
-        and (
-            order.pin_seconds is None
-            or (type(order.pin_seconds) in (int, float) and 0 < order.pin_seconds < 1e12)
-        )
+        and (order.pin_seconds is None or (type(order.pin_seconds) in (int, float) and 0 < order.pin_seconds < 1e12))
     ):
         raise Invalid("a job takes a name and a pin (text), a rate and pin_seconds (above 0), and dry_run")
     return order

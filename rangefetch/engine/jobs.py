@@ -14,7 +14,7 @@ from rangefetch.engine.pins import Pins
 from rangefetch.engine.plans import Plan
 from rangefetch.engine.saved import Folder
 from rangefetch.errors import Invalid, NotFound, printable
-from rangefetch.pieces import Piece
+from rangefetch.pieces import MAX_READS, Piece
 
 if TYPE_CHECKING:
     from rangefetch.engine.engine import Engine
@@ -24,6 +24,7 @@ _MAX_PLANS = 64
 _ENDED_KEPT = 50
 _FAILURES_KEPT = 100_000  # Beyond the newest job's.
 _MAX_WEIGHT = 96 * 1024 * 1024  # Of a job's reads, and of all plans' together: some 15 million at random.
+_MAX_UNREACHED = 16_000_000
 _ABANDONED = 600.0
 
 
@@ -85,7 +86,7 @@ class Jobs:
         for plan in [plan for plan in self._plans.values() if not plan.live][:-_ENDED_KEPT]:
             del self._plans[plan.id]
         ended = failures = 0
-        for job in reversed(list(self._jobs.values())):
+        for job in sorted(self._jobs.values(), key=lambda job: -job.touched):
             if job.state == "receiving" and time.time() - job.touched > _ABANDONED:
                 await job.cancel()
             elif not job.live:
@@ -133,13 +134,11 @@ class Jobs:
             return True
         if isinstance(entry, Plan):
             crowded = sum(plan.itinerary.weight for plan in self._live_plans()) > _MAX_WEIGHT
-            if entry.full or (crowded and len(entry.itinerary.pieces) > 1):
+            if entry.unreached >= (MAX_READS if crowded else _MAX_UNREACHED):
                 return False
         elif entry.itinerary.weight > _MAX_WEIGHT:
             await entry.cancel()
-            raise Invalid(
-                f"{entry.itinerary.count:,} ranges are too many for one job. Split it, or use --follow."
-            )
+            raise Invalid(f"{entry.itinerary.count:,} ranges are too many for one job. Split it, or use --follow.")
         await entry.receive(piece)
         return True
 

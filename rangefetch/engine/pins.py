@@ -59,9 +59,7 @@ class Pins:
 
     def check(self, name: str) -> None:
         if not (0 < len(name) <= _MAX_NAME and name.isprintable() and name == name.strip()):
-            raise Invalid(
-                f"'{printable(name)}' cannot name a pin. Use 1 to {_MAX_NAME} printable characters."
-            )
+            raise Invalid(f"'{printable(name)}' cannot name a pin. Use 1 to {_MAX_NAME} printable characters.")
         if _file(name) in self._folder.newer:
             raise Invalid(f"the pin '{name}' was made by a newer rangefetch. Upgrade, or use another name.")
 
@@ -91,14 +89,10 @@ class Pins:
         async with self._changing:
             self.check(name)
             if name not in self._pins:
-                others = (
-                    f"The pins are: {printable(', '.join(self._pins))}." if self._pins else "There are none."
-                )
+                others = f"The pins are: {printable(', '.join(self._pins))}." if self._pins else "There are none."
                 raise NotFound(f"there is no pin called '{name}'. {others}")
             if not await self._folder.remove(_file(name)):
-                raise Unavailable(
-                    f"the pin '{name}' cannot be removed from the cache's disk. See the daemon's log."
-                )
+                raise Unavailable(f"the pin '{name}' cannot be removed from the cache's disk. See the daemon's log.")
             pin = self._pins.pop(name)
             keep(self._engine, pin.keys, -1, freeze=True)
             return self._describe(pin)

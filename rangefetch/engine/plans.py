@@ -26,10 +26,9 @@ IDLE = 3600.0
 
 _MOST_REACH = 512 * 1024 * 1024  # For all plans together.
 _FETCHES = 96
-_LOOKAHEAD = 250_000  # Reads that a lazy sender is asked for in advance.
-_MOST_READS = 16_000_000
+_LOOKAHEAD = 250_000  # Reads that a lazy sender is asked for in advance. As many are kept behind.
 _STRAYS = 3  # Reads in a row outside the window, after which the reader is looked for.
-_NEAR = 4096
+_LOST_AFTER = 1.0  # While some worker reads within the window, it stays where it is.
 _STRAGGLERS = 5.0
 
 
@@ -68,8 +67,8 @@ class Plan:
         return self.state == "running"
 
     @property
-    def full(self) -> bool:
-        return self.itinerary.count - self._next >= _MOST_READS
+    def unreached(self) -> int:
+        return self.itinerary.count - self._next
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -82,7 +81,7 @@ class Plan:
             "position": self.itinerary.count if self.state == "done" else self._window.position,
             "fetched_bytes": self._fetched,
             "failures": self._failures,
-            "wants_more": self._lost or self.itinerary.count - self._next < _LOOKAHEAD,
+            "wants_more": self._lost or self.unreached < _LOOKAHEAD,
         }
 
     async def receive(self, piece: Piece) -> None:
@@ -133,14 +132,16 @@ class Plan:
             room = max(cache.health.capacity - cache.ledger.held_bytes, 0)
             window.reach = min(room // 2, _MOST_REACH) // max(self._rivals(), 1)
             self._spend()
-            if len(self._strays) == _STRAYS and time.monotonic() >= self._search_after:
+            if len(self._strays) == _STRAYS and time.monotonic() >= max(
+                self._search_after, self.followed_at + _LOST_AFTER
+            ):
                 await self._search()
             if not window.has_room or (step := await self._next_step()) is None:
                 break
             window.add(step)
             await pool.start(step.end - step.start, self._fetch, step)
         quiet = time.monotonic() - self.followed_at
-        ended = self.itinerary.complete and self._next == self.itinerary.count and window.at_end
+        ended = self.itinerary.complete and not self.unreached and window.at_end
         if ended and (quiet > _STRAGGLERS or window.all_read):
             self.state = "done"
         elif quiet > IDLE:
@@ -149,16 +150,16 @@ class Plan:
 
     async def _next_step(self) -> Step | None:
         while (step := next(self._steps, None)) is None:
-            self.itinerary.forget_before(self._next)
-            if self._next == self.itinerary.count:
+            self.itinerary.forget_before(self._window.position - _LOOKAHEAD)
+            if not self.unreached:
                 return None
             await asyncio.sleep(0)  # A whole piece may make one step, or none.
             self._steps = self._cut(0)
         return step
 
     def _cut(self, from_offset: int) -> Iterator[Step]:
-        """The steps of the rest of the first piece. Long reads are split, and neighbours joined."""
-        first, columns = self.itinerary.pieces[0]
+        """The steps of the rest of a piece. Long reads are split, and neighbours joined."""
+        first, columns = self.itinerary.piece_with(self._next)
         longest = STEP
         while longest > max(self._window.reach // 8, PAGE):
             longest //= 2
@@ -180,11 +181,11 @@ class Plan:
             yield step
 
     async def _search(self) -> None:
-        """The reader has resumed further on, skipped a stretch, or outrun the window."""
+        """The reader has resumed elsewhere, skipped a stretch, or outrun the window."""
         began, strays = time.monotonic(), list(dict.fromkeys(self._strays))
         self._strays.clear()
         pieces = list(self.itinerary.pieces)
-        found = await asyncio.to_thread(locate, pieces, self._window.position, strays, _NEAR)
+        found = await asyncio.to_thread(locate, pieces, self._window.position, strays)
         now = time.monotonic()
         self._search_after = now + 4 * (now - began) * (found is None)
         if self.followed_at > began:
@@ -192,9 +193,8 @@ class Plan:
         self._lost = found is None
         if found is not None:
             self._spend(everything=True)
-            self._next = self._window.position = found[0]
-            self.itinerary.forget_before(self._next)
-            self._steps = self._cut(found[1])
+            self._next = self._window.position = found
+            self._steps = self._cut(strays[-1][1])
             self.followed_at = now
             if step := await self._next_step():  # It is the read that was found.
                 self._window.add(step)

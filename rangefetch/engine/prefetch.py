@@ -1,6 +1,8 @@
 """The work of one job: size it, see that it fits, fetch what is missing, and make sure that all is there."""
 
 import asyncio
+import contextlib
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, groupby
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 _REQUESTS = 64
 _AFTER_GIVING_UP = 2.0  # The deadline at an origin that is still down after a whole deadline.
+_CACHE_PATIENCE = 30.0  # A disk that stalls for a moment is marked sick, and soon recovers.
+_TRIES = 3
 _SLACK = 64 * 1024  # A write reserves a little more than it takes.
 
 
@@ -59,6 +63,7 @@ class Item:
     probed: int
     """The bytes fetched to learn its size; 0 if it was on record."""
     whole: bool = False
+    total: int = 0
     space: int = 0
     missing: int = 0
 
@@ -74,6 +79,7 @@ class Prefetch:
         self._pace = Pace(rate)
         self._chunk = min(max(page_floor(rate // 8), PAGE), LARGE) if rate else LARGE
         self._given_up: set[str] = set()
+        self._unwell_since: float | None = None
 
     def _objects(self) -> Iterator[tuple[int, Iterator[tuple[int, int]]]]:
         """Each object that has not failed, with its reads."""
@@ -100,6 +106,17 @@ class Prefetch:
     def _pool(self, group: asyncio.TaskGroup) -> Pool:
         return Pool(group, _REQUESTS, lambda: self._engine.stats.waiting)
 
+    async def await_cache(self) -> bool:
+        """False if it has been out of use for too long."""
+        patience = min(self._engine.settings.deadline, _CACHE_PATIENCE)
+        while self._cache.health.state != "ok":
+            self._unwell_since = self._unwell_since or time.monotonic()
+            if time.monotonic() - self._unwell_since > patience:
+                return False
+            await asyncio.sleep(0.1)
+        self._unwell_since = None
+        return True
+
     async def size(self) -> None:
         """Learn each object's version, with a request for the first page that is wanted of it."""
         self._tally.sized_files = 0
@@ -119,8 +136,7 @@ class Prefetch:
             allowed = self._itinerary.sizes.get(number)
             if allowed and record.size not in allowed:
                 raise Unavailable(
-                    f"{target}: it has {record.size:,} bytes, but its index says {allowed[0]:,}. "
-                    "Run rangefetch check."
+                    f"{target}: it has {record.size:,} bytes, but its index says {allowed[0]:,}. Run rangefetch check."
                 )
             probed = 0 if known else min(max(record.size - start, 0), PAGE)
             self._tally.fetched_bytes += probed
@@ -143,19 +159,20 @@ class Prefetch:
         return by_segment(checked(), item.size)
 
     async def _absent(self, item: Item, spans: list[Span]) -> list[Span]:
+        await self.await_cache()
         extent = spans[0][0], spans[-1][1]
         gaps = await self._cache.gaps(Record(item.etag, item.size, "", ""), *extent)
         return without(spans, without([extent], gaps))
 
     async def count(self, *, first: bool = False) -> int:
         """Compare what is wanted with what is cached. Returns the bytes that are missing."""
-        total = missing = turn = 0
+        missing = turn = 0
         for number, reads in self._objects():
             item = self.items[number]
-            item.space = item.missing = 0
+            item.total = item.space = item.missing = 0
             new = first and item.probed
             for spans in self._spans(number, reads):
-                total += length(spans)
+                item.total += length(spans)
                 item.space += on_disk(spans)
                 item.missing += length(spans if new else await self._absent(item, spans))
                 turn += 1
@@ -163,7 +180,7 @@ class Prefetch:
                     await asyncio.sleep(0)
             item.missing = max(item.missing - item.probed, 0) if new else item.missing
             missing += item.missing
-        self._tally.total_bytes = max(total, self._tally.total_bytes)
+        self._tally.total_bytes = sum(item.total for item in self.items.values())
         return missing
 
     def fits(self, promised: Mapping[str, int]) -> bool:
@@ -232,9 +249,7 @@ class Prefetch:
     async def _opened(self, number: int) -> Opened | None:
         """The version that was sized, unless it has been replaced."""
         item = self.items[number]
-        opened = self._engine.objects.known(item.key) or await self._engine.objects.stored(
-            self._target(number)
-        )
+        opened = self._engine.objects.known(item.key) or await self._engine.objects.stored(self._target(number))
         return opened if opened and opened.record.etag == item.etag else None
 
     async def _fetch(self, number: int, start: int, end: int, verify: bool) -> None:
@@ -248,7 +263,7 @@ class Prefetch:
             if self._rate:
                 await self._pace.pay(length(await self._absent(item, [(start, end)])))
             if number not in self._tally.failures:
-                fetched = await self._engine.fill(opened, self._reader(opened.target), start, end)
+                fetched = await self._fill(opened, start, end)
                 item.missing = max(item.missing - fetched, 0)
                 self._tally.fetched_bytes += fetched
                 self._tally.done_bytes += end - start if verify else 0
@@ -257,6 +272,16 @@ class Prefetch:
                 self._fail(number, error)
         except Error as error:
             self._fail(number, error)
+
+    async def _fill(self, opened: Opened, start: int, end: int) -> int:
+        from rangefetch.engine.engine import CacheRefused  # The engine is built on this module.
+
+        for _ in range(_TRIES - 1):
+            with contextlib.suppress(CacheRefused):
+                return await self._engine.fill(opened, self._reader(opened.target), start, end)
+            if not await self.await_cache():
+                break
+        return await self._engine.fill(opened, self._reader(opened.target), start, end)
 
     async def replaced(self) -> bool:
         """Whether any object has changed, or been removed from the cache, since it was sized."""
@@ -270,6 +295,4 @@ class Prefetch:
         for number, item in self.items.items():
             if item.missing or await self._opened(number) is None:
                 why = self._cache.health.reason or "it keeps changing at the origin, or being removed"
-                self._fail(
-                    number, Unavailable(f"{self._target(number)}: it did not stay in the cache: {why}.")
-                )
+                self._fail(number, Unavailable(f"{self._target(number)}: it did not stay in the cache: {why}."))

@@ -75,9 +75,7 @@ class Folder:
             line, data = file.readline(), file.read()
             if head["checksum"] == _checksum([line, data]):
                 return Document(json.loads(line), memoryview(data))
-        log.warning(
-            "%s is damaged and is set aside. Run its prefetch again.", path, extra={"event": "damaged"}
-        )
+        log.warning("%s is damaged and is set aside. Run its prefetch again.", path, extra={"event": "damaged"})
         path.rename(path.with_suffix(".damaged"))
         return None
 

@@ -73,6 +73,9 @@ class Window:
     def wants(self, step: Step) -> bool:
         return step.unread < step.end and step.mark > self._place - self.reach // 2
 
+    def covers(self, key: str, start: int, end: int) -> bool:
+        return any((key, page) in self._by_page for page in range(start // PAGE, -(-end // PAGE)))
+
     def note(self, key: str, start: int, end: int) -> bool:
         """Take in a read. False if it has no page in the window."""
         end, known = min(end, start + _MOST_MATCHED), False

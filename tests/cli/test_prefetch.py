@@ -1,0 +1,172 @@
+import hashlib
+import json
+import random
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+from rangefetch.cli.prefetch import prefetch
+from rangefetch.ranges import PAGE
+from tests.support import faults
+from tests.support.jobs import MiB, call, shards
+from tests.support.waiting import wait_until
+
+
+@contextmanager
+def running(daemon, *arguments):
+    command = [sys.executable, "-m", "rangefetch", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=daemon.environment, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def held_after_sizing(origin):
+    go = threading.Event()
+    origin.fault = faults.when(lambda request: request.span(1 << 40)[0] > 0, faults.hold(go))
+    return go
+
+
+def fetching(daemon):
+    return wait_until(lambda: [job for job in daemon.status()["jobs"] if job["phase"] == "fetching"])[0]
+
+
+def test_it_finishes_the_rest_and_lists_each_failure(origin, daemon):
+    files = shards(origin, 2, MiB)
+    origin.add("denied", b"x")
+    origin.fault = faults.on_path("denied", faults.status(403))
+    listed = [*files, origin.url("missing") + "?key=hunter2", origin.url("denied")]
+    done = daemon.cli("prefetch", "-", input="\n".join(listed))
+    assert (done.returncode, done.stdout) == (1, "Prefetched 2 of 4 files (2.0 MiB); 2 failed.\n")
+    assert "missing?...: 404" in done.stderr and "denied: 403" in done.stderr
+    assert "hunter2" not in done.stderr + daemon.log
+    origin.stop()
+    assert all(daemon.get(url).body == content[:] for url, content in files.items())
+
+
+def test_a_dry_run_and_a_refusal_give_the_numbers_and_fetch_a_page_of_each_file(origin, start_daemon):
+    daemon, _ = start_daemon("--max-size", "10MiB"), shards(origin, 3, 4 * MiB)
+    dry = daemon.cli("prefetch", origin.base + "/part-{0..1}", "--dry-run", "--pin", "x")
+    assert dry.returncode == 0
+    assert dry.stdout.startswith("Would prefetch 2 files (8.0 MiB): 0 B already cached, 8.0 MiB to fetch")
+    assert call(daemon, "GET", "/-/jobs") == {"jobs": [], "plans": [], "pins": []}
+    refused = daemon.cli("prefetch", origin.base + "/part-{0..2}")
+    assert refused.returncode == 1
+    assert "does not fit: 12.0 MiB" in refused.stderr and "--max-size is 10.0 MiB" in refused.stderr
+    assert {request.span(4 * MiB) for request in origin.requests} == {(0, PAGE)}
+
+
+def test_an_indexs_sizes_and_digests_are_checked(origin, daemon):
+    data = random.Random(0).randbytes(100_000)
+    sound = {"nsamples": 1, "filesize": len(data), "md5sum": hashlib.md5(data).hexdigest()}
+    for name, content in ("good", data), ("short", data[:-1]), ("rotten", data[::-1]):
+        origin.add(f"{name}.tar", content)
+    shardlist = [sound | {"url": f"{name}.tar"} for name in ("good", "short", "rotten")]
+    index = {"__kind__": "wids-shard-index-v1", "wids_version": 1, "shardlist": shardlist}
+    done = daemon.cli("prefetch", origin.add("index.json", json.dumps(index).encode()), "--json")
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["ok"], result["files"], result["failures"]) == (1, False, 4, 2)
+    assert "short.tar: it has 99,999 bytes, but its index says 100,000" in result["errors"][0]
+    assert "rotten.tar" in result["errors"][1] and sound["md5sum"] in result["errors"][1]
+
+
+def olmo_config(folder, paths):
+    config = {
+        "global_train_batch_size": 8,
+        "model": {"max_sequence_length": 4096, "vocab_size": 100, "embedding_size": 128},
+        "data": {"memmap_dtype": "uint32", "paths": list(paths)},
+    }
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    return folder / "config.yaml"
+
+
+def test_check_finds_bad_tokens_in_the_cached_bytes(origin, daemon, tmp_path):
+    config = olmo_config(tmp_path, shards(origin, 1, 4 * PAGE))
+    done = daemon.cli("prefetch", config, "--check", "--json")
+    result = json.loads(done.stdout)
+    assert (done.returncode, result["failures"], result["check"]["ok"]) == (1, 0, False)
+    assert result["check"]["findings"][0]["file"] == origin.url("part-0")
+
+
+def test_steps_pin_every_file_of_the_run_and_a_share_takes_its_part(origin, daemon, tmp_path):
+    config = olmo_config(tmp_path, shards(origin, 12, MiB))
+    done = daemon.cli("prefetch", config, "--steps", 1, "--share", "0/2", "--world-size", 2, "--pin", "run")
+    assert done.stdout.startswith("Prefetched 12 files (64.0 KiB)"), done.stderr
+    assert call(daemon, "GET", "/-/jobs")["pins"][0]["files"] == 12
+    assert daemon.cli("prefetch", config, "--share", "1/4").stdout.startswith("Prefetched 3 files (3.0 MiB)")
+
+
+def test_a_detached_job_is_listed_followed_and_cancelled(origin, daemon):
+    go, (one, two) = held_after_sizing(origin), shards(origin, 2, MiB)
+    first, second = (json.loads(daemon.cli("prefetch", url, "--detach", "--json").stdout) for url in (one, two))
+    assert first["ok"] and first["state"] == "running"
+    assert daemon.cli("jobs", "--cancel").returncode == 2
+    assert "was cancelled" in daemon.cli("jobs", "--cancel", second["id"]).stderr
+    with running(daemon, "jobs", "--follow", first["id"]) as following:
+        go.set()
+        assert following.communicate(timeout=60)[0] == "Prefetched 1 file (1.0 MiB).\n"
+        assert following.returncode == 0
+    rows = [line.split()[:2] for line in daemon.cli("jobs").stdout.splitlines()]
+    assert rows == [["ID", "STATE"], [first["id"], "done"], [second["id"], "cancelled"]]
+    assert "there is no job 'x y'" in daemon.cli("jobs", "x y").stderr
+
+
+@pytest.mark.parametrize("query", ["", "?signature=hunter2"])
+def test_the_command_sits_out_a_restart(origin, daemon, query):
+    go, ((url, content),) = held_after_sizing(origin), shards(origin, 1, MiB).items()
+    with running(daemon, "prefetch", url + query) as command:
+        fetching(daemon)
+        daemon.kill()
+        go.set()
+        daemon.start()
+        out, err = command.communicate(timeout=60)
+        assert command.returncode == 0 and out.startswith("Prefetched 1 file (1.0 MiB)"), err
+    origin.stop()
+    assert daemon.get(url + query).body == content[:]
+
+
+def test_an_interrupt_cancels_the_job(origin, daemon):
+    go = held_after_sizing(origin)
+    with running(daemon, "prefetch", *shards(origin, 1, MiB)) as command:
+        fetching(daemon)
+        command.send_signal(signal.SIGINT)
+        assert "Traceback" not in command.communicate(timeout=60)[1]
+        assert command.returncode != 0
+    assert [job["state"] for job in daemon.status()["jobs"]] == ["cancelled"]
+    go.set()
+
+
+def test_without_a_daemon_it_fills_the_cache_for_the_next_one_but_cannot_detach(origin, daemon):
+    ((url, content),) = shards(origin, 1, MiB).items()
+    daemon.stop()
+    assert "--detach needs a running daemon" in daemon.cli("prefetch", url, "--detach").stderr
+    done = daemon.cli("prefetch", url, "--pin", "run", env={"RANGEFETCH_MIN_FREE": "0"})
+    assert done.returncode == 0, done.stderr
+    origin.stop()
+    assert daemon.start().get(url).body == content[:]
+    assert [pin["name"] for pin in call(daemon, "GET", "/-/jobs")["pins"]] == ["run"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--pin-for 1d", "needs --pin"),
+        ("--pin a --pin-for soon", "not a duration"),
+        ("--limit-rate 0", "more than 0"),
+        ("--limit-rate fast", "not a size"),
+        ("--dry-run --detach", "do not go together"),
+        ("--follow --pin a", "do not go together"),
+        ("--steps 3 --check", "do not go together"),
+    ],
+)
+def test_wrong_usage_is_named(flags, complaint):
+    result = CliRunner().invoke(prefetch, ["corpus.txt", *flags.split()])
+    assert result.exit_code == 2 and complaint in result.output

@@ -1,0 +1,66 @@
+import shutil
+
+import pytest
+
+import rangefetch
+from tests.support.jobs import MiB, call, prefetch, shards, whole
+from tests.support.waiting import wait_until
+
+
+def pins(daemon):
+    return {pin["name"]: pin["files"] for pin in call(daemon, "GET", "/-/jobs")["pins"]}
+
+
+def test_a_pin_outlasts_pressure_changes_a_restart_and_the_catalog_until_it_is_ended(origin, start_daemon):
+    daemon = start_daemon("--max-size", "8MiB", "--revalidate", "1ms")
+    files = shards(origin, 2, 2 * MiB)
+    assert prefetch(daemon, whole(files), pin="run")["pinned"]
+    daemon.kill()
+    shutil.rmtree(daemon.cache_dir / "rangefetch-store/catalog")
+    daemon.start()
+
+    new = origin.add_virtual("part-0", MiB, version=1)
+    for url, content in shards(origin, 6, 4 * MiB, "other").items():
+        assert daemon.get(url).body == content[:]
+    origin.clear_log()
+    assert all(daemon.get(url).body == content[:] for url, content in files.items())
+    assert not [request for request in origin.requests if request.key.startswith("part")]
+    assert "pins and other jobs take 4" in prefetch(daemon, whole(shards(origin, 1, 6 * MiB, "big")))["reason"]
+
+    assert daemon.cli("cache", "unpin", "run").stdout.startswith("Unpinned 'run': 2 files")
+    wait_until(lambda: daemon.get(origin.url("part-0")).body == new[:])
+    assert pins(daemon.restart()) == {}
+
+
+def test_pins_grow_overlap_and_expire(origin, daemon):
+    one, two = shards(origin, 2, MiB)
+    for url, name in (one, "a"), (two, "a"), (two, "../b"):
+        prefetch(daemon, whole([url]), pin=name)
+    assert pins(daemon) == {"a": 2, "../b": 1}
+    with pytest.raises(rangefetch.NotFound, match=r"no pin called 'c'. The pins are: a, \.\./b"):
+        call(daemon, "POST", "/-/unpin", {"name": "c"})
+
+    prefetch(daemon, whole([one]), pin="a", pin_seconds=0.1)
+    wait_until(lambda: pins(daemon) == {"../b": 1})
+    assert MiB < daemon.metric("rangefetch_cache_pinned_bytes") < 2 * MiB
+
+
+def test_a_pin_is_stored_again_when_the_cache_folder_vanishes(origin, daemon):
+    prefetch(daemon, whole(shards(origin, 1, 10)), pin="run")
+    (daemon.cache_dir / "rangefetch-store").rename(daemon.folder / "gone")
+    wait_until(lambda: list(daemon.cache_dir.glob("*/pins/*.saved")))
+    assert pins(daemon.restart()) == {"run": 1}
+
+
+def test_a_newer_pin_is_left_untouched(origin, daemon):
+    files = whole(shards(origin, 1, 10))
+    prefetch(daemon, files, pin="run")
+    daemon.stop()
+    (path,) = daemon.cache_dir.glob("*/pins/*")
+    path.write_bytes(newer := path.read_bytes().replace(b'"format": 1', b'"format": 2'))
+    daemon.start()
+    with pytest.raises(rangefetch.Invalid, match="newer rangefetch"):
+        prefetch(daemon, files, pin="run")
+    with pytest.raises(rangefetch.Invalid, match="newer rangefetch"):
+        call(daemon, "POST", "/-/unpin", {"name": "run"})
+    assert path.read_bytes() == newer
