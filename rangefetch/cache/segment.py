@@ -94,7 +94,7 @@ def parse_header(block: bytes) -> bytes | None:
 
 
 class Descriptor:
-    """A segment file, open for reading. It closes with its last reference, so that dropping it cannot pull it from under a thread."""
+    """A segment file, open for reading. It closes with its last reference, never under a thread that is using it."""
 
     __slots__ = ("number", "seed")
 

@@ -37,7 +37,8 @@ def serve_options(command: F) -> F:
             "--allow",
             multiple=True,
             metavar="PREFIX",
-            help="Serve this prefix over TCP, with the daemon's credentials. With any --allow or --source, TCP serves nothing else.",
+            help="Serve this prefix over TCP, with the daemon's credentials. "
+            "With any --allow or --source, TCP serves nothing else.",
         ),
         click.option("--config", metavar="FILE.toml", help="Read settings from a file."),
     ]

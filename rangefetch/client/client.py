@@ -211,7 +211,8 @@ class Client:
     def _inside(self, url: str, seen: _Seen, offset: int, length: int) -> None:
         if offset + length > seen.size:
             raise OutOfRange(
-                f"{urls.redact(url)}: {length} bytes from offset {offset} were asked for, but the object has {seen.size} bytes"
+                f"{urls.redact(url)}: {length} bytes from offset {offset} were asked for, "
+                f"but the object has {seen.size} bytes"
             )
 
     def _fetch(self, url: str, offset: int, length: int, step: int) -> Iterator[bytes]:

@@ -159,9 +159,8 @@ class Engine:
                         fetched += flight.end - flight.start
                     await self._finish(flight, reader)
                     if flight.ahead and not flight.cached:
-                        raise CacheRefused(
-                            f"{opened}: the cache has no room for it{': ' + self.cache.health.reason if self.cache.health.reason else ''}."
-                        )
+                        why = self.cache.health.reason or "pins and other jobs fill it"
+                        raise CacheRefused(f"{opened}: the cache has no room for it: {why}.")
                     complete &= flight.cached and flight.ready == flight.end and not flight.writes
                     at, error = flight.end, flight.error or error
             if complete:

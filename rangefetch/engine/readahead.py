@@ -1,8 +1,8 @@
 """Telling sequential readers from random ones, with no I/O.
 
 A reader shows itself as sequential with three reads in a row that each begin where the last one ended. Its window is
-then a few times what it has read so far. A client that reads cached pages directly is seen only when it catches up, so a read anywhere
-inside the window counts as following on.
+then a few times what it has read so far. A client that reads cached pages directly is seen only when it
+catches up, so a read anywhere inside the window counts as following on.
 """
 
 from dataclasses import dataclass

@@ -22,6 +22,7 @@ _HTML = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _LFS = re.compile(rb"version https://(?:git-lfs|hawser)\.github\.com/spec/")
+_PLAIN = {"identity", "chunked", "aws-chunked", "none", "utf-8", "binary"}  # Labels seen on bytes as stored.
 _MAY_BE_HTML = (".html", ".htm", ".xhtml")
 _DIGEST = re.compile(r"\bsha-(256|512)=:([A-Za-z0-9+/]{43}=|[A-Za-z0-9+/]{86}==):")
 _XML_CODE = re.compile(rb"<Code>([A-Za-z0-9.]{1,64})</Code>")
@@ -75,18 +76,11 @@ def head(status: int, headers: Mapping[str, str], asked: int) -> Head:
     length = None if chunked else _length(headers)
     came = describe(status, headers)
     encodings = f"{headers.get('Content-Encoding', '')},{headers.get('Transfer-Encoding', '')}"
-    if unknown := set(re.findall(r"[^\s,]+", encodings.lower())) - {
-        "identity",
-        "chunked",
-        "aws-chunked",
-        "none",
-        "utf-8",
-        "binary",
-    }:
+    if not _PLAIN.issuperset(re.findall(r"[^\s,]+", encodings.lower())):
         raise Fault(
             "encoding",
-            f"{came}, compressed with Content-Encoding {printable(encodings.strip(','), 40)} although identity was asked "
-            "for, so its offsets are not the object's. Store the object without a Content-Encoding",
+            f"{came}, compressed with Content-Encoding {printable(encodings.strip(','), 40)} although identity "
+            "was asked for, so its offsets are not the object's. Store the object without a Content-Encoding",
             limit=6,
         )
     html = "html" in kind

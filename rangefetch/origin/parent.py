@@ -28,6 +28,7 @@ from rangefetch.stats import Stats
 
 log = logging.getLogger(__name__)
 
+_ROUTING_KEY = "Rangefetch-Shard"  # What a router in front of several parents hashes on.
 _WAIT = 3.0
 _SILENCE = _WAIT + 3.0
 _TRIES = 3
@@ -102,7 +103,7 @@ class Parent:
         }
         headers = {
             "Range": f"bytes={start}-{end - 1}",
-            "Rangefetch-Shard": f"{xxhash.xxh3_64_hexdigest(target.url.encode())}-{start // SEGMENT}",  # For the router.
+            _ROUTING_KEY: f"{xxhash.xxh3_64_hexdigest(target.url.encode())}-{start // SEGMENT}",
             wire.CHILD: json.dumps(wishes),
             wire.DEADLINE: str(_WAIT),
             wire.VIA: ",".join({self._identity, *trace.via}),

@@ -53,9 +53,9 @@ class Access:
             "same-origin",
         ):
             raise Denied("requests from web pages are refused")
-        if door.loopback and not proxied and not is_local_name(headers.get("Host", "localhost")):
-            if not self._has_token(headers):
-                raise Denied("the Host header must be localhost or a loopback address")
+        foreign = door.loopback and not proxied and not is_local_name(headers.get("Host", "localhost"))
+        if foreign and not self._has_token(headers):
+            raise Denied("the Host header must be localhost or a loopback address")
 
     def may_read(self, door: Door, headers: Mapping[str, str], *, child: bool = False) -> None:
         guarded = not door.loopback or (child and self._settings.token is not None)

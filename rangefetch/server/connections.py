@@ -148,15 +148,12 @@ class Connections:
     def left(self, connection: Connection) -> None:
         self.open.pop(connection.transport, None)
 
-    async def drain(self, grace: float, longest: float) -> None:
-        """Stop accepting. Requests under way get `grace` seconds, and up to `longest` while they make progress."""
-        self._stopping, began = True, time.monotonic()
+    async def drain(self, grace: float) -> None:
+        """Stop accepting, and give the requests under way `grace` seconds."""
+        self._stopping, until = True, time.monotonic() + grace
         self._stop_accepting()
-        while self.open or self._arriving:
+        while (self.open or self._arriving) and time.monotonic() < until:
             self._close_idle()
-            latest = max((connection.active_at for connection in self.open.values()), default=began)
-            if time.monotonic() > min(max(began, latest) + grace, began + longest):
-                break
             await asyncio.sleep(0.02)
         for connection in list(self.open.values()):
             with contextlib.suppress(RuntimeError):

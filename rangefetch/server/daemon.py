@@ -138,7 +138,7 @@ async def _serve(settings: Settings, group: int | None, listeners: sockets.Liste
         await stop.wait()
         if temporary:
             loop.remove_reader(0)
-        await connections.drain(*((0.0, 0.0) if temporary else (_GRACE, _HANDOVER if listeners.inherited else _GRACE)))
+        await connections.drain(0.0 if temporary else _HANDOVER if listeners.inherited else _GRACE)
     finally:
         await engine.close()
 

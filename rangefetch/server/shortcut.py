@@ -18,7 +18,10 @@ from rangefetch.server.data import describe
 _RANGE = re.compile(rb"\r\n[Rr]ange: bytes=([0-9]{1,18})-([0-9]{1,18})\r\n")
 _MOST = 128 * 1024
 _MAX_APPROVED = 131072
-_HEAD = f"HTTP/1.1 206 Partial Content\r\n%bContent-Range: bytes %d-%d/%d\r\nContent-Length: %d\r\n{wire.FRESH}: %.2f\r\n\r\n".encode()
+_HEAD = (
+    "HTTP/1.1 206 Partial Content\r\n%bContent-Range: bytes %d-%d/%d\r\nContent-Length: %d\r\n"
+    f"{wire.FRESH}: %.2f\r\n\r\n"
+).encode()
 
 
 class _Approved(NamedTuple):
