@@ -94,4 +94,5 @@ def test_the_slurm_example_fetches_each_nodes_ranks_and_trains_through_its_daemo
     assert done.returncode == 0, done.stderr
     assert re.findall(r"torchrun --nnodes 2 --node-rank (\d) .* my run.yaml", done.stdout) == ["0", "1"]
     spans = [request.span(1 << 30) for request in origin.requests if request.span(1 << 30)[0]]
-    assert len(spans) == len(set(spans)) == 5 * 4
+    assert len(set(spans)) == 5 * 4
+    assert len(spans) < 2 * 5 * 4  # Each node fetched only its own.

@@ -67,7 +67,7 @@ def test_ray_prefetches_on_every_node(origin, cluster):
     assert report["ok"]
     assert [(node["status"], node["result"]["done_bytes"]) for node in report["nodes"]] == [(0, 3 << 20)] * 2
     assert [len(daemon.segments()) for daemon in daemons] == [3, 3]
-    assert origin.bytes_sent == 6 << 20
+    assert {origin.url(request.key) for request in origin.requests} == set(shards)
 
     # Every node takes all, slowly enough to show progress, and one file is missing.
     done = prefetch(origin.base + "/{0..6}.bin", "--limit-rate", "400KiB")

@@ -140,11 +140,13 @@ def test_a_mix_that_the_config_names_is_found_in_olmo_core(start_origin, daemon,
 def test_olmo_runs_the_prefetched_steps_without_the_origin(origin, daemon, tmp_path):
     shards = {origin.url(key): origin.add_virtual(key, (1 << 30) + 400) for key in ("a.npy", "b.npy", "c.npy")}
     config = save_olmo_config(tmp_path, {"paths": list(shards)}, SEQUENCE, batch=16)
+    origin.latency = 0.2  # Beside an instant origin, a busy machine's pauses look like stalls and are hedged.
     done = daemon.cli("prefetch", config, "--steps", 20, "--ranks", 1, "--world-size", 2)
     assert done.returncode == 0, done.stderr
     downloaded = origin.bytes_sent
 
     origin.clear_log()
+    origin.latency = 0
     through_daemon = run(train_olmo, config, 1, 2, steps=20, env={"http_proxy": daemon.base})
     assert origin.requests == []
 
