@@ -3,13 +3,13 @@
 import contextlib
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
 
 import click
 
+from rangefetch.cli.lease import python
 from rangefetch.client.channel import Channel
 from rangefetch.client.client import Client
 from rangefetch.errors import Invalid, Unavailable
@@ -42,16 +42,7 @@ def _temporary_daemon() -> Iterator[str]:
         open(f"{folder}/log", "w+") as log,
     ):
         socket = f"{folder}/socket"
-        command = [
-            sys.executable,
-            "-m",
-            "rangefetch",
-            "serve",
-            "--temporary",
-            "--no-listen",
-            "--socket",
-            socket,
-        ]
+        command = [*python("rangefetch"), "serve", "--temporary", "--socket", socket]
         # It ends when this pipe closes, however this process ends. Its own session keeps Ctrl-C for us.
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True) as daemon:
             while not (os.path.exists(socket) and is_running(socket)):

@@ -70,7 +70,7 @@ def _cluster(address: str) -> Iterator[Any]:
     try:
         import ray
     except ImportError:
-        raise Invalid("--ray needs Ray: pip install 'rangefetch[ray]', with the cluster's version") from None
+        raise Invalid("--ray needs Ray: pip install ray, with the cluster's version") from None
     try:
         if address != "auto":  # Ray itself keeps trying for minutes.
             socket.create_connection((host.strip("[]"), int(port)), 10).close()

@@ -93,6 +93,4 @@ def serve(temporary: bool, **flags: Any) -> None:
     settings = load_settings(flags)
     from rangefetch.server import daemon  # It is slow to load, and `--help` loads every command.
 
-    if temporary:
-        settings = replace(settings, tls_listen=None, metrics_listen=None)
     daemon.run(settings, temporary=temporary)

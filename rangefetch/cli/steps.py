@@ -156,7 +156,7 @@ def planned_reads(
         )
     first, last = steps.steps or (1, None)
     selection = olmo_plan.Selection(first, last, ranks, steps.world_size or 1, steps.epoch, steps.global_indices)
-    return olmo_plan.Plan(olmo_runs.without_daemon(run, store), store, selection)
+    return olmo_plan.Plan(run, store, selection)
 
 
 def _own_ranks(steps: Steps, share: Share | None) -> tuple[int, ...]:

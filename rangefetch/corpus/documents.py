@@ -111,9 +111,7 @@ class Documents:
         if kind is Kind.YAML:
             root = olmo.load_yaml(text)
             if not (isinstance(root, dict) and olmo.is_config(root)):
-                raise Invalid(
-                    "it is YAML, but has neither the data.paths nor the data.datasets of an OLMo config"
-                )
+                raise Invalid("it is YAML, but has neither the data.paths nor the data.datasets of an OLMo config")
             config = indexes.olmo_config(root, location)
             self._gathered.add_config(config, indexes.olmo_shards(config, location))
         elif kind is Kind.MIX:

@@ -65,9 +65,7 @@ def download(file: Shard, store: Store, folder: str, name: str, meter: Meter, re
     """Makes `name` below `folder` a whole copy of the file. False if it was one and was left alone."""
     size, version = store.size(file.location), store.version(file.location)
     if file.sizes and size not in file.sizes:
-        raise Unavailable(
-            f"it has {size:,} bytes, but its index says {file.sizes[0]:,}. Run rangefetch check."
-        )
+        raise Unavailable(f"it has {size:,} bytes, but its index says {file.sizes[0]:,}. Run rangefetch check.")
     with destination.place(folder, name) as place:
         # Asked twice: a finished folder need not be writable, and another process may finish while we wait.
         if replace or not _is_there(place, file, size, version):
@@ -129,8 +127,7 @@ def _clashes(files: list[Shard]) -> dict[int, str]:
         other = folders.get(file.name) or owners.setdefault(file.name, file)
         if other is not file:
             clashes[number] = (
-                f"its name '{printable(file.name)}' is also needed for {other.shown}. "
-                "Get it into another folder."
+                f"its name '{printable(file.name)}' is also needed for {other.shown}. Get it into another folder."
             )
     return clashes
 

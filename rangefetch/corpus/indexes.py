@@ -55,9 +55,7 @@ def levanter_shards(ledger: levanter.Ledger, location: str, store: Store) -> Ite
     files: list[str] | None = None
     if not locations.is_remote(folder) or folder.startswith("s3://"):
         try:
-            files = [
-                file for file in store.walk(folder) if os.path.normpath(file) != os.path.normpath(location)
-            ]
+            files = [file for file in store.walk(folder) if os.path.normpath(file) != os.path.normpath(location)]
         except Denied:
             files = None
     if files is None:

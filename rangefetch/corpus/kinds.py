@@ -132,13 +132,7 @@ def parse_json(text: str) -> object:
     try:
         return json.loads(text.rstrip(_INVISIBLE + "\r\n"))
     except json.JSONDecodeError as error:
-        cut = (
-            " The file seems to be cut short."
-            if error.pos >= len(text.rstrip()) or "Unterm" in error.msg
-            else ""
-        )
-        raise Invalid(
-            f"line {error.lineno}, column {error.colno} is not valid JSON ({error.msg}).{cut}"
-        ) from None
+        cut = " The file seems to be cut short." if error.pos >= len(text.rstrip()) or "Unterm" in error.msg else ""
+        raise Invalid(f"line {error.lineno}, column {error.colno} is not valid JSON ({error.msg}).{cut}") from None
     except (ValueError, RecursionError):
         raise Invalid("its JSON nests too deeply or holds too long a number") from None

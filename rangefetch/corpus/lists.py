@@ -41,16 +41,12 @@ def _entry(name: str, source: str, has_urls: bool) -> str:
     folder = locations.folder_of(source)
     if locations.is_remote(source):
         if has_urls or name.startswith("/") or ":" in name or ".." in name.split("/"):
-            raise Invalid(
-                f"'{redact(name)}' is not a URL. Expected one like https://host/path or s3://bucket/key."
-            )
+            raise Invalid(f"'{redact(name)}' is not a URL. Expected one like https://host/path or s3://bucket/key.")
         return locations.inside(folder, name)
     path = locations.locate(name)
     beside = os.path.join(folder, path)
     for candidate in (beside, path):
-        if os.path.lexists(
-            candidate.partition("*")[0].rpartition("/")[0] or "." if "*" in path else candidate
-        ):
+        if os.path.lexists(candidate.partition("*")[0].rpartition("/")[0] or "." if "*" in path else candidate):
             return candidate
     if has_urls or not ("/" in path or "." in path):
         raise Invalid(

@@ -62,9 +62,7 @@ def base_name(location: str) -> str:
 
 
 def is_folder_url(location: str) -> bool:
-    return is_remote(location) and (
-        location.endswith("/") or (location[:5] == "s3://" and "/" not in location[5:])
-    )
+    return is_remote(location) and (location.endswith("/") or (location[:5] == "s3://" and "/" not in location[5:]))
 
 
 def folder_of(location: str) -> str:

@@ -13,9 +13,7 @@ _SIZING_THREADS = 16
 class Meter(Protocol):
     def advance(self, count: int = 0, *, files: int = 0, skipped: int = 0) -> None: ...
 
-    def update(
-        self, done: int | None = None, total: int | None = None, *, files: int | None = None
-    ) -> None: ...
+    def update(self, done: int | None = None, total: int | None = None, *, files: int | None = None) -> None: ...
 
 
 class Silent:

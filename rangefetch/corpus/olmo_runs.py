@@ -3,12 +3,10 @@
 import importlib.util
 import os
 import random
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from rangefetch import urls
 from rangefetch.corpus import globs, kinds, locations
 from rangefetch.corpus.reader import read_corpus
 from rangefetch.corpus.store import Store
@@ -16,8 +14,6 @@ from rangefetch.errors import Invalid, printable
 from rangefetch.formats import fields, olmo
 
 _FIXED_LENGTH = "NumpyFSLDatasetConfig"
-_ON_LOOPBACK = re.compile(r"http://(?:[^/@]*@)?(?:127\.0\.0\.1|localhost|\[::1\]):([0-9]+)(/.*)")
-_USUAL_PORT = "7460"
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,19 +51,6 @@ def from_olmo(config: olmo.Config) -> Run:
         skipped=config.fast_forward_batches,
         order_folder=config.save_folder and os.path.join(config.save_folder, "train_data"),
     )
-
-
-def without_daemon(run: Run, store: Store) -> Run:
-    """A config may reach its files through the daemon already. Those addresses become what they stand for."""
-    matches = [match for path in run.paths + run.masks if (match := _ON_LOOPBACK.fullmatch(path))]
-    if not matches:
-        return run
-    listeners = store.client._channel.call("GET", "/-/status")["listen"]
-    # A temporary daemon has no port, and the run will most likely find its daemon at the usual one.
-    ports = {address.rpartition(":")[2] for address in listeners} or {_USUAL_PORT}
-    behind = {match[0]: urls.from_route(match[2]) for match in matches if match[1] in ports}
-    paths, masks = (tuple(behind.get(path, path) for path in files) for files in (run.paths, run.masks))
-    return replace(run, paths=paths, masks=masks)
 
 
 def sequences(tokens: int, sequence_length: int, what: str) -> int:

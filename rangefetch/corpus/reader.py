@@ -40,9 +40,7 @@ def read_corpus(
 
 
 class _Reader:
-    def __init__(
-        self, store: Store, mix: tuple[str | None, str | None], on_bad_index: BadIndex | None
-    ) -> None:
+    def __init__(self, store: Store, mix: tuple[str | None, str | None], on_bad_index: BadIndex | None) -> None:
         self._store = store
         self._gathered = Gathered()
         self._documents = Documents(store, self._gathered, self._entry, mix, on_bad_index)
@@ -63,11 +61,7 @@ class _Reader:
             for location, alone in named
         ]
         self._documents.tell_all(
-            [
-                location
-                for (location, _), look in zip(named, looks, strict=True)
-                if look and _is_object(location)
-            ]
+            [location for (location, _), look in zip(named, looks, strict=True) if look and _is_object(location)]
         )
         for (location, _), look in zip(named, looks, strict=True):
             if location == "-":

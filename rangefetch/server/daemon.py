@@ -11,6 +11,7 @@ import signal
 import socket
 import ssl
 import sys
+from dataclasses import replace
 from functools import partial
 
 import uvloop
@@ -48,13 +49,14 @@ def run(settings: Settings, *, temporary: bool = False) -> None:
     """Serve until SIGTERM. A temporary daemon also ends with its standard input, and does without a cache in use."""
     logs.configure(settings.log_format)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    for wanted in (65536, 10240):  # macOS refuses more than the second, whatever its hard limit says.
+    for most in (65536, 10240):  # macOS refuses more than the second, whatever its hard limit says.
         with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most if hard < 0 else min(most, hard), hard))
             break
     _keep_freed_memory()
     group = sockets.group_id(settings.group)
-    with contextlib.closing(sockets.bind(settings, group, sockets.inherit())) as listeners:
+    wanted = replace(settings, listen=None, tls_listen=None, metrics_listen=None) if temporary else settings
+    with contextlib.closing(sockets.bind(wanted, group, sockets.inherit())) as listeners:
         uvloop.run(_serve(settings, group, listeners, temporary))
 
 
@@ -93,14 +95,13 @@ async def _serve(settings: Settings, group: int | None, listeners: sockets.Liste
     if temporary:
         loop.add_reader(0, stop.set)
     data = {
-        scheme: sockets.address_of(own) for scheme, own in (("http", listeners.tcp), ("https", listeners.tls)) if own
+        scheme: sockets.address_of(one) for scheme, one in (("http", listeners.tcp), ("https", listeners.tls)) if one
     }
-    addresses = list(data.values())
-    # The variables that point loaders at this daemon must not point it at itself.
-    for name, value in list(os.environ.items()):
-        if name.lower() in _REDIRECTIONS and _points_here(
-            value, addresses + ([settings.listen] if settings.listen else [])
-        ):
+    # A temporary daemon stands in for the usual one, whose address may be in variables and lists.
+    own = data or ({"http": settings.listen} if settings.listen else {})
+    addresses = list(own.values())
+    for name, value in list(os.environ.items()):  # What points loaders at this daemon must not point it at itself.
+        if name.lower() in _REDIRECTIONS and _points_here(value, addresses):
             del os.environ[name]
     if settings.parent and _points_here(settings.parent, addresses):
         raise Invalid("--parent names this daemon itself, which would be a loop")
@@ -108,7 +109,7 @@ async def _serve(settings: Settings, group: int | None, listeners: sockets.Liste
     engine = Engine(settings, group)
     engine.origins.targets.own = tuple(
         f"{scheme}://{Address(host, address.port)}/"
-        for scheme, address in data.items()
+        for scheme, address in own.items()
         for host in (address.host, "127.0.0.1", "localhost")
     )
     try:

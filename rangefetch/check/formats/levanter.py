@@ -45,7 +45,7 @@ def check(subject: Subject) -> None:
             "wrong-count", "shard_rows", f"a sum of {ledger.rows:,}, as total_num_rows says", rows, REBUILD
         )
     if importlib.util.find_spec("tensorstore") is None:
-        advice = "Only the ledger was checked. Install the extra: pip install 'rangefetch[levanter]'."
+        advice = "Only the ledger was checked. For its arrays: pip install tensorstore."
         return subject.unchecked("tensorstore, to read its arrays", "that it is not installed", advice)
     if not ledger.sharded:
         return _store(subject, "", ledger.rows, ledger.field_counts, _listed_fields(subject))
