@@ -30,9 +30,11 @@ class Columns:
 
     @classmethod
     def of(cls, objects: "array[int]", offsets: "array[int]", lengths: "array[int]") -> "Columns":
-        return cls(len(objects), zlib.compress(b"".join((objects, offsets, lengths)), 1))
+        # All the numbers' first bytes, then their second ones and so on: most of these planes are constant.
+        data = b"".join((objects, offsets, lengths))
+        return cls(len(objects), zlib.compress(b"".join(data[plane::8] for plane in range(8)), 1))
 
-    def inflate(self) -> bytes:
+    def inflate(self) -> bytearray:
         """Three rows of `count` 64-bit integers."""
         try:
             data = zlib.decompressobj().decompress(self.deflated, self.count * _ROW + 1)
@@ -40,7 +42,10 @@ class Columns:
             data = None
         if data is None or len(data) != self.count * _ROW:
             raise Invalid(f"the piece does not hold the {self.count} reads that it announces")
-        return data
+        numbers, each = bytearray(len(data)), len(data) // 8
+        for plane in range(8):
+            numbers[plane::8] = data[plane * each : plane * each + each]
+        return numbers
 
     def reads(self, skip: int = 0) -> Iterator[tuple[int, int, int]]:
         """(object, offset, length)"""

@@ -184,8 +184,8 @@ class Job:
 
     def _hold(self, keys: set[str]) -> None:
         freeze = self.order.pin is not None
-        keep(self._engine, keys - self._held, +1, freeze=freeze)
-        keep(self._engine, self._held - keys, -1, freeze=freeze)
+        keep(self._engine, (key for key in keys if key not in self._held), +1, freeze=freeze)
+        keep(self._engine, (key for key in self._held if key not in keys), -1, freeze=freeze)
         self._held = keys
 
     async def _end(self, state: str) -> None:

@@ -59,6 +59,7 @@ class Plan:
         self._wake = asyncio.Event()
         self._receiving = asyncio.Lock()
         engine.listeners.append(self._heard)
+        engine.cache.ledger.wanted.append(self._window.covers)
         self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(self._ended)
 
@@ -226,6 +227,7 @@ class Plan:
 
     def _ended(self, task: "asyncio.Task[None]") -> None:
         self._engine.listeners.remove(self._heard)
+        self._engine.cache.ledger.wanted.remove(self._window.covers)
         if not task.cancelled() and (bug := task.exception()):
             log.error("plan %s crashed", self.id, exc_info=bug)
         if self.live:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from rangefetch.engine.engine import Engine
 
 _REQUESTS = 64
+_LOOKS = 32  # At segments' tables, at once.
 _AFTER_GIVING_UP = 2.0  # The deadline at an origin that is still down after a whole deadline.
 _CACHE_PATIENCE = 30.0  # A disk that stalls for a moment is marked sick, and soon recovers.
 _TRIES = 3
@@ -166,22 +167,24 @@ class Prefetch:
 
     async def count(self, *, first: bool = False) -> int:
         """Compare what is wanted with what is cached. Returns the bytes that are missing."""
-        missing = turn = 0
-        for number, reads in self._objects():
-            item = self.items[number]
-            item.total = item.space = item.missing = 0
-            new = first and item.probed
-            for spans in self._spans(number, reads):
-                item.total += length(spans)
-                item.space += on_disk(spans)
-                item.missing += length(spans if new else await self._absent(item, spans))
-                turn += 1
-                if turn % 64 == 0:  # Nothing above waits for a segment that is not cached.
-                    await asyncio.sleep(0)
-            item.missing = max(item.missing - item.probed, 0) if new else item.missing
-            missing += item.missing
+        async with asyncio.TaskGroup() as group:
+            pool = Pool(group, _LOOKS)
+            for number, reads in self._objects():
+                item = self.items[number]
+                new = first and item.probed > 0
+                item.total = item.space = item.missing = 0
+                for spans in self._spans(number, reads):
+                    item.total += length(spans)
+                    item.space += on_disk(spans)
+                    await pool.start(0, self._count, item, spans, new)
+        for item in self.items.values() if first else ():
+            item.missing = max(item.missing - item.probed, 0)
         self._tally.total_bytes = sum(item.total for item in self.items.values())
-        return missing
+        return sum(item.missing for number, item in self.items.items() if number not in self._tally.failures)
+
+    async def _count(self, item: Item, spans: list[Span], new: bool) -> None:
+        absent = spans if new else await self._absent(item, spans)
+        item.missing += length(absent)
 
     def fits(self, promised: Mapping[str, int]) -> bool:
         """`promised` is what other jobs have yet to fetch, by key."""
