@@ -23,7 +23,7 @@ _MAX_JOBS = 64
 _MAX_PLANS = 64
 _ENDED_KEPT = 50
 _FAILURES_KEPT = 100_000  # Beyond the newest job's.
-_MAX_WEIGHT = 96 * 1024 * 1024  # Of a job's reads, and of all plans' together: some 15 million at random.
+_MAX_WEIGHT = 96 * 1024 * 1024  # Of a job's reads, and of all plans' together: some 20 million at random.
 _MAX_UNREACHED = 16_000_000
 _ABANDONED = 600.0
 

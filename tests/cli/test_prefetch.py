@@ -104,6 +104,19 @@ def test_steps_pin_every_file_of_the_run_and_a_share_takes_its_part(origin, daem
     assert daemon.cli("prefetch", config, "--share", "1/4").stdout.startswith("Prefetched 3 files (3.0 MiB)")
 
 
+def test_follow_sends_its_plan_again_after_a_restart_and_ends_with_the_run(origin, daemon, tmp_path):
+    files = shards(origin, 1, 16 * PAGE)
+    with running(daemon, "prefetch", olmo_config(tmp_path, files), "--follow") as command:
+        for restart in True, False:
+            wait_until(lambda: [plan for plan in call(daemon, "GET", "/-/jobs")["plans"] if plan["reads"] == 16])
+            if restart:
+                daemon.restart()
+        wait_until(lambda: origin.bytes_sent >= 16 * PAGE)
+        daemon.get(*files)
+        out, err = command.communicate(timeout=60)
+        assert command.returncode == 0 and ": done, after fetching" in out, err
+
+
 def test_a_detached_job_is_listed_followed_and_cancelled(origin, daemon):
     go, (one, two) = held_after_sizing(origin), shards(origin, 2, MiB)
     first, second = (json.loads(daemon.cli("prefetch", url, "--detach", "--json").stdout) for url in (one, two))
