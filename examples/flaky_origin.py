@@ -95,12 +95,8 @@ def select(byte_range):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--listen", default="127.0.0.1:8000", metavar="HOST:PORT", help="default: %(default)s"
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--listen", default="127.0.0.1:8000", metavar="HOST:PORT", help="default: %(default)s")
     parser.add_argument("--share", type=float, default=0.2, help="of replies that are faulty; default: 0.2")
     options = parser.parse_args()
     host, _, port = options.listen.rpartition(":")
@@ -112,9 +108,7 @@ def main():
         origin = FlakyOrigin((host, int(port)), options.share)
     except OSError as error:
         sys.exit(f"cannot listen on {options.listen}: {error.strerror}")
-    signal.signal(
-        signal.SIGTERM, lambda *_: sys.exit()
-    )  # A container's first process has no default handler.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # A container's first process has no default handler.
     print(f"Serving {origin.url} with {origin.share:.0%} of replies faulty", flush=True)
     with origin, contextlib.suppress(KeyboardInterrupt):
         origin.serve_forever()

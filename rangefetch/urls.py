@@ -27,7 +27,9 @@ _ASCII = "".join(map(chr, range(0x21, 0x7F)))
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _AUTHORITY = re.compile(r"(?:(.*)@)?(\[[0-9A-Za-z:.%]+\]|[^\s:@\[\]\\%]+)(?::([0-9]{0,5}))?")
 _AFTER_SCHEME = re.compile(r"([^/?]*)(.*)", re.DOTALL)
-_USERINFO = re.compile(r"^((?:[A-Za-z0-9._-]+:/+|/https?/)?)[^/?]*@")
+_OUR_SCHEME = re.compile(r"^\s*(?:rangefetch://\s*)*", re.IGNORECASE)
+# The second form is a password with a slash in it, known by a "port" that is no number.
+_USERINFO = re.compile(r"^((?:[A-Za-z0-9._-]+:/+|/https?/)?+)(?:[^/?:\[]*:(?![0-9]*(?:[/?]|$))[^@]*@|[^/?]*@)+")
 _BUCKET = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._:-]{0,254}")
 
 
@@ -41,9 +43,10 @@ def split(url: str) -> tuple[str, str, str]:
 
 def redact(url: str) -> str:
     """The URL without its userinfo and query, where secrets live."""
+    url = _OUR_SCHEME.sub("", url)
     if not url.lower().startswith(("s3://", "hf://")):
-        url, mark, _ = url.partition("?")
-        url = _USERINFO.sub(r"\1", url) + ("?..." if mark else "")
+        url, mark, _ = _USERINFO.sub(r"\1", url).partition("?")
+        url += "?..." if mark else ""
     return printable(url, 1200)
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import ssl
 import tempfile
 from contextlib import ExitStack, suppress
@@ -29,6 +30,8 @@ with suppress(ImportError):  # The loaders' environment has no Hypothesis.
 
 
 def pytest_configure(config):
+    # A shell's background job ignores SIGINT, and would pass that on to the commands that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Before collection, because some libraries read their variables on import.
     folder = tempfile.mkdtemp(prefix="rf-", dir="/tmp")
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))

@@ -63,9 +63,7 @@ class Worker:
 
     def read_many(self):
         picks = [self.pick(2 * PAGE) for _ in range(16)]
-        for (content, _, *span), got in zip(
-            picks, self.client.read_many([p[1:] for p in picks]), strict=True
-        ):
+        for (content, _, *span), got in zip(picks, self.client.read_many([p[1:] for p in picks]), strict=True):
             self.compare("Client", got, content, *span)
 
     def read_file(self):
@@ -79,9 +77,7 @@ class Worker:
         content, url, offset, length = self.pick(self.chance.choice([4 * PAGE] * 20 + [3 * MIB]))
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
         try:
-            connection.request(
-                "GET", to_route(url), headers={"Range": f"bytes={offset}-{offset + length - 1}"}
-            )
+            connection.request("GET", to_route(url), headers={"Range": f"bytes={offset}-{offset + length - 1}"})
             got = connection.getresponse().read()
         except (ConnectionError, http.client.HTTPException) as error:
             self.counts["HTTP reads broken"] += 1
@@ -165,9 +161,7 @@ def soak(seconds, workers, seed):
                 interval=1,
             )
         end = gauges(daemon)
-        problems += [
-            f"{name} stayed at {end[name]}, not {rest[name]}" for name in GAUGES if end[name] > rest[name]
-        ]
+        problems += [f"{name} stayed at {end[name]}, not {rest[name]}" for name in GAUGES if end[name] > rest[name]]
         if status := daemon.stop():
             problems.append(f"the daemon exited with {status}")
     if not counts["Client reads"]:
@@ -178,9 +172,7 @@ def soak(seconds, workers, seed):
         "bytes compared": format_size(counts["bytes"]),
         **{name: counts[name] for name in ("Client reads", "HTTP reads", "HTTP reads broken")},
         "origin requests": len(origin.requests),
-        "origin faults": ", ".join(
-            f"{n} {kind}" for kind, n in sorted((common.injected + stalls.injected).items())
-        ),
+        "origin faults": ", ".join(f"{n} {kind}" for kind, n in sorted((common.injected + stalls.injected).items())),
         **{name: counts[name] for name in ("outages", "kills", "cache files damaged", "corruptions counted")},
         "slowest call": f"{slowest:.1f} s",
         **{name.replace("_", " "): f"{rest[name]} before, {end[name]} after" for name in GAUGES},
@@ -190,9 +182,7 @@ def soak(seconds, workers, seed):
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--workers", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)

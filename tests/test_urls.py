@@ -39,7 +39,16 @@ def test_any_text_is_refused_or_makes_a_safe_route_that_leads_back(start, rest):
     assert urls.from_route(route) == url == urls.normalize(url)
 
 
-@pytest.mark.parametrize("url", ["https://u:SECRET@h/p", "https://h/p?sig=SECRET", "/https/u:SECRET@h/p?SECRET"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://u:SECRET@h/p",
+        " rangefetch://http://u:a@SECRET@h/p",
+        "https://u:SECRET/x?y@h/p",
+        "https://h/p?sig=SECRET",
+        "/https/u:SECRET@h/p?SECRET",
+    ],
+)
 def test_redaction_removes_userinfo_and_query(url):
     assert "SECRET" not in urls.redact(url) and "h/p" in urls.redact(url)
 
@@ -47,6 +56,11 @@ def test_redaction_removes_userinfo_and_query(url):
 @pytest.mark.parametrize("path", ["../x", "a/../../x", "%2e%2E/x", "..%2Fx", "%252e%252e/x", "..\\x", "..;/x"])
 def test_nothing_climbs_out_of_a_prefix(path):
     assert not urls.is_under(f"http://h/data/{path}", "http://h/data/")
+
+
+@pytest.mark.parametrize("url", ["https://h:8080/a@b", "https://[::1]:1/a@b", "https://h/a:b@c", "s3://b/a?b"])
+def test_redaction_keeps_a_path_whole(url):
+    assert urls.redact(url) == url
 
 
 def test_a_prefix_covers_whole_steps_only():

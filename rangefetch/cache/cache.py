@@ -168,6 +168,9 @@ class Cache:
 
         `ahead` marks what was fetched for later, which outlasts what readers have consumed already.
         """
+        end = start + len(data)
+        if start % PAGE or (end % PAGE and end != record.size) or end > segment_end(start):
+            raise ValueError("not whole pages of one segment")  # They would get valid sums in the wrong places.
         if self.health.state != "ok" or (self._unwritten > _MAX_UNWRITTEN and not ahead):
             return None
         if self._lane(record.etag).stuck and not ahead:

@@ -30,9 +30,7 @@ def read_offsets(cursor: Cursor, count: int) -> NDArray[Any]:
     falls = offsets[1:] < offsets[:-1]
     if falls.any():
         at = int(falls.argmax())
-        raise Damaged(
-            "bad-offsets", f"sample {at:,}", f"an end at or after {offsets[at]:,}", int(offsets[at + 1])
-        )
+        raise Damaged("bad-offsets", f"sample {at:,}", f"an end at or after {offsets[at]:,}", int(offsets[at + 1]))
     return offsets
 
 
@@ -46,9 +44,7 @@ def require_end(offsets: NDArray[Any], size: int, start: int = 0) -> None:
     end = start + int(offsets[-1])
     if end > size:
         sample = max(0, int(np.searchsorted(offsets, max(0, size - start), "right")) - 1)
-        raise Damaged(
-            "truncated", f"sample {sample:,}", f"samples up to byte {end:,}", f"the end at {size:,}"
-        )
+        raise Damaged("truncated", f"sample {sample:,}", f"samples up to byte {end:,}", f"the end at {size:,}")
     if end < size:
         raise Damaged("bad-offsets", "the last offset", f"the size, {size:,}", end)
 

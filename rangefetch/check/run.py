@@ -107,9 +107,7 @@ def _run(
         if any(finding.severity in (Severity.ERROR, Severity.UNCHECKED) for finding in findings)
     }
     # A part of an array is only as sound as the ledger through which it was checked.
-    doubted |= {
-        file.location for file in files if isinstance(file.facts, LevanterPart) and file.source in doubted
-    }
+    doubted |= {file.location for file in files if isinstance(file.facts, LevanterPart) and file.source in doubted}
     return Report(
         findings=(*earlier, *(finding for findings, _, _ in results for finding in findings)),
         files=len(files),
@@ -155,9 +153,7 @@ def _size_agrees(subject: Subject) -> bool:
         return True
     cause = "It is truncated" if subject.size < sizes[0] else "It is not the file that was indexed"
     expected = f"{sizes[0]:,} bytes, as its index says"
-    subject.error(
-        "wrong-size", "", expected, subject.size, f"{cause}, or the index is out of date. {REPLACE}"
-    )
+    subject.error("wrong-size", "", expected, subject.size, f"{cause}, or the index is out of date. {REPLACE}")
     return False
 
 
@@ -166,9 +162,7 @@ def _compare_digests(subject: Subject) -> None:
         subject.finish_digests()
         if wrong := subject.digests.mismatch():
             expected = f"the {wrong.algorithm} digest {wrong.expected}, as its index says"
-            subject.error(
-                "wrong-digest", "", expected, wrong.found, f"It changed after it was indexed. {REPLACE}"
-            )
+            subject.error("wrong-digest", "", expected, wrong.found, f"It changed after it was indexed. {REPLACE}")
     elif unknown := subject.digests.unknown:
         subject.unchecked("a known kind of digest", ", ".join(unknown), "Its contents were not compared.")
 

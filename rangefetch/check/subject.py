@@ -104,15 +104,9 @@ class Subject:
     def unchecked(self, expected: str, found: str, advice: str) -> None:
         self.report(Severity.UNCHECKED, "unchecked", "", expected, found, advice)
 
-    def report(
-        self, severity: Severity, code: str, place: str, expected: object, found: object, advice: str
-    ) -> None:
-        texts = (
-            f"{text:,}" if isinstance(text, int) else str(text) for text in (place, expected, found, advice)
-        )
-        self.findings.append(
-            Finding(severity, code, self.shard.shown, *(printable(text, 1500) for text in texts))
-        )
+    def report(self, severity: Severity, code: str, place: str, expected: object, found: object, advice: str) -> None:
+        texts = (f"{text:,}" if isinstance(text, int) else str(text) for text in (place, expected, found, advice))
+        self.findings.append(Finding(severity, code, self.shard.shown, *(printable(text, 1500) for text in texts)))
 
     @property
     def failed(self) -> bool:

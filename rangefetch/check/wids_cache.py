@@ -79,17 +79,13 @@ class Cache:
         """What was expected and what was found, if the copy is not the shard."""
         size = size if shard.size is None else shard.size
         try:
-            copy = Subject(
-                dataclasses.replace(shard, location=path), self._context.store.size(path), self._context
-            )
+            copy = Subject(dataclasses.replace(shard, location=path), self._context.store.size(path), self._context)
             if size is not None and copy.size != size:
                 return f"{size:,} bytes", f"{copy.size:,}"
             if copy.digests:
                 copy.finish_digests()
                 wrong = copy.digests.mismatch()
-                return (
-                    None if wrong is None else (f"the {wrong.algorithm} digest {wrong.expected}", wrong.found)
-                )
+                return None if wrong is None else (f"the {wrong.algorithm} digest {wrong.expected}", wrong.found)
             formats.check(copy)
         except Damaged as damage:
             copy.error(*damage.args)

@@ -74,16 +74,12 @@ class Array:
                 expected = f"at least the {layout.index_size:,} bytes of its index"
                 raise Damaged("truncated", file, expected, room + layout.index_size, REBUILD)
             index = self._index.decode(self._store.read(location, room, layout.index_size), file)
-            for start, (offset, size) in zip(
-                range(first, end, layout.block_length), index.tolist(), strict=False
-            ):
+            for start, (offset, size) in zip(range(first, end, layout.block_length), index.tolist(), strict=False):
                 absent = (offset, size) == _ABSENT
                 if not absent and (offset + size > room or size > self._block_size + _BLOSC_HEADER):
                     found = f"{size:,} bytes at {offset:,}"
                     raise Damaged("bad-offsets", file, f"a block within its {room:,} bytes", found, REBUILD)
-                yield Block(
-                    start, min(layout.block_length, end - start), file, None if absent else (offset, size)
-                )
+                yield Block(start, min(layout.block_length, end - start), file, None if absent else (offset, size))
 
     def read(self, block: Block) -> NDArray[Any]:
         assert block.span is not None
@@ -91,9 +87,7 @@ class Array:
         # Blosc allocates whatever its header claims.
         claimed = int.from_bytes(data[4:8], "little")
         if self.layout.codecs[-1]["name"] == "blosc" and claimed != self._block_size:
-            raise Damaged(
-                "bad-compression", block.file, f"a block of {self._block_size:,} bytes", claimed, REBUILD
-            )
+            raise Damaged("bad-compression", block.file, f"a block of {self._block_size:,} bytes", claimed, REBUILD)
         return self._values.decode(data, block.file)[: block.length]
 
 

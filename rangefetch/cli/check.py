@@ -27,9 +27,7 @@ _COLOURS = {
 }
 
 
-def parse_token_dtype(
-    context: click.Context, option: click.Parameter, value: str | None
-) -> np.dtype[Any] | None:
+def parse_token_dtype(context: click.Context, option: click.Parameter, value: str | None) -> np.dtype[Any] | None:
     if value is None:
         return None
     name = value.strip().lower().rpartition(".")[2]  # np.uint16 and torch.int32 too.
@@ -59,9 +57,7 @@ def parse_token_dtype(
     type=click.IntRange(min=1),
     help="Find MDS and litdata samples over N tokens.",
 )
-@click.option(
-    "--structure-only", is_flag=True, help="Skip an index's digests and an OLMo config's token scan."
-)
+@click.option("--structure-only", is_flag=True, help="Skip an index's digests and an OLMo config's token scan.")
 @click.option(
     "--wids-cache",
     metavar="DIR",
@@ -85,9 +81,7 @@ def check(
     """
     options = Options(**settings)
     if options.structure_only and (options.vocab_size or options.max_length):
-        raise click.UsageError(
-            "--structure-only rules out the scan that --vocab-size and --max-length ask for."
-        )
+        raise click.UsageError("--structure-only rules out the scan that --vocab-size and --max-length ask for.")
     bad_indexes: list[Finding] = []
     with open_store(socket) as store:
         found = read_corpus(

@@ -22,9 +22,7 @@ from rangefetch.units import format_size
     help="The folder to write into.",
 )
 @socket_option
-def get(
-    corpus: tuple[str, ...], mix_base: str | None, tokenizer: str | None, output: str, socket: str | None
-) -> None:
+def get(corpus: tuple[str, ...], mix_base: str | None, tokenizer: str | None, output: str, socket: str | None) -> None:
     """Write a corpus into a folder as complete, verified files.
 
     Run it again to resume: finished files stay, and unfinished ones go on where they stopped.

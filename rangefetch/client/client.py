@@ -249,7 +249,7 @@ class Client:
                 return
 
     def _fetch_many(self, ranges: list[tuple[str, int, int]]) -> Iterator[bytes]:
-        done = 0
+        done, retried = 0, set()
         routes = {url: urls.to_route(url) for url in {url for url, _, _ in ranges}}
         while done < len(ranges):
             for attempt in self._channel.tries():
@@ -272,6 +272,11 @@ class Client:
                     for chunk in connection.chunks():  # The daemon writes each range as one chunk.
                         line, _, data = chunk.partition(b"\n")
                         facts = json.loads(line)
+                        if facts.get("error") == ObjectChanged.__name__ and not (
+                            ranges[done][0] in self._seen or ranges[done][0] in retried
+                        ):
+                            retried.add(ranges[done][0])  # This client never saw the old version.
+                            break
                         if "error" in facts:
                             raise errors.rebuild(facts["error"], facts["message"])
                         if len(data) != ranges[done][2]:

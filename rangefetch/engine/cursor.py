@@ -84,6 +84,8 @@ class Cursor:
         self._lease(flight)
         moved = flight.moved
         left = await flight.wait(moved, self._reader, self._stats, since, _LOOK_AGAIN)
+        if not moved.done() and flight.cut > flight.ready:
+            flight.ready = flight.cut  # The bytes are here. It is only the disk that keeps a prefetch waiting.
         if flight.ready > self.position and not flight.dropped:
             self._stats.wait.observe(time.monotonic() - since)
         elif flight.error is not None and flight.ready <= self.position and flight.dropped:
@@ -92,7 +94,7 @@ class Cursor:
                 raise flight.error
         elif left <= 0:
             raise flight.give_up(f"{self.opened} bytes {self.position}-{self.end - 1}", self._reader)
-        return moved.done()
+        return moved.done() or flight.ready > self.position
 
     def _lease(self, flight: Flight) -> None:
         if flight not in self._leases:

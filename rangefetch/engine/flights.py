@@ -39,7 +39,6 @@ class Flight(Errand):
         """Up to here its bytes may be taken: they have arrived, and been offered to the cache."""
         self.error: Error | None = None
         self.cached = True
-        self.leases = 0
         self.landed_at = 0.0
         self.read_at = time.monotonic()
         """When a reader with a lease on it last moved."""
@@ -128,7 +127,7 @@ class Flights:
 
     async def _fly(self, flight: Flight, data: bytes | None) -> None:
         opened = flight.opened
-        places = len(opened.version.validators)
+        validators = dict(opened.version.validators)
         try:
             if data is None:
                 await self._origins.fetch(
@@ -145,7 +144,7 @@ class Flights:
             flight.error = error
         finally:
             self._cut(flight)
-        if len(opened.version.validators) != places and not opened.gone:
+        if opened.version.validators != validators and not opened.gone:
             self._objects.save(opened, opened.record.checked)
         if writes := [write for _, write in flight.writes if write is not None]:
             await asyncio.wait(writes, timeout=None if flight.ahead else PATIENCE)

@@ -14,7 +14,7 @@ from rangefetch.cache.cache import Cache
 from rangefetch.cache.record import Record
 from rangefetch.engine.readahead import Stream
 from rangefetch.engine.reader import Errand, Reader
-from rangefetch.errors import Error, NotFound, ObjectChanged, Unavailable
+from rangefetch.errors import Denied, Error, NotFound, ObjectChanged, Unavailable
 from rangefetch.origin.faults import Trace
 from rangefetch.origin.origins import Origins
 from rangefetch.origin.probe import Sighting
@@ -31,7 +31,10 @@ _MAX_PROBE = 256 * 1024
 _PROMPT = 2.0  # How long a revalidation may keep a reader from cached bytes.
 _RECHECK_AFTER = 15.0
 _AGREEING = 3
+_LOCAL = {"server_error", "truncated", "bad_range", "disconnected", "checksum", "html", "malformed"}
 _FLAP_MEMORY = 600.0
+
+_Work = Callable[[Trace], Coroutine[Any, Any, "Opened"]]
 
 
 @dataclass(eq=False, slots=True)
@@ -61,7 +64,7 @@ class Objects:
         self._stats = stats
         self._revalidate = revalidate
         self._open: OrderedDict[str, Opened] = OrderedDict()
-        self._errands: dict[tuple[str, bool], Errand] = {}
+        self._errands: dict[tuple[str, bool, int | None], Errand] = {}
         self._former: OrderedDict[str, list[float]] = OrderedDict()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -102,7 +105,9 @@ class Objects:
         if opened is None or (opened.version.private and not reader.privileged):
             first = page_floor(start)
             last = min(max(page_ceil(end), first + PAGE), first + _MAX_PROBE, segment_end(first))
-            return await self._await(target, reader, lambda trace: self._learn(target, trace, reader, first, last))
+            return await self._await(
+                target, reader, lambda trace: self._learn(target, trace, reader, first, last), first
+            )
         if self.current(target, reader.privileged) is not None:
             return opened
         errand = self._errand(target, reader, lambda trace: self._recheck(opened, trace))
@@ -123,27 +128,36 @@ class Objects:
 
     async def doubt(self, opened: Opened, reader: Reader, error: Error) -> bool:
         """Whether a fetch that ended in this error may be tried again, because the origin has the version after all."""
+        has_token = self._origins.links.requests.has_token_for(opened.target.places[0])
+        if isinstance(error, Denied) and has_token and reader.privileged and not opened.version.private:
+            opened.version.private = True  # The repository has been gated since it was first read.
+            self.save(opened, opened.record.checked)
+            return True
         if not isinstance(error, ObjectChanged | NotFound) or opened.gone or self.frozen.get(opened.target.key, 0) > 0:
             return False
         await self._await(opened.target, reader, lambda trace: self._recheck(opened, trace, doubting=True))
         return not opened.gone
 
-    def _errand(self, target: Target, reader: Reader, work: Callable[[Trace], Coroutine[Any, Any, Opened]]) -> Errand:
-        name = (target.key, reader.privileged)
+    def _errand(self, target: Target, reader: Reader, work: _Work, page: int | None = None) -> Errand:
+        name = (target.key, reader.privileged, page)
         errand = self._errands.get(name)
         if errand is None or errand.task.done() or errand.task.cancelling():
             errand = self._errands[name] = Errand(reader)
+            errand.work = work
             errand.supervise(asyncio.create_task(work(errand.trace)))
             errand.task.add_done_callback(lambda _: self._errands.get(name) is errand and self._errands.pop(name))
         return errand
 
-    async def _await(
-        self, target: Target, reader: Reader, work: Callable[[Trace], Coroutine[Any, Any, Opened]]
-    ) -> Opened:
+    async def _await(self, target: Target, reader: Reader, work: _Work, page: int | None = None) -> Opened:
+        """`page` is where this reader's own probe would begin."""
         errand, since = self._errand(target, reader, work), time.monotonic()
+        shared = page is not None and errand.work is not work
         while not errand.task.done():
-            if await errand.wait(errand.task, reader, self._stats, since, 60) <= 0 and not errand.task.done():
+            if await errand.wait(errand.task, reader, self._stats, since, 0.5) <= 0 and not errand.task.done():
                 raise errand.give_up(str(target), reader)
+            faults = errand.trace.faults.values()
+            if shared and errand.trace.tries >= 4 and all(fault.reason in _LOCAL for fault in faults) and faults:
+                errand, shared = self._errand(target, reader, work, page), False  # The other's range may be to blame.
         if reader.urgent:
             self._stats.wait.observe(time.monotonic() - since)
         if errand.task.cancelled():
@@ -153,6 +167,8 @@ class Objects:
     async def _learn(self, target: Target, trace: Trace, reader: Reader, start: int, end: int) -> Opened:
         sighting = await self._origins.probe(target, trace, start, end, reader.privileged)
         old = self._open.get(target.key)
+        if old is not None and (reader.privileged or not old.version.private):
+            return old  # Another probe was quicker.
         if old is not None and (old.version.admits(sighting.version) or self.frozen.get(target.key, 0) > 0):
             if not old.version.admits(sighting.version):
                 raise ObjectChanged(f"{target}: it is pinned, and the origin now has {sighting.version}.")
@@ -176,9 +192,8 @@ class Objects:
                 target.immutable and opened.version.size == sighting.version.size
             ):
                 return self._confirm(opened, sighting, trace)
-            if not ({"", *opened.version.validators} & set(sighting.version.validators)) or (
-                "" in opened.version.validators and "" not in sighting.version.validators
-            ):
+            known, place = opened.version.validators, next(iter(sighting.version.validators))
+            if place and ("" in known or place not in known):
                 raise Unavailable(f"{target}: a mirror has {sighting.version}, where the object has {opened.version}.")
             seen.append(sighting.version)
             if len(seen) >= _AGREEING and all(version.admits(sighting.version) for version in seen[-_AGREEING:]):
@@ -190,7 +205,7 @@ class Objects:
 
     def _confirm(self, opened: Opened, sighting: Sighting, trace: Trace) -> Opened:
         for place, validator in sighting.version.validators.items():
-            opened.version.validators.setdefault(place, validator)
+            opened.version.learn(place, validator)
         if not opened.gone:
             self.save(opened, time.time())
         self._refresh(opened, self._revalidate)
@@ -198,6 +213,8 @@ class Objects:
 
     def _adopt(self, target: Target, sighting: Sighting, trace: Trace) -> Opened:
         version = sighting.version
+        if any(version.validators.values()):
+            version.sample = ""
         if (old := self._open.get(target.key)) is not None:
             if old.version.admits(version):
                 return old

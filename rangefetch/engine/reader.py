@@ -30,9 +30,13 @@ class Errand:
     """A fetch in a task of its own, so that no reader's leaving ends it for the others."""
 
     task: asyncio.Task[Any]
+    work: object = None
+    """What it was started with."""
 
     def __init__(self, reader: Reader) -> None:
         self.trace = Trace(urgent=reader.urgent, via=reader.via)
+        self.leases = 0
+        """How many readers are not waiting for it yet, but will."""
         self._waiters = 0
         self._wanted_at = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
@@ -43,7 +47,7 @@ class Errand:
         task.add_done_callback(self._ended)
 
     def _check(self) -> None:
-        if self._waiters or time.monotonic() - max(self._wanted_at, self.trace.alive_at()) < LINGER:
+        if self._waiters or self.leases or time.monotonic() - max(self._wanted_at, self.trace.alive_at()) < LINGER:
             self._timer = asyncio.get_running_loop().call_later(LINGER / 4, self._check)
         else:
             self.task.cancel()

@@ -17,7 +17,7 @@ from rangefetch.origin.requests import Reply
 from rangefetch.origin.targets import Place, Target
 from rangefetch.origin.transfer import Transfer
 from rangefetch.origin.version import Validator, Version
-from rangefetch.ranges import MAX_OFFSET, PAGE
+from rangefetch.ranges import MAX_OFFSET, PAGE, page_floor
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,10 @@ class Sighting:
     version: Version
     start: int
     data: bytes
+
+    def __post_init__(self) -> None:
+        if (end := self.start + len(self.data)) != self.version.size:
+            object.__setattr__(self, "data", self.data[: max(page_floor(min(end, self.version.size)) - self.start, 0)])
 
 
 class _Disagreement(Exception):
@@ -43,11 +47,7 @@ class _Look(Transfer):
         super().__init__(links, target, trace, Version(MAX_OFFSET), start, end, self.data.extend)
         self.head: Head | None = None
         self.place = target.places[0]
-
-    @property
-    def size(self) -> int | None:
-        assert self.head is not None
-        return self.head.size
+        self._asked_end = end
 
     def byte_range(self) -> str:
         return "bytes=-1" if self.position < 0 else super().byte_range()
@@ -61,6 +61,8 @@ class _Look(Transfer):
                 raise _Disagreement(f"{_claim(self.head)}, then {_claim(head)}")
         elif self.head is not None and head != self.head:
             raise _Disagreement(f"{_claim(self.head)}, then {_claim(head)}")
+        elif self.data:
+            raise _Disagreement("two requests at once got different replies")
         else:
             if self.position < 0:
                 head = replace(head, size=head.end if head.status == 206 else head.size)
@@ -82,7 +84,7 @@ class _Look(Transfer):
             return await super().attempt(attempt)
         except Fault:
             if not self.data and not attempt.hedge:
-                self.head = None  # A reply that brought nothing teaches nothing.
+                self.head, self.end = None, self._asked_end  # A reply that brought nothing teaches nothing.
             raise
 
 
@@ -153,9 +155,7 @@ class _Probe:
 
     def _sighting(self, look: _Look, head: Head, size: int, start: int) -> Sighting:
         validator = Validator() if self._target.immutable or not size else head.validator
-        sample = ""
-        if not (validator or start or self._target.immutable):
-            sample = xxhash.xxh3_64_hexdigest(look.data[:PAGE])
+        sample = "" if start or self._target.immutable else xxhash.xxh3_64_hexdigest(look.data[:PAGE])
         version = Version(size, {look.place.name: validator}, sample, look.version.private)
         return Sighting(version, start, bytes(look.data))
 

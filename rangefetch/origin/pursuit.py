@@ -105,6 +105,8 @@ class Pursuit(ABC):
         places = [place for place in self.target.places if place not in self._refusals]
         if len(places) == 1:
             return places[0]
+        if (own := self._streaks.get(self.target.places[0])) and own.reason == "changed":
+            return places[0]  # A mirror that is used for the first time could not show that it has changed too.
         return min(
             places,
             key=lambda place: (

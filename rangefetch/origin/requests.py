@@ -61,6 +61,8 @@ class Requests:
 
     async def open(self, place: Place, byte_range: str, trace: Trace, *, fresh: bool = False, query: str = "") -> Reply:
         """A 200, 206 or 416, whose response the caller must close. `fresh` shares nothing with other tries."""
+        if query:  # A listing, whose redirect is good for that one page.
+            return await self._follow(place, None, byte_range, trace, fresh, query)
         key = (place, trace.privileged)
         detour = self._detours.get(key)
         if detour is None and place.url.startswith(self._hub):

@@ -61,8 +61,8 @@ class Transfer(Pursuit):
         """Raise unless the reply is of our version."""
         pinned = None if self.target.immutable else self.version.validators.get(place.name)
         judge.same_version(head, self.version.size, pinned or Validator())
-        if head.size is not None:
-            self.version.validators.setdefault(place.name, head.validator)
+        if head.size is not None and not self.target.immutable:
+            self.version.learn(place.name, head.validator)
 
     def measured(self, size: int, head: Head) -> None:
         """A 200 of no declared length turned out to have this many bytes."""

@@ -40,13 +40,13 @@ def _short(value: str) -> str:
     return xxhash.xxh3_128_hexdigest(value.encode(errors="backslashreplace"))
 
 
-@dataclass
+@dataclass(slots=True)
 class Version:
     size: int
     validators: dict[str, Validator] = field(default_factory=dict)
     """One for each place that has answered, since mirrors do not share ETags. It grows as mirrors are used."""
     sample: str = ""
-    """A digest of the first page, where the origin has no validator."""
+    """A digest of the first page. It is kept only where the origin has no validator."""
     private: bool = False
     """Whether the daemon's own credentials fetched it."""
 
@@ -54,7 +54,7 @@ class Version:
     def fingerprint(self) -> str:
         """Equal on every daemon that learnt this version from the same place."""
         first = next(iter(self.validators.values()), Validator())
-        return xxhash.xxh3_64_hexdigest(f"{self.size} {first.etag or first.modified} {self.sample}".encode())
+        return xxhash.xxh3_64_hexdigest(f"{self.size} {first.etag or first.modified or self.sample}".encode())
 
     def admits(self, other: "Version") -> bool:
         if self.size != other.size or (self.sample and other.sample and self.sample != other.sample):
@@ -64,6 +64,11 @@ class Version:
             for place, validator in other.validators.items()
             if place in self.validators
         )
+
+    def learn(self, place: str, validator: Validator) -> None:
+        """Note a place's validator, unless it has one already."""
+        if not self.validators.get(place):
+            self.validators[place] = validator
 
     def __str__(self) -> str:
         return f"{self.size} bytes with {next(iter(self.validators.values()), Validator())}"

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import json
+from collections.abc import AsyncIterator
 from dataclasses import replace
 
 from aiohttp import web
 
 from rangefetch import wire
+from rangefetch.engine.reader import GaveUp
 from rangefetch.errors import Denied, Invalid, ObjectChanged
 from rangefetch.origin.version import Version
 from rangefetch.ranges import parse_range
@@ -20,6 +22,17 @@ _AT_ONCE = 32  # A reply is whole in memory, for its checksum.
 class Children:
     def __init__(self) -> None:
         self._sending = asyncio.Semaphore(_AT_ONCE)
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, patience: float) -> AsyncIterator[None]:
+        try:
+            await asyncio.wait_for(self._sending.acquire(), patience)
+        except TimeoutError:
+            raise GaveUp("the parent is busy with other large reads") from None  # The child will ask again.
+        try:
+            yield
+        finally:
+            self._sending.release()
 
     async def serve(self, call: Call, url: str) -> web.StreamResponse:
         request, engine = call.request, call.engine
@@ -35,7 +48,7 @@ class Children:
             raise Invalid(f"a child daemon must ask for one range of at most {wire.MAX_HOP} bytes")
         target = engine.origins.targets.resolve(url, endpoint)
         reader = call.reader(call.access.privilege(call.door, target) and trusted, urgent)
-        if not trusted and any(place.site.has_credentials for place in target.places):
+        if not trusted and target.places[0].site.has_credentials:
             raise Denied(f"{target} needs credentials. List it with --allow on the node to read it over TCP there.")
         reader = replace(reader, via=reader.via or frozenset({"child"}))
         opened = await engine.open(target, reader, wanted.start, wanted.end)
@@ -47,7 +60,7 @@ class Children:
         size, start = opened.record.size, wanted.start
         end = max(min(wanted.end, size), start)
         with contextlib.closing(engine.read(opened, reader, start, end)) as cursor:
-            async with self._sending if end - start > 256 * 1024 else contextlib.nullcontext():
+            async with self._turn(reader.deadline / 2) if end - start > 256 * 1024 else contextlib.nullcontext():
                 pieces = await data.gather(cursor)
                 claim = json.dumps(opened.version.to_json())
                 headers = data.describe(opened) | {

@@ -43,9 +43,7 @@ def damaged_bytes(draw, data):
     data = bytearray(data)
     for _ in range(draw(st.integers(1, 3))):
         size = len(data)
-        at = draw(
-            st.integers(0, min(size, 160)) | st.integers(0, size) | st.integers(max(0, size - 40), size)
-        )
+        at = draw(st.integers(0, min(size, 160)) | st.integers(0, size) | st.integers(max(0, size - 40), size))
         new = draw(st.sampled_from(_WORDS) | st.binary(min_size=1, max_size=4))
         how = draw(st.sampled_from(["overwrite", "overwrite", "overwrite", "cut", "insert", "remove"]))
         if how == "overwrite":
@@ -79,7 +77,5 @@ def damaged_json(draw, data):
 
 def damaged(name, data):
     return (
-        damaged_json(data) | damaged_json(data) | damaged_bytes(data)
-        if name.endswith(".json")
-        else damaged_bytes(data)
+        damaged_json(data) | damaged_json(data) | damaged_bytes(data) if name.endswith(".json") else damaged_bytes(data)
     )

@@ -27,9 +27,7 @@ def check(*arguments, connect=no_daemon, dtype=None, **options):
             store,
             on_bad_index=lambda *bad: earlier.append(Finding.bad_index(*bad)),
         )
-        return check_corpus(
-            corpus, store, Options(dtype=dtype and np.dtype(dtype), **options), earlier=earlier
-        )
+        return check_corpus(corpus, store, Options(dtype=dtype and np.dtype(dtype), **options), earlier=earlier)
 
 
 def codes(report):
@@ -89,9 +87,7 @@ def write_mds(folder, rows=None, packed=False, digests=True, column="tokens", en
     }
     prefixed = encoding.startswith("ndarray")
     values = [(struct.pack("<BH", 5, len(row)) if prefixed else b"") + row.tobytes() for row in rows]
-    raw = _table(
-        [struct.pack("<Iq", len(value), 7) + value for value in values], json.dumps(columns).encode()
-    )
+    raw = _table([struct.pack("<Iq", len(value), 7) + value for value in values], json.dumps(columns).encode())
 
     def describe(name, data):
         hashes = {"sha1": hashlib.sha1(data).hexdigest(), "xxh64": xxhash.xxh64_hexdigest(data)}

@@ -58,9 +58,7 @@ def test_damage_gives_a_report(tmp_path, write):
         victim = data.draw(st.sampled_from(list(originals)))
         victim.write_bytes(data.draw(damaged(victim.name, originals[victim])))
         try:
-            report = check(
-                argument, **data.draw(st.sampled_from([{"vocab_size": VOCABULARY, "max_length": 40}, {}]))
-            )
+            report = check(argument, **data.draw(st.sampled_from([{"vocab_size": VOCABULARY, "max_length": 40}, {}])))
         finally:
             victim.write_bytes(originals[victim])
         assert all(str(finding).isprintable() for finding in report.findings)
@@ -115,17 +113,13 @@ def test_a_damaged_list_or_config_is_read_or_refused(tmp_path, name):
     def run(data):
         (tmp_path / name).write_bytes(data)
         with contextlib.suppress(Invalid):
-            assert read_corpus(
-                [str(tmp_path / name)], Store(connect), mix_base="s3://b", tokenizer="t"
-            ).shards
+            assert read_corpus([str(tmp_path / name)], Store(connect), mix_base="s3://b", tokenizer="t").shards
 
     run()
 
 
 def test_lying_lengths_and_a_zstd_bomb_allocate_nothing(tmp_path):
-    counted, long, bomb = (
-        datasets.write_mds(tmp_path / name, digests=False, packed=name == "c") for name in "abc"
-    )
+    counted, long, bomb = (datasets.write_mds(tmp_path / name, digests=False, packed=name == "c") for name in "abc")
     patch(counted.with_name("shard.mds"), 0, struct.pack("<I", 2**24))
     edit_json(counted, lambda document: document["shards"][0].update(samples=2**24))
     patch(long.with_name("shard.mds"), 28, b"\xff\xff\xff\xff")

@@ -55,9 +55,7 @@ def test_truncation_is_found_without_a_scan(tmp_path, write, keep):
 @each_writer
 def test_a_count_that_differs_from_the_index(tmp_path, write):
     index = write(tmp_path)
-    index.write_text(
-        index.read_text().replace('"samples": 6', '"samples": 7').replace('_size": 6', '_size": 7')
-    )
+    index.write_text(index.read_text().replace('"samples": 6', '"samples": 7').replace('_size": 6', '_size": 7'))
     assert "error wrong-count" in codes(check(index))
 
 
@@ -89,9 +87,7 @@ def test_each_mds_digest_is_verified(tmp_path, packed, part, algorithm):
 
 
 def test_mds_columns_of_bytes_are_int64_unless_told_otherwise(tmp_path):
-    assert (
-        check(write_mds(tmp_path, [tokens(9, "int64")], encoding="bytes"), vocab_size=VOCABULARY).tokens == 9
-    )
+    assert check(write_mds(tmp_path, [tokens(9, "int64")], encoding="bytes"), vocab_size=VOCABULARY).tokens == 9
     index = write_mds(tmp_path, [tokens(9, "uint16")], encoding="bytes")
     assert codes(check(index, vocab_size=VOCABULARY)) == ["error bad-sample"]
     assert check(index, vocab_size=VOCABULARY, dtype="uint16").tokens == 9

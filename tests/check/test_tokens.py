@@ -24,9 +24,7 @@ def test_healthy_tokens_raise_no_alarm(path, dtype, ids):
     bare = check(path, dtype=dtype, vocab_size=VOCABULARY)
     np.save(path, ids.astype(dtype))
     headed = check(path, vocab_size=VOCABULARY)
-    assert (
-        (bare.findings, bare.tokens, bare.sound) == (headed.findings, headed.tokens, 1) == ((), len(ids), 1)
-    )
+    assert (bare.findings, bare.tokens, bare.sound) == (headed.findings, headed.tokens, 1) == ((), len(ids), 1)
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])

@@ -114,14 +114,10 @@ def test_a_wids_copy_fetched_through_the_daemon_is_repaired(module_daemon, start
     assert module_daemon.cli(*arguments, env={"WIDS_CACHE": str(cache)}).returncode == 1
     done = module_daemon.cli(*arguments, "--wids-cache", cache, "--repair")
     assert done.returncode == 0 and "2 repaired" in done.stdout
-    assert [copy.read_bytes() for copy in copies] == [
-        (tmp_path / f"data/{n}.tar").read_bytes() for n in (0, 1)
-    ]
+    assert [copy.read_bytes() for copy in copies] == [(tmp_path / f"data/{n}.tar").read_bytes() for n in (0, 1)]
 
 
 def test_a_url_is_checked_with_no_daemon_running(origin, short_path):
     url = origin.add("a.npy", tokens(1000, "uint16").tobytes())
-    done = run(
-        url, "--vocab-size", VOCABULARY, env=clean_environment(short_path, {"RANGEFETCH_MIN_FREE": "0"})
-    )
+    done = run(url, "--vocab-size", VOCABULARY, env=clean_environment(short_path, {"RANGEFETCH_MIN_FREE": "0"}))
     assert done.returncode == 0 and "Scanned 1,000 tokens" in done.stdout

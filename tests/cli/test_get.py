@@ -59,9 +59,7 @@ def test_a_corpus_larger_than_the_disk_is_refused_at_once(module_daemon, origin,
 
 
 @pytest.mark.parametrize("version", [0, 1], ids=["same version", "another version"])
-def test_a_killed_download_leaves_no_file_and_resumes_only_onto_its_version(
-    start_daemon, origin, tmp_path, version
-):
+def test_a_killed_download_leaves_no_file_and_resumes_only_onto_its_version(start_daemon, origin, tmp_path, version):
     size, release = 96 * MiB, threading.Event()
     origin.add_virtual("big.bin", size)
     origin.fault = faults.when(lambda request: request.span(size)[0] >= 64 * MiB, faults.hold(release))
@@ -84,9 +82,7 @@ def test_a_killed_download_leaves_no_file_and_resumes_only_onto_its_version(
 
 
 def test_several_processes_may_fill_one_folder(module_daemon, origin, tmp_path):
-    shards = {
-        f"many-{number}.bin": origin.add_virtual(f"many-{number}.bin", 2 * MiB)[:] for number in range(10)
-    }
+    shards = {f"many-{number}.bin": origin.add_virtual(f"many-{number}.bin", 2 * MiB)[:] for number in range(10)}
     command = [sys.executable, "-m", "rangefetch", "get", origin.base + "/many-{0..9}.bin", "-o", tmp_path]
     processes = [subprocess.Popen(command, env=module_daemon.environment) for _ in range(3)]
     assert [process.wait(120) for process in processes] == [0, 0, 0]

@@ -13,9 +13,7 @@ def _no_daemon():
 def read(tmp_path, monkeypatch):
     """`read(*arguments, **options)` in an empty folder, with no daemon to ask."""
     monkeypatch.chdir(tmp_path)
-    return lambda *arguments, **options: read_corpus(
-        [str(one) for one in arguments], Store(_no_daemon), **options
-    )
+    return lambda *arguments, **options: read_corpus([str(one) for one in arguments], Store(_no_daemon), **options)
 
 
 @pytest.fixture

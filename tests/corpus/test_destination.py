@@ -41,9 +41,7 @@ def source(tmp_path, monkeypatch):
 
 def get(*names, meter=None):
     corpus = Corpus(tuple(Shard("source", name=name) for name in names))
-    return [
-        outcome.failure for outcome in download_corpus(corpus, Store(no_daemon), "out", meter or Silent())
-    ]
+    return [outcome.failure for outcome in download_corpus(corpus, Store(no_daemon), "out", meter or Silent())]
 
 
 def copied(name="a"):
@@ -89,9 +87,7 @@ def test_a_finished_file_that_was_written_to_is_fetched_again():
     assert copied() == len(DATA)
 
 
-@pytest.mark.parametrize(
-    "name", ["../outside/x", "a/../../outside/x", "/outside/x", "", ".", "a\0", "x" * 300]
-)
+@pytest.mark.parametrize("name", ["../outside/x", "a/../../outside/x", "/outside/x", "", ".", "a\0", "x" * 300])
 def test_an_unsafe_name_fails_alone(name):
     bad, good = get(name, "good")
     assert bad and not good and os.listdir("out") == ["good"]

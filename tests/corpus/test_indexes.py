@@ -13,15 +13,11 @@ WRITERS = [write_wids, write_mds, write_litdata]
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_index_is_told_by_its_content_and_gives_sizes(read, write, encoding):
     index = write(Path("data"))
-    Path("data/about").write_text(
-        json.dumps(json.loads(index.read_text()), indent=1), encoding, newline="\r\n"
-    )
+    Path("data/about").write_text(json.dumps(json.loads(index.read_text()), indent=1), encoding, newline="\r\n")
     index.unlink()
     corpus = read("data/about")
     assert [file.name for file in corpus.indexes] == ["about"]
-    assert {shard.name for shard in corpus.shards} == {path.name for path in Path("data").iterdir()} - {
-        "about"
-    }
+    assert {shard.name for shard in corpus.shards} == {path.name for path in Path("data").iterdir()} - {"about"}
     assert all(Path(shard.location).stat().st_size in shard.sizes for shard in corpus.shards)
 
 

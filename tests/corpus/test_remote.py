@@ -76,9 +76,7 @@ def test_remote_lists_and_indexes_are_among_the_urls_to_cache(read_through, daem
         json.dumps({"wids_version": 1, "datasets": [{"source_url": "file:///etc/hostname"}]}),
     ],
 )
-def test_a_remote_document_cannot_name_this_machine_s_files_or_variables(
-    read_through, daemon, origin, document
-):
+def test_a_remote_document_cannot_name_this_machine_s_files_or_variables(read_through, daemon, origin, document):
     with pytest.raises(Invalid, match=r"not a URL|local"):
         read_through(daemon, origin.add(f"corpus-{hash(document)}", document.encode()))
 

@@ -42,9 +42,7 @@ def test_a_config_that_olmo_saved_is_read_as_olmo_reads_it(olmo_corpus, tmp_path
 
     paths = [str(olmo_corpus.folder / name) for name in olmo_corpus.names("*.npy")]
     model = ModelConfig(vocab_size=VOCABULARY, max_sequence_length=corpora.SEQUENCE)
-    TrainConfig(model=model, data=DataConfig(paths=paths, memmap_dtype="uint32")).save(
-        tmp_path / "config.yaml"
-    )
+    TrainConfig(model=model, data=DataConfig(paths=paths, memmap_dtype="uint32")).save(tmp_path / "config.yaml")
     report = check(tmp_path / "config.yaml")
     assert (report.findings, report.sound) == ((), 3)
     assert report.tokens == sum(map(len, olmo_corpus.samples)) + 300
@@ -224,9 +222,7 @@ def test_litdata_s_chunks_are_cleared_and_a_truncated_one_is_caught(tmp_path, op
     chunk = sorted(folder.glob("*.bin"))[2]
     chunk.write_bytes(chunk.read_bytes()[:-100])
     report = check(folder / "index.json")
-    assert "error truncated" in codes(report) and {finding.file for finding in report.findings} == {
-        str(chunk)
-    }
+    assert "error truncated" in codes(report) and {finding.file for finding in report.findings} == {str(chunk)}
 
 
 # Levanter

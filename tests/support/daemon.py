@@ -162,9 +162,7 @@ class Daemon:
                 self._reserved.close()
             log = self.log
             shutil.rmtree(self.folder, ignore_errors=True)
-        assert "Traceback (most recent call last)" not in log, (
-            f"the daemon logged a traceback:\n{log[-20000:]}"
-        )
+        assert "Traceback (most recent call last)" not in log, f"the daemon logged a traceback:\n{log[-20000:]}"
 
     def __enter__(self):
         try:

@@ -170,9 +170,7 @@ class Origin:
             refusal = self._error(416, "InvalidRange")
             refusal.headers["Content-Range"] = f"bytes */{size}"
             return refusal
-        return Reply(
-            206, headers | {"Content-Range": f"bytes {start}-{end - 1}/{size}"}, Part(content, *span)
-        )
+        return Reply(206, headers | {"Content-Range": f"bytes {start}-{end - 1}/{size}"}, Part(content, *span))
 
     def _error(self, status, code):
         if self.s3:

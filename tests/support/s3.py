@@ -72,9 +72,7 @@ def bucket_reply(origin, request):
             etag = origin.etag(f"{bucket}/{name}", content)
             entry = _tags(Key=encode(name), LastModified="2025-01-01T00:00:00Z", ETag=etag, Size=len(content))
             text += f"<Contents>{entry}</Contents>"
-    return _xml(
-        200, f'<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/">{text}</ListBucketResult>'
-    )
+    return _xml(200, f'<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/">{text}</ListBucketResult>')
 
 
 def _signature(secret, scope, stamp, method, target, headers, payload):
@@ -137,9 +135,7 @@ def require_signature(region=REGION, skew=0.0, tolerance=900.0):
         if said["Key"] != ACCESS_KEY:
             return error(403, "InvalidAccessKeyId", headers=date)
         if said["Region"] != region:
-            code = (
-                "AuthorizationQueryParametersError" if "Expires" in said else "AuthorizationHeaderMalformed"
-            )
+            code = "AuthorizationQueryParametersError" if "Expires" in said else "AuthorizationHeaderMalformed"
             message = f"the region '{said['Region']}' is wrong; expecting '{region}'"
             return error(400, code, message, date, Region=region)
         age = now - calendar.timegm(time.strptime(said["Date"], _STAMP))

@@ -41,9 +41,7 @@ def check(subject: Subject) -> None:
         found = f"{len(unfinished):,} missing, such as '{unfinished[0]}'"
         subject.warn("unfinished", "finished_shards", "every shard of shard_rows", found, REBUILD)
     if (rows := sum(ledger.shard_rows.values())) != ledger.rows:
-        subject.error(
-            "wrong-count", "shard_rows", f"a sum of {ledger.rows:,}, as total_num_rows says", rows, REBUILD
-        )
+        subject.error("wrong-count", "shard_rows", f"a sum of {ledger.rows:,}, as total_num_rows says", rows, REBUILD)
     if importlib.util.find_spec("tensorstore") is None:
         advice = "Only the ledger was checked. For its arrays: pip install tensorstore."
         return subject.unchecked("tensorstore, to read its arrays", "that it is not installed", advice)
@@ -75,9 +73,7 @@ def _store(subject: Subject, prefix: str, rows: int, counts: Mapping[str, int], 
     fields = list(counts) or others or (["input_ids"] if rows else [])
     tokens = token_columns(fields, range(len(fields)))
     if subject.options.vocab_size is not None and fields and not tokens:
-        subject.unchecked(
-            f"a field called {' or '.join(TOKEN_NAMES)}", ", ".join(fields), "No token was scanned."
-        )
+        subject.unchecked(f"a field called {' or '.join(TOKEN_NAMES)}", ", ".join(fields), "No token was scanned.")
     for at, field in enumerate(fields):
         path = f"{prefix}{field}/" if field else prefix
         try:
@@ -149,9 +145,7 @@ def _data(subject: Subject, array: Array, length: int, is_tokens: bool) -> None:
                 )
                 gaps.add(block.file)
                 if len(gaps) == _GAPS:
-                    return subject.unchecked(
-                        "values", f"{_GAPS} gaps in {array.path}", "The rest was not read."
-                    )
+                    return subject.unchecked("values", f"{_GAPS} gaps in {array.path}", "The rest was not read.")
             elif block.span is not None and outliers is not None:
                 outliers.feed(array.read(block), lambda at: f"{array.path}[{block.start + at}]")  # noqa: B023
     finally:

@@ -15,9 +15,7 @@ from rangefetch.formats import litdata
 
 _FRAMED = b"LDFZ01\0\0"
 _FRAMED_HEADER = struct.Struct("<8sHHIII")
-_FRAME = np.dtype(
-    [("first", "<u4"), ("items", "<u4"), ("start", "<u8"), ("packed", "<u4"), ("length", "<u4")]
-)
+_FRAME = np.dtype([("first", "<u4"), ("items", "<u4"), ("start", "<u8"), ("packed", "<u4"), ("length", "<u4")])
 _ARROW_FOOTER = b"LDARW01\0"
 
 
@@ -69,9 +67,7 @@ def _unreadable(subject: Subject, chunk: litdata.Chunk) -> str | None:
     return None
 
 
-def _framed_tables(
-    subject: Subject, chunk: litdata.Chunk, cursor: unpack.Cursor
-) -> tuple[NDArray[Any], NDArray[Any]]:
+def _framed_tables(subject: Subject, chunk: litdata.Chunk, cursor: unpack.Cursor) -> tuple[NDArray[Any], NDArray[Any]]:
     """The offsets count unpacked bytes from the first item. Each frame is a zstd stream of whole items."""
     *_, items, _, count = _FRAMED_HEADER.unpack(cursor.take(_FRAMED_HEADER.size, "its header"))
     offsets.require_count(items, chunk.items)
@@ -137,9 +133,7 @@ def _leaves(item: memoryview, count: int, number: int) -> list[memoryview]:
         leaves.append(item[position : position + size])
         position += size
     if position != len(item):
-        raise Damaged(
-            "bad-sample", f"sample {number:,}", f"leaves that add up to {len(item):,} bytes", position
-        )
+        raise Damaged("bad-sample", f"sample {number:,}", f"leaves that add up to {len(item):,} bytes", position)
     return leaves
 
 

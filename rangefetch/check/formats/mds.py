@@ -59,9 +59,7 @@ def _read(subject: Subject, entry: mds.Entry, cursor: unpack.Cursor, size: int) 
     table = offsets.read_table(cursor, entry.samples)
     length = int(table[0]) - cursor.position
     if not 0 < length <= _MAX_CONFIG:
-        raise Damaged(
-            "bad-offsets", "sample 0", f"a start soon after byte {cursor.position:,}", int(table[0])
-        )
+        raise Damaged("bad-offsets", "sample 0", f"a start soon after byte {cursor.position:,}", int(table[0]))
     _compare_config(cursor.take(length, "its config"), entry.columns)
     offsets.require_end(table, size)
     with Samples(subject) as scan:
@@ -90,9 +88,7 @@ def _compare_config(text: memoryview, columns: tuple[mds.Column, ...]) -> None:
 
 def _token_columns(subject: Subject, columns: tuple[mds.Column, ...]) -> list[int]:
     integers = [
-        at
-        for at, one in enumerate(columns)
-        if one.encoding.startswith("ndarray") and "float" not in one.encoding
+        at for at, one in enumerate(columns) if one.encoding.startswith("ndarray") and "float" not in one.encoding
     ]
     chosen = token_columns([column.name for column in columns], integers)
     if readable := [at for at in chosen if at in integers or columns[at].encoding == "bytes"]:

@@ -97,9 +97,7 @@ def _as_wids(subject: Subject, members: list[Member], expected: int, whole: bool
         if member.kind is not Kind.FILE:
             if member.kind is not Kind.DIRECTORY:
                 kind = member.kind.name.lower().replace("_", " ")
-                once(
-                    "skipped-member", member, "a regular file", f"the kind '{kind}'", "wids skips it.", False
-                )
+                once("skipped-member", member, "a regular file", f"the kind '{kind}'", "wids skips it.", False)
             continue
         name = member.name
         if len(name) > _NAME_FIELD or not name.isascii():
@@ -110,9 +108,7 @@ def _as_wids(subject: Subject, members: list[Member], expected: int, whole: bool
                 effect = "Samples merge, lose fields or fail to load."
                 once("misread-name", member, "a name that fits a tar header", found, effect)
         if name in seen:
-            once(
-                "duplicate-name", member, "each name once", "it again", "Every later sample gets wrong files."
-            )
+            once("duplicate-name", member, "each name once", "it again", "Every later sample gets wrong files.")
         if "." in name and samples.split_name(name) is None:
             effect = "wids takes it for part of a sample, though webdataset skips it."
             once("stray-member", member, "KEY.EXTENSION", "a hidden or metadata file", effect, False)
@@ -122,6 +118,4 @@ def _as_wids(subject: Subject, members: list[Member], expected: int, whole: bool
     if count != expected:
         effect = "fails with 'list index out of range'" if count < expected else "silently skips the rest"
         cure = "Correct nsamples, or index the shard again." if whole else REPLACE
-        subject.error(
-            "wrong-count", "", f"{expected:,} samples, as nsamples says", count, f"wids {effect}. {cure}"
-        )
+        subject.error("wrong-count", "", f"{expected:,} samples, as nsamples says", count, f"wids {effect}. {cure}")

@@ -30,9 +30,7 @@ def claim(subject: Subject) -> Claim:
     if subject.name.endswith(".npy"):
         return Claim.NAME
     said = subject.options.dtype is not None or subject.options.vocab_size is not None
-    other = subject.name.endswith(_OTHER_FILES) or (
-        named_as_data(subject.name) and subject.name[-4:] != ".bin"
-    )
+    other = subject.name.endswith(_OTHER_FILES) or (named_as_data(subject.name) and subject.name[-4:] != ".bin")
     return Claim.GUESS if said and not other else Claim.NONE
 
 
@@ -149,17 +147,13 @@ def _scan(subject: Subject, layout: npy.Layout, vocab_size: int, embedding_size:
             fatal.feed(values, place)
         if zeros is None:
             runs = range(0, len(values) - _ZERO_RUN + 1, _ZERO_RUN)
-            zeros = next(
-                (place(at) for at in runs if not (values[at] or values[at : at + _ZERO_RUN].any())), None
-            )
+            zeros = next((place(at) for at in runs if not (values[at] or values[at : at + _ZERO_RUN].any())), None)
         start += len(values)
     if fatal.count:
         fatal.seen = unknown.seen
         fatal.report(subject)
     else:
-        advice = (
-            f"They fit the embedding of {embedding_size}, but the config's tokenizer cannot have made them."
-        )
+        advice = f"They fit the embedding of {embedding_size}, but the config's tokenizer cannot have made them."
         unknown.report(subject, Severity.WARNING, advice)
     if zeros is not None:
         advice = "An interrupted write leaves such a hole, and a run would train on it. Look at that place."

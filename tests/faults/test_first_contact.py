@@ -1,0 +1,76 @@
+"""What a bad first reply may not leave behind, and what one reader's trouble may not do to another."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import rangefetch
+from rangefetch.ranges import PAGE
+from tests.faults.shards import Shard
+from tests.support import faults
+from tests.support.messages import Reply
+from tests.support.waiting import wait_until
+
+
+def test_the_size_in_a_reply_that_brought_nothing_is_forgotten(patient, client, origin, shard):
+    head = b'HTTP/1.1 206 OK\r\nContent-Range: bytes 16384-19999/20000\r\nContent-Length: 3616\r\nETag: "x"\r\n\r\n'
+    origin.fault = faults.first(1, lambda *_: Reply(raw=head, then="close"))
+    shard.read(client, PAGE, 4 * PAGE)
+    shard.read(client, 2 * PAGE, 100)
+    shard.heals(patient)
+
+
+def test_a_validator_that_comes_late_is_held_to(client, origin, shard):
+    def bare(_, reply):
+        return Reply(
+            reply.status, {k: v for k, v in reply.headers.items() if k not in ("ETag", "Last-Modified")}, reply.body
+        )
+
+    origin.fault = faults.first(1, bare)
+    shard.read(client, 0)
+    shard.read(client, 9 * PAGE)
+    shard.replace()
+    shard.fails(client, rangefetch.ObjectChanged, 20 * PAGE)
+
+
+def test_an_unused_mirror_does_not_hide_a_replacement(start_daemon, start_origin):
+    own, mirror = (Shard(start_origin(), key="data/shard") for _ in range(2))
+    client = start_daemon(*(f"--source=data={one.origin.url('data')}" for one in (own, mirror))).client()
+    own.read(client, 0)
+    own.replace(), mirror.replace()
+    own.fails(client, rangefetch.ObjectChanged, 20 * PAGE)
+
+
+def test_a_first_reader_with_a_broken_range_does_not_fail_the_second(patient, origin, shard):
+    broken = f"bytes={32 * PAGE}-"
+    origin.fault = lambda request, reply: Reply(500, {}, b"") if request.headers["range"].startswith(broken) else None
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(shard.read, patient.client(), 32 * PAGE)
+        try:
+            wait_until(lambda: origin.requests, "the first reader's request")
+            shard.read(patient.client(), 0)
+        finally:
+            origin.fault = None
+        first.result()
+
+
+def test_a_batch_stays_parallel_while_the_origin_is_silent(client, origin, shard):
+    client.size(shard.url)
+    origin.fault = faults.hold(answer := threading.Event())
+    threading.Timer(3, answer.set).start()  # Longer than a fetch lasts that nobody wants.
+    origin.clear_log()
+    offsets = [10 * PAGE, 20 * PAGE, 30 * PAGE]
+    assert client.read_many([(shard.url, at, 9) for at in offsets]) == [shard.content[at : at + 9] for at in offsets]
+    first_asked = min(request.time for request in origin.requests)
+    assert answer.is_set() and all(
+        request.time - first_asked < 3 or request.headers["connection"] == "close" for request in origin.requests
+    )
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_a_new_client_gets_the_new_version_of_what_the_daemon_knew(patient, client, shard, batch):
+    shard.read(client, 0)
+    shard.replace()
+    fresh, span = patient.client(), (shard.url, 20 * PAGE, 9)
+    assert (fresh.read_many([span])[0] if batch else fresh.read(*span)) == shard.content[20 * PAGE : 20 * PAGE + 9]
