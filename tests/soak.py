@@ -138,6 +138,9 @@ def soak(seconds, workers, seed):
     origin = Origin({content.key: content for content in CORPUS})
     with origin, Daemon("--max-size", CACHE, "--revalidate", "30s") as daemon:
         client = daemon.client()
+        daemon.get(origin.url("absent"), method="HEAD")  # The first look-up opens the catalog, for good.
+        origin.drop_connections()
+        time.sleep(1)
         rest = gauges(daemon)
         client.size(origin.url(CORPUS[0].key))
         client.close()

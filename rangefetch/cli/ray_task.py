@@ -41,6 +41,7 @@ class Task:
                 stdin=given,
                 stdout=output,
                 stderr=subprocess.PIPE,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A node may run with it ignored.
             )
         threading.Thread(target=self._follow, args=(output,), daemon=True).start()
 

@@ -12,6 +12,7 @@ from rangefetch.ranges import PAGE, SEGMENT, page_ceil, page_floor, segment_end
 from rangefetch.stats import Stats
 
 _LEAST_SPLIT = 1024 * 1024
+_MOST_SPLIT = 3 * 1024 * 1024  # About twenty requests to a window: more cost CPU, fewer leave a far origin idle.
 _LOOK_AGAIN = 2.0
 _MAX_DOUBTS = 4
 
@@ -128,7 +129,7 @@ class Cursor:
                     ),
                 ),
             )
-        step = min(max(page_ceil((self._last - self._start) // 8), _LEAST_SPLIT), LARGE // 2)
+        step = min(max(page_ceil((self._last - self._start) // 8), _LEAST_SPLIT), _MOST_SPLIT)
         for at, end in gaps:
             while at < end:
                 flight = self._flights.at(opened, at) or self._flights.launch(
