@@ -25,7 +25,7 @@ from rangefetch.stats import Stats
 
 log = logging.getLogger(__name__)
 
-_MAX_UNWRITTEN = 64 * 1024 * 1024
+_MAX_UNWRITTEN = 96 * 1024 * 1024
 _WRITE_COST = 16 * 1024  # A new file's header, table and folder.
 _NOTHING = memoryview(b"")
 SHELVES = tuple(f"{number:02x}" for number in range(256))

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from rangefetch.cache import segment
 from rangefetch.cache.record import Record
-from rangefetch.cache.segment import Descriptor
+from rangefetch.cache.segment import DATA_AT, PAGES, TABLE_AT, Descriptor
 from rangefetch.ranges import PAGE, SEGMENT
 
 _NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)
 _SLOW = 0.25
+_LINK_CHECK = 0.001  # A deleted file still reads correctly, so a busy one need not be asked every time.
+_ABSENT = bytes(8)
 
 
 class Read(NamedTuple):
@@ -48,17 +50,19 @@ class Pages:
         began = time.monotonic()
         if descriptor is None or began < self._blocking_until:
             return None
-        page, number = start // PAGE, descriptor.number
+        page, number, single = start // PAGE, descriptor.number, end - start <= PAGE
         table = bytearray(-((start - end) // PAGE) * 8)
         try:
-            if not os.fstat(number).st_nlink or os.preadv(number, [table], segment.table_offset(page), _NOWAIT) < len(
-                table
-            ):
+            if began - descriptor.linked_at > _LINK_CHECK:
+                if not os.fstat(number).st_nlink:
+                    return None
+                descriptor.linked_at = began
+            if os.preadv(number, [table], TABLE_AT + page % PAGES * 8, _NOWAIT) < len(table):
                 return None
-            data = bytearray(min(segment.present(table) * PAGE, end - start))
-            if not data:
+            if table.startswith(_ABSENT):
                 return _NOTHING
-            os.preadv(number, [data], segment.data_offset(page), _NOWAIT)
+            data = bytearray(end - start if single else min(segment.present(table) * PAGE, end - start))
+            os.preadv(number, [data], DATA_AT + page % PAGES * PAGE, _NOWAIT)
         except OSError as error:
             if error.errno in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS):
                 self._blocking_until = float("inf")
@@ -66,6 +70,8 @@ class Pages:
         finally:
             if (now := time.monotonic()) - began > _SLOW:  # This file system blocks although asked not to.
                 self._blocking_until = max(self._blocking_until, now + 10)
+        if single:
+            return memoryview(data) if segment.sums(data, descriptor.seed + page) == table else None
         count = segment.sound(table, data, descriptor.seed + page)
         return memoryview(data)[: count * PAGE] if count else None
 

@@ -12,7 +12,8 @@ from rangefetch.ranges import PAGE, SEGMENT, page_ceil, page_floor, segment_end
 from rangefetch.stats import Stats
 
 _LEAST_SPLIT = 1024 * 1024
-_MOST_SPLIT = 3 * 1024 * 1024  # About twenty requests to a window: more cost CPU, fewer leave a far origin idle.
+_MOST_SPLIT = 3 * 1024 * 1024  # About thirty requests to a window: more cost CPU, fewer leave a far origin idle.
+_LONG = 48 * 1024 * 1024
 _LOOK_AGAIN = 2.0
 _MAX_DOUBTS = 4
 
@@ -57,7 +58,7 @@ class Cursor:
             leased.read_at = since
         while True:
             flight = self._flights.at(opened, start)
-            if flight is not None and flight.ready > start:
+            if flight is not None and self._has(flight):
                 data = flight.take(start, end)
                 self._stats.from_origin += len(data)
                 break
@@ -71,7 +72,7 @@ class Cursor:
                 raise ObjectChanged(f"{opened}: it changed or was removed at the origin while it was being read.")
             self.waited = True
             await self.plan(missed=page)
-            if (flight := self._flights.at(opened, start)) is not None and flight.ready <= start:
+            if (flight := self._flights.at(opened, start)) is not None and not self._has(flight):
                 insist = not await self._wait(flight, since)
         self.position += len(data)
         self._doubts = 0
@@ -87,15 +88,19 @@ class Cursor:
         left = await flight.wait(moved, self._reader, self._stats, since, _LOOK_AGAIN)
         if not moved.done() and flight.cut > flight.ready:
             flight.ready = flight.cut  # The bytes are here. It is only the disk that keeps a prefetch waiting.
-        if flight.ready > self.position and not flight.dropped:
+        if self._has(flight) and not flight.dropped:
             self._stats.wait.observe(time.monotonic() - since)
-        elif flight.error is not None and flight.ready <= self.position and flight.dropped:
+        elif flight.error is not None and not self._has(flight) and flight.dropped:
             self._doubts += 1
             if not await self._objects.doubt(self.opened, self._reader, flight.error) or self._doubts > _MAX_DOUBTS:
                 raise flight.error
         elif left <= 0:
             raise flight.give_up(f"{self.opened} bytes {self.position}-{self.end - 1}", self._reader)
-        return moved.done() or flight.ready > self.position
+        return moved.done() or self._has(flight)
+
+    def _has(self, flight: Flight) -> bool:
+        """A long read does not wait for the cache to take each piece: the disk would set its pace."""
+        return (flight.cut if self.end - self._start >= _LONG else flight.ready) > self.position
 
     def _lease(self, flight: Flight) -> None:
         if flight not in self._leases:
@@ -132,6 +137,9 @@ class Cursor:
         step = min(max(page_ceil((self._last - self._start) // 8), _LEAST_SPLIT), _MOST_SPLIT)
         for at, end in gaps:
             while at < end:
+                if at != missed and end == stop < self._last and end - at < min(step, window // 2):
+                    self._planned = at  # A sliver at the window's edge would cost a request of its own.
+                    return
                 flight = self._flights.at(opened, at) or self._flights.launch(
                     opened, at, min(at + step, end), self._reader, optional=at != missed
                 )

@@ -120,8 +120,10 @@ class Engine:
             return
         if opened.streams is None:
             opened.streams = []
+        if (stream := readahead.follow(opened.streams, start, end)) is None:
+            return
         most = min(_READAHEAD, int(self.cache.health.capacity * RECENT_SHARE / 2))
-        if (span := readahead.advise(opened.streams, start, end, most)) and span[0] < opened.record.size:
+        if (span := readahead.advise(stream, most)) and span[0] < opened.record.size:
             self.spawn(self._read_ahead(opened, page_ceil(span[0]), min(page_ceil(span[1]), opened.record.size)))
 
     async def _read_ahead(self, opened: Opened, start: int, end: int) -> None:

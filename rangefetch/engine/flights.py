@@ -17,7 +17,8 @@ from rangefetch.errors import Error, Unavailable
 from rangefetch.origin.origins import Origins
 from rangefetch.ranges import page_floor, segment_end
 
-BUDGET = 96 * 1024 * 1024
+BUDGET = 112 * 1024 * 1024
+_RESERVE = 16 * 1024 * 1024  # Never used for fetching ahead.
 SMALL = 64 * 1024
 """A flight of this size is always allowed. The number of connections bounds these."""
 LARGE = 4 * 1024 * 1024
@@ -74,7 +75,7 @@ class Flights:
     @property
     def share(self) -> int:
         """What one long read may have fetched ahead of it."""
-        return max(BUDGET * 2 // 3 // max(self.streams, 1), _PIECE)
+        return max((BUDGET - _RESERVE - LARGE) // max(self.streams, 1), _PIECE)
 
     def at(self, opened: Opened, offset: int) -> Flight | None:
         flights = self._by_version.get(opened.record.etag)
@@ -109,7 +110,7 @@ class Flights:
         return flight
 
     def _afford(self, count: int, optional: bool) -> bool:
-        room = BUDGET * 3 // 4 if optional else BUDGET
+        room = BUDGET - _RESERVE if optional else BUDGET
         while self.bytes + count > room and self._landed:
             now = time.monotonic()
             idle = (f for f in self._landed if now - f.read_at > _IDLE and (f.cached or not optional))
@@ -179,9 +180,8 @@ class Flights:
         write = None if opened.gone else self._cache.write(opened.record, flight.cut, data, ahead=flight.ahead)
         flight.pending, flight.cut, flight.cut_at = rest, end, time.monotonic()
         flight.writes.append((end, write))
-        if write is None:
-            self._publish(flight)
-        else:
+        self._publish(flight)
+        if write is not None:
             write.add_done_callback(lambda _: self._publish(flight))
 
     def _publish(self, flight: Flight) -> None:

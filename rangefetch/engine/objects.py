@@ -79,10 +79,9 @@ class Objects:
         return opened
 
     def fresh_for(self, opened: Opened) -> float:
-        left = opened.fresh_until - time.monotonic()
-        return (
-            max(self._revalidate, 60.0) if self.frozen.get(opened.target.key, 0) > 0 else min(max(left, 0.0), 86400.0)
-        )
+        if self.frozen.get(opened.target.key, 0) > 0:
+            return max(self._revalidate, 60.0)
+        return min(max(opened.fresh_until - time.monotonic(), 0.0), 86400.0)
 
     def known(self, key: str) -> Opened | None:
         return self._open.get(key)

@@ -19,10 +19,10 @@ class Stream:
     ahead: int = 0
 
 
-def advise(streams: list[Stream], start: int, end: int, most: int) -> tuple[int, int] | None:
-    """Note a read, and return the span to fetch ahead of it, if any. `most` bounds the window."""
+def follow(streams: list[Stream], start: int, end: int) -> Stream | None:
+    """Note a read, and return the stream that it continues."""
     for stream in streams:
-        if stream.end <= start <= max(stream.end, stream.ahead):
+        if start == stream.end or stream.end < start <= stream.ahead:
             break
     else:
         streams.insert(0, Stream(start, end))
@@ -31,6 +31,12 @@ def advise(streams: list[Stream], start: int, end: int, most: int) -> tuple[int,
     streams.remove(stream)
     streams.insert(0, stream)
     stream.end, stream.run = end, stream.run + 1
+    return stream
+
+
+def advise(stream: Stream, most: int) -> tuple[int, int] | None:
+    """The span to fetch ahead of a stream now, if any. `most` bounds the window."""
+    end = stream.end
     if stream.run < 2 or end - stream.start < _LEAST_RUN:
         return None
     window = min(4 * (end - stream.start), most)

@@ -153,7 +153,7 @@ def _enter(
 ) -> None:
     if listener is not None:
         door = Door(kind, kind == "socket" or sockets.address_of(listener).is_loopback)
-        connections.serve(Entrance(listener, door, Shortcut(engine), tls))
+        connections.serve(Entrance(listener, door, Shortcut(engine, for_clients=kind == "socket"), tls))
 
 
 def _greet(engine: Engine, listen: list[str], listeners: sockets.Listeners) -> None:

@@ -18,10 +18,8 @@ from rangefetch.server.data import describe
 _RANGE = re.compile(rb"\r\n[Rr]ange: bytes=([0-9]{1,18})-([0-9]{1,18})\r\n")
 _MOST = 128 * 1024
 _MAX_APPROVED = 131072
-_HEAD = (
-    "HTTP/1.1 206 Partial Content\r\n%bContent-Range: bytes %d-%d/%d\r\nContent-Length: %d\r\n"
-    f"{wire.FRESH}: %.2f\r\n\r\n"
-).encode()
+_HEAD = b"HTTP/1.1 206 Partial Content\r\n%b%bContent-Range: bytes %d-%d/%d\r\nContent-Length: %d\r\n\r\n"
+_FRESH = f"{wire.FRESH}: %.2f\r\n".encode()
 
 
 class _Approved(NamedTuple):
@@ -32,7 +30,8 @@ class _Approved(NamedTuple):
 class Shortcut:
     """One for each listener."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, for_clients: bool) -> None:
+        self._for_clients = for_clients
         self._engine = engine
         self._approved: dict[bytes, _Approved] = {}
 
@@ -69,14 +68,8 @@ class Shortcut:
         engine.noticed(opened, start, end)
         engine.cache.ledger.touch(record, start // SEGMENT, end - start)
         engine.stats.from_cache += end - start
-        reply = _HEAD % (
-            opened.headers,
-            start,
-            end - 1,
-            record.size,
-            end - start,
-            engine.objects.fresh_for(opened),
-        )
+        fresh = _FRESH % engine.objects.fresh_for(opened) if self._for_clients else b""
+        reply = _HEAD % (opened.headers, fresh, start, end - 1, record.size, end - start)
         reply += pages[start - first : end - first]
         engine.stats.hit_latency.observe(time.perf_counter() - began)
         return reply
