@@ -3,11 +3,24 @@
 import importlib
 import os
 import sys
-
-import click
+from typing import NoReturn
 
 import rangefetch
 from rangefetch.errors import Invalid, printable
+
+
+def _lacking(error: ModuleNotFoundError) -> NoReturn:
+    """An install of the client alone has this command too, but not the packages that it needs."""
+    sys.exit(
+        f"rangefetch: {error}. The command needs rangefetch's dependencies: "
+        "run it from an environment in which it was installed without --no-deps."
+    )
+
+
+try:
+    import click
+except ModuleNotFoundError as error:
+    _lacking(error)
 
 _COMMANDS = ("serve", "url", "cat", "status", "prefetch", "jobs", "get", "check", "cache", "run")
 
@@ -37,6 +50,8 @@ def _group() -> None:
 def main() -> None:
     try:
         _group(prog_name="rangefetch")
+    except ModuleNotFoundError as error:
+        _lacking(error)
     except OSError as error:
         text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
         for line in text.splitlines():

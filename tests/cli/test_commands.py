@@ -37,6 +37,14 @@ def test_a_failure_is_one_line_and_a_status(module_daemon, origin, arguments, st
     assert cause in done.stderr
 
 
+@pytest.mark.parametrize(("package", "command"), [("click", "status"), ("rich", "jobs"), ("aiohttp", "serve")])
+def test_an_install_without_dependencies_names_the_missing_one(module_daemon, tmp_path, package, command):
+    (tmp_path / f"{package}.py").write_text(f"raise ModuleNotFoundError('No module named {package}')")
+    done = module_daemon.cli(command, cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+    assert package in done.stderr and "--no-deps" in done.stderr
+
+
 def test_version_and_help(module_daemon):
     assert module_daemon.cli("--version").stdout == f"rangefetch {rangefetch.__version__}\n"
     assert "prefetch" in module_daemon.cli("--help").stdout
