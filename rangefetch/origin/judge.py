@@ -109,12 +109,13 @@ def same_version(reply: Head, size: int, validator: Validator) -> None:
     detail = f"{came}, where the object had {validator} and {size} bytes"
     beyond = reply.end is not None and reply.end > size
     if reply.status == 416:
-        raise Fault("bad_range" if reply.size == size else "changed", detail, 3, ObjectChanged, signature=came)
+        signature = came if validator else f"416 for a size of {reply.size}"  # An ETag that is ignored may flap.
+        raise Fault("bad_range" if reply.size == size else "changed", detail, 3, ObjectChanged, signature=signature)
     if not validator.admits(reply.validator):
         raise Fault("changed", detail, 3, ObjectChanged, signature=came)
     if reply.size not in (None, size) or beyond:
         # The validator agrees, so this is more likely a lie about the size than a new version.
-        raise Fault("bad_range", detail, 8, ObjectChanged, signature=came)
+        raise Fault("bad_range", detail, 8, ObjectChanged, signature=f"a size of {reply.size}")
 
 
 def sniff(reply: Head, first: bytes, url: str) -> None:

@@ -112,7 +112,7 @@ def test_a_missing_ray_and_a_missing_cluster_are_named(monkeypatch):
     with bind() as closed:
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         monkeypatch.setitem(sys.modules, "ray", None)
-        with pytest.raises(Invalid, match=r"rangefetch\[ray\]"):
+        with pytest.raises(Invalid, match="pip install ray"):
             prefetch_everywhere(address, shared=False, as_json=False)
         monkeypatch.setitem(sys.modules, "ray", object())
         with pytest.raises(OSError, match=f"cannot join the Ray cluster at {address}: .*refused"):

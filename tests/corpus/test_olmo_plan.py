@@ -1,6 +1,5 @@
 """The arithmetic and the refusals. tests/loaders/test_olmo_plan.py compares with the real loaders."""
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -13,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rangefetch.cli.share import Share
-from rangefetch.cli.steps import Steps, planned_reads, step_options
+from rangefetch.cli.steps import planned_reads, step_options
 from rangefetch.corpus import Store, olmo_plan
 from rangefetch.corpus.olmo_plan import Plan, Selection
 from rangefetch.corpus.olmo_runs import Run
@@ -249,10 +248,10 @@ def test_olmo_core_is_said_by_its_config_or_by_flags_and_a_mix(ask):
 
 def test_a_path_through_the_daemon_stands_for_its_url(origin, daemon, tmp_path):
     url = origin.add("a.npy", bytes(16 * 6))
-    (config := tmp_path / "config.json").write_text(json.dumps(core(paths=[daemon.address(url), url])))
-    store = Store(lambda: contextlib.nullcontext(daemon.client()))
-    reads = planned_reads(Steps(follow=True), [str(config)], store)
-    assert sorted(reads) == sorted(2 * [(url, 16 * place, 16) for place in range(6)])
+    (config := tmp_path / "config.json").write_text(json.dumps(core(paths=[daemon.address(url)])))
+    assert daemon.cli("prefetch", str(config), "--steps", "3").returncode == 0
+    origin.stop()
+    assert daemon.get(url).body == bytes(16 * 6)
 
 
 def core(**dataset):

@@ -47,6 +47,7 @@ def test_with_a_list_tcp_serves_nothing_else(start_daemon, origin):
         origin.url("open") + "/../secret",
         "/data/%2e%2e/secret",
         "/s3/data/..%2Fsecret",
+        daemon.address(origin.url("secret")),
     ):
         assert daemon.get(refused).status == 403, refused
     assert not origin.requests
