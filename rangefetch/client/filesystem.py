@@ -216,7 +216,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
 
 def _unlistable(url: str) -> Invalid:
-    return Invalid(f"{redact(url)} cannot be listed: only s3:// can. Name the files one by one.")
+    return Invalid(f"{redact(url)} cannot be listed: only s3:// can, a source on S3 as s3://NAME/. Name the files.")
 
 
 def _clip(size: int, start: int | None, end: int | None) -> tuple[int, int]:

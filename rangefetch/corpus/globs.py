@@ -16,12 +16,13 @@ _WILD = re.compile(r"[*?\[]")
 
 def is_glob(location: str, marks: str) -> bool:
     if locations.is_remote(location) and not location.startswith("s3://"):
-        if "*" in location.partition("?")[0]:
+        starred = "*" in location.partition("?")[0]
+        if starred and not locations.is_named(location):
             raise Invalid(
                 f"'{redact(location)}' has a '*', but only S3 and local folders can be listed. "
                 "Use a brace range such as {000..127}, or a list."
             )
-        return False
+        return starred
     return any(mark in location for mark in marks) and not os.path.lexists(location)
 
 

@@ -17,6 +17,11 @@ def is_remote(location: str) -> bool:
     return _SCHEME.match(location) is not None
 
 
+def is_named(location: str) -> bool:
+    """Whether it is a source's NAME://PATH. Only the daemon knows whether that source can be listed."""
+    return is_remote(location) and location.partition("://")[0] not in urls.RESERVED
+
+
 def identity(location: str) -> str:
     """Equal for two spellings of one file."""
     return location if is_remote(location) else os.path.abspath(location)
@@ -81,10 +86,11 @@ def inside(folder: str, name: str) -> str:
 
 
 def steps(location: str) -> list[str]:
-    """The host or bucket, if any, and each decoded step of the path."""
+    """The host, bucket or source, if any, and each decoded step of the path."""
     if not is_remote(location):
         return os.path.abspath(location).split("/")
-    host, *path = _bare(location).partition("://")[2].split("/")
+    scheme, _, rest = _bare(location).partition("://")
+    host, *path = (f"{scheme}/{rest}" if is_named(location) else rest).split("/")
     if _is_encoded(location):
         # An encoded slash stays encoded: it is part of one name, not a step into a folder.
         path = [unquote(step, errors="surrogateescape").replace("/", "%2F") for step in path]

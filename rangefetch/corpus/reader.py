@@ -109,7 +109,8 @@ class _Reader:
         return self._gathered.add([Shard(location)])
 
     def _folder(self, folder: str, source: str) -> None:
-        if locations.is_remote(folder) and not folder.startswith("s3://"):
+        files = self._listing(folder)
+        if files is None:
             candidates = (locations.inside(folder, name) for name in kinds.INDEX_NAMES if "?" not in folder)
             files = [file for file in candidates if self._documents.tell(file) is not None]
             if not files:
@@ -117,15 +118,25 @@ class _Reader:
                     f"'{locations.show(folder)}' has no index.json, and only S3 and local folders can be "
                     "listed. Use a brace range such as {000..127}, or a list."
                 )
-        else:
-            files = []
+        elif not files:
+            raise _EmptyFolder(f"there is no file under '{locations.show(folder)}'")
+        self._gathered.folders.append(folder)
+        self._members(files, source, few=False)
+
+    def _listing(self, folder: str) -> list[str] | None:
+        """None if the folder's origin has no listings."""
+        named, files = locations.is_named(folder), list[str]()
+        if locations.is_remote(folder) and not (named or folder.startswith("s3://")):
+            return None
+        try:
             for file in self._store.walk(folder if folder.endswith("/") else folder + "/"):
                 files.append(file)
                 limit(len(files))
-            if not files:
-                raise _EmptyFolder(f"there is no file under '{locations.show(folder)}'")
-        self._gathered.folders.append(folder)
-        self._members(files, source, few=False)
+        except (Invalid, Denied):
+            if files or not named:
+                raise
+            return None
+        return files
 
     def _members(self, files: list[str], source: str, few: bool) -> None:
         """Indexes come first, since they know more about the other files."""

@@ -24,6 +24,7 @@ async def hello(call: Call) -> dict[str, Any]:
         "deadline": call.engine.settings.deadline,
         "format": FORMAT,
         "objects": call.engine.cache.store.objects,
+        "sources": [source.name for source in call.engine.settings.sources],
     }
 
 
@@ -56,7 +57,9 @@ async def listing(call: Call) -> dict[str, Any]:
     body = await call.json()
     url = urls.normalize(str(body.get("prefix")))
     scheme, _, rest = url.partition("://")
-    if scheme in (*urls.WEB, "hf"):
+    if scheme in (*urls.WEB, "hf") or (
+        scheme != "s3" and not call.engine.origins.targets.resolve(url).url.startswith("s3://")
+    ):
         raise Invalid(
             f"{urls.redact(url)} cannot be listed: only S3 has listings. Name the files, or use a brace range."
         )
@@ -64,7 +67,6 @@ async def listing(call: Call) -> dict[str, Any]:
         bucket, _, prefix = rest.partition("/")
         base, spell = f"s3://{bucket}/", str
     else:
-        call.engine.origins.targets.resolve(url)
         bucket, prefix, base, spell = scheme, urls.decode(rest), f"{scheme}://", urls.encode  # type: ignore[assignment]
     parameters = {
         "prefix": prefix,

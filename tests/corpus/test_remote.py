@@ -40,6 +40,21 @@ def test_s3_prefixes_and_globs(read_through, daemon, argument, names):
     assert [shard.name for shard in read_through(daemon, f"s3://bucket/{argument}").shards] == names
 
 
+def test_a_source_is_listed_if_it_is_on_s3(read_through, start_daemon, store, origin):
+    daemon = start_daemon("--source", "r2=s3://bucket/p", "--source", f"web={origin.base}", env=store.aws_environment)
+    for argument, names in {
+        "r2://": ["a.npy", "b c+é.npy", "deep/c.npy", "deep/d.tar"],
+        "r2://deep": ["c.npy", "d.tar"],
+        "r2://**/*.npy": ["a.npy", "b c+é.npy", "deep/c.npy"],
+    }.items():
+        shards = read_through(daemon, argument).shards
+        assert [shard.name for shard in shards] == names
+        assert all(daemon.client().read(shard.location, 0, 2) == b"\0\1" for shard in shards)
+    for argument in "web://data/", "web://*.npy":
+        with pytest.raises(Invalid, match="only S3"):
+            read_through(daemon, argument)
+
+
 @pytest.mark.parametrize("argument", ["s3://bucket/none/", "s3://bucket/p/*.bin"])
 def test_a_prefix_or_glob_of_nothing_is_an_error(read_through, daemon, argument):
     with pytest.raises(Invalid, match="no file"):
