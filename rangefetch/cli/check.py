@@ -11,7 +11,7 @@ import numpy as np
 from rangefetch.check import Finding, Options, Report, Severity, check_corpus
 from rangefetch.check.run import files_to_check
 from rangefetch.cli.connect import socket_option
-from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store
+from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store, scan_options
 from rangefetch.cli.progress import Progress, counted
 from rangefetch.corpus import read_corpus
 from rangefetch.errors import printable
@@ -48,15 +48,7 @@ def parse_token_dtype(context: click.Context, option: click.Parameter, value: st
     callback=parse_token_dtype,
     help="The dtype of tokens with no header, such as uint16.",
 )
-@click.option(
-    "--vocab-size", metavar="N", type=click.IntRange(min=1), help="Scan every token for ids outside 0 to N-1."
-)
-@click.option(
-    "--max-length",
-    metavar="N",
-    type=click.IntRange(min=1),
-    help="Find MDS and litdata samples over N tokens.",
-)
+@scan_options
 @click.option("--structure-only", is_flag=True, help="Skip an index's digests and an OLMo config's token scan.")
 @click.option(
     "--wids-cache",

@@ -37,6 +37,16 @@ def corpus_arguments(command: Command) -> Command:
     return command
 
 
+def scan_options(command: Command) -> Command:
+    """Passes `vocab_size: int | None` and `max_length: int | None`."""
+    for flag, meaning in (
+        ("--max-length", "Find MDS and litdata samples over N tokens."),
+        ("--vocab-size", "Scan every token for ids outside 0 to N-1."),
+    ):
+        command = click.option(flag, metavar="N", type=click.IntRange(min=1), help=meaning)(command)
+    return command
+
+
 def open_store(socket: str | None) -> Store:
     """A context manager that reaches the daemon, or starts a temporary one, only once a URL is touched."""
 

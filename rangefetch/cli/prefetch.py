@@ -4,12 +4,12 @@ import dataclasses
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 from rangefetch.cli.connect import connected, is_running, socket_option
-from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments
+from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, scan_options
 from rangefetch.cli.progress import Progress, counted
 from rangefetch.cli.share import Share, own_part, share_options
 from rangefetch.cli.steps import Steps, planned_reads, step_options
@@ -37,6 +37,14 @@ def _positive(parse: Callable[[str], float]) -> Callable[[click.Context, click.P
         return value
 
     return callback
+
+
+class _Scan(NamedTuple):
+    """What --check was given."""
+
+    dtype: str | None
+    vocab_size: int | None
+    max_length: int | None
 
 
 class _NotingStore(Store):
@@ -70,6 +78,7 @@ class _NotingStore(Store):
 @click.option("--dry-run", is_flag=True, help="Only say how large it is, what is cached and whether it fits.")
 @click.option("--detach", is_flag=True, help="Leave it to the daemon. See `rangefetch jobs`.")
 @click.option("--check", is_flag=True, help="Then check it, as `rangefetch check` does.")
+@scan_options
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @step_options
 @share_options
@@ -85,6 +94,8 @@ def prefetch(
     dry_run: bool,
     detach: bool,
     check: bool,
+    vocab_size: int | None,
+    max_length: int | None,
     as_json: bool,
     steps: Steps | None,
     share: Share | None,
@@ -94,10 +105,14 @@ def prefetch(
 
     Exits with 0 only when every byte is there. What is cached already is skipped, so it is safe to run again.
     """
+    scan = _Scan(None, vocab_size, max_length) if check else None
+    if scan and steps is not None and steps == Steps(dtype=steps.dtype):  # By itself, --dtype is the check's.
+        scan, steps = scan._replace(dtype=steps.dtype), None
     follow = steps is not None and steps.follow
     _refuse_conflicts(
         {"--pin": pin is not None, "--pin-for": pin_for, "--limit-rate": limit_rate, "--dry-run": dry_run}
         | {"--detach": detach, "--check": check, "--follow": follow, "--steps": steps}
+        | {"--vocab-size": vocab_size, "--max-length": max_length}
     )
     # The name is stored, and one argument can hold several URLs, each with secrets.
     name = show(re.sub(r"\?.*", "?...", re.sub("//[^/]*@", "//", corpus[0]), flags=re.DOTALL))
@@ -111,7 +126,7 @@ def prefetch(
     with _NotingStore(lambda: connected(socket)) as store:
         reads = planned_reads(steps, corpus, store, mix_base=mix_base, tokenizer=tokenizer, share=share)
         if reads is None:
-            job = _whole_files(corpus, store, order, share, mix_base, tokenizer, detach=detach, check=check)
+            job = _whole_files(corpus, store, order, share, mix_base, tokenizer, detach=detach, scan=scan)
         elif not any(map(is_remote, store.sized)):
             raise Invalid("the run's files are all local, so there is nothing to prefetch")
         elif follow:
@@ -135,8 +150,9 @@ def prefetch(
 
 
 def _refuse_conflicts(given: dict[str, object]) -> None:
-    if given["--pin-for"] and not given["--pin"]:
-        raise click.UsageError("--pin-for needs --pin NAME.")
+    for one, other in ("--pin-for", "--pin"), ("--vocab-size", "--check"), ("--max-length", "--check"):
+        if given[one] and not given[other]:
+            raise click.UsageError(f"{one} needs {other}.")
     for one, others, why in (
         ("--dry-run", ("--detach", "--check"), "a dry run fetches nothing"),
         ("--detach", ("--check",), "the check runs in this command. Run rangefetch check afterwards"),
@@ -173,7 +189,7 @@ def _whole_files(
     tokenizer: str | None,
     *,
     detach: bool,
-    check: bool,
+    scan: _Scan | None,
 ) -> Job:
     errors: list[str] = []
     found = read_corpus(
@@ -193,7 +209,7 @@ def _whole_files(
     job = run_job(store.client, order, lambda: ((url, 0, WHOLE) for url in listed), sizes, detach=detach)
     job["files"] += len(errors)
     if job["state"] in ("done", "failed") and not order["dry_run"] and not detach:
-        errors += _verify(found, store, job, check)
+        errors += _verify(found, store, job, scan)
     elif detach and any(shard.digests for shard in found.shards):
         click.echo("A detached job checks sizes, but not the index's digests: rangefetch check does.", err=True)
     if errors:
@@ -203,21 +219,24 @@ def _whole_files(
     return job
 
 
-def _verify(found: Corpus, store: Store, job: Job, check: bool) -> list[str]:
+def _verify(found: Corpus, store: Store, job: Job, scan: _Scan | None) -> list[str]:
     """Compares what has arrived with its index's digests, and returns what differs. Or checks it in full."""
     failed = set(job["failed_files"])
     listed = {url for number, url in enumerate(found.urls) if number not in failed}
-    shards = tuple(shard for shard in found.shards if shard.location in listed and (check or shard.digests))
+    shards = tuple(shard for shard in found.shards if shard.location in listed and (scan or shard.digests))
     if not shards:
         return []
-    from rangefetch.check import Severity, check_corpus, verify_corpus  # They load NumPy.
+    import numpy as np  # It is slow to load.
+
+    from rangefetch.check import Options, Severity, check_corpus, verify_corpus
 
     arrived = dataclasses.replace(found, shards=shards)
     with Progress("Checking", files=len(shards)) as progress:
-        if not check:
+        if scan is None:
             findings = verify_corpus(arrived, store, progress).findings
             advice = " End its pin first, which keeps this version." if job["pinned"] else ""
             return [f"{finding}{advice}" for finding in findings if finding.severity is Severity.ERROR]
-        job["check"] = check_corpus(arrived, store, meter=progress)
+        options = Options(np.dtype(scan.dtype) if scan.dtype else None, scan.vocab_size, scan.max_length)
+        job["check"] = check_corpus(arrived, store, options, progress)
     job["state"] = job["state"] if job["check"].ok else "failed"
     return []

@@ -94,7 +94,7 @@ _OPTIONS = (
         "--dtype",
         metavar="TYPE",
         type=click.Choice(list(ITEM_SIZES), case_sensitive=False),
-        help="Likewise: the tokens' type, as uint32.",
+        help="Likewise, or for --check: the tokens' type, as uint32.",
     ),
     click.option("--seed", metavar="N", type=_NATURAL, help="Likewise: the data loader's seed."),
 )

@@ -88,6 +88,14 @@ def olmo_config(folder, paths):
     return folder / "config.yaml"
 
 
+def test_check_scans_a_bare_list_of_shards_with_one_download(origin, daemon):
+    url = origin.add("tokens.npy", b"\7\0" * 99_999 + b"\x09\0")
+    done = daemon.cli("prefetch", url, "--check", "--dtype", "uint16", "--vocab-size", "9")
+    assert done.returncode == 1 and "id-outside-vocabulary" in done.stdout
+    assert origin.bytes_sent < 1.1 * 200_000
+    assert daemon.cli("prefetch", url, "--check", "--dtype", "uint16", "--vocab-size", "10").returncode == 0
+
+
 def test_check_finds_bad_tokens_in_the_cached_bytes(origin, daemon, tmp_path):
     config = olmo_config(tmp_path, shards(origin, 1, 4 * PAGE))
     done = daemon.cli("prefetch", config, "--check", "--json")
@@ -178,6 +186,7 @@ def test_without_a_daemon_it_fills_the_cache_for_the_next_one_but_cannot_detach(
         ("--dry-run --detach", "do not go together"),
         ("--follow --pin a", "do not go together"),
         ("--steps 3 --check", "do not go together"),
+        ("--vocab-size 9", "needs --check"),
     ],
 )
 def test_wrong_usage_is_named(flags, complaint):
