@@ -184,6 +184,8 @@ def build(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[st
     """`flags` has text for each flag that was given, and sequences for `source` and `allow`."""
     defaults = {"socket": wire.default_socket(), "cache_dir": platformdirs.user_cache_dir("rangefetch")}
     values: dict[str, Any] = {}
+    if _parse("RANGEFETCH_NO_LISTEN", _switch, environ.get("RANGEFETCH_NO_LISTEN", "").strip() or "no"):
+        environ = {**environ, "RANGEFETCH_LISTEN": "off"}
     for name, option in _SCALARS.items():
         variable = f"RANGEFETCH_{name.upper()}"
         for label, value in (

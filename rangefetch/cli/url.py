@@ -6,13 +6,13 @@ from rangefetch import urls as spelling
 from rangefetch.cli.connect import socket_option
 from rangefetch.cli.serve import load_settings
 from rangefetch.client.channel import Channel
-from rangefetch.errors import Unavailable
+from rangefetch.errors import Invalid, Unavailable
 
 
-def _base(socket: str | None) -> str:
+def _base(channel: Channel) -> str:
     """Where the running daemon listens, or else where one would."""
     try:
-        listen: list[str] = Channel(socket, patience=0).call("GET", "/-/status")["listen"]
+        listen: list[str] = channel.call("GET", "/-/status")["listen"]
     except Unavailable:
         address = load_settings({}).listen
         listen = [f"http://{address}"] if address else []
@@ -27,7 +27,10 @@ def _base(socket: str | None) -> str:
 def url(urls: tuple[str, ...], socket: str | None) -> None:
     """Print the address to give a loader in place of each URL."""
     routes = [spelling.to_route(text) for text in urls]
-    base = _base(socket)
+    base = _base(channel := Channel(socket, patience=0))
+    names = {route.split("/")[1] for route in routes}.difference(spelling.RESERVED)
+    if channel.hello and (unknown := names.difference(channel.hello["sources"])):
+        raise Invalid(f"the daemon has no source called '{min(unknown)}'. Expected http, https, s3, hf or a --source.")
     for route in routes:
         click.echo(
             base + route.replace("%7B", "{").replace("%7D", "}") if route.startswith(("/s3/", "/hf/")) else base + route

@@ -195,6 +195,8 @@ class Client:
                 connection = attempt.send("HEAD", urls.to_route(url))
                 if connection.status != 200:
                     raise connection.error()
+                if "etag" not in connection.headers:  # To the S3 dialect, this was HeadBucket.
+                    raise Invalid(f"{urls.redact(url)} is a bucket. Name an object in it.")
                 return self._note_reply(url, connection, int(connection.headers["content-length"]))
         raise AssertionError
 
