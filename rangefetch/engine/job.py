@@ -125,7 +125,7 @@ class Job:
         if health.state == "sick" or self._held:
             await work.await_cache()
         if health.state != "ok":
-            self.reason = f"nothing can be cached, because {health.reason}."
+            self.reason = f"nothing can be cached, because {health.reason.rstrip('.')}."
             return "refused"
         await work.size()
         missing = await work.count(first=True)
@@ -143,8 +143,17 @@ class Job:
                 await work.size()
             if not await work.count() and not replaced:
                 break
-        else:
-            await work.give_up()
+        # Versions are free to change until here. One that the origin has dropped could never be completed.
+        fixed = self._held if self.order.pin else set()
+        keep(self._engine, fixed, +1)
+        try:
+            return await self._conclude(work)
+        finally:
+            keep(self._engine, fixed, -1)
+
+    async def _conclude(self, work: Prefetch) -> str:
+        tally = self.tally
+        await work.fail_incomplete()
         if not tally.failures:
             tally.done_bytes = tally.total_bytes
         sound = [item.key for number, item in work.items.items() if number not in tally.failures]
@@ -183,9 +192,8 @@ class Job:
         )
 
     def _hold(self, keys: set[str]) -> None:
-        freeze = self.order.pin is not None
-        keep(self._engine, (key for key in keys if key not in self._held), +1, freeze=freeze)
-        keep(self._engine, (key for key in self._held if key not in keys), -1, freeze=freeze)
+        for key in keys ^ self._held:
+            self._engine.cache.ledger.hold(key, +1 if key in keys else -1)
         self._held = keys
 
     async def _end(self, state: str) -> None:

@@ -27,15 +27,14 @@ class Pin:
     """By the wall clock."""
 
 
-def keep(engine: "Engine", keys: Iterable[str], change: int, *, freeze: bool) -> None:
-    """Begin (+1) or end (-1) keeping objects from eviction and, with `freeze`, their versions as they are."""
+def keep(engine: "Engine", keys: Iterable[str], change: int) -> None:
+    """Begin (+1) or end (-1) keeping objects from eviction, and their versions as they are."""
     frozen = engine.objects.frozen
     for key in keys:
         engine.cache.ledger.hold(key, change)
-        if freeze:
-            frozen[key] += change
-            if frozen[key] <= 0:
-                del frozen[key]
+        frozen[key] += change
+        if frozen[key] <= 0:
+            del frozen[key]
 
 
 def _file(name: str) -> str:
@@ -73,7 +72,7 @@ class Pins:
 
     def _set(self, pin: Pin) -> None:
         old = self._pins.get(pin.name)
-        keep(self._engine, pin.keys - old.keys if old else pin.keys, +1, freeze=True)
+        keep(self._engine, pin.keys - old.keys if old else pin.keys, +1)
         self._pins[pin.name] = pin
 
     async def _save(self, pin: Pin) -> bool:
@@ -94,7 +93,7 @@ class Pins:
             if not await self._folder.remove(_file(name)):
                 raise Unavailable(f"the pin '{name}' cannot be removed from the cache's disk. See the daemon's log.")
             pin = self._pins.pop(name)
-            keep(self._engine, pin.keys, -1, freeze=True)
+            keep(self._engine, pin.keys, -1)
             return self._describe(pin)
 
     async def expire(self) -> None:
@@ -102,7 +101,7 @@ class Pins:
             for pin in list(self._pins.values()):
                 if pin.expires is not None and pin.expires <= time.time():
                     log.info("the pin '%s' has expired", pin.name, extra={"event": "pin_expired"})
-                    keep(self._engine, self._pins.pop(pin.name).keys, -1, freeze=True)
+                    keep(self._engine, self._pins.pop(pin.name).keys, -1)
                     await self._folder.remove(_file(pin.name))
 
     def summaries(self) -> list[dict[str, Any]]:

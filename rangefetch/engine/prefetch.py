@@ -271,8 +271,10 @@ class Prefetch:
                 self._tally.fetched_bytes += fetched
                 self._tally.done_bytes += end - start if verify else 0
         except ObjectChanged as error:
-            if await self._opened(number):  # It is pinned, so no later round can have the new version.
-                self._fail(number, error)
+            if await self._opened(number):  # The old version stands, so no later round can have the new one.
+                pinned = self._engine.objects.frozen[item.key] > 0
+                advice = " A pin keeps the old version: see `rangefetch cache unpin`." if pinned else ""
+                self._fail(number, ObjectChanged(f"{error}{advice}"))
         except Error as error:
             self._fail(number, error)
 
@@ -293,8 +295,7 @@ class Prefetch:
                 return True
         return False
 
-    async def give_up(self) -> None:
-        """Fail the objects that are still not whole."""
+    async def fail_incomplete(self) -> None:
         for number, item in self.items.items():
             if item.missing or await self._opened(number) is None:
                 why = self._cache.health.reason or "it keeps changing at the origin, or being removed"

@@ -32,6 +32,25 @@ def test_a_pin_outlasts_pressure_changes_a_restart_and_the_catalog_until_it_is_e
     assert pins(daemon.restart()) == {}
 
 
+def test_a_new_pin_takes_the_new_version_of_an_object_that_was_partly_cached(origin, daemon):
+    (url,) = shards(origin, 1, 2 * MiB)
+    daemon.client().read(url, 0, 10)
+    new = origin.add_virtual("part-0", 3 * MiB, version=1)
+    job = prefetch(daemon, whole([url]), pin="run")
+    assert (job["state"], job["pinned"], job["done_bytes"]) == ("done", True, 3 * MiB)
+    origin.stop()
+    assert daemon.get(url).body == new[:]
+
+
+def test_a_job_names_the_pin_as_the_reason_that_it_cannot_have_a_new_version(origin, daemon):
+    (url,) = shards(origin, 1, 2 * MiB)
+    prefetch(daemon, [(url, 0, 10)], pin="run")
+    origin.add_virtual("part-0", 2 * MiB, version=1)
+    assert "A pin keeps the old version" in prefetch(daemon, whole([url]))["errors"][0]
+    call(daemon, "POST", "/-/unpin", {"name": "run"})
+    assert prefetch(daemon, whole([url]))["state"] == "done"
+
+
 def test_pins_grow_overlap_and_expire(origin, daemon):
     one, two = shards(origin, 2, MiB)
     for url, name in (one, "a"), (two, "a"), (two, "../b"):
