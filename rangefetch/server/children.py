@@ -9,7 +9,8 @@ from dataclasses import replace
 from aiohttp import web
 
 from rangefetch import wire
-from rangefetch.engine.reader import GaveUp
+from rangefetch.engine.objects import Opened
+from rangefetch.engine.reader import GaveUp, Reader
 from rangefetch.errors import Denied, Invalid, ObjectChanged
 from rangefetch.origin.version import Version
 from rangefetch.ranges import parse_range
@@ -17,6 +18,7 @@ from rangefetch.server import data
 from rangefetch.server.call import Call
 
 _AT_ONCE = 32  # A reply is whole in memory, for its checksum.
+_VERSIONS = 3
 
 
 class Children:
@@ -51,14 +53,23 @@ class Children:
         if not trusted and target.places[0].site.has_credentials:
             raise Denied(f"{target} needs credentials. List it with --allow on the node to read it over TCP there.")
         reader = replace(reader, via=reader.via or frozenset({"child"}))
-        opened = await engine.open(target, reader, wanted.start, wanted.end)
+        start, end = wanted.start, wanted.end
+        opened = await engine.open(target, reader, start, end)
         if wishes.get("doubting") or (known is not None and not known.admits(opened.version)):
             opened.fresh_until = 0.0  # Either of the two may be out of date.
-            opened = await engine.open(target, reader, wanted.start, wanted.end)
+            opened = await engine.open(target, reader, start, end)
             if known is not None and not known.admits(opened.version):
                 raise ObjectChanged(f"{target}: it is now {opened.version}, where it was {known}.")
-        size, start = opened.record.size, wanted.start
-        end = max(min(wanted.end, size), start)
+        # A child that knows no version yet wants the current one, and this very read may reveal a newer one.
+        for _ in range(_VERSIONS - 1 if known is None else 0):
+            with contextlib.suppress(ObjectChanged):
+                return await self._reply(call, opened, reader, start, end)
+            opened = await engine.open(target, reader, start, end)
+        return await self._reply(call, opened, reader, start, end)
+
+    async def _reply(self, call: Call, opened: Opened, reader: Reader, start: int, end: int) -> web.StreamResponse:
+        request, engine, size = call.request, call.engine, opened.record.size
+        end = max(min(end, size), start)
         with contextlib.closing(engine.read(opened, reader, start, end)) as cursor:
             async with self._turn(reader.deadline / 2) if end - start > 256 * 1024 else contextlib.nullcontext():
                 pieces = await data.gather(cursor)

@@ -93,6 +93,16 @@ def test_a_reader_keeps_its_version_across_the_hop(origin, start_daemon):
     assert fresh.read(url, 0, PAGE) == new[:PAGE]
 
 
+def test_a_nodes_first_read_gets_the_new_version_where_the_parent_has_part_of_the_old(origin, start_daemon):
+    parent = start_daemon()
+    node, url = start_daemon("--parent", parent.base), origin.url("a.bin")
+    origin.add_virtual("a.bin", 2 << 20)
+    parent.client().read(url, 0, 10)
+    new = origin.add_virtual("a.bin", 2 << 20, version=1)
+    assert node.client().read(url, 1 << 20, 100) == new[1 << 20 : (1 << 20) + 100]
+    assert node.get(url).body == new[:]
+
+
 def test_parents_that_disagree_never_mix_versions(origin, start_daemon, start_router):
     stale, url, size = start_daemon(), origin.url("a"), 24 * SEGMENT
     places = range(0, size, SEGMENT)
