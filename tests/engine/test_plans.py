@@ -9,6 +9,7 @@ from rangefetch.cache.ledger import Ledger
 from rangefetch.cache.record import Record
 from rangefetch.engine.window import Step, Window
 from rangefetch.ranges import PAGE
+from tests.formats.archives import archive
 from tests.support.jobs import MiB, call, ended, shards
 from tests.support.waiting import wait_until
 
@@ -145,3 +146,19 @@ def test_a_dataset_prefetches_in_a_samplers_order(origin, daemon):
     wait_until(lambda: call(daemon, "GET", f"/-/jobs/{plan.id}")["fetched_bytes"] == 50 * PAGE)
     origin.stop()
     assert all(dataset[n].tobytes() == shard[n * PAGE : n * PAGE + PAGE] for n in order)
+
+
+def test_a_tar_dataset_prefetches_a_batch_samplers_order_and_no_more(origin, daemon):
+    chance = random.Random(8)
+    samples = [chance.randbytes(20 * PAGE) for _ in range(40)]
+    urls = [origin.add(f"{at}.tar", archive({f"{n}.bin": samples[n] for n in range(at, at + 20)})) for at in (0, 20)]
+    dataset = rangefetch.TarDataset(urls, client=daemon.client())
+    assert daemon.cli("cache", "rm", "--all").returncode == 0  # Indexing has read them.
+    origin.clear_log()
+    batches = [[31, 4], [17, 22], [39, 0]]
+    plan = dataset.prefetch(iter(batches))
+    wait_until(lambda: daemon.metric("rangefetch_cache_size_bytes") >= 6 * 20 * PAGE and not origin.active)
+    assert origin.bytes_sent <= 1.2 * 6 * 20 * PAGE
+    assert all(dataset[n]["bin"] == samples[n] for batch in batches for n in batch)
+    assert origin.bytes_sent <= 1.2 * 6 * 20 * PAGE
+    assert ended(daemon, plan.id)["state"] == "done"
