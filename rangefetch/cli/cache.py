@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from rangefetch.cli.connect import connected, socket_option
+from rangefetch.cli.connect import socket_option, with_cache
+from rangefetch.cli.progress import counted
 from rangefetch.cli.unpin import unpin
 from rangefetch.client.client import Client
 from rangefetch.errors import Invalid, printable
@@ -29,7 +30,7 @@ def _objects(client: Client, prefixes: tuple[str, ...]) -> list[dict[str, Any]]:
 
 
 def _count(number: int) -> str:
-    return f"{number} object{'' if number == 1 else 's'}"
+    return counted(number, "object")
 
 
 @cache.command()
@@ -38,7 +39,7 @@ def _count(number: int) -> str:
 @socket_option
 def ls(prefixes: tuple[str, ...], as_json: bool, socket: str | None) -> None:
     """List cached objects: what each takes on disk, and its whole size."""
-    with connected(socket) as client:
+    with with_cache(socket) as client:
         objects = _objects(client, prefixes)
     if as_json:
         return click.echo(json.dumps(objects))
@@ -56,7 +57,7 @@ def rm(prefixes: tuple[str, ...], everything: bool, socket: str | None) -> None:
     """Remove objects from the cache. Pinned ones stay."""
     if bool(prefixes) == everything:
         raise Invalid("name the URLs or prefixes to remove, or else pass --all")
-    with connected(socket) as client:
+    with with_cache(socket) as client:
         done = client._channel.call("POST", "/-/cache-rm", {"prefixes": prefixes})
     click.echo(f"Removed {_count(done['removed'])}, {format_size(done['freed'])}.")
     if done["pinned"]:
@@ -72,7 +73,7 @@ def verify(prefixes: tuple[str, ...], socket: str | None) -> None:
     Damaged pages are dropped, and a running daemon fetches them again. The exit status is 1 if there were any.
     """
     checked, damaged = 0, 0
-    with connected(socket) as client:
+    with with_cache(socket) as client:
         objects = _objects(client, prefixes)
         batch, weight = [], 0
         for found in objects:

@@ -1,6 +1,7 @@
 """A client for a command: of the running daemon, or else of one that lives as long as the command."""
 
 import contextlib
+import fcntl
 import os
 import subprocess
 import tempfile
@@ -9,7 +10,8 @@ from collections.abc import Iterator
 
 import click
 
-from rangefetch.cli.lease import python
+from rangefetch import wire
+from rangefetch.cli.lease import lock, open_private, python
 from rangefetch.client.channel import Channel
 from rangefetch.client.client import Client
 from rangefetch.errors import Invalid, Unavailable
@@ -32,6 +34,33 @@ def connected(socket: str | None) -> Iterator[Client]:
         if not is_running(socket):
             socket = stack.enter_context(_temporary_daemon())
         yield stack.enter_context(Client(socket))
+
+
+@contextlib.contextmanager
+def with_cache(socket: str | None, *, queue: bool = False) -> Iterator[Client]:
+    """For work on the cache itself, which only one daemon can have. Commands that `queue` take turns at it."""
+    with contextlib.ExitStack() as stack:
+        if queue and not is_running(socket):
+            with contextlib.suppress(OSError):  # Without a lock file, the second command is refused below.
+                _await_turn(wire.socket_path(socket), stack)
+        temporary = not is_running(socket)
+        client = stack.enter_context(connected(socket))
+        if temporary and (cache := client._channel.call("GET", "/-/status")["cache"])["state"] == "off":
+            raise Unavailable(
+                f"{cache['reason']}\nNo daemon is running on {wire.socket_path(socket)}. "
+                "Commands can share the cache only through one: start it first with `rangefetch serve`."
+            )
+        yield client
+
+
+def _await_turn(path: str, stack: contextlib.ExitStack) -> None:
+    os.makedirs(os.path.dirname(path) or ".", 0o700, exist_ok=True)
+    wire.check_default_folder(path)
+    turn = open_private(f"{path}.turn")
+    stack.callback(os.close, turn)
+    if not lock(turn, fcntl.LOCK_EX):
+        click.echo("Waiting for another prefetch. With `rangefetch serve` running, they would go together.", err=True)
+        fcntl.flock(turn, fcntl.LOCK_EX)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from rangefetch.cli.connect import connected, is_running, socket_option
+from rangefetch.cli.connect import is_running, socket_option, with_cache
 from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, scan_options
 from rangefetch.cli.progress import Progress, counted
 from rangefetch.cli.share import Share, own_part, share_options
@@ -123,7 +123,7 @@ def prefetch(
             f"{'--detach' if detach else '--follow'} needs a running daemon, and there is none on "
             f"{socket_path(socket)}. Start one with `rangefetch serve`."
         )
-    with _NotingStore(lambda: connected(socket)) as store:
+    with _NotingStore(lambda: with_cache(socket, queue=True)) as store:
         reads = planned_reads(steps, corpus, store, mix_base=mix_base, tokenizer=tokenizer, share=share)
         if reads is None:
             job = _whole_files(corpus, store, order, share, mix_base, tokenizer, detach=detach, scan=scan)

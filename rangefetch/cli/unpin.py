@@ -2,7 +2,7 @@
 
 import click
 
-from rangefetch.cli.connect import connected, socket_option
+from rangefetch.cli.connect import socket_option, with_cache
 from rangefetch.cli.progress import counted
 from rangefetch.units import format_size
 
@@ -15,6 +15,6 @@ def unpin(name: str, socket: str | None) -> None:
 
     `rangefetch jobs` lists the pins.
     """
-    with connected(socket) as client:
+    with with_cache(socket) as client:
         pin = client._channel.call("POST", "/-/unpin", {"name": name})
     click.echo(f"Unpinned '{pin['name']}': {counted(pin['files'], 'file')}, {format_size(pin['bytes'])} on disk.")

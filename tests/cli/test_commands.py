@@ -47,6 +47,13 @@ def test_an_install_without_dependencies_names_the_missing_one(module_daemon, tm
     assert package in done.stderr and "--no-deps" in done.stderr
 
 
+@pytest.mark.parametrize("arguments", [["ls"], ["rm", "--all"], ["verify"], ["unpin", "run"]])
+def test_a_cache_that_another_daemon_has_is_not_taken_for_an_empty_one(module_daemon, short_path, arguments):
+    done = module_daemon.cli("cache", *arguments, "--socket", short_path / "other.sock")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert f"in use by the daemon with pid {module_daemon.pid}" in done.stderr
+
+
 def test_version_and_help(module_daemon):
     assert module_daemon.cli("--version").stdout == f"rangefetch {rangefetch.__version__}\n"
     assert "prefetch" in module_daemon.cli("--help").stdout

@@ -176,6 +176,21 @@ def test_without_a_daemon_it_fills_the_cache_for_the_next_one_but_cannot_detach(
     assert [pin["name"] for pin in call(daemon, "GET", "/-/jobs")["pins"]] == ["run"]
 
 
+def test_without_a_daemon_two_commands_take_turns(origin, daemon):
+    files, go = shards(origin, 2, MiB), held_after_sizing(origin)
+    daemon.stop()
+    daemon.env["RANGEFETCH_MIN_FREE"] = "0"
+    with running(daemon, "prefetch", origin.url("part-0")) as first:
+        wait_until(lambda: origin.requests)
+        with running(daemon, "prefetch", origin.url("part-1")) as second:
+            assert "Waiting for another prefetch" in second.stderr.readline()
+            go.set()
+            assert (first.wait(120), second.wait(120)) == (0, 0)
+    origin.stop()
+    daemon.start()
+    assert all(daemon.get(url).body == content[:] for url, content in files.items())
+
+
 @pytest.mark.parametrize(
     ("flags", "complaint"),
     [
