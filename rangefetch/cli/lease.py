@@ -159,10 +159,11 @@ class Lease:
         self.kept = self.started = True
         return True
 
-    def end(self) -> None:
-        """Give the claim up. The last run also waits for the daemon to stop."""
+    def end(self) -> bool:
+        """Give the claim up. The last run also waits for the daemon to stop, and gets True."""
         if self.descriptor is None:
-            return
+            return False
+        others = False
         give_up = time.monotonic() + _STOP_PATIENCE
         fcntl.flock(self.descriptor, fcntl.LOCK_UN)  # For the command's copies of the descriptor, too.
         while self._has_keeper() and time.monotonic() < give_up:
@@ -173,3 +174,4 @@ class Lease:
                 break
             time.sleep(_POLL / 2)
         os.close(self.descriptor)
+        return self.kept and not others

@@ -47,7 +47,15 @@ def _group() -> None:
     """
 
 
+def _fill_closed_streams() -> None:
+    """Or the next lock, socket or cache file would get that number. A command under `run` still finds it closed."""
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+
+
 def main() -> None:
+    _fill_closed_streams()
     try:
         _group(prog_name="rangefetch")
     except ModuleNotFoundError as error:

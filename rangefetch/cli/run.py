@@ -14,6 +14,7 @@ from typing import Any
 import click
 
 from rangefetch.cli.lease import FORWARDED, Lease, NoDaemon, Order, ask
+from rangefetch.cli.progress import counted
 from rangefetch.cli.redirects import REDIRECTS, local_url, variables
 from rangefetch.cli.serve import load_settings, serve_options
 from rangefetch.cli.tally import Tally
@@ -58,14 +59,17 @@ def run(command: tuple[str, ...], redirects: tuple[str, ...], **flags: Any) -> N
         # A successor must listen where the command has been told to read.
         if url and (settings.listen is None or not url.endswith(f":{settings.listen.port}")):
             flags = flags | {"listen": url.removeprefix("http://"), "no_listen": False}
-        watch = _Watch(lease, Order(flags, False), Tally(first))
+        tally = Tally(first)
+        watch = _Watch(lease, Order(flags, False), tally)
         with tempfile.TemporaryDirectory(prefix="rangefetch-run-", ignore_cleanup_errors=True) as folder:
             environment = os.environ | variables(settings.socket, url, redirects, os.environ, Path(folder))
             status = _supervise(command, environment, lease, watch)
         for line in watch.summary():
             _say(line)
     finally:
-        lease.end()
+        stopped = lease.end()
+    if stopped and tally.running_jobs:
+        _say(f"the daemon stopped with {counted(tally.running_jobs, 'job')} unfinished, which its next start resumes")
     raise SystemExit(status)
 
 

@@ -30,6 +30,10 @@ class Tally:
         self._restarts += restarted
         self._last = status
 
+    @property
+    def running_jobs(self) -> int:
+        return sum(job["phase"] in ("sizing", "fetching") for job in self._last["jobs"])
+
     def _group(self, group: str) -> dict[str, int]:
         return {name: count for (kind, name), count in self._total.items() if kind == group}
 

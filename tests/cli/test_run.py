@@ -94,6 +94,19 @@ sys.exit(7)"""
     node.wait_for_no_daemon()
 
 
+def test_a_run_works_with_its_standard_streams_closed_and_leaves_them_closed(node):
+    script = "import sys; sys.exit(3 if sys.stdin is sys.stdout is sys.stderr is None else 4)"
+    run = node.run(script, stdin=None, stdout=None, stderr=None, preexec_fn=lambda: os.closerange(0, 3))
+    assert run.wait(120) == 3
+
+
+def test_a_run_says_so_when_its_daemon_stops_before_a_detached_job_has_ended(node, origin):
+    origin.add_virtual("shard", 1 << 24)
+    detach = ["-m", "rangefetch", "prefetch", origin.url("shard"), "--detach", "--limit-rate", "20KiB"]
+    run = node.run(f"import os, sys; os.execv(sys.executable, [sys.executable, *{detach}])")
+    assert "stopped with 1 job unfinished" in run.communicate(timeout=120)[1]
+
+
 def test_a_command_that_cannot_run_gets_a_shells_status_and_no_daemon(node):
     for command, status, words in (("no-such-program", 127, "not found"), (__file__, 126, "not executable")):
         result = node.cli("run", "--", command)
