@@ -156,7 +156,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def _entries(self, folder: str, recursive: bool) -> Iterator[Info]:
         for url, size in self._client._list(folder + "/", recursive):
-            if url != folder + "/":  # Consoles make a folder as an empty object with a slash at its end.
+            if url.rstrip("/") != folder:  # Consoles make a folder as an empty object with a slash at its end.
                 yield _info(url, None if url.endswith("/") else size)
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Info] | list[str]:

@@ -189,3 +189,9 @@ def test_an_open_file_survives_fork_and_pickling(fs, origin):
         worker.join()
     assert [worker.exitcode for worker in workers] == [0] * 4
     assert pickle.loads(pickle.dumps(file)).read(8) == content[8:16]
+
+
+def test_a_folder_is_not_listed_inside_itself(fs, store):
+    store.add("doubled/a//b", b"b")
+    store.add("doubled/a/c", b"c")
+    assert fs.ls("s3://doubled/a", detail=False) == ["s3://doubled/a/c"]
