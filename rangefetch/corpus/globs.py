@@ -29,12 +29,18 @@ def is_glob(location: str, marks: str) -> bool:
 def matches(pattern: str, store: Store) -> Iterator[str]:
     """The files that a glob names, in order. `*` stays within a folder and `**` does not."""
     if not locations.is_remote(pattern):
-        yield from sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+        yield from sorted(filter(os.path.isfile, glob.glob(_escape_folder(pattern), recursive=True)))
         return
     prefix = _WILD.split(pattern, maxsplit=1)[0]
     deep = "/" in pattern[len(prefix) :] or "**" in pattern
     wanted = pattern.split("/")
     yield from (url for url in store.walk(prefix, recursive=deep) if _fits(url.split("/"), wanted))
+
+
+def _escape_folder(pattern: str) -> str:
+    """A folder that exists is meant as it is spelled, even if it is called `run[1]`."""
+    folder = os.path.dirname(pattern.partition("*")[0])
+    return glob.escape(folder) + pattern[len(folder) :] if os.path.isdir(folder) else pattern
 
 
 def _fits(steps: list[str], wanted: list[str]) -> bool:

@@ -31,6 +31,7 @@ _INDEX_KEY = re.compile(
 )
 _CONFIG_KEY = re.compile(r"""^ *["']?(run_name|model|data|evaluators|save_folder)["']?\s*:(\s|$)""", re.M)
 _URL = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*://\S|pipe:")
+_DRESSED_URL = re.compile(r"""([-*\u2022]|\d+[.):]?|(wget|curl)( +-\S+)*)\s+["']?(https?|s3|hf)://\S+""")
 _PATH = re.compile(r"""[^\s"<>|=;]*(/[^\s"<>|;]*|\.[A-Za-z]\w*)|[^"<>|;:]*\.(npy|tar|bin)""")
 _INVISIBLE = " \t\u00a0\u200b\ufeff\x1a"
 _QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
@@ -64,7 +65,7 @@ def decode(data: bytes) -> str:
 
 def lines(text: str) -> Iterator[tuple[int, str]]:
     """Each line that says something, with its number, and without its comment, padding and quotes."""
-    for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
+    for number, line in enumerate(re.split(r"\r{0,4}\n|\r", text), 1):
         if "#" in line:
             line = _COMMENT.sub("", line)
         line = line.strip(_INVISIBLE).rstrip(",;" + _INVISIBLE)
@@ -76,6 +77,10 @@ def lines(text: str) -> Iterator[tuple[int, str]]:
 
 def is_url(line: str) -> bool:
     return _URL.match(line) is not None
+
+
+def names_a_shard(text: str) -> bool:
+    return is_url(text) or named_as_data(text)
 
 
 def tell(head: bytes, size: int, name: str) -> Kind:
@@ -93,7 +98,7 @@ def tell(head: bytes, size: int, name: str) -> Kind:
         # A stray control character further down is a bad line, and no reason to take a list for data.
         first = "" if not said or named_as_data(name) or _CONTROL.search(said[0]) else said[0]
         return Kind.MIX if mix.is_line(first) else Kind.LIST if is_url(first) else Kind.DATA
-    if re.match(r"\{\s*([\"'}]|//|/\*|$)|\[\s*\"", start):
+    if re.match(r"\{\s*([\"'}]|//|/\*|$)|\[\s*(\"|\]\s*$)", start):
         return Kind.JSON if _may_be_index(start, size, name) else Kind.DATA
     if named_as_data(name):
         return Kind.LIST if said and all(is_url(line) and " " not in line for line in said) else Kind.DATA
@@ -101,11 +106,16 @@ def tell(head: bytes, size: int, name: str) -> Kind:
         return Kind.YAML
     if name.lower().endswith(".json") and (not said or _INDEX_KEY.search(text)):
         return Kind.JSON
+    is_yaml = name.lower().endswith((".yaml", ".yml")) and size <= MAX_CONFIG
+    if not said and is_yaml and size > len(head):
+        return Kind.YAML
     if not said:
         return Kind.LIST if text or name.lower().endswith(_LIST_NAMES) else Kind.DATA
+    if 2 * sum(_DRESSED_URL.fullmatch(line) is not None for line in said) >= len(said):
+        return Kind.LIST  # Its first line will be refused, which is better than copying it as a shard.
     if any(mix.SLOT in line for line in said[:3]) or 2 * sum(map(mix.is_line, said)) >= len(said):
         return Kind.MIX
-    if name.lower().endswith((".yaml", ".yml")) and size <= MAX_CONFIG and not is_url(said[0]):
+    if is_yaml and not is_url(said[0]):
         return Kind.YAML
     placed = sum(is_url(line) or (len(line) < 1024 and _PATH.fullmatch(line) is not None) for line in said)
     listed = 2 * placed >= len(said) or is_url(said[0]) or (len(said) < 10 and any(map(is_url, said)))
@@ -116,7 +126,7 @@ def _may_be_index(start: str, size: int, name: str) -> bool:
     first, _, rest = start.partition("\n")
     if first.rstrip().endswith("}") and rest.lstrip().startswith("{"):
         return False  # JSON Lines.
-    if _INDEX_KEY.search(start) or is_url(start.removeprefix("[").lstrip().removeprefix('"')):
+    if _INDEX_KEY.search(start) or ((entry := re.match(r'\[\s*"([^"]*)', start)) and names_a_shard(entry[1])):
         return True
     return not named_as_data(name) and (size <= HEAD or '"run_name"' in start)
 

@@ -12,6 +12,8 @@ from rangefetch.urls import MAX_URL, redact
 
 _HEADINGS = ("url", "urls", "uri", "path", "paths", "shard", "shards", "file", "files", "filename")
 _SECOND_COLUMN = re.compile(r"\t|[\s,;][\s\"']*(https?|s3|hf)://|^[^?]*\.(npy|tar|bin|gz)[\s,;]+[^\s./]*$")
+_SECOND_URL = re.compile(r"""\s["']?(https?|s3|hf)://""")
+"""A query may hold a URL, but not after a space."""
 
 
 def read_list(text: str, source: str, add: Callable[[str], None]) -> None:
@@ -34,7 +36,7 @@ def read_list(text: str, source: str, add: Callable[[str], None]) -> None:
 def _entry(name: str, source: str, has_urls: bool) -> str:
     if len(name) > MAX_URL:
         raise Invalid(f"it has {len(name):,} characters, over the limit of {MAX_URL:,}")
-    if _SECOND_COLUMN.search(name.partition("?")[0]):
+    if _SECOND_COLUMN.search(name.partition("?")[0]) or _SECOND_URL.search(name):
         raise Invalid(f"'{redact(name)}' holds more than a URL or a path. Put just one on each line.")
     if kinds.is_url(name):
         return locations.locate(name, source)

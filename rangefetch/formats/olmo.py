@@ -64,7 +64,8 @@ def load_yaml(text: str) -> object:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1} is " if error.problem_mark else ""
-        raise Invalid(f"{line}not valid YAML: {printable(str(error.problem))}") from None
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise Invalid(f"{line}not valid YAML: {printable(problem)}") from None
     except Invalid:
         raise
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError) as error:

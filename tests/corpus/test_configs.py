@@ -90,3 +90,8 @@ def test_a_bad_config_is_refused_with_the_place_and_the_cause(read, text, cause)
     Path("c.yaml").write_text(text)
     with pytest.raises(Invalid, match=rf"^c\.yaml.*{cause}"):
         read("c.yaml")
+
+
+def test_a_config_may_start_with_pages_of_comments(read, tmp_path):
+    (tmp_path / "run.yaml").write_text("# notes\n" * 5000 + "data:\n  paths: [a.npy]\n")
+    assert read("run.yaml").sequence == ("a.npy",)

@@ -1,4 +1,5 @@
 import io
+import json
 import os
 import sys
 from pathlib import Path
@@ -150,3 +151,32 @@ def test_a_mix_says_what_it_lacks(read):
         read("mix.txt", mix_base="s3://bucket")
     with pytest.raises(Invalid, match=r"line 6: .*label,path"):
         read("mix.txt", mix_base="s3://bucket", tokenizer="tok")
+
+
+@pytest.mark.parametrize("before", ["- ", "* ", "1. ", "7\t", "wget -c ", "https://host/a.npy?sig=1 "])
+def test_a_line_with_more_than_its_url_is_refused_and_not_taken_for_data(read, tmp_path, before):
+    (tmp_path / "list.txt").write_text(f"{before}https://host/b.npy\n" * 3)
+    with pytest.raises(Invalid, match=r"list\.txt, line 1: .* Put just one on each line"):
+        read("list.txt")
+
+
+def test_a_json_array_may_name_local_shards_but_may_not_be_empty(read, tmp_path):
+    names = [f"part-{number}.npy" for number in range(2000)]
+    (tmp_path / "list.json").write_text(json.dumps(names))
+    assert [shard.name for shard in read("list.json").shards] == names
+    (tmp_path / "list.json").write_text("[]\n")
+    with pytest.raises(Invalid, match="names no files"):
+        read("list.json")
+
+
+def test_a_glob_works_in_a_folder_with_brackets_in_its_name(read, tmp_path):
+    (folder := tmp_path / "run[1]").mkdir()
+    (folder / "a.npy").write_bytes(b"\1\0")
+    (folder / "list.txt").write_text("*.npy\n")
+    for argument in ("run[1]/list.txt", "run[1]/*.npy"):
+        assert [shard.location for shard in read(argument).shards] == ["run[1]/a.npy"]
+
+
+def test_a_million_bare_carriage_returns_are_read_in_linear_time(read, tmp_path):
+    (tmp_path / "list.txt").write_bytes(b"https://host/a.npy" + b"\r" * 1_000_000 + b"https://host/b.npy")
+    assert len(read("list.txt").shards) == 2
