@@ -1,6 +1,7 @@
 """Checking every file of a corpus: what holds for any format, and then the file's own."""
 
 import collections
+import dataclasses
 import re
 from collections.abc import Callable, Iterable
 
@@ -9,27 +10,26 @@ from rangefetch.check.findings import REPLACE, Finding, Report, Severity
 from rangefetch.check.subject import Context, Damaged, Options, Subject
 from rangefetch.client.threads import concurrently
 from rangefetch.corpus import Corpus, Shard, Store
+from rangefetch.corpus.locations import show
 from rangefetch.corpus.meter import Meter, Silent, measure
 from rangefetch.corpus.shards import LevanterPart
-from rangefetch.corpus.store import HTML_PAGE, LFS_POINTER, refusal
+from rangefetch.corpus.store import ERROR_REPLY, HTML_PAGE, LFS_POINTER, impostor, refusal
 from rangefetch.errors import Denied, Error, NotFound, ObjectChanged
 
 _THREADS = 8
 
-_ERROR_REPLY = "XML error reply"
+_MARKER = re.compile(r"(\.(lock|done|success|keep|gitkeep)|^_success|_\$folder\$)$")
+"""Names of files that are empty on purpose."""
 _IMPOSTORS = {
     HTML_PAGE: (
-        re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<(!doctype\s+html|html[\s>]|head>|body>)", re.I),
         "html-page",
         "It is an error or sign-in page, not the data. Check the URL and your access, and fetch it again.",
     ),
     LFS_POINTER: (
-        re.compile(rb"version https://git-lfs\."),
         "lfs-pointer",
         "Run `git lfs pull`, or use a URL that resolves to the file, such as /resolve/ on Hugging Face.",
     ),
-    _ERROR_REPLY: (
-        re.compile(rb"(<\?xml[^>]*>\s*)?<Error>\s*<Code>"),
+    ERROR_REPLY: (
         "error-reply",
         "A refusal from an object store was saved in place of the data. Fetch the file again.",
     ),
@@ -62,7 +62,7 @@ def check_corpus(
     cache = wids_cache.Cache(corpus, context)
 
     def examine(subject: Subject) -> None:
-        _guarded(subject, _examine)
+        _each_description(subject, _examine)
         cache.check(subject)
 
     return _run(files_to_check(corpus), context, examine, earlier)
@@ -75,8 +75,8 @@ def verify_corpus(corpus: Corpus, store: Store, meter: Meter | None = None) -> R
         if _size_agrees(subject):
             _compare_digests(subject)
 
-    files = [shard for shard in corpus.shards if shard.sizes or shard.digests]
-    return _run(files, _context(corpus, store, Options(), meter), lambda one: _guarded(one, compare), ())
+    files = [shard for shard in corpus.shards if any(one.sizes or one.digests for one in (shard, *shard.others))]
+    return _run(files, _context(corpus, store, Options(), meter), lambda one: _each_description(one, compare), ())
 
 
 def _context(corpus: Corpus, store: Store, options: Options, meter: Meter | None) -> Context:
@@ -118,6 +118,25 @@ def _run(
     )
 
 
+def _each_description(subject: Subject, examine: Callable[[Subject], None]) -> None:
+    """A file that several indexes or configs describe has to satisfy them all."""
+    _guarded(subject, examine)
+    first = subject.shard
+    done = {(first.size, first.digests, first.facts)} if first.others else set()
+    for shard in first.others:
+        if subject.failed or (description := (shard.size, shard.digests, shard.facts)) in done:
+            continue
+        done.add(description)
+        again = Subject(shard, subject.size, dataclasses.replace(subject.context, meter=Silent()))
+        _guarded(again, examine)
+        subject.tokens = max(subject.tokens, again.tokens)
+        for finding in again.findings:
+            if finding not in subject.findings:
+                source = show(shard.source) or "standard input"
+                advice = f"{finding.advice} It is described more than once, and this is by {source}."
+                subject.findings.append(dataclasses.replace(finding, advice=advice))
+
+
 def _guarded(subject: Subject, examine: Callable[[Subject], None]) -> None:
     try:
         if not subject.failed:
@@ -127,11 +146,10 @@ def _guarded(subject: Subject, examine: Callable[[Subject], None]) -> None:
 
 
 def _examine(subject: Subject) -> None:
-    for what, (pattern, _, _) in _IMPOSTORS.items():
-        if pattern.match(subject.head) and not subject.name.endswith((".html", ".htm", ".xml")):
-            return _impostor(subject, what)
+    if what := impostor(subject.head, subject.name):
+        return _impostor(subject, what)
     if not subject.size:
-        if subject.name.endswith(".lock") or subject.name in ("_success", ".success"):
+        if _MARKER.search(subject.name):
             subject.format = "marker"
         else:
             expected = f"{subject.shard.sizes[0]:,} bytes" if subject.shard.sizes else "data"
@@ -168,7 +186,7 @@ def _compare_digests(subject: Subject) -> None:
 
 
 def _impostor(subject: Subject, what: str) -> None:
-    _, code, advice = _IMPOSTORS[what]
+    code, advice = _IMPOSTORS[what]
     subject.error(code, "", "data", f"{'a' if what == LFS_POINTER else 'an'} {what}", advice)
 
 

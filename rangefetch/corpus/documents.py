@@ -3,6 +3,7 @@
 A document that came from a stream has the empty location, so its relative names start in the current folder.
 """
 
+import functools
 from collections.abc import Callable
 from typing import BinaryIO
 
@@ -134,16 +135,16 @@ class Documents:
             if strict:
                 raise
             return False
-        if isinstance(root, list) and root and isinstance(root[0], str) and kinds.is_url(root[0]):
+        if isinstance(root, list) and (not root or (isinstance(root[0], str) and kinds.names_a_shard(root[0]))):
             entries = (fields.text(entry, f"entry {number}") for number, entry in enumerate(root, 1))
             return self._parse(Kind.LIST, "\n".join(entries), location)
         if not isinstance(root, dict):
             return False
         if olmo.is_config(root):
             return self._parse(Kind.YAML, text, location)
-        ledger = None
+        ledger, nested = None, list[str]()
         if "wids_version" in root or "shardlist" in root:
-            shards = list(indexes.wids_shards(root, location, self._nested))
+            shards = list(indexes.wids_shards(root, location, functools.partial(self._nested, nested)))
         elif "shards" in root and (name == "index.json" or "version" in root):
             shards = list(indexes.mds_shards(root, location))
         elif "chunks" in root and (name == "index.json" or "config" in root):
@@ -155,17 +156,19 @@ class Documents:
             return False
         if not shards and ledger is None:
             raise Invalid("the index lists no shards")
+        for inner in nested:
+            self._gathered.add_index(Shard(inner, source=location or "-"))
         if location:
             self._gathered.add_index(Shard(location, facts=ledger))
         self._gathered.add(shards)
         return True
 
-    def _nested(self, location: str) -> object:
+    def _nested(self, seen: list[str], location: str) -> object:
         try:
             root = kinds.parse_json(self._text(location))
         except (Invalid, NotFound) as error:
             raise _within(locations.show(location), error) from None
-        self._gathered.add_index(Shard(location))
+        seen.append(location)
         return root
 
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from rangefetch.client.threads import concurrently
 from rangefetch.corpus import destination
 from rangefetch.corpus.digests import Digests
+from rangefetch.corpus.kinds import HEAD
 from rangefetch.corpus.locations import show
 from rangefetch.corpus.meter import Meter, measure
 from rangefetch.corpus.shards import Corpus, Shard
-from rangefetch.corpus.store import Store
+from rangefetch.corpus.store import Store, impostor
 from rangefetch.errors import Error, Invalid, ObjectChanged, Unavailable, printable
 from rangefetch.units import format_size
 
@@ -37,6 +38,7 @@ def download_corpus(corpus: Corpus, store: Store, folder: str, meter: Meter) -> 
         raise Unavailable(f"cannot make the folder {show(folder)}: {error.strerror}") from None
     _require_space(folder, files, sizes)
     incomplete: set[str] = set()
+    count = len(corpus.shards)
 
     def one(number: int) -> Outcome:
         file, size = files[number], sizes[number]
@@ -45,27 +47,32 @@ def download_corpus(corpus: Corpus, store: Store, folder: str, meter: Meter) -> 
                 raise size
             if number in clashes:
                 raise Invalid(clashes[number])
-            if file.location in incomplete:
-                raise Unavailable("held back, because some of the files that it lists are not there")
+            if number >= count and (file.location in incomplete or (file.source and file.source in incomplete)):
+                raise Unavailable("held back, because some of its dataset's files are not there")
             return Outcome(file, size, download(file, store, folder, file.name, meter))
         except OSError as error:
-            incomplete.add(file.source)
+            incomplete.update(mention.source for mention in (file, *file.others))
             cause = str(error)
             if not isinstance(error, Error):
                 cause = f"cannot write {show(os.path.join(folder, file.name))}: {error.strerror}"
-            return Outcome(file, failure=cause if file.shown in cause else f"{file.shown}: {cause}")
+            return Outcome(file, failure=cause if cause.startswith(file.shown) else f"{file.shown}: {cause}")
         finally:
             meter.advance(files=1)
 
-    count = len(corpus.shards)
-    return concurrently(one, range(count), _THREADS) + concurrently(one, range(count, len(files)), _THREADS)
+    nested = [number for number in range(count, len(files)) if files[number].source]
+    outer = [number for number in range(count, len(files)) if not files[number].source]
+    return [outcome for stage in (range(count), nested, outer) for outcome in concurrently(one, stage, _THREADS)]
 
 
 def download(file: Shard, store: Store, folder: str, name: str, meter: Meter, replace: bool = False) -> bool:
     """Makes `name` below `folder` a whole copy of the file. False if it was one and was left alone."""
     size, version = store.size(file.location), store.version(file.location)
-    if file.sizes and size not in file.sizes:
-        raise Unavailable(f"it has {size:,} bytes, but its index says {file.sizes[0]:,}. Run rangefetch check.")
+    for sizes in (mention.sizes for mention in (file, *file.others)):
+        if sizes and size not in sizes:
+            raise Unavailable(f"it has {size:,} bytes, but its index says {sizes[0]:,}. Run rangefetch check.")
+    # The daemon has done the same for a remote file.
+    if not file.remote and (what := impostor(store.read(file.location, 0, min(size, HEAD)), file.location)):
+        raise Unavailable(f"it holds no data, only the {what} that was saved in its place. Run rangefetch check.")
     with destination.place(folder, name) as place:
         # Asked twice: a finished folder need not be writable, and another process may finish while we wait.
         if replace or not _is_there(place, file, size, version):
@@ -78,11 +85,15 @@ def download(file: Shard, store: Store, folder: str, name: str, meter: Meter, re
     return False
 
 
+def _digests(file: Shard) -> Digests:
+    return Digests(dict.fromkeys(digest for mention in (file, *file.others) for digest in mention.digests))
+
+
 def _is_there(place: destination.Place, file: Shard, size: int, version: str) -> bool:
     status = place.status()
     if status is None or status.st_size != size:
         return False
-    if digests := Digests(file.digests):
+    if digests := _digests(file):
         for piece in place.pieces():
             digests.update(piece)
         return digests.mismatch() is None
@@ -91,9 +102,9 @@ def _is_there(place: destination.Place, file: Shard, size: int, version: str) ->
 
 
 def _fill(part: destination.Part, file: Shard, store: Store, size: int, version: str, meter: Meter) -> None:
-    digests = Digests(file.digests)
+    digests = _digests(file)
     if not part.resume(digests.update):
-        digests = Digests(file.digests)
+        digests = _digests(file)
     meter.advance(skipped=part.length)
     try:
         for piece in store.stream(file.location, part.length, size - part.length):

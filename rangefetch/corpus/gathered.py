@@ -17,6 +17,7 @@ def limit(count: int) -> None:
 class Gathered:
     def __init__(self) -> None:
         self._shards: dict[str, Shard] = {}
+        self._others: dict[str, dict[Shard, None]] = {}
         self._indexes: dict[str, Shard] = {}
         self._lists: dict[str, Shard] = {}
         self._sequence: list[str] = []
@@ -29,11 +30,13 @@ class Gathered:
         return identity(location) in self._shards
 
     def add(self, shards: Iterable[Shard], in_sequence: bool = True) -> None:
-        """A file named twice keeps its place, and whichever mention knows more about it."""
+        """A file named twice keeps its place, and every mention that knows something about it."""
         for shard in shards:
             known = self._shards.setdefault(key := identity(shard.location), shard)
             if known.facts is None and shard.facts is not None:
                 self._shards[key] = shard
+            elif shard.facts is not None and shard != known:
+                self._others.setdefault(key, {})[shard] = None
             if in_sequence:
                 self._sequence.append(shard.location)
             self.mentions += 1
@@ -54,7 +57,11 @@ class Gathered:
     def corpus(self) -> Corpus:
         if not self.mentions:
             raise Invalid("the corpus names no files")
-        shards = [shard for key, shard in self._shards.items() if key not in self._indexes]
+        shards = [
+            dataclasses.replace(shard, others=tuple(self._others[key])) if key in self._others else shard
+            for key, shard in self._shards.items()
+            if key not in self._indexes
+        ]
         files = [*shards, *self._indexes.values()]
         names = relative_names([file.location for file in files], self.folders)
         files = [dataclasses.replace(file, name=name) for file, name in zip(files, names, strict=True)]

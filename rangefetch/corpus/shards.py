@@ -24,6 +24,8 @@ class Shard:
     """The location of the index, list or config that names the file."""
     name: str = ""
     """The path below the folder that all the corpus's files share. Untrusted, and not always unique."""
+    others: tuple["Shard", ...] = ()
+    """The same file as further indexes, entries or configs describe it. They need not agree."""
 
     @property
     def sizes(self) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -16,6 +17,13 @@ if TYPE_CHECKING:
 PIECE = 1 << 20
 HTML_PAGE = "HTML page"
 LFS_POINTER = "Git LFS pointer"
+ERROR_REPLY = "XML error reply"
+
+_IMPOSTORS = {
+    HTML_PAGE: re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<(!doctype\s+html|html[\s>]|head>|body>)", re.I),
+    LFS_POINTER: re.compile(rb"version https://git-lfs\."),
+    ERROR_REPLY: re.compile(rb"(<\?xml[^>]*>\s*)?<Error>\s*<Code>"),
+}
 
 
 class Store:
@@ -124,6 +132,13 @@ class Store:
                 folders[:] = sorted(name for name in folders if recursive and not name.startswith("."))
                 for name in sorted(name for name in names if not name.startswith(".")):
                     yield os.path.join(folder, name)
+
+
+def impostor(head: bytes, name: str) -> str | None:
+    """What a file that starts with `head` holds in place of data, unless its name says that it should."""
+    if name.lower().endswith((".html", ".htm", ".xml")):
+        return None
+    return next((what for what, pattern in _IMPOSTORS.items() if pattern.match(head)), None)
 
 
 def refusal(error: Error) -> str | None:

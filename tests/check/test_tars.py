@@ -116,3 +116,21 @@ def test_a_bad_shard_is_never_used_for_a_repair(tmp_path, cache):
     assert (cache / "1.tar").read_bytes() == b"cut"
     with pytest.raises(Invalid, match="wids index"):
         check(index.with_name("0.tar"), repair=True)
+
+
+@pytest.mark.parametrize(("key", "code"), [("nsamples", "wrong-count"), ("filesize", "wrong-size")])
+def test_a_shard_is_compared_with_every_entry_that_lists_it(tmp_path, key, code):
+    index = write_wids(tmp_path)
+    (other := tmp_path / "other.json").write_text(index.read_text())
+    assert (check(index, other).findings, check(index, other).sound) == ((), 2)
+    edit_json(other, lambda document: document["shardlist"].append(document["shardlist"][0] | {key: 99}))
+    assert codes(check(other)) == codes(check(index, other)) == [f"error {code}"]
+
+
+def test_a_field_that_is_a_link_is_reported_as_lost(tmp_path):
+    link = tarfile.TarInfo("b.jpg")
+    link.type, link.linkname = tarfile.LNKTYPE, "a.jpg"
+    with tarfile.open(tmp_path / "a.tar", "w") as file:
+        file.addfile(tarfile.TarInfo("a.jpg"))
+        file.addfile(link)
+    assert codes(check(tmp_path / "a.tar")) == ["warning skipped-member"]

@@ -1,7 +1,9 @@
+import gzip
 import tracemalloc
 
 import numpy as np
 import pytest
+import zstandard
 
 from tests.check.datasets import VOCABULARY, check, codes, tokens
 
@@ -130,3 +132,50 @@ def test_a_scan_takes_flat_memory(path):
     finally:
         tracemalloc.stop()
     assert report.tokens == 64 << 20 and peak < 16 << 20
+
+
+@pytest.mark.parametrize("dtype", [None, "uint16", "uint32"])
+@pytest.mark.parametrize(
+    ("data", "code"),
+    [
+        (gzip.compress(tokens(5000, "uint16").tobytes()), "compressed"),
+        (zstandard.compress(tokens(5000, "uint16").tobytes()), "compressed"),
+        (b"PK\x03\x04" + tokens(5000, "uint16").tobytes(), "compressed"),
+        (b"404: Not Found", "error-reply"),
+        (b'{"error": "Entry not found"}', "error-reply"),
+        (b"<!-- sign in -->\n<html></html>\n", "error-reply"),
+        ('{"text": "d\u00e9j\u00e0 vu"}\n'.encode() * 2000, "error-reply"),
+    ],
+    ids=["gzip", "zstd", "zip", "message", "json", "page", "documents"],
+)
+def test_archives_and_text_do_not_pass_for_tokens(path, data, code, dtype):
+    path.write_bytes(data)
+    assert codes(check(path, dtype=dtype)) == [f"error {code}"]
+    assert codes(check(path.rename(path.with_name("LICENSE")).parent, dtype=dtype)) == ["unchecked unchecked"]
+
+
+def test_tokens_that_resemble_text_or_gzip_are_tokens(path):
+    path.write_bytes(b"Tokens of one byte are text.\n" * 50)
+    assert check(path, dtype="uint8", vocab_size=256).sound == 1
+    path.write_bytes(b"\x1f\x8b" + tokens(5000, "uint16").tobytes())
+    assert check(path, dtype="uint16").sound == 1
+
+
+def test_a_file_that_was_allocated_but_never_filled_is_noticed_without_a_scan(path):
+    np.zeros(100_000, "uint16").tofile(path)
+    assert codes(check(path, dtype="uint16")) == ["warning zeros"]
+    np.save(path, np.zeros(100_000, "uint16"))
+    assert codes(check(path)) == ["warning zeros"]
+
+
+def test_a_file_in_two_configs_has_to_suit_both(path):
+    tokens(5000, "uint16").tofile(path)
+    right = config(path).rename(path.with_name("right.yaml"))
+    report = check(right, config(path, "uint32"))
+    assert codes(report) == ["error wrong-dtype"] and "run.yaml" in report.findings[0].advice
+
+
+@pytest.mark.parametrize("name", ["_SUCCESS", "train_$folder$", ".gitkeep", "part.npy.done"])
+def test_a_marker_may_be_empty(tmp_path, name):
+    (tmp_path / name).touch()
+    assert check(tmp_path / name).findings == ()

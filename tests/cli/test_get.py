@@ -102,3 +102,34 @@ def test_no_index_writes_outside_the_folder(module_daemon, served, tmp_path):
         done = module_daemon.cli("get", served.url(key), "-o", out)
         assert done.returncode == 1 and "Traceback" not in done.stderr
     assert all(out in path.parents for path in tmp_path.rglob("*evil"))
+
+
+def test_every_index_of_a_missing_shard_is_held_back(module_daemon, tmp_path):
+    index = write_wids(tmp_path / "data")
+    (twin := index.with_name("twin.json")).write_text(index.read_text())
+    (outer := index.with_name("outer.json")).write_text(
+        json.dumps({"wids_version": 1, "datasets": [{"source_url": "index.json"}]})
+    )
+    assert module_daemon.cli("get", outer, twin, "-o", tmp_path / "whole").returncode == 0
+    assert contents(tmp_path / "whole") == contents(tmp_path / "data")
+    os.unlink(tmp_path / "data/1.tar")
+    assert module_daemon.cli("get", outer, twin, "-o", tmp_path / "out").returncode == 1
+    assert list(contents(tmp_path / "out")) == ["0.tar"]
+
+
+def test_a_shard_has_to_match_every_index_that_lists_it(module_daemon, tmp_path):
+    index = write_wids(tmp_path / "data")
+    (stale := index.with_name("stale.json")).write_text(index.read_text())
+    edit_json(stale, lambda document: document["shardlist"][0].update(md5sum="0" * 32))
+    done = module_daemon.cli("get", index, stale, "-o", tmp_path / "out")
+    assert done.returncode == 1 and "0.tar: its md5 is" in done.stderr
+
+
+def test_a_local_page_or_pointer_is_not_copied_as_data(module_daemon, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "a.npy").write_bytes(b"version https://git-lfs.github.com/spec/v1\n")
+    for name in ("index.json", "about.html"):
+        (data / name).write_bytes(faults.html())
+    done = module_daemon.cli("get", data, "-o", tmp_path / "out")
+    assert done.returncode == 1 and list(contents(tmp_path / "out")) == ["about.html"]
+    assert "Git LFS pointer" in done.stderr and "HTML page" in done.stderr

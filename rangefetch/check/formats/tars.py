@@ -70,6 +70,11 @@ def _scan_packed(subject: Subject, codec: str) -> tar.Listing:
 
 
 def _as_webdataset(subject: Subject, listing: tar.Listing) -> None:
+    for member in listing.members:
+        if member.kind in (Kind.HARD_LINK, Kind.SYMBOLIC_LINK) and samples.split_name(member.name):
+            advice = "Loaders skip links, so its sample lacks this field. Use `tar --dereference --hard-dereference`."
+            subject.warn("skipped-member", f"member '{member.name[:300]}'", "a regular file", "a link", advice)
+            break
     count = 0
     for count, sample in enumerate(samples.group(listing.members), 1):
         if (extension := sample.repeated) is not None:

@@ -1,5 +1,7 @@
 """Arrays of tokens, bare or with a `.npy` header."""
 
+import codecs
+import re
 from typing import Any
 
 import numpy as np
@@ -20,6 +22,16 @@ _ENOUGH = 32
 _ZERO_RUN = 1 << 15
 """Longer than any padding."""
 _OTHER_FILES = (".json", ".txt", ".md", ".csv", ".yaml", ".yml")
+_PACKED = {
+    "gzip": re.compile(rb"\x1f\x8b\x08[\x00-\x1f]"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
+    "bzip2": re.compile(rb"BZh[1-9]1AY"),
+    "xz": re.compile(rb"\xfd7zXZ\x00"),
+    "lz4": re.compile(rb"\x04\x22\x4d\x18"),
+    "zip": re.compile(rb"PK\x03\x04"),
+}
+"""Four bytes or more, since any two are also a token."""
+_CONTROL = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
 def claim(subject: Subject) -> Claim:
@@ -30,8 +42,28 @@ def claim(subject: Subject) -> Claim:
     if subject.name.endswith(".npy"):
         return Claim.NAME
     said = subject.options.dtype is not None or subject.options.vocab_size is not None
-    other = subject.name.endswith(_OTHER_FILES) or (named_as_data(subject.name) and subject.name[-4:] != ".bin")
+    other = not subject.name.endswith(".bin") and (
+        subject.name.endswith(_OTHER_FILES)
+        or named_as_data(subject.name)
+        or _packing(subject.head)
+        or _is_text(subject.head, subject.options.dtype)
+    )
     return Claim.GUESS if said and not other else Claim.NONE
+
+
+def _packing(head: bytes) -> str | None:
+    return next((name for name, magic in _PACKED.items() if magic.match(head)), None)
+
+
+def _is_text(head: bytes, dtype: np.dtype[Any] | None) -> bool:
+    """Tokens of one byte may well be text. Wider ones soon hold a control character, or break UTF-8."""
+    if (dtype is not None and dtype.itemsize == 1) or _CONTROL.search(head) or len(set(head)) <= 6:
+        return False
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def check(subject: Subject) -> None:
@@ -67,7 +99,15 @@ def check(subject: Subject) -> None:
         _scan(subject, layout, subject.options.vocab_size, subject.options.vocab_size)
     elif olmo is not None and olmo.vocab_size and olmo.embedding_size and not subject.options.structure_only:
         _scan(subject, layout, olmo.vocab_size, olmo.embedding_size)
+    elif _starts_with_zeros(subject, layout):
+        _warn_of_zeros(subject, f"token 0 (byte {layout.offset:,})")
     return None
+
+
+def _starts_with_zeros(subject: Subject, layout: npy.Layout) -> bool:
+    if layout.count < _ZERO_RUN or layout.dtype.kind not in "iu" or any(subject.head[layout.offset :]):
+        return False
+    return not any(subject.read(layout.offset, _ZERO_RUN * layout.dtype.itemsize))
 
 
 def _with_header(subject: Subject, header: npy.Layout, dtype: np.dtype[Any] | None) -> npy.Layout:
@@ -83,6 +123,13 @@ def _with_header(subject: Subject, header: npy.Layout, dtype: np.dtype[Any] | No
 
 
 def _bare(subject: Subject, dtype: np.dtype[Any] | None) -> npy.Layout | None:
+    if packing := _packing(subject.head):
+        advice = "A loader would take its bytes for tokens. Unpack it, and write the array with `tofile`."
+        raise Damaged("compressed", "byte 0", "bare tokens", f"{packing} data", advice)
+    if _is_text(subject.head, dtype):
+        found = f"text that starts '{subject.head[:60].decode(errors='ignore').strip()}'"
+        advice = f"A message may have been saved in place of the data. {REPLACE}"
+        raise Damaged("error-reply", "byte 0", "bare tokens", found, advice)
     vocab_size = subject.options.vocab_size or 0
     if dtype is not None:
         subject.format = f"{dtype.name} tokens"
@@ -156,6 +203,10 @@ def _scan(subject: Subject, layout: npy.Layout, vocab_size: int, embedding_size:
         advice = f"They fit the embedding of {embedding_size}, but the config's tokenizer cannot have made them."
         unknown.report(subject, Severity.WARNING, advice)
     if zeros is not None:
-        advice = "An interrupted write leaves such a hole, and a run would train on it. Look at that place."
-        subject.warn("zeros", zeros, "tokens", f"{_ZERO_RUN:,} zeros or more in a row", advice)
+        _warn_of_zeros(subject, zeros)
     return None
+
+
+def _warn_of_zeros(subject: Subject, place: str) -> None:
+    advice = "An interrupted write leaves such a hole, and a run would train on it. Look at that place."
+    subject.warn("zeros", place, "tokens", f"{_ZERO_RUN:,} zeros or more in a row", advice)
