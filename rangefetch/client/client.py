@@ -221,6 +221,7 @@ class Client:
         """A span from the daemon, resumed wherever the connection breaks."""
         if url in self._seen or not length:
             self._inside(url, self._meet(url), offset, length)
+        self._direct.catch_up()
         end, cut_after = offset + length, 0.0
         for attempt in self._channel.tries() if length else ():
             with attempt:
@@ -254,6 +255,7 @@ class Client:
         done, retried = 0, set()
         routes = {url: urls.to_route(url) for url in {url for url, _, _ in ranges}}
         while done < len(ranges):
+            self._direct.catch_up()
             for attempt in self._channel.tries():
                 with attempt:
                     batch, weight = [], 0

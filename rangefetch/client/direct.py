@@ -23,6 +23,7 @@ from rangefetch.ranges import PAGE, SEGMENT
 
 _MOST_OPEN = 128
 _REPORT_EVERY = 0.25
+_WORTH_A_REPORT = 512 * 1024
 _KEEP_OPEN = 8  # Reports, so two seconds. An open file that the cache has dropped still takes space.
 
 
@@ -108,6 +109,11 @@ class Direct:
             running.release()
             if self._open and running.acquire(blocking=False):  # A file was opened just as this thread was leaving.
                 self._start_reporting()
+
+    def catch_up(self) -> None:
+        """Call it before a miss, which may evict: pages whose hits the daemon has not heard of look unused."""
+        if sum(self._hits.copy().values()) >= _WORTH_A_REPORT:
+            self.flush()
 
     def flush(self) -> None:
         with self._flushing:
