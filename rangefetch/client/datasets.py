@@ -1,6 +1,7 @@
 """Map-style datasets that read through the daemon. They need no torch, and keep nothing on disk."""
 
 import bisect
+import codecs
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -180,8 +181,15 @@ class TarDataset(_Dataset[Any]):
 
     def _count(self, url: str) -> int:
         index = indexes.index_of(self._client, url)
+        if index.defect and index.defect.offset == 0 and self._starts_like_json(url):
+            raise Invalid(
+                f"{redact(url)} is JSON, not a tar. A wids index must end in .json, and be listed without tars."
+            )
         tars.report(url, index.defect)
         return index.sample_count
+
+    def _starts_like_json(self, url: str) -> bool:
+        return beginning(self._client, url)[1].removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
 
     def _at_hand(self, shard: int) -> TarIndex | None:
         return indexes.at_hand(self._versions[shard]) if shard in self._versions else None

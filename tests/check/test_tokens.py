@@ -179,3 +179,17 @@ def test_a_file_in_two_configs_has_to_suit_both(path):
 def test_a_marker_may_be_empty(tmp_path, name):
     (tmp_path / name).touch()
     assert check(tmp_path / name).findings == ()
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_labels_that_are_mostly_ignored_keep_their_dtype(path, dtype):
+    np.where(np.arange(5000) % 10, -100, tokens(5000)).astype(dtype).tofile(path)
+    assert check(path, dtype=dtype).findings == ()
+    assert codes(check(path, dtype=dtype, vocab_size=VOCABULARY)) == ["error id-outside-vocabulary"]
+
+
+def test_a_tiny_vocabulary_with_a_special_token_keeps_its_dtype(path):
+    bases = tokens(5000, "uint16") % 4
+    bases[::512] = 30
+    bases.tofile(path)
+    assert check(path, dtype="uint16", vocab_size=32).findings == ()

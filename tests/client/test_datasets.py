@@ -241,3 +241,9 @@ def test_datasets_use_the_default_daemon_and_need_no_torch(module_daemon, add):
     program = "import sys, rangefetch; print(rangefetch.TarDataset(sys.argv[1])[1]['txt'], 'torch' in sys.modules)"
     command = [sys.executable, "-c", program, add("a.tar", shard(0, 2))]
     assert subprocess.check_output(command, env=module_daemon.environment, text=True) == "b'txt 1' False\n"
+
+
+def test_an_index_that_is_taken_for_a_tar_is_called_json(module_daemon, origin):
+    url = origin.add("index", b'{"wids_version": 1, "shardlist": []}')
+    with pytest.raises(Invalid, match=r"is JSON, not a tar\. A wids index must end in \.json"):
+        rangefetch.TarDataset(url, client=module_daemon.client())

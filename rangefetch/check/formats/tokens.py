@@ -170,10 +170,16 @@ def _likelier(head: bytes, dtype: np.dtype[Any], vocab_size: int) -> tuple[str, 
     if len(values(width)) < _ENOUGH:
         return None
     for wider in (8, 4):
-        # Ids that are all tiny fit any width. It takes large ones between the small ones to say anything.
-        if wider > width and plausible(wider) and int(values(wider // 2)[::2].max()) > 16:
-            return f"uint{8 * wider}", "that every second value is 0 or nearly so"
-    if width > 2 and (values(width) >= max(_LARGEST_VOCABULARY, vocab_size)).mean() > 0.5:
+        if wider > width and plausible(wider):
+            # Ids that are all tiny fit any width. It takes large ones between the small ones to say anything,
+            # and larger than a special token of a tiny vocabulary if the small ones are not just zeros.
+            halves = values(wider // 2)
+            if int(halves[::2].max()) > (255 if halves[1::2].any() else 16):
+                return f"uint{8 * wider}", "that every second value is 0 or nearly so"
+    strange = values(width) >= max(_LARGEST_VOCABULARY, vocab_size)
+    if dtype.kind == "i":
+        strange &= ~values(width) > 255  # Labels mark what the loss ignores with -100 or -1.
+    if width > 2 and strange.mean() > 0.5:
         return "uint32" if width == 8 and plausible(4) else "uint16", f"ids up to {values(width).max()}"
     return None
 
