@@ -73,15 +73,18 @@ class Objects:
         opened = self._open.get(target.key)
         if opened is None or (opened.version.private and not privileged):
             return None
-        if time.monotonic() >= opened.fresh_until and self.frozen.get(target.key, 0) <= 0:
+        if time.monotonic() >= opened.fresh_until and not self._is_frozen(target):
             return None
         self._open.move_to_end(target.key)
         return opened
 
     def fresh_for(self, opened: Opened) -> float:
-        if self.frozen.get(opened.target.key, 0) > 0:
+        if self._is_frozen(opened.target):
             return max(self._revalidate, 60.0)
         return min(max(opened.fresh_until - time.monotonic(), 0.0), 86400.0)
+
+    def _is_frozen(self, target: Target) -> bool:
+        return self.frozen.get(target.key, 0) > 0
 
     def known(self, key: str) -> Opened | None:
         return self._open.get(key)
@@ -132,7 +135,7 @@ class Objects:
             opened.version.private = True  # The repository has been gated since it was first read.
             self.save(opened, opened.record.checked)
             return True
-        if not isinstance(error, ObjectChanged | NotFound) or opened.gone or self.frozen.get(opened.target.key, 0) > 0:
+        if not isinstance(error, ObjectChanged | NotFound) or opened.gone or self._is_frozen(opened.target):
             return False
         await self._await(opened.target, reader, lambda trace: self._recheck(opened, trace, doubting=True))
         return not opened.gone
@@ -168,7 +171,7 @@ class Objects:
         old = self._open.get(target.key)
         if old is not None and (reader.privileged or not old.version.private):
             return old  # Another probe was quicker.
-        if old is not None and (old.version.admits(sighting.version) or self.frozen.get(target.key, 0) > 0):
+        if old is not None and (old.version.admits(sighting.version) or self._is_frozen(target)):
             if not old.version.admits(sighting.version):
                 raise ObjectChanged(f"{target}: it is pinned, and the origin now has {sighting.version}.")
             old.version.private &= sighting.version.private
@@ -182,11 +185,15 @@ class Objects:
             try:
                 sighting = await self._origins.probe(target, trace, 0, PAGE, opened.version.private)
             except NotFound:
+                if self._is_frozen(target):
+                    return opened
                 seen.append(Version(-1))
                 if [version.size for version in seen[-_AGREEING:]] == [-1] * _AGREEING:
                     self.drop(opened)
                     raise
                 continue
+            if self._is_frozen(target):  # It was pinned while the origin was being asked.
+                return opened
             if opened.version.admits(sighting.version) or (
                 target.immutable and opened.version.size == sighting.version.size
             ):

@@ -1,4 +1,5 @@
 import shutil
+import threading
 
 import pytest
 
@@ -30,6 +31,20 @@ def test_a_pin_outlasts_pressure_changes_a_restart_and_the_catalog_until_it_is_e
     assert daemon.cli("cache", "unpin", "run").stdout.startswith("Unpinned 'run': 2 files")
     wait_until(lambda: daemon.get(origin.url("part-0")).body == new[:])
     assert pins(daemon.restart()) == {}
+
+
+@pytest.mark.parametrize("fate", ["replaced", "deleted"])
+def test_a_revalidation_that_ends_after_the_pinning_leaves_the_pin_alone(origin, start_daemon, fate):
+    daemon, answer = start_daemon("--revalidate", "1ms"), threading.Event()
+    ((url, content),) = shards(origin, 1, MiB).items()
+    prefetch(daemon, whole([url]))
+    origin.fault = lambda request, _: answer.wait(60) and origin.reply(request)
+    assert prefetch(daemon, whole([url]), pin="run")["pinned"]
+    busy = daemon.status()["load"]["tasks"]
+    origin.add_virtual("part-0", MiB, version=1) if fate == "replaced" else origin.objects.pop("part-0")
+    answer.set()
+    wait_until(lambda: daemon.status()["load"]["tasks"] <= busy - 2)
+    assert daemon.get(url).body == content[:]
 
 
 def test_a_new_pin_takes_the_new_version_of_an_object_that_was_partly_cached(origin, daemon):
