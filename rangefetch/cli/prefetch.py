@@ -223,7 +223,7 @@ def _verify(found: Corpus, store: Store, job: Job, scan: _Scan | None) -> list[s
     """Compares what has arrived with its index's digests, and returns what differs. Or checks it in full."""
     failed = set(job["failed_files"])
     listed = {url for number, url in enumerate(found.urls) if number not in failed}
-    shards = tuple(shard for shard in found.shards if shard.location in listed and (scan or shard.digests))
+    shards = tuple(one for one in found.shards if one.location in listed and (scan or one.digests or one.others))
     if not shards:
         return []
     import numpy as np  # It is slow to load.
