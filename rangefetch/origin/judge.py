@@ -21,9 +21,14 @@ _HTML = re.compile(
     rb"(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?(?:<!--.*?-->\s*)?<(?:!doctype\s+html|html|head|body|title|h1)[\s>]",
     re.IGNORECASE | re.DOTALL,
 )
+_MARKUP = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?:!--|[a-z][a-z0-9]*[\s/>])[^\x00-\x08]*", re.IGNORECASE)
+_ERROR_DOCUMENT = re.compile(
+    rb'\s*(?:(?:<\?xml[^>]*>\s*)?<Error>\s*<Code>|\{(?:[^{}\n]*,)?\s*"(?:errors?|message|detail)"\s*:)'
+)
 _LFS = re.compile(rb"version https://(?:git-lfs|hawser)\.github\.com/spec/")
 _PLAIN = {"identity", "chunked", "aws-chunked", "none", "utf-8", "binary"}  # Labels seen on bytes as stored.
 _MAY_BE_HTML = (".html", ".htm", ".xhtml")
+_MAY_BE_DOCUMENTS = (".json", ".jsonl", ".ndjson", ".xml")
 _DIGEST = re.compile(r"\bsha-(256|512)=:([A-Za-z0-9+/]{43}=|[A-Za-z0-9+/]{86}==):")
 _XML_CODE = re.compile(rb"<Code>([A-Za-z0-9.]{1,64})</Code>")
 _XML_MESSAGE = re.compile(rb"<Message>([^<]*)</Message>")
@@ -42,6 +47,7 @@ _STATUSES: dict[int, tuple[str, int | None, type[Error]]] = {
     499: ("server_error", None, Unavailable),
     501: ("bad_status", 3, Unavailable),
     503: ("throttled", None, Unavailable),
+    505: ("bad_status", 3, Unavailable),
     508: ("loop", 1, Unavailable),
 }
 _CODES = {"SlowDown": 503, "Throttling": 503, "RequestLimitExceeded": 503, "RequestTimeout": 408}
@@ -67,15 +73,17 @@ class Head:
 
 def head(status: int, headers: Mapping[str, str], asked: int) -> Head:
     """Judge the headers of a 200, 206 or 416. `asked` is the first byte requested, negative for a suffix."""
-    claimed = parse_content_range(headers.get("Content-Range", ""))
+    content_range = _joined(headers, "content-range")
+    claimed = parse_content_range(content_range)
     validator = Validator.of(headers)
     if status == 416:
         return Head(status, asked, asked, claimed.total if claimed else None, validator)
     kind = headers.get("Content-Type", "").lower()
-    chunked = "chunked" in headers.get("Transfer-Encoding", "").lower()
+    framing = _joined(headers, "transfer-encoding")
+    chunked = "chunked" in framing.lower()
     length = None if chunked else _length(headers)
     came = describe(status, headers)
-    encodings = f"{headers.get('Content-Encoding', '')},{headers.get('Transfer-Encoding', '')}"
+    encodings = f"{_joined(headers, 'content-encoding')},{framing}"
     if not _PLAIN.issuperset(re.findall(r"[^\s,]+", encodings.lower())):
         raise Fault(
             "encoding",
@@ -87,7 +95,7 @@ def head(status: int, headers: Mapping[str, str], asked: int) -> Head:
     if status == 200 and "Content-Range" not in headers:
         return Head(status, 0, length, length, validator, length is not None, chunked, html)
     if claimed is None or claimed.span is None:
-        found = printable(headers.get("Content-Range", "missing"), 80)
+        found = printable(content_range or "missing", 80)
         raise Fault("bad_range", f"{came}, but its Content-Range is unusable: {found}")
     start, end = claimed.span
     if asked >= 0 and start != asked and (status, start) != (200, 0):
@@ -99,6 +107,11 @@ def head(status: int, headers: Mapping[str, str], asked: int) -> Head:
     digest = vouched and (f"sha{vouched[1]}", vouched[2])
     counted = length is not None and digest is None
     return Head(200 if whole else 206, start, end, claimed.total, validator, counted, chunked, html, digest or None)
+
+
+def _joined(headers: Mapping[str, str], name: str) -> str:
+    """Every different value of a header that may have been repeated, so that the first cannot hide the others."""
+    return ", ".join(dict.fromkeys(value for key, value in headers.items() if key.lower() == name))
 
 
 def same_version(reply: Head, size: int, validator: Validator) -> None:
@@ -119,7 +132,7 @@ def same_version(reply: Head, size: int, validator: Validator) -> None:
 
 
 def sniff(reply: Head, first: bytes, url: str) -> None:
-    """Refuse a body that is a web page or a Git LFS pointer where data should be."""
+    """Refuse a body that is a web page, an error document or a Git LFS pointer where data should be."""
     if reply.start == 0 and _LFS.match(first):
         raise Fault(
             "lfs_pointer",
@@ -128,8 +141,15 @@ def sniff(reply: Head, first: bytes, url: str) -> None:
             limit=2,
         )
     suspect = reply.start == 0 or reply.html
-    if suspect and _HTML.match(first[:SNIFF]) and not url.partition("?")[0].lower().endswith(_MAY_BE_HTML):
-        size = "" if reply.end is None else f" of {reply.end - reply.start} bytes"
+    name, first = url.partition("?")[0].lower(), first[:SNIFF]
+    size = "" if reply.end is None else f" of {reply.end - reply.start} bytes"
+    # Weaker signs count only in a reply that looks made up on the spot: it ignores Range, and has no validator.
+    improvised = reply.status == 200 and not reply.validator
+    short = len(first) < SNIFF
+    if improvised and short and _ERROR_DOCUMENT.match(first) and not name.endswith(_MAY_BE_DOCUMENTS):
+        raise Fault("html", f"200 with an error document{size} instead of the data. Check the URL", limit=6)
+    page = (suspect and _HTML.match(first)) or (improvised and reply.html and _MARKUP.fullmatch(first))
+    if page and not name.endswith(_MAY_BE_HTML):
         raise Fault(
             "html",
             f"{reply.status} with an HTML page{size} instead of the data. Check the URL, and whether it needs a login",

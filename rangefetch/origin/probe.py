@@ -19,6 +19,8 @@ from rangefetch.origin.transfer import Transfer
 from rangefetch.origin.version import Validator, Version
 from rangefetch.ranges import MAX_OFFSET, PAGE, page_floor
 
+_SECOND_THOUGHT = 0.5
+
 
 @dataclass(frozen=True)
 class Sighting:
@@ -137,6 +139,10 @@ class _Probe:
             if size is None or len(look.data) != min(size, end):
                 raise _Disagreement(f"{_claim(head)}, and no usable reply to a request for the last byte")
         if doubt:
+            await self._confirm(look, head, size)
+        if head.status == 200 and not head.validator and size < PAGE:
+            # This is also what a gateway's "try again" looks like, and two requests in a row can meet the same one.
+            await asyncio.sleep(_SECOND_THOUGHT)
             await self._confirm(look, head, size)
         return self._sighting(look, head, size, start)
 

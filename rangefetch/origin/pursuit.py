@@ -31,6 +31,9 @@ _MAX_VARIANTS = 6
 
 # Captive portals and broken resolvers cause these too, so they are believed later from an origin that has worked.
 _PASSING = {"html", "certificate", "tls", "dns"}
+# From an origin that has never sent a sound reply, a long run of these means that it cannot.
+_INCAPABLE = {"malformed", "bad_range"}
+_INCAPABLE_AFTER = 16
 
 
 @dataclass(eq=False)
@@ -207,7 +210,8 @@ class Pursuit(ABC):
 
     def _limit(self, place: Place, fault: Fault) -> int | None:
         if fault.limit is None:
-            return None
+            untried = not self.known and not self.links.gate(place).answered_at
+            return _INCAPABLE_AFTER if untried and fault.reason in _INCAPABLE else None
         if fault.reason in _PASSING and self.known:
             return None
         if fault.reason in _PASSING and not fault.signature and self.links.gate(place).answered_at:
