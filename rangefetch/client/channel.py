@@ -110,7 +110,8 @@ class Connection:
             os.close(descriptor)
 
     def __del__(self) -> None:
-        self.close()
+        if hasattr(self, "_socket"):  # There is none if the process had run out of descriptors.
+            self.close()
 
 
 def _broken(error: Exception) -> Exception:
@@ -244,6 +245,8 @@ class Try:
                 connection.close()
         if not isinstance(error, Broken):
             return False
+        if self.reused:  # The others lead to the same daemon. If it hangs, each would cost a timeout of its own.
+            self._channel.close()
         self.why, self.failing_since = str(error), self.failing_since or time.monotonic()
         return True
 
