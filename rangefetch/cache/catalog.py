@@ -168,7 +168,8 @@ class Catalog:
         self._disconnect()
         set_aside(self.folder, stat.S_ISDIR)
         self.folder.mkdir(0o700, exist_ok=True)
-        set_aside(path, stat.S_ISREG)
+        for suffix in ("", "-journal", "-wal", "-shm"):  # SQLite opens any of these that it finds, even a FIFO.
+            set_aside(f"{path}{suffix}", stat.S_ISREG)
         self._lost |= bool(self._inode) and not path.exists()
         self._database = diskcache.Cache(
             str(self.folder),

@@ -18,6 +18,7 @@ from rangefetch.errors import Error, printable
 log = logging.getLogger(__name__)
 
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# Backup programs may skip this cache.\n"
+_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ESTALE)
 
 
 class InUse(Error):
@@ -25,10 +26,18 @@ class InUse(Error):
 
 
 def set_aside(path: str | Path, wanted: Callable[[int], bool]) -> None:
-    """Rename whatever sits at one of our paths but is the wrong kind of thing. It may be the user's, so it stays."""
+    """Rename whatever sits at one of our paths but is the wrong kind of thing. It may be the user's, so it stays.
+
+    The right kind of thing gets its owner's permissions back, if it has lost them.
+    """
     with contextlib.suppress(FileNotFoundError):
-        if not wanted(os.lstat(path).st_mode):
+        mode = os.lstat(path).st_mode
+        needed = 0o700 if stat.S_ISDIR(mode) else 0o600
+        if not wanted(mode):
             os.rename(path, f"{path}.stray-{time.time_ns()}")
+        elif mode & needed != needed:
+            with contextlib.suppress(OSError):
+                os.chmod(path, stat.S_IMODE(mode) | needed)
 
 
 class Store:
@@ -74,7 +83,7 @@ class Store:
         self.make_folder(self.objects)
 
     def _format(self) -> int | None:
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
             if (self.root / "FORMAT").is_file():
                 with open(self.root / "FORMAT", "rb") as file:
                     mark = json.loads(file.read(4096))
@@ -105,16 +114,19 @@ class Store:
             os.write(lock, f"the daemon with pid {os.getpid()} on {socket.gethostname()}\n".encode())
 
     def is_intact(self) -> bool:
-        """False once somebody has removed or replaced the folder."""
+        """False once somebody has removed or replaced the folder, or taken its permissions away."""
         try:
             return (
                 self._lock is not None
                 and os.path.samestat(os.fstat(self._lock), os.lstat(self.root / "lock"))
                 and stat.S_ISDIR(os.lstat(self.objects).st_mode)
+                and all(os.lstat(path).st_mode & 0o700 == 0o700 for path in (self.root, self.objects))
                 and os.path.exists(self.root / "FORMAT")
             )
-        except (FileNotFoundError, NotADirectoryError):
-            return False
+        except OSError as error:
+            if error.errno in _GONE:
+                return False
+            raise
 
     def exercise(self) -> None:
         """Raise unless the disk takes a write and gives it back."""

@@ -2,6 +2,7 @@ import asyncio
 import os
 
 import diskcache
+import pytest
 
 from rangefetch.cache.catalog import Catalog
 
@@ -40,3 +41,21 @@ def test_a_value_that_rotted_is_absent(tmp_path):
     assert asyncio.run(opened(database.parent).get("size")) == b"1048576"
     database.write_bytes(database.read_bytes().replace(b"1048576", b"1048570"))
     assert asyncio.run(opened(database.parent).get("size")) is None
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_something_else_in_place_of_the_journal_is_set_aside(tmp_path, make):
+    asyncio.run(opened(tmp_path / "catalog").put("size", b"1"))
+    journal = tmp_path / "catalog/cache.db-journal"
+    journal.unlink(missing_ok=True)
+    make(journal)
+    assert asyncio.run(opened(journal.parent).put("other", b"2"))
+    assert asyncio.run(opened(journal.parent).get("size")) == b"1"
+
+
+def test_lost_permissions_are_given_back(tmp_path):
+    asyncio.run(opened(tmp_path / "catalog").put("size", b"1"))
+    database = tmp_path / "catalog/cache.db"
+    database.chmod(0), database.parent.chmod(0)
+    assert asyncio.run(opened(database.parent).get("size")) == b"1"
+    assert (database.parent.stat().st_mode & 0o777, database.stat().st_mode & 0o777) == (0o700, 0o600)
