@@ -124,6 +124,9 @@ def same_version(reply: Head, size: int, validator: Validator) -> None:
     if reply.status == 416:
         signature = came if validator else f"416 for a size of {reply.size}"  # An ETag that is ignored may flap.
         raise Fault("bad_range" if reply.size == size else "changed", detail, 3, ObjectChanged, signature=signature)
+    if validator and not reply.validator and reply.status == 200 and reply.size != size:
+        # A new version would have a validator too. This is something answering in the origin's place.
+        raise Fault("bad_status", detail)
     if not validator.admits(reply.validator):
         raise Fault("changed", detail, 3, ObjectChanged, signature=came)
     if reply.size not in (None, size) or beyond:

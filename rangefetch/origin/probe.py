@@ -133,7 +133,7 @@ class _Probe:
             return Sighting(front.version, start, bytes(look.data)) if usable and head.size else front
         size = head.size
         if head.status == 416:
-            doubt, size = size is None, 0
+            size = 0
         elif size is None:
             size = (await self._look(-1, 0))[1].size
             if size is None or len(look.data) != min(size, end):

@@ -79,6 +79,7 @@ def test_a_new_client_gets_the_new_version_of_what_the_daemon_knew(patient, clie
 HTML = {"Content-Type": "text/html"}
 STAND_INS = {
     "nothing": faults.first(2, faults.status(200)),
+    "a 416 for an empty object": faults.first(1, faults.status(416, b"", {"Content-Range": "bytes */0"})),
     "plain words": faults.first(2, faults.status(200, b"Try again later")),
     "a JSON error": faults.first(4, faults.status(200, b'{"code": 7, "error": "busy"}')),
     "an S3 error": faults.first(4, faults.s3_error(200, "InternalError")),
@@ -88,7 +89,7 @@ STAND_INS = {
 
 
 @each("fault", STAND_INS)
-def test_a_repeated_200_that_stands_in_for_an_error_is_not_the_object(client, origin, shard, fault):
+def test_a_reply_that_stands_in_for_an_error_is_not_the_object(client, origin, shard, fault):
     origin.fault = fault
     assert client.size(shard.url) == shard.size
     shard.read(client, 0)

@@ -206,3 +206,10 @@ def test_a_permanent_refusal_fails_at_once_and_is_not_remembered(patient, client
     assert "Content-Length" not in patient.get(shard.url, method="HEAD").headers
     origin.fault = None
     shard.read(client)
+
+
+def test_a_gateway_that_answers_200_for_a_while_does_not_replace_a_known_object(patient, client, origin, shard):
+    shard.read(client, 0)
+    origin.fault = faults.first(9, faults.status(200, b"busy"))
+    shard.read(client)
+    assert shard.is_hit(patient, 0, PAGE) and f"{shard.url} changed" not in patient.log

@@ -181,3 +181,15 @@ def test_stuck_look_ups_hold_up_neither_the_cache_nor_other_origins(start_daemon
             sabotage.heal()
         for read in reads:
             read.result()
+
+
+def test_a_slow_and_steady_chunked_body_may_outlast_the_deadline(hasty, origin, shard):
+    client = hasty.client()
+    client.size(shard.url)
+    origin.fault = faults.change(chunked=True, pace=(PAGE, 0.125))
+    shard.read(client, 5 * PAGE, 40 * PAGE)
+
+
+def test_a_steady_stream_with_no_end_does_not_outlast_the_deadline(hasty, origin, shard):
+    origin.fault = faults.chain(faults.ignore_range(), faults.change(chunked=True, pace=(PAGE, 0.5)))
+    assert "gave up" in shard.fails(hasty.client(), offset=0)
