@@ -4,6 +4,7 @@ import time
 from collections import deque
 
 from rangefetch.cache.cache import Cache
+from rangefetch.engine import heap
 from rangefetch.engine.flights import LARGE, Flight, Flights
 from rangefetch.engine.objects import Objects, Opened
 from rangefetch.engine.reader import Reader
@@ -12,7 +13,8 @@ from rangefetch.ranges import PAGE, SEGMENT, page_ceil, page_floor, segment_end
 from rangefetch.stats import Stats
 
 _LEAST_SPLIT = 1024 * 1024
-_MOST_SPLIT = 3 * 1024 * 1024  # About thirty requests to a window: more cost CPU, fewer leave a far origin idle.
+_MOST_SPLIT = 2 * 1024 * 1024  # About forty requests to a window: more cost CPU, fewer leave a far origin idle.
+_TAPER = 32
 _LONG = 48 * 1024 * 1024
 _LOOK_AGAIN = 2.0
 _MAX_DOUBTS = 4
@@ -134,9 +136,11 @@ class Cursor:
                     ),
                 ),
             )
-        step = min(max(page_ceil((self._last - self._start) // 8), _LEAST_SPLIT), _MOST_SPLIT)
+        if self._flights.bytes < LARGE and (missing := sum(end - at for at, end in gaps)) >= _LONG:
+            heap.expect(missing)
         for at, end in gaps:
             while at < end:
+                step = self._step(at)
                 if at != missed and end == stop < self._last and end - at < min(step, window // 2):
                     self._planned = at  # A sliver at the window's edge would cost a request of its own.
                     return
@@ -149,6 +153,10 @@ class Cursor:
                 self._lease(flight)
                 at = flight.end
         self._planned = stop
+
+    def _step(self, at: int) -> int:
+        """Requests are short near both ends of a read, so that the first land in order and the last together."""
+        return min(_LEAST_SPLIT + page_floor(min(at - self._start, self._last - at) // _TAPER), _MOST_SPLIT)
 
     def close(self) -> None:
         self._flights.streams -= self._streaming

@@ -17,7 +17,7 @@ from rangefetch.errors import Error, Unavailable
 from rangefetch.origin.origins import Origins
 from rangefetch.ranges import page_floor, segment_end
 
-BUDGET = 112 * 1024 * 1024
+BUDGET = 96 * 1024 * 1024
 _RESERVE = 16 * 1024 * 1024  # Never used for fetching ahead.
 SMALL = 64 * 1024
 """A flight of this size is always allowed. The number of connections bounds these."""
@@ -154,7 +154,7 @@ class Flights:
         flight.pending.append(data)
         flight.received += len(data)
         if (
-            flight.received - flight.cut >= _PIECE
+            (flight.waiters and flight.received - flight.cut >= _PIECE)  # Each piece costs a trip to the disk's thread.
             or flight.received == flight.end
             or time.monotonic() - flight.cut_at > _PIECE_AGE
         ):

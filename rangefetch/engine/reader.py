@@ -37,7 +37,7 @@ class Errand:
         self.trace = Trace(urgent=reader.urgent, via=reader.via)
         self.leases = 0
         """How many readers are not waiting for it yet, but will."""
-        self._waiters = 0
+        self.waiters = 0
         self._wanted_at = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
 
@@ -47,7 +47,7 @@ class Errand:
         task.add_done_callback(self._ended)
 
     def _check(self) -> None:
-        if self._waiters or self.leases or time.monotonic() - max(self._wanted_at, self.trace.alive_at()) < LINGER:
+        if self.waiters or self.leases or time.monotonic() - max(self._wanted_at, self.trace.alive_at()) < LINGER:
             self._timer = asyncio.get_running_loop().call_later(LINGER / 4, self._check)
         else:
             self.task.cancel()
@@ -67,11 +67,11 @@ class Errand:
         token = object()
         if reader.urgent:
             stats.waiting[token] = since
-        self._waiters += 1
+        self.waiters += 1
         try:
             await asyncio.wait([event], timeout=max(min(self._left(reader, since), most), 0))
         finally:
-            self._waiters -= 1
+            self.waiters -= 1
             self._wanted_at = time.monotonic()
             stats.waiting.pop(token, None)
         return self._left(reader, since)

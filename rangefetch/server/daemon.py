@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import gc
 import logging
 import os
@@ -20,6 +19,7 @@ from aiohttp import web
 import rangefetch
 from rangefetch import urls
 from rangefetch.config import Address, Settings
+from rangefetch.engine import heap
 from rangefetch.engine.engine import Engine
 from rangefetch.errors import Invalid
 from rangefetch.server import listeners as sockets
@@ -34,7 +34,6 @@ log = logging.getLogger(__name__)
 
 _GRACE = 5.0
 _HANDOVER = 60.0  # With inherited sockets a successor is waiting, and no reader should notice the change.
-_MALLOC = {"M_TRIM_THRESHOLD": (-1, 64 << 20), "M_MMAP_THRESHOLD": (-3, 8 << 20), "M_ARENA_MAX": (-8, 2)}
 _REDIRECTIONS = (
     "http_proxy",
     "https_proxy",
@@ -53,18 +52,11 @@ def run(settings: Settings, *, temporary: bool = False) -> None:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most if hard < 0 else min(most, hard), hard))
             break
-    _keep_freed_memory()
+    heap.keep_freed_memory()
     group = sockets.group_id(settings.group)
     wanted = replace(settings, listen=None, tls_listen=None, metrics_listen=None) if temporary else settings
     with contextlib.closing(sockets.bind(wanted, group, sockets.inherit())) as listeners:
         uvloop.run(_serve(settings, group, listeners, temporary))
-
-
-def _keep_freed_memory() -> None:
-    """glibc returns each freed megabyte buffer to the kernel, and faulting it in again costs more than filling it."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for parameter, value in _MALLOC.values():
-            mallopt(parameter, value)
 
 
 def _points_here(value: str, addresses: list[Address]) -> bool:
