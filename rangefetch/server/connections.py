@@ -17,6 +17,7 @@ from rangefetch.server.shortcut import Shortcut
 log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 4096
+_BURST = 16
 _IDLE = 1.0  # When room is needed, a connection that has been idle for this long is closed.
 
 
@@ -54,7 +55,7 @@ class Connection(asyncio.Protocol):
             not self._delegating and data.startswith((b"GET ", b"HEAD ")) and data.find(b"\r\n\r\n") == len(data) - 4
         )
         if alone and not (self._paused or self._owner.pressed) and (reply := self.entrance.shortcut.answer(data)):
-            self.transport.write(reply)
+            self._owner.send(self.transport, reply)
             return
         self.head, self._delegating = data if alone else None, True
         if self._handler is None:
@@ -63,6 +64,9 @@ class Connection(asyncio.Protocol):
             if self._paused:
                 self._handler.pause_writing()
         self._handler.data_received(data)
+
+    def eof_received(self) -> None:
+        self._owner.flush()
 
     def answered(self, had_body: bool) -> None:
         """aiohttp has written a whole reply. If that was all it had been given, the shortcut may go on."""
@@ -95,6 +99,7 @@ class Connections:
         self._limit = min(max(descriptors // 2 - 8, 4), MAX_CONNECTIONS)
         self._entrances: list[Entrance] = []
         self._arriving: set[asyncio.Task[None]] = set()
+        self._outgoing: list[tuple[asyncio.Transport, bytes]] = []
         self._stopping = False
         self._loop = asyncio.get_running_loop()
 
@@ -102,6 +107,20 @@ class Connections:
         entrance.listener.setblocking(False)
         self._entrances.append(entrance)
         self._loop.add_reader(entrance.listener.fileno(), self._accept, entrance)
+
+    def send(self, transport: asyncio.Transport, reply: bytes) -> None:
+        """Replies leave together after this turn of the loop. Waking a reader for each costs more than making it."""
+        if not self._outgoing:
+            self._loop.call_soon(self.flush)
+        self._outgoing.append((transport, reply))
+        if len(self._outgoing) >= _BURST:
+            self.flush()
+
+    def flush(self) -> None:
+        outgoing, self._outgoing = self._outgoing, []
+        for transport, reply in outgoing:
+            if not transport.is_closing():
+                transport.write(reply)
 
     def _accept(self, entrance: Entrance) -> None:
         try:
