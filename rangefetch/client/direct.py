@@ -23,8 +23,27 @@ from rangefetch.ranges import PAGE, SEGMENT
 
 _MOST_OPEN = 128
 _REPORT_EVERY = 0.25
+_NO_TABLE = memoryview(bytes(8 * PAGES)).cast("Q")
+_WORTH_A_TABLE = 32
 _WORTH_A_REPORT = 512 * 1024
 _KEEP_OPEN = 8  # Reports, so two seconds. An open file that the cache has dropped still takes space.
+
+
+class _File(Descriptor):
+    """A busy file's table is kept in memory. An old entry can only fail to match, and then the file is asked."""
+
+    __slots__ = ("_asked", "table")
+
+    def __init__(self, path: str, etag: str) -> None:
+        super().__init__(path, etag)
+        self.table = _NO_TABLE
+        self._asked = 0
+
+    def entry(self, slot: int) -> int:
+        self._asked += 1
+        if not self._asked % _WORTH_A_TABLE:
+            self.table = memoryview(pread(self.number, 8 * PAGES, TABLE_AT).ljust(8 * PAGES, b"\0")).cast("Q")
+        return int.from_bytes(pread(self.number, 8, TABLE_AT + 8 * slot), "little")
 
 
 class Direct:
@@ -35,7 +54,7 @@ class Direct:
         _all.add(self)
 
     def _reset(self) -> None:
-        self._open: dict[tuple[str, int], Descriptor] = {}
+        self._open: dict[tuple[str, int], _File] = {}
         self._hits: dict[tuple[str, int], int] = {}
         self._latest: deque[tuple[str, int, int]] = deque(maxlen=256)
         self._reporting = threading.Lock()
@@ -44,9 +63,9 @@ class Direct:
 
     def read(self, etag: str, offset: int, length: int) -> bytes | None:
         """The bytes, if all their pages are cached and sound. The span must lie inside the object."""
-        key = (etag, offset // SEGMENT)
-        page, skip = divmod(offset, PAGE)
-        slot, count = page % PAGES, (skip + length + PAGE - 1) // PAGE
+        page, skip = offset // PAGE, offset % PAGE
+        key, slot = (etag, page // PAGES), page % PAGES
+        count = 1 if skip + length <= PAGE else (skip + length + PAGE - 1) // PAGE
         if slot + count > PAGES:
             border = (key[1] + 1) * SEGMENT
             head = self.read(etag, offset, border - offset)
@@ -54,11 +73,12 @@ class Direct:
             return head + tail if head and tail else None
         try:
             file = self._open.get(key) or self._open_file(key)
-            table = pread(file.number, 8 * count, TABLE_AT + 8 * slot)
             if count == 1:
                 data = pread(file.number, PAGE, DATA_AT + PAGE * slot)
-                sound = (xxh3_64_intdigest(data, file.seed + page) or 1) == int.from_bytes(table, "little")
+                found = xxh3_64_intdigest(data, file.seed + page) or 1
+                sound = found == file.table[slot] or found == file.entry(slot)
             else:
+                table = pread(file.number, 8 * count, TABLE_AT + 8 * slot)
                 sound = segment.present(table) == count
                 data = pread(file.number, PAGE * count, DATA_AT + PAGE * slot) if sound else b""
                 sound = sound and segment.sums(data, file.seed + page) == table
@@ -74,11 +94,11 @@ class Direct:
         self._latest.append((etag, offset, offset + length))
         return data if len(data) == length else data[skip : skip + length]
 
-    def _open_file(self, key: tuple[str, int]) -> Descriptor:
+    def _open_file(self, key: tuple[str, int]) -> _File:
         hello = self._channel.hello
         if hello.get("format") != segment.FORMAT:
             raise FileNotFoundError(2, "no cache that this client can read")
-        file = Descriptor(segment.path(hello["objects"], *key), key[0])
+        file = _File(segment.path(hello["objects"], *key), key[0])
         if len(self._open) >= _MOST_OPEN:
             self._open = {}
         self._open[key] = file
