@@ -201,6 +201,9 @@ class Objects:
             known, place = opened.version.validators, next(iter(sighting.version.validators))
             if place and ("" in known or place not in known):
                 raise Unavailable(f"{target}: a mirror has {sighting.version}, where the object has {opened.version}.")
+            if known.get(place) and not sighting.version.validators[place] and 0 < sighting.version.size < PAGE:
+                # A new version would have a validator too. This is something answering in the origin's place.
+                raise Unavailable(f"{target}: it was {opened.version}, and now the reply is {sighting.version}.")
             seen.append(sighting.version)
             if len(seen) >= _AGREEING and all(version.admits(sighting.version) for version in seen[-_AGREEING:]):
                 returns = self._former.get(target.key + sighting.version.fingerprint, [])

@@ -164,18 +164,18 @@ class Network:
 async def receive(response: aiohttp.ClientResponse, most: int = -1) -> bytes:
     """The next bytes of a body, or none at its end."""
     content = response.content
-    with translated():
-        try:
-            if most >= 0:
-                return await content.read(most)
-            while True:  # `readany` would join the waiting chunks, which is one more copy of every byte.
-                data, more = await content.readchunk()
-                if data or not more or content.at_eof():
-                    return data
-        except (aiohttp.ClientError, OSError):
+    try:
+        if most >= 0:
+            return await content.read(most)
+        while True:  # `readany` would join the waiting chunks, which is one more copy of every byte.
+            data, more = await content.readchunk()
+            if data or not more or content.at_eof():
+                return data
+    except Exception as error:
+        with translated():
             # aiohttp raises ahead of the bytes that it still holds. They came before the break, and without
             # them a connection that always breaks early would never get anywhere.
-            if arrived := content._read_nowait(most):
+            if isinstance(error, aiohttp.ClientError | OSError) and (arrived := content._read_nowait(most)):
                 return arrived
             raise
 

@@ -85,12 +85,17 @@ async def serve(call: Call, target: Target, reader: Reader, outbox: Outbox) -> w
     start, end = 0, PAGE
     if call.request.method == "GET" and (wanted is None or 0 <= wanted.start < MAX_OFFSET // 2):
         start, end = (wanted.start, wanted.end or MAX_OFFSET) if wanted else (0, MAX_OFFSET)
+    condition = ", ".join(headers.getall("If-Match", ())) or None
     for tries_left in reversed(range(_VERSIONS)):
-        opened = await open_matching(call, target, reader, start, end, headers.get("If-Match"))
+        opened = await open_matching(call, target, reader, start, end, condition)
+        if condition is None and (since := http_time(headers.get("If-Unmodified-Since", ""))):
+            modified = describe(opened)["Last-Modified"]
+            if (http_time(modified) or 0) > since:
+                raise ObjectChanged(f"{target}: it was changed on {modified}, which is after If-Unmodified-Since.")
         try:
             return await _reply(call, opened, reader, wanted, outbox)
         except ObjectChanged:
-            if not tries_left or "If-Match" in headers:
+            if not tries_left or condition:
                 raise
     raise AssertionError
 

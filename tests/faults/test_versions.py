@@ -75,6 +75,15 @@ def test_etags_that_never_repeat_end_in_an_error_that_names_the_remedy(hasty, or
     shard.heals(hasty)
 
 
+def test_a_gateway_that_keeps_answering_200_is_no_new_version(suspicious, origin, shard):
+    first = suspicious.get(shard.url).body
+    origin.fault = faults.status(200, b"busy")
+    changes = suspicious.metric("rangefetch_objects_changed_total")
+    for _ in range(4):
+        assert_same(suspicious.get(shard.url).body, first)
+    assert suspicious.metric("rangefetch_objects_changed_total") == changes
+
+
 def test_an_immutable_source_trusts_the_size_alone(start_daemon, origin, shard):
     config = f'[sources.cdn]\nurl = "{origin.base}/"\nimmutable = true\n'
     daemon = start_daemon("--revalidate", "1ms", "--deadline", "60s", config=config)

@@ -45,6 +45,13 @@ def test_a_range_past_the_end_is_416_with_the_size(module_daemon, shard, header)
     assert (reply.status, reply.headers["Content-Range"]) == (416, f"bytes */{SIZE}")
 
 
+def test_a_date_is_a_condition_too(daemon, origin):
+    url = origin.add("dated", b"data")
+    origin.fault = lambda _, reply: reply.headers.update({"Last-Modified": "Wed, 01 Jan 2025 00:00:00 GMT"})
+    dates = ("Wed, 01 Jan 2025 00:00:00 GMT", "Tue, 31 Dec 2024 23:59:59 GMT", "no date")
+    assert [daemon.get(url, {"If-Unmodified-Since": date}).status for date in dates] == [200, 412, 200]
+
+
 def test_conditions(module_daemon, shard):
     url, content = shard
     head = module_daemon.get(url, method="HEAD")
