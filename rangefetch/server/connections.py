@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 4096
 _BURST = 16
+_PEEK = 4096
 _IDLE = 1.0  # When room is needed, a connection that has been idle for this long is closed.
 
 
@@ -29,18 +30,35 @@ class Entrance:
     tls: ssl.SSLContext | None = None
 
 
+def _is_lone_request(data: bytes) -> bool:
+    return data.startswith((b"GET ", b"HEAD ")) and data.find(b"\r\n\r\n") == len(data) - 4
+
+
+def _answer_at_once(accepted: socket.socket, shortcut: Shortcut) -> bytes:
+    """Spare a reader that connects for every read the wait for a transport. Returns what is still to be sent."""
+    with contextlib.suppress(OSError):
+        data = accepted.recv(_PEEK, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        if _is_lone_request(data) and (reply := shortcut.answer(data)):
+            accepted.recv(len(data))
+            with contextlib.suppress(OSError):
+                reply = reply[accepted.send(reply, socket.MSG_DONTWAIT) :]
+            return reply
+    return b""
+
+
 class Connection(asyncio.Protocol):
     """Offers each request to the shortcut, and hands the others to aiohttp."""
 
     transport: asyncio.Transport
 
-    def __init__(self, owner: "Connections", entrance: Entrance) -> None:
+    def __init__(self, owner: "Connections", entrance: Entrance, unsent: bytes) -> None:
         self.entrance = entrance
         self.head: bytes | None = None
         """The request that aiohttp is answering, if it came in one piece with nothing behind it."""
         self.requests = 0
         self.active_at = time.monotonic()
         self._owner = owner
+        self._unsent = unsent
         self._handler: asyncio.Protocol | None = None
         self._delegating = False
         self._paused = False
@@ -48,12 +66,13 @@ class Connection(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._owner.open[self.transport] = self
+        if self._unsent:
+            self.transport.write(self._unsent)
+            self._unsent = b""
 
     def data_received(self, data: bytes) -> None:
         self.active_at = time.monotonic()
-        alone = (
-            not self._delegating and data.startswith((b"GET ", b"HEAD ")) and data.find(b"\r\n\r\n") == len(data) - 4
-        )
+        alone = not self._delegating and _is_lone_request(data)
         if alone and not (self._paused or self._owner.pressed) and (reply := self.entrance.shortcut.answer(data)):
             self._owner.send(self.transport, reply)
             return
@@ -131,13 +150,16 @@ class Connections:
             return
         except OSError as error:
             return self._hold_back(str(error.strerror))
-        task = self._loop.create_task(self._greet(entrance, accepted))
+        unsent = b"" if entrance.tls else _answer_at_once(accepted, entrance.shortcut)
+        task = self._loop.create_task(self._greet(entrance, accepted, unsent))
         self._arriving.add(task)
         task.add_done_callback(self._arriving.discard)
 
-    async def _greet(self, entrance: Entrance, accepted: socket.socket) -> None:
+    async def _greet(self, entrance: Entrance, accepted: socket.socket, unsent: bytes) -> None:
         try:
-            await self._loop.connect_accepted_socket(lambda: Connection(self, entrance), accepted, ssl=entrance.tls)
+            await self._loop.connect_accepted_socket(
+                lambda: Connection(self, entrance, unsent), accepted, ssl=entrance.tls
+            )
         except OSError:
             accepted.close()
 

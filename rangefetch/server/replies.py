@@ -40,6 +40,7 @@ class Unsatisfiable(OutOfRange):
         self.size = size
 
 
+_CONDITIONS = ("If-Match", "If-Unmodified-Since")
 _KINDS: tuple[tuple[type[Error], int], ...] = (
     (NotFound, 404),
     (Denied, 403),
@@ -87,7 +88,7 @@ async def failure(request: web.BaseRequest, error: Error) -> web.StreamResponse:
         headers["Content-Range"] = f"bytes */{error.size}"
     elif isinstance(error, GaveUp):
         headers[wire.BLAME] = "wait"
-    elif isinstance(error, ObjectChanged) and "If-Match" not in request.headers:
+    elif isinstance(error, ObjectChanged) and not any(name in request.headers for name in _CONDITIONS):
         status = 502
     if s3 and status == 400:
         status = 403

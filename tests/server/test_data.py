@@ -1,4 +1,7 @@
+import http.client
 import itertools
+import os
+import signal
 import socket
 
 import pytest
@@ -43,6 +46,27 @@ def test_every_range_form_is_clipped_at_the_end(module_daemon, shard, over, head
 def test_a_range_past_the_end_is_416_with_the_size(module_daemon, shard, header):
     reply = module_daemon.get(shard[0], {"Range": f"bytes={header}"})
     assert (reply.status, reply.headers["Content-Range"]) == (416, f"bytes */{SIZE}")
+
+
+def test_hits_arrive_whole_and_in_order_on_a_new_connection_with_a_small_buffer(daemon, origin):
+    content, route = origin.add_virtual("shard", 1 << 20), to_route(origin.url("shard"))
+    for turn in range(6):
+        with socket.socket() as raw:
+            raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+            os.kill(daemon.pid, signal.SIGSTOP)  # So that the request is there when the connection is accepted.
+            try:
+                raw.connect(("127.0.0.1", daemon.port))
+                raw.sendall(f"GET {route} HTTP/1.1\r\nHost: localhost\r\nRange: bytes=0-131071\r\n\r\n".encode())
+            finally:
+                os.kill(daemon.pid, signal.SIGCONT)
+            for first in 0, 7 + turn:
+                if first:
+                    raw.sendall(
+                        f"GET {route} HTTP/1.1\r\nHost: localhost\r\nRange: bytes={first}-131071\r\n\r\n".encode()
+                    )
+                reply = http.client.HTTPResponse(raw)
+                reply.begin()
+                assert reply.read() == content[first:131072]
 
 
 def test_a_date_is_a_condition_too(daemon, origin):
