@@ -31,7 +31,7 @@ def _scattered(cache, shards, link, count, threads, number):
 
 def _all_caches(shards, link):
     trials = {name: partial(_whole, cache, shards, link) for name, cache in peers.CACHES.items()}
-    return interleave(trials, _ROUNDS)
+    return interleave(trials, 3 * _ROUNDS)
 
 
 def from_loopback(scale):

@@ -18,7 +18,7 @@ PREAD, LOCAL = "pread (the limit)", "local open, seek, read"
 UNALIGNED = "rangefetch, unaligned reads"
 IDLE, UNDER_SMALL, UNDER_WHOLE = "idle", "under 16 KiB reads", "under whole shards"
 _SERVERS = (OURS, *NGINX, RCLONE)  # rclone's streams change only how it fetches.
-_ROUNDS = 5
+_ROUNDS = 9
 _WRK_SCRIPT = """
 local reads, ready, at = {%s}, {}, 0
 function init()
@@ -52,6 +52,23 @@ def _filled(scale, names, nginx_workers="auto"):
         yield shards, running
 
 
+def _taking_turns(trials, folders, rounds=_ROUNDS):
+    """Virtual machines may drop idle page cache, so each contestant's files are read just before its turn."""
+
+    def turn(name, number):
+        for path in folders[name].rglob("*"):
+            with contextlib.suppress(IsADirectoryError, FileNotFoundError), path.open("rb", buffering=0) as file:
+                while file.read(MiB):
+                    pass
+        return trials[name](number)
+
+    return interleave({name: partial(turn, name) for name in trials}, rounds)
+
+
+def _folders(running):
+    return {name: peer.folder for name, peer in running.items()}
+
+
 def _steady(opener, shards, length, processes, seconds, number, shift=0):
     seeds = range(number * processes, (number + 1) * processes)
     results = together(loops.steady, *[(opener, shards, length, shift, seed, seconds) for seed in seeds])
@@ -69,7 +86,8 @@ def from_python(scale, length, processes):
         trials = {name: partial(_steady, opener, *work) for name, opener in openers.items()}
         if length == SMALL and processes == 1:
             trials[UNALIGNED] = partial(trials[OURS], shift=SMALL // 2)
-        return interleave(trials, _ROUNDS)
+        others = {LOCAL: shards.folder, PREAD: shards.folder, UNALIGNED: running[OURS].folder}
+        return _taking_turns(trials, _folders(running) | others)
 
 
 def through_requests(scale):
@@ -78,7 +96,7 @@ def through_requests(scale):
             name: partial(_steady, partial(readers.requests_get, peer.urls), shards, SMALL, 1, 0.3 * scale)
             for name, peer in running.items()
         }
-        return interleave(trials, _ROUNDS)
+        return _taking_turns(trials, _folders(running), 3 * _ROUNDS)  # The peers are close, and the noise is not.
 
 
 @contextlib.contextmanager
@@ -109,7 +127,7 @@ def under_wrk(scale):
             return _wrk_rate(process, SMALL)
 
     with _filled(scale, _SERVERS, nginx_workers=1) as (shards, running):
-        return interleave({name: partial(trial, peer) for name, peer in running.items()}, 3)
+        return _taking_turns({name: partial(trial, peer) for name, peer in running.items()}, _folders(running))
 
 
 def through_curl(scale):
@@ -127,7 +145,7 @@ def through_curl(scale):
     with _filled(scale, _SERVERS) as (shards, running):
         for peer in running.values():  # curl compares no bytes.
             together(loops.whole, (peer.open_stream, peer.urls, shards, False))
-        return interleave({name: partial(trial, peer) for name, peer in running.items()}, _ROUNDS)
+        return _taking_turns({name: partial(trial, peer) for name, peer in running.items()}, _folders(running))
 
 
 def scrape(url):
@@ -162,4 +180,4 @@ def metrics_under_load(scale):
             UNDER_SMALL: partial(loaded, SMALL, 128),
             UNDER_WHOLE: partial(loaded, shards.size, 8),
         }
-        return interleave(trials, 3)
+        return _taking_turns(trials, dict.fromkeys(trials, peer.folder), 3)
