@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 4096
 _BURST = 16
+_ACCEPTS = 128
 _PEEK = 4096
 _IDLE = 1.0  # When room is needed, a connection that has been idle for this long is closed.
 
@@ -142,18 +143,21 @@ class Connections:
                 transport.write(reply)
 
     def _accept(self, entrance: Entrance) -> None:
-        try:
-            if len(self.open) + len(self._arriving) >= self._limit:
-                return self._hold_back(f"{self._limit} connections are open")
-            accepted, _ = entrance.listener.accept()
-        except (BlockingIOError, ConnectionError):
-            return
-        except OSError as error:
-            return self._hold_back(str(error.strerror))
-        unsent = b"" if entrance.tls else _answer_at_once(accepted, entrance.shortcut)
-        task = self._loop.create_task(self._greet(entrance, accepted, unsent))
-        self._arriving.add(task)
-        task.add_done_callback(self._arriving.discard)
+        """Takes many at a time: a busy turn of the loop is long, and a crowd would wait one for each member."""
+        room = self._limit - len(self.open) - len(self._arriving)
+        if room <= 0:
+            return self._hold_back(f"{self._limit} connections are open")
+        for _ in range(min(room, _ACCEPTS)):
+            try:
+                accepted, _ = entrance.listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:
+                return self._hold_back(str(error.strerror))
+            unsent = b"" if entrance.tls else _answer_at_once(accepted, entrance.shortcut)
+            task = self._loop.create_task(self._greet(entrance, accepted, unsent))
+            self._arriving.add(task)
+            task.add_done_callback(self._arriving.discard)
 
     async def _greet(self, entrance: Entrance, accepted: socket.socket, unsent: bytes) -> None:
         try:
