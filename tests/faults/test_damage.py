@@ -1,5 +1,6 @@
 """Damage to the cache folder: it costs a download, never a wrong byte, a failed read or a failed start."""
 
+import glob
 import os
 import random
 import shutil
@@ -176,7 +177,7 @@ def test_no_wreck_stops_a_running_daemon_and_what_it_caches_afterwards_lasts(dae
         old.read_all(client)
         old.get(daemon, 0, old.size)
         wait_until(lambda: Shard(origin).cache(daemon), "new segment files")
-    wait_until(lambda: any(daemon.cache_dir.glob("rangefetch-store/catalog/*")), "a new catalog")
+    wait_until(lambda: glob.glob("rangefetch-store/catalog/*", root_dir=daemon.cache_dir), "a new catalog")
     last = Shard(origin)
     last.cache(daemon)
     assert last.is_hit(daemon.restart())

@@ -5,6 +5,7 @@ with Daemon("--deadline", "2s", env=origin.aws_environment) as daemon:
     daemon.get(url, {"Range": "bytes=0-9"}).body
 """
 
+import glob
 import http.client
 import json
 import re
@@ -230,8 +231,9 @@ class Daemon:
         )
 
     def segments(self):
-        """The cache's data files."""
-        return sorted(self.cache_dir.glob("rangefetch-store/objects/*/*/*.seg"))
+        """The cache's data files. `Path.glob` would raise on a folder that is evicted during the walk."""
+        found = glob.glob("rangefetch-store/objects/*/*/*.seg", root_dir=self.cache_dir)
+        return sorted(self.cache_dir / name for name in found)
 
     def cli(self, *args, env=None, text=True, timeout=120, **options):
         """Run `rangefetch ARGS` against this daemon, and return the CompletedProcess."""
