@@ -1,6 +1,6 @@
 """How fast `check` scans a cached corpus for bad token ids, against just reading it.
 
-    python -m benchmarks.token_scan [--shard-size 128MiB] [--rounds 5] [--json]
+    python -m benchmarks.token_scan [--shard-size 128MiB] [--rounds 21] [--json]
 
 Both go through one client and one warm cache, a thread for each shard, in turns. "Reading" is the faster of
 two ways that discard the bytes. Memory is the real command's peak resident size, on small and on full shards.
@@ -52,7 +52,7 @@ def peak_memory(daemon, urls):
     return int(done.stderr.split()[-1]) * 1024
 
 
-def measure(shard_size=128 * MiB, rounds=5):
+def measure(shard_size=128 * MiB, rounds=21):
     size = max(MiB, shard_size - shard_size % MiB)
     with tempfile.TemporaryDirectory() as folder, Origin(folder=folder) as origin, Daemon() as daemon:
         urls, small = write_shards(origin, "full", size), write_shards(origin, "small", SMALL)
@@ -102,7 +102,7 @@ def measure(shard_size=128 * MiB, rounds=5):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--shard-size", type=parse_size, default="128MiB")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     result = measure(arguments.shard_size, arguments.rounds)
