@@ -121,17 +121,29 @@ class Files:
         """Store whole pages of one segment. `expected` says that its file should exist already."""
         number, page = start // SEGMENT, start // PAGE
         outcome = Outcome()
-        for _ in range(2):
+
+        def stored() -> bool:
             with self._open(record, number) as descriptor:
                 if descriptor is not None:
                     self._mend(descriptor, record, number, outcome)
                     _write_all(descriptor, data, segment.data_offset(page))
                     _write_all(descriptor, sums, segment.table_offset(page))
                     outcome.allocated = _allocated(descriptor)
-                    return outcome
-            outcome.damaged = outcome.unknown_loss = expected
-            self._create(record, number)
-        raise OSError(errno.EIO, "a new cache file cannot be opened")
+                return descriptor is not None
+
+        if stored():
+            return outcome
+        outcome.damaged = outcome.unknown_loss = expected
+        self._create(record, number)
+        try:
+            if not stored():
+                raise OSError(errno.EIO, "a new cache file cannot be opened")
+        except OSError:
+            with contextlib.suppress(OSError):  # The ledger never hears of this file, so nothing would evict it.
+                os.unlink(self._path(record, number))
+            self._tidy(record)
+            raise
+        return outcome
 
     def _mend(self, descriptor: int, record: Record, number: int, outcome: Outcome) -> None:
         """Give a file its proper header and length back."""

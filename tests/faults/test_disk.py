@@ -65,6 +65,14 @@ def test_a_write_error_is_counted(daemon, sabotage, shard):
     wait_until(lambda: daemon.metric("rangefetch_cache_errors_total"), "the error to be counted", timeout=20)
 
 
+@pytest.mark.parametrize("name", ["ENOSPC", "EIO"])
+def test_a_file_whose_first_pages_cannot_be_written_is_not_left_behind(daemon, sabotage, shard, name):
+    sabotage.order(write={"errno": name, "from": PAGE})
+    shard.get(daemon)
+    wait_until(lambda: daemon.metric("rangefetch_cache_errors_total"), "the write to fail", timeout=20)
+    assert not daemon.segments()
+
+
 def test_running_out_of_descriptors_is_not_corruption_and_evicts_nothing(daemon, sabotage, origin, shard):
     files = shard.cache(daemon)
     daemon.restart()

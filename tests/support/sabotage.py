@@ -5,7 +5,8 @@
 The orders are JSON in the target of the link FOLDER/orders, so that they change atomically and reading them
 needs no descriptor. Each fault that takes effect leaves a file in FOLDER. `Sabotage` is the test's side.
 
-    write, read   {"errno": "EIO", "share": 0.1} or {"delay": 5}; a write can also be {"short": true}
+    write, read   {"errno": "EIO", "share": 0.1} or {"delay": 5}; a write can also be {"short": true},
+                  and {"from": 16384} spares those at lower offsets
     open, flock   {"errno": "EMFILE"}; flock can also be {"ignore": true}
     statvfs       the fields to overwrite
     dns           {"error": "EAI_AGAIN"}, {"hang": true} or {"addresses": [...]}, for the name localhost
@@ -77,7 +78,7 @@ def _install(folder):
 
     @patch(os, "pwrite", "pwritev")
     def _(real, descriptor, data, offset, *flags):
-        if strike("write").get("short"):
+        if offset >= current("write").get("from", 0) and strike("write").get("short"):
             data = b"".join(data) if isinstance(data, list | tuple) else bytes(data)
             return real_pwrite(descriptor, data[: len(data) // 2], offset)
         return real(descriptor, data, offset, *flags)
