@@ -1,6 +1,7 @@
 """Looking after the cache's folder and disk: opening it, giving space back, and recovering after trouble."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import time
@@ -99,6 +100,14 @@ class Watcher:
         if time.monotonic() - began < PATIENCE and not cache.readers.stuck:
             self._relieved = False
             health.set("ok")
+
+    async def settle(self) -> None:
+        """Make room for what the catalog has gained, now rather than at the next look."""
+        with contextlib.suppress(OSError):  # A timeout too: a disk in trouble is the next look's business.
+            async with asyncio.timeout(PATIENCE):
+                await self._cache.catalog.flush()
+                await self._measure()
+                await self._cache.make_room(0, None)
 
     async def _measure(self) -> None:
         cache = self._cache

@@ -54,7 +54,7 @@ class Engine:
         """Told of reads: the object's key, and the span."""
         self.objects.on_sighting = self._keep
         self.cache.on_damage = lambda record, lost: self.spawn(self._repair_soon(record, lost))
-        self._watcher = Watcher(self.cache)
+        self.watcher = Watcher(self.cache)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._repairs = asyncio.Semaphore(4)
         self.jobs = Jobs(self)
@@ -65,9 +65,9 @@ class Engine:
 
     async def start(self, *, share: bool = False) -> None:
         """Raises if another daemon has the cache, unless `share` says to do without it then."""
-        await self._watcher.open(share=share)
+        await self.watcher.open(share=share)
         await self.jobs.start()
-        self.spawn(self._watcher.run())
+        self.spawn(self.watcher.run())
         self.spawn(scrub(self.cache, self.stats))
 
     async def close(self) -> None:

@@ -141,6 +141,7 @@ class Job:
             await work.fetch(verify=round == 0)
             if replaced := await work.replaced():
                 await work.size()
+            await self._engine.watcher.settle()  # While its pages are held, so that others make way for its records.
             if not await work.count() and not replaced:
                 break
         # Versions are free to change until here. One that the origin has dropped could never be completed.

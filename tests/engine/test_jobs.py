@@ -97,6 +97,8 @@ def test_a_job_that_only_just_fits_replaces_an_idle_corpus_and_is_all_there(orig
     files = shards(origin, 3, 5 * MiB + 200_000)
     job = prefetch(daemon, whole(files))
     assert job["state"] == "done", job
+    cache = daemon.status()["cache"]
+    assert cache["size_bytes"] <= cache["capacity_bytes"] < cache["max_bytes"], "the catalog has yet to get its room"
     origin.stop()
     assert all(daemon.get(url).body == content[:] for url, content in files.items())
 
