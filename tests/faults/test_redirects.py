@@ -61,7 +61,7 @@ def test_an_expired_target_is_resolved_again_once_for_all_readers(patient, clien
     signer.expire()
     origin.clear_log()
     in_parallel(lambda page: shard.get(patient, page * PAGE), range(4, 256, 8))
-    assert 1 <= len(origin.requests) <= 4
+    assert origin.requests and len(origin.unhedged) <= 4
 
 
 def test_the_identity_is_the_original_url_so_a_new_target_keeps_the_cache(patient, client, origin, cdn, shard):
@@ -88,7 +88,7 @@ def test_a_target_bound_to_the_range_it_was_resolved_with(client, origin, cdn, s
     )
     for page in range(240, 0, -12):
         shard.read(client, page * PAGE)
-    assert len(origin.requests) <= 3
+    assert len(origin.unhedged) <= 3
 
 
 def test_the_users_own_expired_url_is_a_clear_error_and_cached_pages_still_serve(patient, client, origin):

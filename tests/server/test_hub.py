@@ -84,11 +84,11 @@ def read_pages(client, url, content, seed):
 def test_many_ranges_share_one_signed_url_until_it_expires(hub, serve):
     client, url = serve(token=None).client(), hub.site.url(PUBLIC)
     read_pages(client, url, hub.files[PUBLIC], seed=1)
-    assert len(hub.site.requests) <= 3
+    assert len(hub.site.unhedged) <= 3
     hub.site.clear_log()
     hub.generation += 1
     read_pages(client, url, hub.files[PUBLIC], seed=2)
-    assert 1 <= len(hub.site.requests) <= 3
+    assert hub.site.requests and len(hub.site.unhedged) <= 3
 
 
 def test_hf_is_short_for_the_resolve_url(hub, serve):

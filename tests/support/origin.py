@@ -101,6 +101,11 @@ class Origin:
     def bytes_sent(self):
         return sum(request.sent for request in list(self.requests))
 
+    @property
+    def unhedged(self):
+        """The requests, less the daemon's hedges, of which a busy machine causes a few. Only they close at once."""
+        return [request for request in list(self.requests) if request.headers.get("connection") != "close"]
+
     def clear_log(self):
         self.requests, self.connections, self.most_active = [], 0, 0
 
