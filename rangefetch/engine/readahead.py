@@ -1,7 +1,8 @@
 """Telling sequential readers from random ones, with no I/O.
 
-A reader shows itself as sequential with three reads in a row that each begin where the last one ended. Its window is
-then a few times what it has read so far. A client that reads cached pages directly is seen only when it
+A reader shows itself as sequential with three reads in a row that each begin where the last one ended. It needs one
+more for every two stray reads between them, since a random reader of a small object makes short runs by chance. Its
+window is then a few times what it has read so far. A client that reads cached pages directly is seen only when it
 catches up, so a read anywhere inside the window counts as following on.
 """
 
@@ -17,6 +18,8 @@ class Stream:
     end: int
     run: int = 0
     ahead: int = 0
+    strays: int = 0
+    """The reads since it began that followed no stream."""
 
 
 def follow(streams: list[Stream], start: int, end: int) -> Stream | None:
@@ -25,6 +28,8 @@ def follow(streams: list[Stream], start: int, end: int) -> Stream | None:
         if start == stream.end or stream.end < start <= stream.ahead:
             break
     else:
+        for stream in streams:
+            stream.strays += 1
         streams.insert(0, Stream(start, end))
         del streams[_STREAMS:]
         return None
@@ -37,7 +42,7 @@ def follow(streams: list[Stream], start: int, end: int) -> Stream | None:
 def advise(stream: Stream, most: int) -> tuple[int, int] | None:
     """The span to fetch ahead of a stream now, if any. `most` bounds the window."""
     end = stream.end
-    if stream.run < 2 or end - stream.start < _LEAST_RUN:
+    if stream.run < 2 + stream.strays / 2 or end - stream.start < _LEAST_RUN:
         return None
     window = min(4 * (end - stream.start), most)
     first, last = max(stream.ahead, end), end + window
