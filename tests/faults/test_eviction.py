@@ -14,27 +14,28 @@ def corpus(origin, name, count, size):
 
 
 def epoch(client, shards, length, seed):
-    """Read everything once in a new order, and return the share of bytes that the origin did not send."""
+    """Read everything once in a new order, and return the share of bytes that the origin was not asked for."""
     origin = shards[0].origin
     reads = [(shard, offset) for shard in shards for offset in range(0, shard.size, length)]
     random.Random(seed).shuffle(reads)
     origin.clear_log()
     for shard, offset in reads:
         shard.read(client, offset, length)
-    return 1 - origin.bytes_sent / (len(reads) * length)
+    spans = [request.span(shards[0].size) for request in origin.unhedged]
+    return 1 - sum(end - start for start, end in spans) / (len(reads) * length)
 
 
 def on_disk(daemon):
     return sum(path.stat().st_blocks * 512 for path in daemon.segments())
 
 
-@pytest.mark.parametrize("length", [MIB, PAGE], ids=["whole shards", "random 16 KiB"])
-def test_epochs_over_twice_the_cache_hit_40_percent_and_a_new_corpus_takes_over(start_daemon, origin, length):
-    daemon = start_daemon("--max-size", "16MiB")
+@pytest.mark.parametrize(("length", "room"), [(MIB, 64), (PAGE, 16)], ids=["whole shards", "random 16 KiB"])
+def test_epochs_over_twice_the_cache_hit_40_percent_and_a_new_corpus_takes_over(start_daemon, origin, length, room):
+    daemon = start_daemon("--max-size", room * MIB)
     client = daemon.client()
-    large, small = corpus(origin, "large", 32, MIB), corpus(origin, "small", 12, MIB)
+    large, small = corpus(origin, "large", 2 * room, MIB), corpus(origin, "small", room * 3 // 4, MIB)
     large_hits = [epoch(client, large, length, seed) for seed in range(4)]
-    assert on_disk(daemon) <= 16 * MIB
+    assert on_disk(daemon) <= room * MIB
     small_hits = [epoch(client, small, length, seed) for seed in range(3)]
     print("twice the cache:", *(f"{hit:.1%}" for hit in large_hits))
     print("new corpus:", *(f"{hit:.1%}" for hit in small_hits))
