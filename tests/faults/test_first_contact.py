@@ -63,9 +63,7 @@ def test_a_batch_stays_parallel_while_the_origin_is_silent(client, origin, shard
     offsets = [10 * PAGE, 20 * PAGE, 30 * PAGE]
     assert client.read_many([(shard.url, at, 9) for at in offsets]) == [shard.content[at : at + 9] for at in offsets]
     first_asked = min(request.time for request in origin.requests)
-    assert answer.is_set() and all(
-        request.time - first_asked < 3 or request.headers["connection"] == "close" for request in origin.requests
-    )
+    assert answer.is_set() and all(request.time - first_asked < 3 for request in origin.unhedged)
 
 
 @pytest.mark.parametrize("batch", [False, True])
