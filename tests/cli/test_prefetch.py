@@ -47,6 +47,7 @@ def test_it_finishes_the_rest_and_lists_each_failure(origin, daemon):
     done = daemon.cli("prefetch", "-", input="\n".join(listed))
     assert (done.returncode, done.stdout) == (1, "Prefetched 2 of 4 files (2.0 MiB); 2 failed.\n")
     assert "missing?...: 404" in done.stderr and "denied: 403" in done.stderr
+    assert daemon.wait_for_line("missing?...", "404")
     assert "hunter2" not in done.stderr + daemon.log
     origin.stop()
     assert all(daemon.get(url).body == content[:] for url, content in files.items())

@@ -193,7 +193,7 @@ def test_stored_jobs_that_are_newer_or_damaged_do_not_stop_the_daemon(origin, da
     daemon.start()
     assert [job["id"] for job in daemon.status()["jobs"]] == ids[2:]
     assert all(path.read_bytes() == content for path, content in newer.items())
-    assert "newer rangefetch" in daemon.log and "is damaged" in daemon.log
+    assert daemon.wait_for_line(ids[0], "newer rangefetch") and daemon.wait_for_line(ids[1], "is damaged")
 
 
 def test_malformed_submissions_are_refused_by_name(daemon):

@@ -184,7 +184,7 @@ def test_a_neighbour_fills_a_real_disk_no_read_fails_and_the_floor_comes_back(tm
             shard.cache(daemon)
         assert allocated(daemon) >= 40 * MIB
         in_parallel(lambda task: task(daemon.client()), [keep_reading, neighbour])
-        assert "free" in daemon.log
+        assert daemon.wait_for_line("free")
 
         shards[0].read_all(daemon.restart().client())
         checkpoint.unlink()
@@ -224,4 +224,4 @@ def test_a_file_system_without_locks_gets_a_warning_and_a_cache(start_daemon, sa
     sabotage.order(flock={"errno": error})
     daemon = start_daemon(launcher=sabotage.launcher)
     assert shard.cache(daemon)
-    assert "lock" in daemon.log.lower()
+    assert daemon.wait_for_line("WARNING", "lock")

@@ -82,13 +82,14 @@ def test_no_secret_reaches_logs_errors_metrics_or_the_cache(start_daemon, start_
         assert {where: text[:2000] for where, text in outputs.items() if secret in text} == {}
 
 
-def test_an_origins_words_cannot_forge_a_header_or_a_log_line(patient, origin, shard):
+def test_an_origins_words_cannot_forge_a_header_or_a_log_line(daemon, origin, shard):
     origin.fault = faults.status(403, b"no\r\nX-Forged: yes\r\n\r\n\x1b[2J\x00", {"Content-Type": "text/plain"})
-    response = shard.request(patient)
+    response = shard.request(daemon)
     assert response.status == 403
     assert "X-Forged" not in response.headers
-    assert "\nX-Forged" not in patient.log
-    assert "\x1b[2J" not in patient.log + response.body.decode()
+    assert daemon.wait_for_line(shard.key, "403")
+    assert "\nX-Forged" not in daemon.log
+    assert "\x1b[2J" not in daemon.log + response.body.decode()
 
 
 def test_a_readers_own_headers_do_not_reach_the_origin(patient, origin, shard):

@@ -124,11 +124,11 @@ def test_a_client_keeps_its_version_and_a_new_reader_gets_the_new_one(patient, c
     shard.heals(patient)
 
 
-def test_a_reply_that_needs_cached_and_new_pages_is_all_of_one_version(patient, origin, shard):
-    shard.cache(patient, 0, 4 * PAGE)
+def test_a_reply_that_needs_cached_and_new_pages_is_all_of_one_version(daemon, shard):
+    shard.cache(daemon, 0, 4 * PAGE)
     shard.replace()
-    shard.get(patient, 0, 32 * PAGE)
-    assert any(shard.key in line and "change" in line.lower() for line in patient.log.splitlines())
+    shard.get(daemon, 0, 32 * PAGE)
+    assert daemon.wait_for_line(shard.key, "changed")
 
 
 def test_a_plain_reader_past_the_end_of_a_shrunk_object_gets_416(patient, shard):

@@ -117,8 +117,9 @@ def test_the_token_reaches_only_the_hub(hub, serve, origin):
     assert client.read(origin.add(GATED, b"elsewhere"), 0, 9) == b"elsewhere"
     assert not [request for request in hub.cdn.requests + origin.requests if TOKEN in repr(request)]
 
-    written = (daemon.log + daemon.metrics() + str(daemon.status())).encode()
+    written = (daemon.metrics() + str(daemon.status())).encode()
     daemon.stop()
+    written += daemon.log.encode()
     written += b"".join(
         path.read_bytes() for path in daemon.cache_dir.rglob("*") if path.is_file() and path.suffix != ".seg"
     )

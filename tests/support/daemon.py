@@ -183,7 +183,15 @@ class Daemon:
 
     @property
     def log(self):
+        """Complete only after `stop`, since a thread writes it. For a running daemon, see `wait_for_line`."""
         return self._log.read_text(encoding="utf-8", errors="replace")
+
+    def wait_for_line(self, *words):
+        """The first line of the log with all the words. Not for a shared daemon, whose rate limit may drop it."""
+        return wait_until(
+            lambda: next((line for line in self.log.splitlines() if all(word in line for word in words)), None),
+            f"a line with {words} in the log",
+        )
 
     @property
     def base(self):
