@@ -250,15 +250,18 @@ class Cache:
         """Run an action on the object's lane. Its last argument says whether the segment's file should exist."""
         if self.health.state == "off":
             return None
-        future = self._lane(record.etag).run(self._act, record.etag, number, action, arguments)
+        future = self._lane(record.etag).run(self._act, record, number, action, arguments)
         future.add_done_callback(partial(self._changed, record, number))
         await asyncio.wait([future])  # Not cancelled with its caller, or the ledger would miss the result.
-        return None if future.exception() else future.result()
+        return None if future.exception() or future.result().error else future.result()
 
-    def _act(self, etag: str, number: int, action: Callable[..., Outcome], arguments: tuple[Any, ...]) -> Outcome:
+    def _act(self, record: Record, number: int, action: Callable[..., Outcome], arguments: tuple[Any, ...]) -> Outcome:
         # The ledger hears of a lane's work a moment later, so what this lane has just removed is noted here.
-        part = self.ledger.find(etag, number)
-        outcome = action(*arguments, bool(part and part.allocated and not part.removed))
+        part = self.ledger.find(record.etag, number)
+        try:
+            outcome = action(*arguments, bool(part and part.allocated and not part.removed))
+        except OSError as error:
+            outcome = self._files.left_by(error, record, number)
         if part is not None:
             part.removed = not outcome.allocated
         return outcome
@@ -271,6 +274,8 @@ class Cache:
         outcome = future.result()
         before = self.ledger.segment(record, number).allocated
         self.ledger.resize(record, number, outcome.allocated)
+        if outcome.error is not None:
+            self.health.failed(outcome.error)
         if outcome.damaged or not outcome.allocated:
             self.pages.forget(record.etag, number)
         if outcome.damaged:

@@ -43,6 +43,8 @@ class Outcome:
     """The parts of the object that were cached and are not any more."""
     unknown_loss: bool = False
     """Whether the damage took the table too, so that `lost` may be incomplete."""
+    error: OSError | None = None
+    """Why the operation stopped part of the way."""
 
 
 @dataclass(frozen=True)
@@ -52,8 +54,8 @@ class Found:
     modified: float
 
 
-def _allocated(descriptor: int) -> int:
-    return os.fstat(descriptor).st_blocks * 512 + _FOLDER_COST
+def _allocated(file: int | str) -> int:
+    return (os.fstat(file) if isinstance(file, int) else os.lstat(file)).st_blocks * 512 + _FOLDER_COST
 
 
 def _write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
@@ -139,11 +141,18 @@ class Files:
             if not stored():
                 raise OSError(errno.EIO, "a new cache file cannot be opened")
         except OSError:
-            with contextlib.suppress(OSError):  # The ledger never hears of this file, so nothing would evict it.
+            with contextlib.suppress(OSError):  # It holds no page, and the disk may be short of room.
                 os.unlink(self._path(record, number))
             self._tidy(record)
             raise
         return outcome
+
+    def left_by(self, error: OSError, record: Record, number: int) -> Outcome:
+        """What a failed operation left, which may be more than before. Raises `error` if there is no telling."""
+        try:
+            return Outcome(_allocated(self._path(record, number)), error=error)
+        except OSError:
+            raise error from None
 
     def _mend(self, descriptor: int, record: Record, number: int, outcome: Outcome) -> None:
         """Give a file its proper header and length back."""

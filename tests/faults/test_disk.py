@@ -73,6 +73,17 @@ def test_a_file_whose_first_pages_cannot_be_written_is_not_left_behind(daemon, s
     assert not daemon.segments()
 
 
+def test_what_a_failed_write_adds_to_a_file_is_counted(daemon, sabotage, origin):
+    shard = Shard(origin, 256 * PAGE)
+    shard.cache(daemon, 0, PAGE)
+    before = allocated(daemon)
+    sabotage.order(write={"errno": "EIO", "below": PAGE})  # The pages are written, and then their sums are not.
+    shard.get(daemon, 128 * PAGE, 32 * PAGE)
+    wait_until(lambda: daemon.metric("rangefetch_cache_errors_total"), "the write to fail", timeout=20)
+    wait_until(lambda: daemon.status()["load"]["bytes_in_flight"] == 0, "writes to finish")
+    assert before < allocated(daemon) <= daemon.status()["cache"]["size_bytes"]
+
+
 def test_running_out_of_descriptors_is_not_corruption_and_evicts_nothing(daemon, sabotage, origin, shard):
     files = shard.cache(daemon)
     daemon.restart()

@@ -6,7 +6,7 @@ The orders are JSON in the target of the link FOLDER/orders, so that they change
 needs no descriptor. Each fault that takes effect leaves a file in FOLDER. `Sabotage` is the test's side.
 
     write, read   {"errno": "EIO", "share": 0.1} or {"delay": 5}; a write can also be {"short": true},
-                  and {"from": 16384} spares those at lower offsets
+                  and {"from": 16384} or {"below": 16384} spares those at other offsets
     open, flock   {"errno": "EMFILE"}; flock can also be {"ignore": true}
     statvfs       the fields to overwrite
     dns           {"error": "EAI_AGAIN"}, {"hang": true} or {"addresses": [...]}, for the name localhost
@@ -78,7 +78,8 @@ def _install(folder):
 
     @patch(os, "pwrite", "pwritev")
     def _(real, descriptor, data, offset, *flags):
-        if offset >= current("write").get("from", 0) and strike("write").get("short"):
+        order = current("write")
+        if order.get("from", 0) <= offset < order.get("below", sys.maxsize) and strike("write").get("short"):
             data = b"".join(data) if isinstance(data, list | tuple) else bytes(data)
             return real_pwrite(descriptor, data[: len(data) // 2], offset)
         return real(descriptor, data, offset, *flags)
