@@ -5,7 +5,7 @@ from functools import partial
 
 from benchmarks import loops, peers
 from benchmarks.distant import Link, distant_origin
-from benchmarks.peers import NGINX_SMALL, OURS
+from benchmarks.peers import NGINX_SMALL, OURS, RCLONE_TUNED
 from benchmarks.processes import together
 from benchmarks.shards import MiB, scaled, written
 from benchmarks.trials import interleave, percentile
@@ -29,19 +29,22 @@ def _scattered(cache, shards, link, count, threads, number):
         return together(loops.scattered, (peer.opener, shards, count, threads, number))[0]
 
 
-def _all_caches(shards, link):
-    trials = {name: partial(_whole, cache, shards, link) for name, cache in peers.CACHES.items()}
-    return interleave(trials, 3 * _ROUNDS)
+def _in_turn(shards, link, names=tuple(peers.CACHES), rounds=3 * _ROUNDS):
+    return interleave({name: partial(_whole, peers.CACHES[name], shards, link) for name in names}, rounds)
 
 
 def from_loopback(scale):
     with written(4, scaled(64 * MiB, scale)) as shards:
-        return _all_caches(shards, None)
+        return _in_turn(shards, None)
 
 
 def from_afar(scale):
     with written(1, scaled(256 * MiB, scale)) as shards:
-        return _all_caches(shards, _FAR)
+        samples = _in_turn(shards, _FAR)
+        # These two are closer to each other than a median of nine rounds is to the next.
+        for name, more in _in_turn(shards, _FAR, (OURS, RCLONE_TUNED), 12 * _ROUNDS).items():
+            samples[name] += more
+        return samples
 
 
 def with_late_replies(scale):
