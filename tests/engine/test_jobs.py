@@ -138,7 +138,8 @@ def test_a_job_outlives_a_killed_daemon_and_no_secret_reaches_the_disk(origin, d
     job = ended(daemon, id)
     assert (job["state"], job["done_bytes"], job["failures"]) == ("failed", 12 * MiB, 1)
     assert "signed?...: the daemon restarted" in job["errors"][0]
-    assert min(request.span(1 << 40)[0] for request in origin.requests) == 4 * MiB
+    revalidation = (0, PAGE)  # Due if the kill came before the catalog's write.
+    assert min({request.span(1 << 40) for request in origin.requests} - {revalidation})[0] == 4 * MiB
     origin.stop()
     daemon.restart()
     assert ended(daemon, id) == job
