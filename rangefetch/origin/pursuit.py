@@ -58,8 +58,6 @@ class _Streak:
 class Pursuit(ABC):
     known = False
     """Whether the object has been read before, which makes a refusal harder to believe."""
-    position = end = 0
-    """The span that is still wanted, where the thing is one."""
 
     def __init__(self, links: Links, target: Target, trace: Trace) -> None:
         self.links = links
@@ -163,9 +161,6 @@ class Pursuit(ABC):
         for attempt in attempts:
             attempt.checked = attempt.received
         if fastest >= max(_CRAWL, gate.rate / 32) * window:
-            # A body of no declared length is held back until its end. Its coming is progress, unless it has no end.
-            if not self.trace.faults and max(attempt.received for attempt in attempts) <= self.end - self.position:
-                self.trace.progress_at = time.monotonic()
             return False
         if time.monotonic() - max(attempt.heard for attempt in attempts[:2]) > _SILENCE:
             fault = Fault("timeout", f"nothing for {_SILENCE:.0f}s")

@@ -40,7 +40,7 @@ class Transfer(Pursuit):
         self.position = start
         self.end = end
         self._sink = sink
-        self._reached = start
+        self._reached = self._held_to = start
         self._skipped = 0
         self._ignored = 0
 
@@ -168,6 +168,8 @@ class Transfer(Pursuit):
                     digest.update(data)
                 at += len(data)
                 attempt.received, attempt.heard, data = at - head.start, time.monotonic(), b""
+                if self._held_to + _PROGRESS <= at <= self.end:  # Progress is getting further than any try before.
+                    self._held_to, self.trace.progress_at = at, attempt.heard
                 if head.end is not None and at > head.end:
                     raise Fault("bad_range", f"{head.status} with more bytes than its Content-Range promises")
                 if at - head.start > MAX_SKIP:

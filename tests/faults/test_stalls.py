@@ -190,6 +190,22 @@ def test_a_slow_and_steady_chunked_body_may_outlast_the_deadline(hasty, origin, 
     shard.read(client, 5 * PAGE, 40 * PAGE)
 
 
+def test_a_steady_chunked_body_is_progress_after_a_failure_too(hasty, origin, shard):
+    client = hasty.client()
+    client.size(shard.url)
+    origin.fault = faults.chain(faults.change(chunked=True, pace=(PAGE, 0.125)), faults.first(1, faults.status(500)))
+    shard.read(client, 5 * PAGE, 40 * PAGE)
+
+
+def test_a_chunked_body_that_always_stalls_at_one_place_is_no_progress(start_daemon, origin, shard):
+    daemon = start_daemon("--deadline", "9s")  # Longer than the pause between two hedges.
+    daemon.client().size(shard.url)
+    origin.fault = faults.chain(faults.change(chunked=True), faults.cut(30 * PAGE, "stall"))
+    wanted = {"Range": f"bytes={5 * PAGE}-{45 * PAGE - 1}"}
+    response = daemon.get(shard.url, wanted)
+    assert response.status == 502 and b"gave up" in response.body
+
+
 def test_a_steady_stream_with_no_end_does_not_outlast_the_deadline(hasty, origin, shard):
     origin.fault = faults.chain(faults.ignore_range(), faults.change(chunked=True, pace=(PAGE, 0.5)))
     assert "gave up" in shard.fails(hasty.client(), offset=0)
