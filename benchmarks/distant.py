@@ -5,6 +5,7 @@ It runs on asyncio in a process of its own, so that its timers do not wait for t
 
 import asyncio
 import contextlib
+import gc
 import mmap
 import random
 import re
@@ -114,6 +115,7 @@ def _serve(listener, shards, link, seed):
         server = await asyncio.start_server(_Server(shards, link, seed).converse, sock=listener, backlog=1024)
         await server.serve_forever()
 
+    gc.freeze()  # A full collection of what the fork inherited would hold every reply up for 30 ms.
     uvloop.run(serve())
 
 
