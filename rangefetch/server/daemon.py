@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _GRACE = 5.0
 _HANDOVER = 60.0  # With inherited sockets a successor is waiting, and no reader should notice the change.
+_SWITCH_INTERVAL = 0.0001  # How long a busy loop may keep the disk's threads from the GIL. Python's 5 ms starves them.
 _REDIRECTIONS = (
     "http_proxy",
     "https_proxy",
@@ -53,6 +54,7 @@ def run(settings: Settings, *, temporary: bool = False) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (most if hard < 0 else min(most, hard), hard))
             break
     heap.keep_freed_memory()
+    sys.setswitchinterval(_SWITCH_INTERVAL)
     group = sockets.group_id(settings.group)
     wanted = replace(settings, listen=None, tls_listen=None, metrics_listen=None) if temporary else settings
     with contextlib.closing(sockets.bind(wanted, group, sockets.inherit())) as listeners:
