@@ -88,10 +88,21 @@ def bind(settings: Settings, group: int | None, listeners: Listeners | None = No
         for listener in (listeners.tcp, listeners.tls):
             if listener is not None:
                 check_exposure(settings, address_of(listener))
+                _skip_pacing(listener)
     except BaseException:
         listeners.close()
         raise
     return listeners
+
+
+def _skip_pacing(listener: socket.socket) -> None:
+    """A host's default of BBR would pace replies with timers, though loopback has no queue to protect.
+
+    Linux lets any user choose Reno, and accepted connections inherit the choice.
+    """
+    if hasattr(socket, "TCP_CONGESTION") and address_of(listener).is_loopback:
+        with contextlib.suppress(OSError):
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
 
 
 def _bind_tcp(address: Address) -> socket.socket:
