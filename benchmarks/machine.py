@@ -38,11 +38,13 @@ def describe():
         platform.release().partition("-")[0],
         _filesystem(Path(tempfile.gettempdir()).resolve()),
     )
+    congestion = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
     versions = [f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in _PACKAGES)]
     versions += [f"{name} {_version(name)}" for name in _PROGRAMS]
     return (
         f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}{virtual}, "
-        f"{memory:.0f} GiB of memory, Linux {kernel}, caches on {filesystem}.\n{', '.join(versions)}."
+        f"{memory:.0f} GiB of memory, Linux {kernel} with TCP {congestion}, caches on {filesystem}.\n"
+        f"{', '.join(versions)}."
     )
 
 

@@ -19,6 +19,7 @@ UNALIGNED = "rangefetch, unaligned reads"
 IDLE, UNDER_SMALL, UNDER_WHOLE = "idle", "under 16 KiB reads", "under whole shards"
 _SERVERS = (OURS, *NGINX, RCLONE)  # rclone's streams change only how it fetches.
 _ROUNDS = 9
+_MANY_ROUNDS = 81  # Where the contestants are closer to each other than one round is to the next.
 _WRK_SCRIPT = """
 local reads, ready, at = {%s}, {}, 0
 function init()
@@ -96,7 +97,7 @@ def through_requests(scale):
             name: partial(_steady, partial(readers.requests_get, peer.urls), shards, SMALL, 1, 0.3 * scale)
             for name, peer in running.items()
         }
-        return _taking_turns(trials, _folders(running), 3 * _ROUNDS)  # The peers are close, and the noise is not.
+        return _taking_turns(trials, _folders(running), _MANY_ROUNDS)
 
 
 @contextlib.contextmanager
@@ -145,7 +146,8 @@ def through_curl(scale):
     with _filled(scale, _SERVERS) as (shards, running):
         for peer in running.values():  # curl compares no bytes.
             together(loops.whole, (peer.open_stream, peer.urls, shards, False))
-        return _taking_turns({name: partial(trial, peer) for name, peer in running.items()}, _folders(running))
+        trials = {name: partial(trial, peer) for name, peer in running.items()}
+        return _taking_turns(trials, _folders(running), _MANY_ROUNDS)
 
 
 def scrape(url):
