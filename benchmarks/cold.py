@@ -15,6 +15,7 @@ FAILING, FAULT_FREE = "rangefetch, 10% failing", "rangefetch, no faults"
 _FAR = Link(latency=0.030, rate=40 * MiB)
 _NEAR = Link(latency=0.020)
 _ROUNDS = 3
+_MANY_ROUNDS = 27  # For rows whose single trials spread wider than the distance to their target.
 
 
 def _whole(cache, shards, link, number, give_up=True):
@@ -35,7 +36,7 @@ def _in_turn(shards, link, names=tuple(peers.CACHES), rounds=3 * _ROUNDS):
 
 def from_loopback(scale):
     with written(4, scaled(64 * MiB, scale)) as shards:
-        return _in_turn(shards, None)
+        return _in_turn(shards, None, rounds=_MANY_ROUNDS)
 
 
 def from_afar(scale):
@@ -63,9 +64,9 @@ def with_late_replies(scale):
         return interleave({name: partial(trial, cache) for name, cache in caches.items()}, _ROUNDS)
 
 
-def _with_and_without_faults(trial, link):
+def _with_and_without_faults(trial, link, rounds=_ROUNDS):
     trials = {FAILING: partial(trial, replace(link, failing=0.1)), FAULT_FREE: partial(trial, link)}
-    return interleave(trials, _ROUNDS)
+    return interleave(trials, rounds)
 
 
 def failing_random(scale):
@@ -81,4 +82,4 @@ def failing_random(scale):
 
 def failing_whole(scale):
     with written(1, scaled(256 * MiB, scale)) as shards:
-        return _with_and_without_faults(partial(_whole, peers.ours, shards, give_up=False), _FAR)
+        return _with_and_without_faults(partial(_whole, peers.ours, shards, give_up=False), _FAR, _MANY_ROUNDS)
