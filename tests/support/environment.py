@@ -22,6 +22,7 @@ def safe_settings(folder):
     folder = Path(folder)
     return s3.environment(_NOWHERE) | {
         "AWS_EC2_METADATA_DISABLED": "true",
+        "NO_GCE_CHECK": "true",
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "RANGEFETCH_SOCKET": str(folder / "default.sock"),
