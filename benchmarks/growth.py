@@ -14,12 +14,12 @@ from benchmarks.processes import together
 from benchmarks.shards import KiB, written
 from benchmarks.trials import interleave
 from benchmarks.warm import scrape
-from rangefetch.cache import segment
 from rangefetch.cache.catalog import Catalog
 from rangefetch.cache.files import Files
 from rangefetch.cache.record import KEY_LENGTH, Record
 from rangefetch.cache.store import Store
 from rangefetch.origin.targets import Targets
+from rangefetch.protocol import segment
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
 

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import platformdirs
 
-from rangefetch import sources, urls, wire
+from rangefetch import schemes, sources, urls
 from rangefetch.errors import Invalid, printable
+from rangefetch.protocol import sockets
 from rangefetch.sources import Source
 from rangefetch.units import parse_duration, parse_size
 
@@ -119,11 +120,11 @@ def parse_token(text: str) -> str:
 
 def _prefix(text: str) -> str:
     text = text.strip().removesuffix("*")
-    if text.lower() in ("http://", "https://", "s3://", "hf://"):
+    if text.lower() in (f"{name}://" for name in schemes.SCHEMES):
         return text.lower()
     url = urls.normalize(text)
-    if urls.split(url)[0] not in (*urls.WEB, "s3", "hf") or urls.has_secrets(url):
-        raise Invalid(f"'{urls.redact(url)}' is not an http, https, s3 or hf prefix without userinfo or query")
+    if urls.split(url)[0] not in schemes.SCHEMES or urls.has_secrets(url):
+        raise Invalid(f"'{urls.redact(url)}' is not an {schemes.in_words()} prefix without userinfo or query")
     return url
 
 
@@ -135,7 +136,7 @@ class Option(NamedTuple):
 
 
 OPTIONS = {
-    "socket": Option(wire.socket_path, "PATH", "The Unix socket. [default: /tmp/rangefetch-UID/daemon.sock]"),
+    "socket": Option(sockets.socket_path, "PATH", "The Unix socket. [default: /tmp/rangefetch-UID/daemon.sock]"),
     "listen": Option(parse_address, "HOST:PORT", "The TCP listener. Port 0 picks one.", "127.0.0.1:7460"),
     "cache_dir": Option(_path, "DIR", "Where to cache. [default: ~/.cache/rangefetch]"),
     "max_size": Option(parse_size, "SIZE", "The most that the cache may hold.", "200GiB"),
@@ -182,7 +183,7 @@ def parse_file(text: str) -> dict[str, Any]:
 
 def build(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[str, Any]) -> Settings:
     """`flags` has text for each flag that was given, and sequences for `source` and `allow`."""
-    defaults = {"socket": wire.default_socket(), "cache_dir": platformdirs.user_cache_dir("rangefetch")}
+    defaults = {"socket": sockets.default_socket(), "cache_dir": platformdirs.user_cache_dir("rangefetch")}
     values: dict[str, Any] = {}
     if _parse("RANGEFETCH_NO_LISTEN", _switch, environ.get("RANGEFETCH_NO_LISTEN", "").strip() or "no"):
         environ = {**environ, "RANGEFETCH_LISTEN": "off"}

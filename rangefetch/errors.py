@@ -4,9 +4,18 @@ Each error is built from one string and nothing else, because that is how a Data
 exception in the main process.
 """
 
+from typing import Self
+
 
 class Error(OSError):
     """The base of every rangefetch error."""
+
+    reason = ""
+    """The origin's fault behind it, if any, as in the metrics' `reason` label."""
+
+    def because(self, reason: str) -> Self:
+        self.reason = reason
+        return self
 
 
 class NotFound(Error, FileNotFoundError):
@@ -31,14 +40,6 @@ class Unavailable(Error):
 
 class Invalid(Error, ValueError):
     """A URL, an argument, a setting or a file's contents cannot be used as given."""
-
-
-_BY_NAME = {kind.__name__: kind for kind in (NotFound, Denied, OutOfRange, ObjectChanged, Unavailable, Invalid)}
-
-
-def rebuild(kind: str, message: str) -> Error:
-    """The error that another process described by its class name and message."""
-    return _BY_NAME.get(kind, Unavailable)(message)
 
 
 def printable(text: str, limit: int = 300) -> str:

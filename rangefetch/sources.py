@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rangefetch import urls
+from rangefetch import schemes, urls
 from rangefetch.errors import Invalid, printable
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
@@ -86,7 +86,7 @@ def _source(name: str, table: Any) -> Source:
     sites = [own]
     for mirror in table.get("mirrors", ()):
         site = _site(_checked(mirror, _SITE_KEYS))
-        if isinstance(mirror, str) and site.prefix.startswith("s3://"):
+        if isinstance(mirror, str) and not schemes.of(site.prefix).anonymous:
             site = replace(site, endpoint=own.endpoint, profile=own.profile, anonymous=own.anonymous)
         elif isinstance(mirror, str) and urls.origin_of(site.prefix) == urls.origin_of(own.prefix):
             site = replace(site, headers=own.headers)
@@ -118,8 +118,8 @@ def _site(table: Mapping[str, Any]) -> Site:
         userinfo = authority.rpartition("@")[0]
         path, _, query = path.partition("?")
         url = urls.origin_of(url) + path
-    elif scheme not in ("s3", "hf"):
-        raise Invalid(f"'{urls.redact(url)}' is not an http, https, s3 or hf URL")
+    elif scheme not in schemes.SCHEMES:
+        raise Invalid(f"'{urls.redact(url)}' is not an {schemes.in_words()} URL")
     headers = table.get("headers", {})
     for name, value in headers.items():
         if not _HEADER_NAME.fullmatch(name) or name.lower() in _OUR_HEADERS:

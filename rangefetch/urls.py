@@ -11,18 +11,18 @@
 import re
 from urllib.parse import quote, unquote
 
+from rangefetch import schemes
 from rangefetch.errors import Invalid, printable
 
 MAX_URL = 16 * 1024
 
-WEB = ("http", "https")
-_LITERAL = ("s3", "hf")
-RESERVED = (*WEB, *_LITERAL, "metrics", "rangefetch", "file")
+WEB = tuple(name for name, scheme in schemes.SCHEMES.items() if scheme.port)
+_LITERAL = tuple(name for name, scheme in schemes.SCHEMES.items() if scheme.literal)
+RESERVED = (*schemes.SCHEMES, "metrics", "rangefetch", "file")
 """What a source cannot be called."""
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
 
-_DEFAULT_PORTS = {"http": 80, "https": 443}
 _ASCII = "".join(map(chr, range(0x21, 0x7F)))
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _AUTHORITY = re.compile(r"(?:(.*)@)?(\[[0-9A-Za-z:.%]+\]|[^\s:@\[\]\\%]+)(?::([0-9]{0,5}))?")
@@ -44,7 +44,7 @@ def split(url: str) -> tuple[str, str, str]:
 def redact(url: str) -> str:
     """The URL without its userinfo and query, where secrets live."""
     url = _OUR_SCHEME.sub("", url)
-    if not url.lower().startswith(("s3://", "hf://")):
+    if not ("://" in url and schemes.of(url).literal):
         url, mark, _ = _USERINFO.sub(r"\1", url).partition("?")
         url += "?..." if mark else ""
     return printable(url, 1200)
@@ -62,7 +62,8 @@ def normalize(url: str) -> str:
         raise Invalid(f"a URL of {len(url)} characters is over the limit of {MAX_URL}")
     scheme, found, rest = url.lstrip().partition("://")
     if not found or not NAME.fullmatch(scheme):
-        raise Invalid(f"'{redact(url)}' is not a URL. Expected http://, https://, s3://, hf:// or a source's NAME://.")
+        known = ", ".join(f"{name}://" for name in schemes.SCHEMES)
+        raise Invalid(f"'{redact(url)}' is not a URL. Expected {known} or a source's NAME://.")
     if scheme.lower() in RESERVED:
         scheme = scheme.lower()
     if scheme == "rangefetch":
@@ -95,7 +96,7 @@ def _authority(scheme: str, authority: str, url: str) -> str:
         raise Invalid(f"'{redact(url)}' has no valid host and port")
     userinfo, host, port = match.groups()
     host = host.lower() if host.isascii() else host.encode("idna").decode()
-    if port and int(port) != _DEFAULT_PORTS[scheme]:
+    if port and int(port) != schemes.of(scheme).port:
         host = f"{host}:{int(port)}"
     return f"{_escape(userinfo)}@{host}" if userinfo else host
 

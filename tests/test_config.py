@@ -1,7 +1,7 @@
 import pytest
 
 from rangefetch import Invalid, config
-from rangefetch.cli.serve import load_settings
+from rangefetch.config_files import load_settings
 from rangefetch.units import parse_duration, parse_size
 
 FILE = """\

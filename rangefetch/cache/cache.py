@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rangefetch.cache import segment
 from rangefetch.cache.catalog import Catalog
 from rangefetch.cache.files import Files, Found, Outcome, Span
 from rangefetch.cache.health import Health
@@ -20,6 +19,7 @@ from rangefetch.cache.record import Record
 from rangefetch.cache.store import Store
 from rangefetch.cache.workers import PATIENCE, Workers
 from rangefetch.config import Settings
+from rangefetch.protocol import segment
 from rangefetch.ranges import PAGE, SEGMENT, merge, segment_end
 from rangefetch.stats import Stats
 

@@ -14,10 +14,10 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rangefetch.cache import segment
 from rangefetch.cache.record import Record
-from rangefetch.cache.segment import DATA_AT, PAGES, TABLE_AT
 from rangefetch.cache.store import Store, set_aside
+from rangefetch.protocol import segment
+from rangefetch.protocol.segment import DATA_AT, PAGES, TABLE_AT
 from rangefetch.ranges import PAGE, SEGMENT, merge
 
 Span = tuple[int, int]

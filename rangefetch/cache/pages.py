@@ -5,9 +5,9 @@ import os
 import time
 from typing import NamedTuple
 
-from rangefetch.cache import segment
 from rangefetch.cache.record import Record
-from rangefetch.cache.segment import DATA_AT, PAGES, TABLE_AT, Descriptor
+from rangefetch.protocol import segment
+from rangefetch.protocol.segment import DATA_AT, PAGES, TABLE_AT, Descriptor
 from rangefetch.ranges import PAGE, SEGMENT
 
 _NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from rangefetch.cache import segment
+from rangefetch.protocol import segment
 
 KEY_LENGTH = 24
 

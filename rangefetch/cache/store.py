@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from rangefetch.cache.segment import FORMAT
 from rangefetch.errors import Error, printable
+from rangefetch.protocol.segment import FORMAT
 
 log = logging.getLogger(__name__)
 

@@ -31,5 +31,5 @@ def cat(url: str, span: str | None, socket: str | None) -> None:
             start, end = wanted.clip(size) if wanted else (0, size)
         except OutOfRange as error:
             raise OutOfRange(f"{urls.redact(url)}: {error}") from None
-        sys.stdout.buffer.writelines(client._stream(url, start, end - start))
+        sys.stdout.buffer.writelines(client.stream(url, start, end - start))
         sys.stdout.buffer.flush()

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 
 import click
 
-from rangefetch import wire
 from rangefetch.cli.lease import lock, open_private, python
 from rangefetch.client.channel import Channel
 from rangefetch.client.client import Client
 from rangefetch.errors import Invalid, Unavailable
+from rangefetch.protocol import sockets
 
 socket_option = click.option("--socket", metavar="PATH", help="The daemon's socket. [default: RANGEFETCH_SOCKET]")
 
@@ -42,12 +42,12 @@ def with_cache(socket: str | None, *, queue: bool = False) -> Iterator[Client]:
     with contextlib.ExitStack() as stack:
         if queue and not is_running(socket):
             with contextlib.suppress(OSError):  # Without a lock file, the second command is refused below.
-                _await_turn(wire.socket_path(socket), stack)
+                _await_turn(sockets.socket_path(socket), stack)
         temporary = not is_running(socket)
         client = stack.enter_context(connected(socket))
         if temporary and (cache := client._channel.call("GET", "/-/status")["cache"])["state"] == "off":
             raise Unavailable(
-                f"{cache['reason']}\nNo daemon is running on {wire.socket_path(socket)}. "
+                f"{cache['reason']}\nNo daemon is running on {sockets.socket_path(socket)}. "
                 "Commands can share the cache only through one: start it first with `rangefetch serve`."
             )
         yield client
@@ -55,7 +55,7 @@ def with_cache(socket: str | None, *, queue: bool = False) -> Iterator[Client]:
 
 def _await_turn(path: str, stack: contextlib.ExitStack) -> None:
     os.makedirs(os.path.dirname(path) or ".", 0o700, exist_ok=True)
-    wire.check_default_folder(path)
+    sockets.check_default_folder(path)
     turn = open_private(f"{path}.turn")
     stack.callback(os.close, turn)
     if not lock(turn, fcntl.LOCK_EX):

@@ -21,8 +21,8 @@ from dataclasses import replace
 from typing import Any
 
 from rangefetch.cli.lease import FORWARDED, Order, ask, lock, open_private, python
-from rangefetch.cli.serve import load_settings
 from rangefetch.config import Address, Settings
+from rangefetch.config_files import load_settings
 from rangefetch.errors import Error, Unavailable
 from rangefetch.server import listeners, logs
 

@@ -17,8 +17,8 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rangefetch import wire
 from rangefetch.errors import Denied, Error, Unavailable, printable
+from rangefetch.protocol import sockets
 
 FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -47,7 +47,7 @@ def ask(path: str, timeout: float) -> dict[str, Any]:
         with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
             connection.sock = socket.socket(socket.AF_UNIX)
             connection.sock.settimeout(timeout)
-            wire.check_default_folder(path)
+            sockets.check_default_folder(path)
             connection.sock.connect(path)
             connection.request("GET", "/-/status")
             status = json.load(connection.getresponse())
@@ -96,7 +96,7 @@ class Lease:
         self._keeper: subprocess.Popen[bytes] | None = None
         try:
             os.makedirs(os.path.dirname(path) or ".", 0o700, exist_ok=True)
-            wire.check_default_folder(path)
+            sockets.check_default_folder(path)
             self.descriptor = open_private(f"{path}.users")
             fcntl.flock(self.descriptor, fcntl.LOCK_SH)
         except Error:

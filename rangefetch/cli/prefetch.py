@@ -19,9 +19,9 @@ from rangefetch.client.plans import Read
 from rangefetch.corpus import Corpus, Store, read_corpus
 from rangefetch.corpus.locations import is_remote, show
 from rangefetch.errors import Invalid, Unavailable
-from rangefetch.pieces import WHOLE
+from rangefetch.protocol.pieces import WHOLE
+from rangefetch.protocol.sockets import socket_path
 from rangefetch.units import parse_duration, parse_size
-from rangefetch.wire import socket_path
 
 JSON_FORMAT = 1
 

@@ -16,9 +16,10 @@ import click
 from rangefetch.cli.lease import FORWARDED, Lease, NoDaemon, Order, ask
 from rangefetch.cli.progress import counted
 from rangefetch.cli.redirects import REDIRECTS, local_url, variables
-from rangefetch.cli.serve import load_settings, serve_options
+from rangefetch.cli.serve import serve_options
 from rangefetch.cli.tally import Tally
 from rangefetch.config import OPTIONS, Settings
+from rangefetch.config_files import load_settings
 from rangefetch.errors import Error, Invalid, printable
 
 _TICK = 0.5

@@ -11,11 +11,11 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from rangefetch import wire
 from rangefetch.cli.connect import socket_option
 from rangefetch.cli.lease import ask
 from rangefetch.cli.status_view import Status, view
 from rangefetch.errors import Error
+from rangefetch.protocol import sockets
 
 _PATIENCE = 8.0
 _INTERVAL = 1.0
@@ -28,7 +28,7 @@ _RATE_READINGS = 5  # Clients report their direct reads in batches, so a single 
 @socket_option
 def status(socket: str | None, as_json: bool, watch: bool) -> None:
     """Show what the daemon is doing, and the latest failures."""
-    path = wire.socket_path(socket)
+    path = sockets.socket_path(socket)
     first = ask(path, _PATIENCE)
     console = Console(highlight=False)
     if not console.is_terminal:

@@ -4,8 +4,8 @@ import click
 
 from rangefetch import urls as spelling
 from rangefetch.cli.connect import socket_option
-from rangefetch.cli.serve import load_settings
 from rangefetch.client.channel import Channel
+from rangefetch.config_files import load_settings
 from rangefetch.errors import Invalid, Unavailable
 
 

@@ -145,7 +145,7 @@ class Array:
                 shape, self.dtype, bytearray(self._client.read(self._url, offset, length) if length else b"")
             )
         memory, filled = np.empty(length, np.uint8), 0
-        for piece in self._client._stream(self._url, offset, length):
+        for piece in self._client.stream(self._url, offset, length):
             memory.data[filled : filled + len(piece)] = piece
             filled += len(piece)
         return np.ndarray(shape, self.dtype, memory)

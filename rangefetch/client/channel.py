@@ -14,8 +14,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from rangefetch import errors, wire
+from rangefetch import errors
 from rangefetch.errors import Denied, Error, Unavailable
+from rangefetch.protocol import codes, header, sockets
 
 _FIRST_CONTACT = 3.0
 _LEAST_PATIENCE = 15.0
@@ -100,9 +101,10 @@ class Connection:
     def error(self) -> Error:
         """The error that the current reply describes."""
         body = b"".join(self.chunks())
-        message = wire.decode_message(self.headers.get(wire.MESSAGE.lower(), ""))
+        message = codes.decode_text(self.headers.get(header.MESSAGE.lower(), ""))
+        code, reason = (self.headers.get(name.lower(), "") for name in (header.ERROR, header.REASON))
         fallback = f"the daemon answered {self.status}: {errors.printable(body.decode(errors='replace'))}"
-        return errors.rebuild(self.headers.get(wire.ERROR.lower(), ""), message or fallback)
+        return codes.rebuild(code, message or fallback, reason)
 
     def close(self) -> None:
         # Not through the file, whose lock a thread of the parent may have held when this process was forked.
@@ -126,7 +128,7 @@ def _broken(error: Exception) -> Exception:
 class Channel:
     def __init__(self, socket: str | os.PathLike[str] | None = None, patience: float | None = None) -> None:
         """`patience` is how long to wait for a daemon, in place of a time that depends on having met one."""
-        self.path = wire.socket_path(socket)
+        self.path = sockets.socket_path(socket)
         self.hello: dict[str, Any] = {}
         """What the daemon last said of itself; empty if none was ever reached."""
         self._patience = patience
@@ -158,7 +160,7 @@ class Channel:
 
     def _connect(self) -> Connection:
         try:
-            wire.check_default_folder(self.path)
+            sockets.check_default_folder(self.path)
             connection = Connection(self.path)
         except Error:
             raise

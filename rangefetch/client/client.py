@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from rangefetch import errors, urls, wire
+from rangefetch import urls
 from rangefetch.client.channel import Broken, Channel, Connection
 from rangefetch.client.direct import Direct
 from rangefetch.client.file import File
 from rangefetch.errors import Invalid, ObjectChanged, OutOfRange
+from rangefetch.protocol import codes, header, routes
 from rangefetch.ranges import MAX_OFFSET, parse_content_range
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 _STEP = 1024 * 1024
 _ONE_READ = 64 * 1024 * 1024
 _MAX_BATCH = 32 * 1024 * 1024
-_FRESH = wire.FRESH.lower()
+_FRESH = header.FRESH.lower()
 
 
 class Listed(NamedTuple):
@@ -86,7 +87,7 @@ class Client:
         if length <= _ONE_READ:
             return b"".join(self._fetch(url, offset, length, length))
         whole = io.BytesIO()
-        whole.writelines(self._stream(url, offset, length))
+        whole.writelines(self.stream(url, offset, length))
         return whole.getvalue()
 
     def read_many(self, ranges: Iterable[tuple[str, int, int]]) -> list[bytes]:
@@ -99,8 +100,8 @@ class Client:
             if data is None and length > _MAX_BATCH:
                 data = self.read(url, offset, length)
             elif data is None:
-                steps = range(offset, offset + max(length, 1), wire.MAX_BATCH_RANGE)
-                missing += [(index, url, at, min(wire.MAX_BATCH_RANGE, offset + length - at)) for at in steps]
+                steps = range(offset, offset + max(length, 1), routes.MAX_BATCH_RANGE)
+                missing += [(index, url, at, min(routes.MAX_BATCH_RANGE, offset + length - at)) for at in steps]
             results.append(data or b"")
         pieces: dict[int, list[bytes]] = {}
         for (index, *_), piece in zip(missing, self._fetch_many([item[1:] for item in missing]), strict=True):
@@ -158,10 +159,11 @@ class Client:
         self._channel.hello = state["hello"]
         self._seen = {url: _Seen(urls.to_route(url), *version) for url, version in state["versions"].items()}
 
-    def _version(self, url: str) -> str:
+    def version(self, url: str) -> str:
+        """The name of the version that this client reads. It is safe as a file name."""
         return self._meet(url).etag
 
-    def _stream(self, url: str, offset: int, length: int) -> Iterator[bytes]:
+    def stream(self, url: str, offset: int, length: int) -> Iterator[bytes]:
         """A span in pieces, in bounded memory."""
         offset, length = _checked(url, offset, length)
         end = offset + length
@@ -172,7 +174,8 @@ class Client:
             offset += len(data)
         yield from self._fetch(url, offset, end - offset, _STEP)
 
-    def _list(self, prefix: str, recursive: bool = False) -> Iterator[Listed]:
+    def listing(self, prefix: str, recursive: bool = False) -> Iterator[Listed]:
+        """The objects and folders whose URLs begin with `prefix`."""
         token = None
         while True:
             page = self._channel.call("POST", "/-/list", {"prefix": prefix, "recursive": recursive, "token": token})
@@ -229,7 +232,7 @@ class Client:
                 headers = f"Range: bytes={offset}-{end - 1}\r\n" + (f'If-Match: "{seen.etag}"\r\n' if seen else "")
                 if cut_after >= self._channel.deadline * 0.9 > 0:
                     # The daemon broke the body off because it gave up. Ask again only to learn why.
-                    headers += f"{wire.DEADLINE}: 1\r\n"
+                    headers += f"{header.DEADLINE}: 1\r\n"
                 connection = attempt.send("GET", seen.route if seen else urls.to_route(url), headers)
                 if connection.status != 206:
                     raise connection.error()
@@ -253,18 +256,18 @@ class Client:
 
     def _fetch_many(self, ranges: list[tuple[str, int, int]]) -> Iterator[bytes]:
         done, retried = 0, set()
-        routes = {url: urls.to_route(url) for url in {url for url, _, _ in ranges}}
+        paths = {url: urls.to_route(url) for url in {url for url, _, _ in ranges}}
         while done < len(ranges):
             self._direct.catch_up()
             for attempt in self._channel.tries():
                 with attempt:
                     batch, weight = [], 0
-                    for url, offset, length in ranges[done : done + wire.MAX_BATCH_RANGES]:
+                    for url, offset, length in ranges[done : done + routes.MAX_BATCH_RANGES]:
                         if (weight := weight + length + len(url)) > _MAX_BATCH // 2:
                             break
                         batch.append(
                             (
-                                routes[url],
+                                paths[url],
                                 offset,
                                 length,
                                 seen.etag if (seen := self._seen.get(url)) else None,
@@ -282,7 +285,7 @@ class Client:
                             retried.add(ranges[done][0])  # This client never saw the old version.
                             break
                         if "error" in facts:
-                            raise errors.rebuild(facts["error"], facts["message"])
+                            raise codes.rebuild(facts["error"], facts["message"], facts.get("reason", ""))
                         if len(data) != ranges[done][2]:
                             raise Broken("it answered with another range")
                         self._note(ranges[done][0], facts["etag"], facts["size"], facts["fresh"])

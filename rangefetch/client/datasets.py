@@ -208,7 +208,7 @@ class TarDataset(_Dataset[Any]):
                 f"{redact(url)}: the index says {expected} samples, but the shard has {index.sample_count}. {cause}"
             )
         tars.report(url, index.defect)
-        self._versions[shard] = self._client._version(url)
+        self._versions[shard] = self._client.version(url)
         return index
 
     def _samples(self, indices: Iterable[SupportsIndex]) -> list[tuple[str, Sample]]:

@@ -15,10 +15,10 @@ from os import pread
 
 from xxhash import xxh3_64_intdigest
 
-from rangefetch.cache import segment
-from rangefetch.cache.segment import DATA_AT, PAGES, TABLE_AT, Descriptor
 from rangefetch.client.channel import Channel
 from rangefetch.errors import Error
+from rangefetch.protocol import segment
+from rangefetch.protocol.segment import DATA_AT, PAGES, TABLE_AT, Descriptor
 from rangefetch.ranges import PAGE, SEGMENT
 
 _MOST_OPEN = 128

@@ -121,7 +121,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def info(self, path: str, **_: Any) -> Info:
         url = self._strip_protocol(path)
         if _can_list(url) and "/" not in url[5:]:
-            next(self._client._list(url + "/"), None)  # Raises unless the bucket exists.
+            next(self._client.listing(url + "/"), None)  # Raises unless the bucket exists.
             return _info(url, None)
         try:
             return _info(url, self._client.size(url))
@@ -132,12 +132,12 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def _has_contents(self, url: str) -> bool:
         try:
-            return next(self._client._list(url + "/"), None) is not None
+            return next(self._client.listing(url + "/"), None) is not None
         except Denied:
             return False
 
     def ukey(self, path: str) -> str:
-        return self._client._version(self._strip_protocol(path))
+        return self._client.version(self._strip_protocol(path))
 
     def _type(self, path: str) -> str | None:
         try:
@@ -155,7 +155,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return _can_list(self._strip_protocol(path)) and self._type(path) == "directory"
 
     def _entries(self, folder: str, recursive: bool) -> Iterator[Info]:
-        for url, size in self._client._list(folder + "/", recursive):
+        for url, size in self._client.listing(folder + "/", recursive):
             if url.rstrip("/") != folder:  # Consoles make a folder as an empty object with a slash at its end.
                 yield _info(url, None if url.endswith("/") else size)
 

@@ -60,7 +60,7 @@ _recent.survive_forks()
 
 def index_of(client: Client, url: str) -> TarIndex:
     """The index of the version that the client reads. It may have a defect."""
-    version = client._version(url)
+    version = client.version(url)
     if (index := _recent.get(version)) is None:
         index = TarIndex(_fetch_or_build(client, url, version))
         _recent.keep(version, index)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from rangefetch import urls
 from rangefetch.client.channel import Channel
 from rangefetch.errors import Invalid, NotFound, Unavailable, printable
-from rangefetch.pieces import MAX_READS, Columns, Piece
+from rangefetch.protocol.pieces import MAX_READS, Columns, Piece
 from rangefetch.ranges import MAX_OFFSET
 
 if TYPE_CHECKING:

@@ -28,7 +28,7 @@ def load_index(client: Client, url: str) -> tuple[wids.Shard, ...]:
     def load(url: str) -> bytes:
         if (size := client.size(url)) > wids.MAX_INDEX:
             raise Invalid(f"{urls.redact(url)}: an index of {size} bytes is over the limit of {wids.MAX_INDEX}")
-        return b"".join(client._stream(url, 0, size))
+        return b"".join(client.stream(url, 0, size))
 
     data = load(url)
     index = wids.parse_index(data, url, load)
@@ -54,7 +54,7 @@ class WidsFiles:
 
     def __call__(self, url: str) -> str:
         url = self._behind_daemon(urls.normalize(url))
-        path = self._folder / f"{self._client._version(url)}.tar"
+        path = self._folder / f"{self._client.version(url)}.tar"
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with _locked(path.with_suffix(".sum")) as record:
             if record.read(len(_RECORD) + 33) != _record_of(path):
@@ -78,7 +78,7 @@ class WidsFiles:
         unfinished, digest = path.with_suffix(".part"), xxhash.xxh3_128()
         try:
             with unfinished.open("wb") as file:
-                for piece in self._client._stream(url, 0, self._client.size(url)):
+                for piece in self._client.stream(url, 0, self._client.size(url)):
                     file.write(piece)
                     digest.update(piece)
             tars.report(url, index_of(self._client, url).defect)

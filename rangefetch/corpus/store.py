@@ -69,7 +69,7 @@ class Store:
     def version(self, location: str) -> str:
         """A safe file name that changes when the contents do."""
         if is_remote(location):
-            return self.client._version(location)
+            return self.client.version(location)
         status = _status(location)
         return f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}"
 
@@ -83,7 +83,7 @@ class Store:
         if not length:
             return
         if is_remote(location):
-            yield from self.client._stream(location, offset, length)
+            yield from self.client.stream(location, offset, length)
             return
         end = offset + length
         with _translated(location), open(location, "rb", buffering=0) as file:
@@ -113,7 +113,7 @@ class Store:
     def walk(self, prefix: str, recursive: bool = True) -> Iterator[str]:
         """The files under a local folder, hidden ones aside, or those whose s3:// URL has this prefix."""
         if is_remote(prefix):
-            for entry in self.client._list(prefix, recursive=recursive):
+            for entry in self.client.listing(prefix, recursive=recursive):
                 if entry.size is not None and not entry.url.endswith("/"):
                     yield entry.url
             return

@@ -8,7 +8,7 @@ from operator import itemgetter
 
 from rangefetch import urls
 from rangefetch.errors import Invalid
-from rangefetch.pieces import Columns, Piece
+from rangefetch.protocol.pieces import Columns, Piece
 from rangefetch.ranges import MAX_OFFSET
 
 MAX_OBJECTS = 2_000_000

@@ -18,7 +18,7 @@ from rangefetch.engine.pins import Pins, keep
 from rangefetch.engine.prefetch import Prefetch, Tally
 from rangefetch.engine.saved import Document, Folder
 from rangefetch.errors import Invalid
-from rangefetch.pieces import Columns, Piece
+from rangefetch.protocol.pieces import Columns, Piece
 from rangefetch.units import format_size
 
 if TYPE_CHECKING:

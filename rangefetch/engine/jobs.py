@@ -14,7 +14,7 @@ from rangefetch.engine.pins import Pins
 from rangefetch.engine.plans import Plan
 from rangefetch.engine.saved import Folder
 from rangefetch.errors import Invalid, NotFound, printable
-from rangefetch.pieces import MAX_READS, Piece
+from rangefetch.protocol.pieces import MAX_READS, Piece
 
 if TYPE_CHECKING:
     from rangefetch.engine.engine import Engine

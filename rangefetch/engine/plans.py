@@ -13,7 +13,7 @@ from rangefetch.engine.pool import Pool
 from rangefetch.engine.reader import Reader
 from rangefetch.engine.window import STEP, Step, Window
 from rangefetch.errors import Denied, Error, Invalid, NotFound
-from rangefetch.pieces import Piece
+from rangefetch.protocol.pieces import Piece
 from rangefetch.ranges import MAX_OFFSET, PAGE
 
 if TYPE_CHECKING:

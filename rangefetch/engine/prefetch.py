@@ -20,7 +20,7 @@ from rangefetch.engine.pool import Pace, Pool
 from rangefetch.engine.reader import GaveUp, Reader
 from rangefetch.errors import Error, ObjectChanged, OutOfRange, Unavailable
 from rangefetch.origin.targets import Target
-from rangefetch.pieces import WHOLE
+from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE, SEGMENT, page_floor
 from rangefetch.urls import origin_of
 

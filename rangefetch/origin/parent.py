@@ -15,7 +15,7 @@ from urllib.parse import unquote
 
 import xxhash
 
-from rangefetch import errors, urls, wire
+from rangefetch import errors, urls
 from rangefetch.errors import Denied, ObjectChanged, Unavailable
 from rangefetch.origin import judge
 from rangefetch.origin.faults import Fault, Trace
@@ -23,6 +23,7 @@ from rangefetch.origin.network import Network, receive
 from rangefetch.origin.probe import Sighting
 from rangefetch.origin.targets import Target
 from rangefetch.origin.version import Version
+from rangefetch.protocol import codes, header, routes
 from rangefetch.ranges import SEGMENT
 from rangefetch.stats import Stats
 
@@ -104,9 +105,9 @@ class Parent:
         headers = {
             "Range": f"bytes={start}-{end - 1}",
             _ROUTING_KEY: f"{xxhash.xxh3_64_hexdigest(target.url.encode())}-{start // SEGMENT}",
-            wire.CHILD: json.dumps(wishes),
-            wire.DEADLINE: str(_WAIT),
-            wire.VIA: ",".join({self._identity, *trace.via}),
+            header.CHILD: json.dumps(wishes),
+            header.DEADLINE: str(_WAIT),
+            header.VIA: ",".join({self._identity, *trace.via}),
         }
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
@@ -118,7 +119,7 @@ class Parent:
             async with asyncio.timeout(_SILENCE) as silence:
                 response = await self._network.get(self._base + urls.to_route(target.url), headers, proxied=False)
                 with contextlib.closing(response):
-                    while count <= wire.MAX_HOP and (data := await receive(response)):
+                    while count <= routes.MAX_HOP and (data := await receive(response)):
                         pieces.append(data)
                         count += len(data)
                         if len(data) >= 1024:
@@ -127,7 +128,7 @@ class Parent:
             raise Fault("timeout", f"nothing for {_SILENCE:.0f}s") from None
         finally:
             self._counts.received += count
-        if wire.ERROR in response.headers:
+        if header.ERROR in response.headers:
             self._refusal(response.headers, trace)
             return None
         sighting = _judge(response.status, response.headers, start, end, b"".join(pieces))
@@ -137,8 +138,8 @@ class Parent:
         return sighting
 
     def _refusal(self, headers: Mapping[str, str], trace: Trace) -> None:
-        message = wire.decode_message(headers.get(wire.MESSAGE, ""))
-        blame = headers.get(wire.BLAME)
+        message = codes.decode_text(headers.get(header.MESSAGE, ""))
+        blame = headers.get(header.BLAME)
         if blame == "loop":
             raise Fault("loop", message)
         if blame == "wait":
@@ -146,15 +147,15 @@ class Parent:
             trace.faults[""] = Fault("parent", f"{last or message}, at the parent {self.label}")
             return
         self.down = False
-        error = errors.rebuild(headers[wire.ERROR], f"{message} (from the parent {self.label})")
+        error = codes.rebuild(headers[header.ERROR], f"{message} (from the parent {self.label})")
         raise Unavailable(str(error)) if isinstance(error, errors.OutOfRange) else error
 
 
 def _judge(status: int, headers: Mapping[str, str], start: int, end: int, body: bytes) -> Sighting:
-    claim = headers.get(wire.VERSION)
+    claim = headers.get(header.VERSION)
     if status not in (206, 416) or claim is None:
         raise Fault("server_error", f"{judge.describe(status, headers)}, which is not from a daemon")
-    if headers.get(wire.CHECKSUM) != wire.checksum(claim, start, [body]):
+    if headers.get(header.CHECKSUM) != header.checksum(claim, start, [body]):
         raise Fault("checksum", f"{len(body)} bytes that do not match the parent's checksum")
     version = Version.from_json(json.loads(claim))
     if len(body) != max(min(end, version.size) - start, 0):

@@ -202,6 +202,7 @@ class Pursuit(ABC):
         where = f"the mirror {place.name} was refused: " if place.name else ""
         advice = f" {FLAPPING}" if streak.same < limit else ""
         error = self._refusals[place] = fault.error(f"{self.target}: {where}{fault.detail.rstrip('.')}.{advice}")
+        error.because(fault.reason)
         if isinstance(error, ObjectChanged) and not place.name:
             raise error
         if len(self._refusals) == len(self.target.places):

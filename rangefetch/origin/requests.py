@@ -15,13 +15,14 @@ from urllib.parse import unquote, unquote_to_bytes, urljoin
 
 import aiohttp
 
-from rangefetch import urls, wire
+from rangefetch import urls
 from rangefetch.errors import Denied, Invalid
 from rangefetch.origin import judge
 from rangefetch.origin.faults import Fault, Trace
 from rangefetch.origin.network import Network, receive_all
 from rangefetch.origin.s3 import Account
 from rangefetch.origin.targets import Place
+from rangefetch.protocol import header
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_HOPS = 10
@@ -113,7 +114,7 @@ class Requests:
         url = url or home
         for _ in range(_MAX_HOPS):
             at_home = urls.origin_of(url) == urls.origin_of(home)
-            headers = {wire.VIA: ",".join({self._identity, *trace.via})}
+            headers = {header.VIA: ",".join({self._identity, *trace.via})}
             if at_home:
                 headers |= credentials
             # A hub signs the Range header into the URL that it redirects to, which would then be good for one read.

@@ -8,12 +8,13 @@ from functools import lru_cache
 
 from aiohttp import web
 
-from rangefetch import urls, wire
+from rangefetch import urls
 from rangefetch.config import Address
 from rangefetch.engine.engine import Engine
 from rangefetch.engine.reader import GaveUp
 from rangefetch.errors import Error, Unavailable
 from rangefetch.origin.targets import Target
+from rangefetch.protocol import header
 from rangefetch.server import control, data, metrics, replies, s3
 from rangefetch.server.access import Access, is_local_name
 from rangefetch.server.call import Call
@@ -26,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _MAX_HEADERS = 32 * 1024
 _ABSOLUTE = re.compile(r"(https?)://([^/?]*)(.*)", re.IGNORECASE | re.DOTALL)
-_NOT_REPLAYED = ("If-None-Match", "If-Range", wire.CHILD, wire.VIA)
+_NOT_REPLAYED = ("If-None-Match", "If-Range", header.CHILD, header.VIA)
 
 
 class App:
@@ -108,7 +109,7 @@ class App:
         route = path.partition("?")[0]
         if route in ("/-/healthy", "/-/ready"):
             return web.Response(text="ok\n")
-        self._access.may_read(door, headers, child=wire.CHILD in headers)
+        self._access.may_read(door, headers, child=header.CHILD in headers)
         if route == "/metrics":
             return web.Response(body=self._metrics.render(), headers={"Content-Type": metrics.CONTENT_TYPE})
         if door.kind == "metrics":
@@ -125,9 +126,9 @@ class App:
                 else s3.READ_ONLY
             )
             raise Refusal(hint, 405, {"Allow": "GET, HEAD"})
-        if self._engine.origins.identity in headers.get(wire.VIA, ""):
+        if self._engine.origins.identity in headers.get(header.VIA, ""):
             raise Refusal(
-                "a loop: the request came back to a daemon that was waiting for it", 508, {wire.BLAME: "loop"}
+                "a loop: the request came back to a daemon that was waiting for it", 508, {header.BLAME: "loop"}
             )
         if (route == "/s3" or route.startswith("/s3/")) and (bucket := s3.bucket_of(path)):
             return await s3.serve(call, bucket)
@@ -139,14 +140,14 @@ class App:
     async def _read(self, call: Call, connection: Connection) -> web.StreamResponse:
         request = call.request
         try:
-            if wire.CHILD in request.headers:
+            if header.CHILD in request.headers:
                 return await self._children.serve(call, urls.from_route(call.path))
             target = self._resolve(call.path)
             reader = call.reader(self._access.privilege(call.door, target))
             reply = await data.serve(call, target, reader, self._outbox)
         except (Error, data.Begun) as raised:
             error = raised.__cause__ if isinstance(raised, data.Begun) else raised
-            waiting = isinstance(error, GaveUp) and wire.CHILD in request.headers
+            waiting = isinstance(error, GaveUp) and header.CHILD in request.headers
             if isinstance(error, Error) and not waiting:
                 self._engine.stats.failed_reads[replies.kind_of(error)] += 1
                 if isinstance(error, Unavailable):

@@ -7,10 +7,10 @@ from typing import Any
 
 from aiohttp import web
 
-from rangefetch import wire
 from rangefetch.engine.engine import Engine
 from rangefetch.engine.reader import Reader
 from rangefetch.errors import Invalid
+from rangefetch.protocol import header, routes
 from rangefetch.server.access import Access, Door
 from rangefetch.server.replies import Refusal
 from rangefetch.units import format_size
@@ -28,9 +28,9 @@ class Call:
     def reader(self, privileged: bool = True, urgent: bool = True) -> Reader:
         headers, deadline = self.request.headers, self.engine.settings.deadline
         with contextlib.suppress(KeyError, ValueError):
-            if 0 < (asked := float(headers[wire.DEADLINE])) < deadline:
+            if 0 < (asked := float(headers[header.DEADLINE])) < deadline:
                 deadline = asked
-        via = headers.get(wire.VIA, "").split(",")[:16]
+        via = headers.get(header.VIA, "").split(",")[:16]
         return Reader(
             deadline,
             privileged,
@@ -38,7 +38,7 @@ class Call:
             frozenset(name for name in via if name.isalnum() and name.isascii() and len(name) <= 32),
         )
 
-    async def body(self, most: int = wire.MAX_CONTROL_BODY) -> bytes:
+    async def body(self, most: int = routes.MAX_CONTROL_BODY) -> bytes:
         data = bytearray()
         while (self.request.content_length or 0) <= most and len(data) <= most:
             if not (chunk := await self.request.content.readany()):
@@ -46,7 +46,7 @@ class Call:
             data += chunk
         raise Refusal(f"the request's body is over the limit of {format_size(most)}", 413)
 
-    async def json(self, most: int = wire.MAX_CONTROL_BODY) -> dict[str, Any]:
+    async def json(self, most: int = routes.MAX_CONTROL_BODY) -> dict[str, Any]:
         body = await self.body(most)
         try:
             found = json.loads(body or b"{}")

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from rangefetch import wire
 from rangefetch.engine.objects import Opened
 from rangefetch.engine.reader import GaveUp, Reader
 from rangefetch.errors import Denied, Invalid, ObjectChanged
 from rangefetch.origin.version import Version
+from rangefetch.protocol import header, routes
 from rangefetch.ranges import parse_range
 from rangefetch.server import data
 from rangefetch.server.call import Call
@@ -40,14 +40,14 @@ class Children:
         request, engine = call.request, call.engine
         wanted = parse_range(request.headers.get("Range", ""))
         try:
-            wishes = json.loads(request.headers[wire.CHILD])
+            wishes = json.loads(request.headers[header.CHILD])
             known = Version.from_json(wishes["known"]) if wishes["known"] else None
             endpoint = str(wishes["endpoint"]) if wishes["endpoint"] else None
             trusted, urgent = bool(wishes["privileged"]), not wishes["background"]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise Invalid(f"the {wire.CHILD} header is malformed") from None
-        if wanted is None or wanted.end is None or wanted.end - wanted.start > wire.MAX_HOP:
-            raise Invalid(f"a child daemon must ask for one range of at most {wire.MAX_HOP} bytes")
+            raise Invalid(f"the {header.CHILD} header is malformed") from None
+        if wanted is None or wanted.end is None or wanted.end - wanted.start > routes.MAX_HOP:
+            raise Invalid(f"a child daemon must ask for one range of at most {routes.MAX_HOP} bytes")
         target = engine.origins.targets.resolve(url, endpoint)
         reader = call.reader(call.access.privilege(call.door, target) and trusted, urgent)
         if not trusted and target.places[0].site.has_credentials:
@@ -75,8 +75,8 @@ class Children:
                 pieces = await data.gather(cursor)
                 claim = json.dumps(opened.version.to_json())
                 headers = data.describe(opened) | {
-                    wire.VERSION: claim,
-                    wire.CHECKSUM: wire.checksum(claim, start, pieces),
+                    header.VERSION: claim,
+                    header.CHECKSUM: header.checksum(claim, start, pieces),
                     "Content-Range": f"bytes {start}-{end - 1}/{size}" if pieces else f"bytes */{size}",
                     "Content-Length": str(end - start),
                 }

@@ -8,11 +8,12 @@ from typing import Any
 from aiohttp import web
 
 import rangefetch
-from rangefetch import urls, wire
+from rangefetch import urls
 from rangefetch.cache.record import KEY_LENGTH
-from rangefetch.cache.segment import FORMAT
 from rangefetch.engine.objects import Opened
 from rangefetch.errors import Error, Invalid, OutOfRange
+from rangefetch.protocol import routes
+from rangefetch.protocol.segment import FORMAT
 from rangefetch.ranges import MAX_OFFSET, SEGMENT, merge, page_ceil, page_floor
 from rangefetch.server import data, replies, s3
 from rangefetch.server.call import Call
@@ -87,9 +88,9 @@ async def read(call: Call) -> web.StreamResponse:
     A line that describes an error ends the reply.
     """
     ranges = _rows(await call.json(), "ranges", str, int, int, (str, type(None)))
-    if len(ranges) > wire.MAX_BATCH_RANGES or any(length > wire.MAX_BATCH_RANGE for _, _, length, _ in ranges):
+    if len(ranges) > routes.MAX_BATCH_RANGES or any(length > routes.MAX_BATCH_RANGE for _, _, length, _ in ranges):
         raise replies.Refusal(
-            f"a batch has at most {wire.MAX_BATCH_RANGES} ranges, of {wire.MAX_BATCH_RANGE} bytes each", 413
+            f"a batch has at most {routes.MAX_BATCH_RANGES} ranges, of {routes.MAX_BATCH_RANGE} bytes each", 413
         )
     engine, reader = call.engine, call.reader()
     wishes: dict[tuple[str, str | None], list[tuple[int, int]]] = {}

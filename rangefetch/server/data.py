@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 
 from aiohttp import web
 
-from rangefetch import wire
 from rangefetch.engine.cursor import Cursor
 from rangefetch.engine.flights import LARGE
 from rangefetch.engine.objects import Opened
@@ -16,6 +15,7 @@ from rangefetch.engine.reader import Reader
 from rangefetch.errors import ObjectChanged, OutOfRange
 from rangefetch.origin.judge import http_time
 from rangefetch.origin.targets import Target
+from rangefetch.protocol import header
 from rangefetch.ranges import MAX_OFFSET, PAGE, Wanted, parse_range
 from rangefetch.server.call import Call
 from rangefetch.server.replies import Unsatisfiable
@@ -113,7 +113,7 @@ async def _reply(
     call: Call, opened: Opened, reader: Reader, wanted: Wanted | None, outbox: Outbox
 ) -> web.StreamResponse:
     request, engine, size, began = call.request, call.engine, opened.record.size, time.perf_counter()
-    headers = describe(opened) | {wire.FRESH: f"{engine.objects.fresh_for(opened):.2f}"}
+    headers = describe(opened) | {header.FRESH: f"{engine.objects.fresh_for(opened):.2f}"}
     if matches(request.headers.get("If-None-Match", ""), opened.record.etag, weak=True):
         return web.Response(status=304, headers=headers)
     span = _span(opened, wanted, request.headers)

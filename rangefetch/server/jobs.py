@@ -12,7 +12,7 @@ from typing import Any
 
 from rangefetch.engine.job import Job
 from rangefetch.engine.plans import Plan
-from rangefetch.pieces import Piece
+from rangefetch.protocol.pieces import Piece
 from rangefetch.server.call import Call
 
 

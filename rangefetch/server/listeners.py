@@ -9,9 +9,9 @@ import socket
 import stat
 from dataclasses import dataclass
 
-from rangefetch import wire
 from rangefetch.config import Address, Settings, check_exposure
 from rangefetch.errors import Error, Invalid, printable
+from rangefetch.protocol import sockets
 
 _BACKLOG = 4096
 _FIRST_INHERITED = 3
@@ -120,8 +120,8 @@ def _bind_unix(listeners: Listeners, path: str, group: int | None) -> None:
     try:
         created = not os.path.isdir(folder)
         os.makedirs(folder, 0o700, exist_ok=True)
-        wire.check_default_folder(path)
-        if group is not None and (created or path == wire.default_socket()):
+        sockets.check_default_folder(path)
+        if group is not None and (created or path == sockets.default_socket()):
             os.chown(folder, -1, group)
             os.chmod(folder, 0o710)
         listeners._lock = os.open(f"{path}.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)

@@ -9,7 +9,6 @@ from xml.sax.saxutils import escape
 
 from aiohttp import web
 
-from rangefetch import wire
 from rangefetch.engine.reader import GaveUp
 from rangefetch.errors import (
     Denied,
@@ -21,6 +20,7 @@ from rangefetch.errors import (
     Unavailable,
     printable,
 )
+from rangefetch.protocol import codes, header
 from rangefetch.ranges import parse_range
 from rangefetch.server.access import NeedsToken
 
@@ -75,10 +75,12 @@ async def failure(request: web.BaseRequest, error: Error) -> web.StreamResponse:
     message = printable(str(error), 4000)
     status = next(status for kind, status in _KINDS if isinstance(error, kind))
     headers = {
-        wire.ERROR: kind_of(error),
-        wire.MESSAGE: wire.encode_message(message),
+        header.ERROR: kind_of(error),
+        header.MESSAGE: codes.encode_text(message),
         "Cache-Control": "no-store",
     }
+    if error.reason:
+        headers[header.REASON] = error.reason
     if isinstance(error, Refusal):
         status = error.status
         headers |= error.headers
@@ -87,7 +89,7 @@ async def failure(request: web.BaseRequest, error: Error) -> web.StreamResponse:
     elif isinstance(error, Unsatisfiable):
         headers["Content-Range"] = f"bytes */{error.size}"
     elif isinstance(error, GaveUp):
-        headers[wire.BLAME] = "wait"
+        headers[header.BLAME] = "wait"
     elif isinstance(error, ObjectChanged) and not any(name in request.headers for name in _CONDITIONS):
         status = 502
     if s3 and status == 400:

@@ -9,9 +9,9 @@ import time
 from hashlib import blake2b
 from typing import NamedTuple
 
-from rangefetch import wire
 from rangefetch.engine.engine import Engine
 from rangefetch.engine.objects import Opened
+from rangefetch.protocol import header
 from rangefetch.ranges import PAGE, SEGMENT
 from rangefetch.server.data import describe
 
@@ -19,7 +19,7 @@ _RANGE = re.compile(rb"\r\n[Rr]ange: bytes=([0-9]{1,18})-([0-9]{1,18})\r\n")
 _MOST = 128 * 1024
 _MAX_APPROVED = 131072
 _HEAD = b"HTTP/1.1 206 Partial Content\r\n%b%bContent-Range: bytes %d-%d/%d\r\nContent-Length: %d\r\n\r\n"
-_FRESH = f"{wire.FRESH}: %.2f\r\n".encode()
+_FRESH = f"{header.FRESH}: %.2f\r\n".encode()
 
 
 class _Approved(NamedTuple):

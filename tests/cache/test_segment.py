@@ -3,8 +3,8 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rangefetch.cache import segment
 from rangefetch.cache.record import Record
+from rangefetch.protocol import segment
 from rangefetch.ranges import PAGE
 
 SEED = segment.seed("a" * 40)

@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
-from rangefetch.cache.segment import FORMAT
 from rangefetch.cache.store import Store
+from rangefetch.protocol.segment import FORMAT
 
 
 @pytest.mark.parametrize("text", ['{"format": 1e999}', "[" * 4000], ids=["infinite", "nested"])

@@ -16,7 +16,7 @@ import pytest
 from rangefetch.cli import keeper
 from rangefetch.cli.lease import Lease, lock
 from rangefetch.cli.redirects import variables
-from rangefetch.cli.serve import load_settings
+from rangefetch.config_files import load_settings
 from rangefetch.errors import Error
 from tests.support import faults
 from tests.support.daemon import Daemon

@@ -33,7 +33,7 @@ def scans(monkeypatch):
 
 
 def ask(daemon, url, method, body=b""):
-    return daemon.get(f"/-/indexes/{daemon.client()._version(url)}", method=method, body=body, over="socket")
+    return daemon.get(f"/-/indexes/{daemon.client().version(url)}", method=method, body=body, over="socket")
 
 
 def test_32_workers_that_ask_at_once_make_one_scan(module_daemon, url, scans, monkeypatch):
@@ -95,7 +95,7 @@ def test_a_damaged_index_is_rebuilt_and_replaced(module_daemon, url, scans):
     client = module_daemon.client()
     client.tar(url)
     stored = ask(module_daemon, url, "POST", b"1").body
-    assert tar_index.is_sound(stored, client._version(url))
+    assert tar_index.is_sound(stored, client.version(url))
     ask(module_daemon, url, "PUT", stored[:-3])
     assert [client.tar(url).read("7.txt") for _ in range(2)] == [b"7", b"7"]
     assert len(scans) == 2
@@ -107,7 +107,7 @@ def test_a_lease_has_a_sane_length(module_daemon, url, lease):
 
 
 def test_indexes_cannot_be_planted_over_tcp(module_daemon, url):
-    path = f"/-/indexes/{module_daemon.client()._version(url)}"
+    path = f"/-/indexes/{module_daemon.client().version(url)}"
     assert module_daemon.get(path, method="PUT", body=b"x").status in (401, 403)
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rangefetch.client.plans import pack, send
-from rangefetch.pieces import WHOLE
+from rangefetch.protocol.pieces import WHOLE
 from tests.support.waiting import wait_until
 
 MiB = 1 << 20

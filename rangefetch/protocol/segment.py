@@ -1,4 +1,4 @@
-"""The segment file, which is all that client and daemon share. It imports nothing heavier than xxhash.
+"""The segment file, which the daemon writes and clients read too.
 
     0       4 KiB   header: the object's record, so that a lost catalog can be rebuilt
     4096    32 KiB  table: a little-endian 64-bit sum for each of 4096 pages; 0 means absent

@@ -1,0 +1,48 @@
+"""Reading the config file and the token file into settings."""
+
+import codecs
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rangefetch import config
+from rangefetch.config import Settings
+from rangefetch.errors import Invalid
+
+_MAX_FILE = 4 * 1024 * 1024
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with open(path, "rb") as file:
+            raw = file.read(_MAX_FILE + 1)
+        if len(raw) > _MAX_FILE:
+            raise Invalid(f"it is over the limit of {_MAX_FILE} bytes")
+        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeError:
+        raise Invalid("it is not UTF-8 text") from None
+    except OSError as error:
+        raise Invalid(error.strerror or str(error)) from None
+
+
+def load_settings(flags: Mapping[str, Any]) -> Settings:
+    if flags.get("no_listen"):
+        if flags.get("listen"):
+            raise Invalid("--listen and --no-listen contradict each other")
+        flags = {**flags, "listen": "off"}
+    file = {}
+    if path := flags.get("config") or os.environ.get("RANGEFETCH_CONFIG", "").strip():
+        try:
+            text = _read_text(Path(os.path.expanduser(path)))
+            file = config.parse_file(text.replace("\r\n", "\n").replace("\r", "\n"))
+        except Invalid as error:
+            raise Invalid(f"the config file {path}: {error}") from None
+    settings = config.build(flags, os.environ, file)
+    if settings.token_file is not None and (flags.get("token_file") or settings.token is None):
+        try:
+            settings = replace(settings, token=config.parse_token(_read_text(settings.token_file).strip()))
+        except Invalid as error:
+            raise Invalid(f"the token file {settings.token_file}: {error}") from None
+    return settings

@@ -1,0 +1,25 @@
+"""The daemon's own routes, and the limits of their requests. `urls.py` has the routes of objects."""
+
+HEALTHY = "/-/healthy"
+READY = "/-/ready"
+METRICS = "/metrics"
+
+# The control routes need the socket or the token. Released clients use them, so they only ever gain fields.
+CONTROL = "/-/"
+HELLO = "/-/hello"
+STATUS = "/-/status"
+READ = "/-/read"
+HITS = "/-/hits"
+LIST = "/-/list"
+INDEXES = "/-/indexes"
+JOBS = "/-/jobs"
+UNPIN = "/-/unpin"
+CACHE_LS = "/-/cache-ls"
+CACHE_RM = "/-/cache-rm"
+CACHE_VERIFY = "/-/cache-verify"
+
+MAX_BATCH_RANGES = 1024
+MAX_BATCH_RANGE = 256 * 1024
+MAX_CONTROL_BODY = 32 * 1024 * 1024
+MAX_HOP = 8 * 1024 * 1024
+"""The most that a child may ask of its parent at once."""
