@@ -38,6 +38,9 @@ def pytest_configure(config):
     for name in list(filter(is_inherited_setting, os.environ)):
         del os.environ[name]
     os.environ.update(safe_settings(folder))
+    # Or every worker, daemon and command would compile its modules again, and start threads that nothing uses.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 @pytest.fixture
