@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rangefetch import release
 from rangefetch.client.client import Client
 from rangefetch.errors import Denied, Error, Invalid, NotFound, ObjectChanged, OutOfRange, Unavailable
 
@@ -10,7 +11,7 @@ if TYPE_CHECKING:
     from rangefetch.client.datasets import TarDataset, TokenDataset
     from rangefetch.client.wids import WidsFiles
 
-__version__ = "0.1.0"
+__version__ = release.VERSION
 
 __all__ = [
     "Client",

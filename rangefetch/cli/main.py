@@ -5,7 +5,7 @@ import os
 import sys
 from typing import NoReturn
 
-import rangefetch
+from rangefetch import release
 from rangefetch.errors import Invalid, printable
 
 
@@ -37,7 +37,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(rangefetch.__version__, prog_name="rangefetch", message="%(prog)s %(version)s")
+@click.version_option(release.VERSION, prog_name="rangefetch", message="%(prog)s %(version)s")
 def _group() -> None:
     """Verified, cached byte ranges from HTTP and S3 for training runs.
 

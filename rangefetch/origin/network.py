@@ -23,7 +23,7 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
-import rangefetch
+from rangefetch import release
 from rangefetch.errors import Denied, Invalid, printable
 from rangefetch.origin.faults import Fault
 
@@ -110,7 +110,7 @@ class Network:
             auto_decompress=False,
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=20),
-            headers={"User-Agent": f"rangefetch/{rangefetch.__version__}", "Accept-Encoding": "identity"},
+            headers={"User-Agent": f"rangefetch/{release.VERSION}", "Accept-Encoding": "identity"},
             read_bufsize=1 << 20,
             max_headers=1024,
             max_line_size=_MAX_HEADER,

@@ -7,8 +7,7 @@ from typing import Any
 
 from aiohttp import web
 
-import rangefetch
-from rangefetch import urls
+from rangefetch import release, urls
 from rangefetch.cache.record import KEY_LENGTH
 from rangefetch.engine.objects import Opened
 from rangefetch.errors import Error, Invalid, OutOfRange
@@ -21,7 +20,7 @@ from rangefetch.server.call import Call
 
 async def hello(call: Call) -> dict[str, Any]:
     return {
-        "version": rangefetch.__version__,
+        "version": release.VERSION,
         "deadline": call.engine.settings.deadline,
         "format": FORMAT,
         "objects": call.engine.cache.store.objects,

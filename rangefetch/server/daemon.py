@@ -16,8 +16,7 @@ from functools import partial
 import uvloop
 from aiohttp import web
 
-import rangefetch
-from rangefetch import urls
+from rangefetch import release, urls
 from rangefetch.config import Address, Settings
 from rangefetch.engine import heap
 from rangefetch.engine.engine import Engine
@@ -153,7 +152,7 @@ def _enter(
 def _greet(engine: Engine, listen: list[str], listeners: sockets.Listeners) -> None:
     settings = engine.settings
     lines = [
-        f"rangefetch {rangefetch.__version__} is listening on {' and '.join([settings.socket, *listen])}",
+        f"rangefetch {release.VERSION} is listening on {' and '.join([settings.socket, *listen])}",
         f"Cache: {settings.cache_dir}, up to {format_size(settings.max_size)}",
     ]
     if listeners.metrics is not None:

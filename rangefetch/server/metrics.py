@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from rangefetch import __version__
+from rangefetch import release
 from rangefetch.cache.health import STATES
 from rangefetch.engine.engine import Engine
 from rangefetch.server.status import longest_wait, origins_down, served_bytes
@@ -51,7 +51,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        yield _family("build_info", "Always 1.", {__version__: 1}, "version")
+        yield _family("build_info", "Always 1.", {release.VERSION: 1}, "version")
         yield from self._readers()
         yield from self._origins()
         yield from self._cache()

@@ -4,7 +4,7 @@ import os
 import time
 from typing import Any
 
-from rangefetch import __version__
+from rangefetch import release
 from rangefetch.engine.engine import Engine
 from rangefetch.stats import Stats
 
@@ -15,7 +15,7 @@ def status(engine: Engine, listen: list[str], load: dict[str, int]) -> dict[str,
     stats, health, ledger = engine.stats, engine.cache.health, engine.cache.ledger
     down = origins_down(engine)
     return {
-        "version": __version__,
+        "version": release.VERSION,
         "pid": os.getpid(),
         "uptime_seconds": round(time.monotonic() - _STARTED, 3),
         "socket": engine.settings.socket,
