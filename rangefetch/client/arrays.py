@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rangefetch.errors import Invalid
-from rangefetch.formats import npy
+from rangefetch.parsers import npy
 from rangefetch.ranges import PAGE
 from rangefetch.urls import redact
 

@@ -17,9 +17,9 @@ from rangefetch.client.client import Client
 from rangefetch.client.threads import concurrently
 from rangefetch.client.wids import load_index
 from rangefetch.errors import Invalid, printable
-from rangefetch.formats import braces, npy
-from rangefetch.formats.samples import Sample
-from rangefetch.formats.tar_index import TarIndex
+from rangefetch.parsers import braces, npy
+from rangefetch.parsers.samples import Sample
+from rangefetch.parsers.tar_index import TarIndex
 from rangefetch.urls import normalize, redact
 
 Item = TypeVar("Item")

@@ -16,8 +16,8 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from rangefetch.errors import Error
-from rangefetch.formats import tar, tar_index
-from rangefetch.formats.tar_index import TarIndex
+from rangefetch.parsers import tar, tar_index
+from rangefetch.parsers.tar_index import TarIndex
 
 if TYPE_CHECKING:
     from rangefetch.client.client import Client

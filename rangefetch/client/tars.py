@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rangefetch.client.indexes import index_of
 from rangefetch.errors import Invalid, NotFound, printable
-from rangefetch.formats.tar import Defect, Flaw, Kind, Member
+from rangefetch.parsers.tar import Defect, Flaw, Kind, Member
 from rangefetch.urls import redact
 
 if TYPE_CHECKING:

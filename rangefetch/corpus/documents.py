@@ -14,7 +14,8 @@ from rangefetch.corpus.kinds import Kind
 from rangefetch.corpus.shards import OlmoTokens, Shard
 from rangefetch.corpus.store import Store, refusal
 from rangefetch.errors import Denied, Error, Invalid, NotFound
-from rangefetch.formats import fields, levanter, olmo
+from rangefetch.formats import levanter, olmo
+from rangefetch.parsers import fields
 from rangefetch.units import format_size
 
 _THREADS = 16

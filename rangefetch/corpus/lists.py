@@ -7,7 +7,8 @@ from collections.abc import Callable
 from rangefetch.corpus import kinds, locations
 from rangefetch.corpus.shards import MAX_SHARDS
 from rangefetch.errors import Invalid
-from rangefetch.formats import braces, mix
+from rangefetch.formats import mix
+from rangefetch.parsers import braces
 from rangefetch.urls import MAX_URL, redact
 
 _HEADINGS = ("url", "urls", "uri", "path", "paths", "shard", "shards", "file", "files", "filename")

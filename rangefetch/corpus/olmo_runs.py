@@ -11,7 +11,8 @@ from rangefetch.corpus import globs, kinds, locations
 from rangefetch.corpus.reader import read_corpus
 from rangefetch.corpus.store import Store
 from rangefetch.errors import Invalid, printable
-from rangefetch.formats import fields, olmo
+from rangefetch.formats import olmo
+from rangefetch.parsers import fields
 
 _FIXED_LENGTH = "NumpyFSLDatasetConfig"
 

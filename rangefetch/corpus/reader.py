@@ -16,7 +16,7 @@ from rangefetch.corpus.gathered import Gathered, limit
 from rangefetch.corpus.shards import MAX_SHARDS, Corpus, Shard
 from rangefetch.corpus.store import Store
 from rangefetch.errors import Denied, Invalid
-from rangefetch.formats import braces
+from rangefetch.parsers import braces
 
 _FEW = 64
 """Among more files than this, which a shell may have expanded, a name is trusted to save a request."""

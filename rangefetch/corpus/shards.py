@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from rangefetch.corpus import locations
-from rangefetch.formats import braces, litdata, olmo
+from rangefetch.formats import litdata, olmo
+from rangefetch.parsers import braces
 
 MAX_SHARDS = braces.MAX_NAMES
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rangefetch.errors import Invalid, printable
-from rangefetch.formats import fields
+from rangefetch.parsers import fields
 
 LEDGER = "shard_ledger.json"
 ARRAYS = ("offsets", "data", "shapes")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rangefetch.formats import fields
+from rangefetch.parsers import fields
 
 _NUMPY = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 _TORCH = {11: "uint8", 12: "int8", 13: "int16", 14: "int16", 15: "int32", 16: "int32"}

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rangefetch.errors import Invalid, printable
-from rangefetch.formats import fields
+from rangefetch.parsers import fields
 
 _VALUE_TYPES = {
     8: "uint8",

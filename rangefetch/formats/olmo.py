@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 
 from rangefetch.errors import Invalid, printable
-from rangefetch.formats import fields
 from rangefetch.formats.interpolation import Document, Key, Resolver, spell
+from rangefetch.parsers import fields
 
 ITEM_SIZES = {f"{sign}int{8 * size}": size for sign in ("u", "") for size in (1, 2, 4, 8)}
 

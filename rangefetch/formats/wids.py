@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rangefetch.errors import Invalid, printable
-from rangefetch.formats.tar import Kind, Member
+from rangefetch.parsers.tar import Kind, Member
 from rangefetch.urls import redact
 
 MAX_INDEX = 256 * 1024 * 1024

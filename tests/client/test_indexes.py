@@ -9,7 +9,7 @@ import pytest
 
 from rangefetch import Unavailable
 from rangefetch.client import indexes
-from rangefetch.formats import tar, tar_index
+from rangefetch.parsers import tar, tar_index
 from tests.formats.archives import archive
 from tests.support.waiting import wait_until
 

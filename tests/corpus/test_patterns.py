@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rangefetch import Invalid
-from rangefetch.formats.braces import expand
+from rangefetch.parsers.braces import expand
 
 
 def test_braces_and_double_colons_expand_as_in_webdataset():

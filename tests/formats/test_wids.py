@@ -4,7 +4,7 @@ import pytest
 
 from rangefetch import Invalid
 from rangefetch.formats import wids
-from rangefetch.formats.tar import Kind, Member
+from rangefetch.parsers.tar import Kind, Member
 
 URL = "https://example.org/set/index.json?signature=secret"
 

@@ -5,7 +5,8 @@ import io
 import pytest
 
 import rangefetch
-from rangefetch.formats import samples, tar, wids
+from rangefetch.formats import wids
+from rangefetch.parsers import samples, tar
 from tests.formats.archives import archive
 from tests.loaders import readers
 from tests.loaders.corpora import SEQUENCE

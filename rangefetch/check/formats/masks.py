@@ -5,7 +5,7 @@ from rangefetch.check.subject import Subject
 from rangefetch.corpus import locations
 from rangefetch.corpus.shards import OlmoMask
 from rangefetch.errors import Error
-from rangefetch.formats import npy
+from rangefetch.parsers import npy
 
 
 def claim(subject: Subject) -> Claim:

@@ -13,7 +13,8 @@ from rangefetch.check.subject import Damaged, Subject
 from rangefetch.check.vocabulary import TOKEN_NAMES, Samples, token_columns
 from rangefetch.corpus.digests import Digests
 from rangefetch.errors import Invalid
-from rangefetch.formats import fields, mds
+from rangefetch.formats import mds
+from rangefetch.parsers import fields
 
 _MAX_CONFIG = 16 << 20
 

@@ -7,8 +7,9 @@ from rangefetch.check.findings import REPLACE
 from rangefetch.check.formats import Claim
 from rangefetch.check.subject import Subject
 from rangefetch.corpus.shards import WidsShard
-from rangefetch.formats import samples, tar, wids
-from rangefetch.formats.tar import Flaw, Kind, Member
+from rangefetch.formats import wids
+from rangefetch.parsers import samples, tar
+from rangefetch.parsers.tar import Flaw, Kind, Member
 from rangefetch.ranges import MAX_OFFSET
 
 _NAME = re.compile(r"\.(tar(\.\w{2,4})?|tgz)$")

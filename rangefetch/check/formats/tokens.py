@@ -13,7 +13,7 @@ from rangefetch.check.vocabulary import Outliers, arrays
 from rangefetch.corpus.kinds import named_as_data
 from rangefetch.corpus.shards import OlmoTokens
 from rangefetch.errors import Invalid
-from rangefetch.formats import npy
+from rangefetch.parsers import npy
 
 _LARGEST_VOCABULARY = 1 << 20
 """Above any in use. Two narrow ids read as one wide one nearly always exceed it."""

@@ -19,9 +19,9 @@ from functools import cached_property
 
 import xxhash
 
-from rangefetch.formats import samples
-from rangefetch.formats.samples import Sample
-from rangefetch.formats.tar import Defect, Flaw, Kind, Listing, Member
+from rangefetch.parsers import samples
+from rangefetch.parsers.samples import Sample
+from rangefetch.parsers.tar import Defect, Flaw, Kind, Listing, Member
 
 _MAGIC = b"rftarix1"
 _SUMMED = len(_MAGIC) + 8

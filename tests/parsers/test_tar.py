@@ -10,8 +10,8 @@ import zstandard
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from rangefetch.formats import tar
-from rangefetch.formats.tar import Flaw, Kind
+from rangefetch.parsers import tar
+from rangefetch.parsers.tar import Flaw, Kind
 from tests.formats.archives import archive, entry
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from rangefetch.formats.tar import Kind, Member
+from rangefetch.parsers.tar import Kind, Member
 
 _METADATA = re.compile(r"__[^/]*__(?:$|/)")
 

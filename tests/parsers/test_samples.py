@@ -1,7 +1,7 @@
 import pytest
 
-from rangefetch.formats import samples
-from rangefetch.formats.tar import Kind, Member
+from rangefetch.parsers import samples
+from rangefetch.parsers.tar import Kind, Member
 
 
 def grouped(*names):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from rangefetch import Invalid
-from rangefetch.formats import npy
+from rangefetch.parsers import npy
 
 seeded = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 

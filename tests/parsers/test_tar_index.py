@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rangefetch.formats import samples, tar_index
-from rangefetch.formats.tar import Defect, Flaw, Kind, Listing, Member
+from rangefetch.parsers import samples, tar_index
+from rangefetch.parsers.tar import Defect, Flaw, Kind, Listing, Member
 
 names = st.sampled_from(["a.jpg", "a.txt", "b.jpg", "._b.jpg", "c", "", "é/\udcff.x"])
 kinds = st.sampled_from([Kind.FILE] * 6 + list(Kind))

@@ -1,0 +1,1 @@
+"""Parsers that the client shares with the commands. They do no I/O of their own."""
