@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import forks
 from tests.support.daemon import Daemon
 from tests.support.environment import is_inherited_setting, safe_settings
 from tests.support.minio import Minio
@@ -43,6 +44,12 @@ def pytest_configure(config):
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def fork_server():
+    with forks.enabled():
+        yield
+
+
 @pytest.fixture
 def start_origin():
     """`start_origin(objects, folder=, latency=, tls=, s3=, fault=)`"""
@@ -63,7 +70,7 @@ def s3_origin(start_origin):
 
 @pytest.fixture
 def start_daemon():
-    """`start_daemon(*flags, env=, config=, cache_dir=, socket=, python=, launcher=, preexec=)`"""
+    """`start_daemon(*flags, env=, config=, cache_dir=, socket=, python=, launcher=, preexec=, fork=)`"""
     with ExitStack() as stack:
         yield lambda *flags, **options: stack.enter_context(Daemon(*flags, **options))
 

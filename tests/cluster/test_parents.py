@@ -49,7 +49,8 @@ def test_four_nodes_cost_the_origin_one_download(origin, tier, start_daemon):
     parents, router = tier
     origin.latency = 0.2  # Beside an instant origin, a busy machine's pauses look like stalls and are hedged.
     corpus = add_corpus(origin, SEGMENT + 5 * MIB, *[MIB + 1234] * 24)
-    nodes = [start_daemon("--parent", router.base) for _ in range(4)]
+    # One is no fork, so that nodes must agree on a segment's parent whatever their hash seeds.
+    nodes = [start_daemon("--parent", router.base, fork=number > 0) for number in range(4)]
     with ThreadPoolExecutor() as pool:
         list(pool.map(read_all, nodes, [corpus] * 4, range(4)))
     size = sum(map(len, corpus.values()))

@@ -17,6 +17,7 @@ from tests.support.waiting import wait_until
 
 
 def peak_memory(daemon):
+    assert not daemon.fork
     status = Path(f"/proc/{daemon.pid}/status")
     if not status.exists():
         skip_or_fail("there is no /proc to read the daemon's memory from")
@@ -39,7 +40,7 @@ def many_descriptors():
 
 
 def test_1000_connections_of_which_300_never_read_stay_under_400_mib(start_daemon, origin, many_descriptors):
-    daemon = start_daemon("--max-size", "256MiB")
+    daemon = start_daemon("--max-size", "256MiB", fork=False)
     shard, warm = Shard(origin, 80 * GIB), Shard(origin, 32 * MIB)
     warm.cache(daemon)
     with ExitStack() as stack:
@@ -67,7 +68,7 @@ def test_1000_connections_of_which_300_never_read_stay_under_400_mib(start_daemo
 
 
 def test_a_whole_object_streams_in_bounded_memory(start_daemon, origin):
-    daemon, shard = start_daemon("--max-size", "64MiB"), Shard(origin, 512 * MIB)
+    daemon, shard = start_daemon("--max-size", "64MiB", fork=False), Shard(origin, 512 * MIB)
     connection = daemon.connect()
     connection.request("GET", to_route(shard.url))
     response = connection.getresponse()
@@ -85,8 +86,8 @@ def test_small_random_reads_over_500_shards_fetch_one_page_each(patient, client,
     assert origin.bytes_sent <= 1.1 * 800 * PAGE
 
 
-def test_a_client_that_pipelines_and_never_reads_is_held_back(daemon, origin):
-    shard = Shard(origin, MIB)
+def test_a_client_that_pipelines_and_never_reads_is_held_back(start_daemon, origin):
+    daemon, shard = start_daemon(fork=False), Shard(origin, MIB)
     shard.cache(daemon)
     request = f"GET {to_route(shard.url)} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
     with socket.create_connection(("127.0.0.1", daemon.port), timeout=1) as deaf:

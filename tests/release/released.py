@@ -2,13 +2,13 @@
 
 import os
 import pickle
-import subprocess
 import sys
 import tarfile
 import textwrap
 from decimal import Decimal
 from pathlib import Path
 
+from tests.support import forks
 from tests.support.daemon import Daemon
 
 PACKAGE = Path(__file__).parent / "fixtures/package.tar.xz"
@@ -62,13 +62,6 @@ class Release:
         return result
 
     def _python(self, daemon, code, arguments, given, status):
-        done = subprocess.run(
-            [sys.executable, "-c", self._import + code, *map(str, arguments)],
-            env=daemon.environment,
-            cwd=self._folder,
-            input=given,
-            capture_output=True,
-            timeout=120,
-        )
+        done = forks.run([sys.executable, "-c", self._import + code, *arguments], env=daemon.environment, input=given)
         assert done.returncode == status, done.stderr.decode()
         return done.stdout

@@ -15,6 +15,7 @@ import traceback
 from pathlib import Path
 
 from tests.release import surface_daemon, surface_python, surface_settings
+from tests.support import forks
 from tests.support.daemon import Daemon
 from tests.support.environment import clean_environment
 from tests.support.origin import Origin
@@ -61,7 +62,8 @@ def main():
         environment = clean_environment(folder)
         os.environ.clear()
         os.environ.update(environment)
-        lines, failures = collect(Path(folder))
+        with forks.enabled():
+            lines, failures = collect(Path(folder))
     if failures:
         sys.exit("\n".join(failures))
     sys.stdout.writelines(f"{line}\n" for line in sorted(lines.difference(listed())))

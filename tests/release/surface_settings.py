@@ -1,37 +1,21 @@
 """Commands and flags from click's tree, and the variables and config keys that `serve` is seen to take."""
 
+import contextlib
 import grp
 import json
 import os
-import subprocess
 import sys
 
 import click
 import trustme
 
 from rangefetch.cli import main
-from tests.support.environment import REPOSITORY, clean_environment
+from tests.support import forks
+from tests.support.environment import clean_environment
 
 # Too long for a socket, not ASCII for a token, no file's name, and no size, time, address or URL.
 _NONSENSE = "é" * 60
 _NOWHERE = "http://127.0.0.1:1"
-
-# Forks save an interpreter's start for each trial. A temporary daemon ends by itself, since its input has ended.
-_TRIALS = """
-import json, os, sys
-sys.path.insert(0, sys.argv[1])
-from rangefetch.cli.main import main
-
-statuses = []
-for variables in json.loads(sys.argv[2]):
-    if not (child := os.fork()):
-        os.environ.update(variables)
-        sys.argv = ["rangefetch", "serve", "--temporary"]
-        main()
-        sys.exit()
-    statuses.append(os.waitpid(child, 0)[1])
-print(json.dumps(statuses))
-"""
 
 
 def _root():
@@ -42,7 +26,9 @@ def _root():
 def _command(name, command, parent):
     context = click.Context(command, parent, **command.context_settings)
     yield f"command {name}"
-    parameters = command.get_params(context)
+    # Not from `get_params`, which keeps the help option of the first context that a test gave the command.
+    yield from (f"command {name} {word}" for word in command.get_help_option_names(context) if command.add_help_option)
+    parameters = command.params
     arguments = [one for one in parameters if isinstance(one, click.Argument)]
     needed = []
     for one in parameters:
@@ -66,16 +52,12 @@ def commands():
 
 def _starts(folder, trials):
     """For each set of variables, whether a daemon starts with it."""
-    done = subprocess.run(
-        [sys.executable, "-c", _TRIALS, REPOSITORY, json.dumps(trials)],
-        env=clean_environment(folder, {"RANGEFETCH_SOCKET": "trial.sock", "NO_GCE_CHECK": "true"}),
-        cwd=folder,
-        input=b"",
-        capture_output=True,
-        timeout=240,
-    )
-    assert done.returncode == 0, done.stderr.decode()
-    return [status == 0 for status in json.loads(done.stdout)]
+    command = [sys.executable, "-m", "rangefetch", "serve", "--temporary"]  # It ends by itself, as its input has.
+    with contextlib.chdir(folder):
+        return [
+            forks.run(command, env=clean_environment(folder, {"RANGEFETCH_SOCKET": "trial.sock"} | one)).returncode == 0
+            for one in trials
+        ]
 
 
 def variables(folder):

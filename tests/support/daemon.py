@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rangefetch.urls import to_route
+from tests.support import forks
 from tests.support.environment import clean_environment
 from tests.support.ports import bind
 from tests.support.waiting import wait_until
@@ -59,11 +60,13 @@ class Daemon:
         python=None,
         launcher=None,
         preexec=None,
+        fork=True,
     ):
         """
         `flags` and `env` may be changed between starts; a variable set to None is removed. `config` is the
         text of a TOML file. `launcher` is the interpreter's arguments in place of `-m rangefetch`, and
-        `preexec` runs in the child before it.
+        `preexec` runs in the child before it. Under pytest the process is a fork where it can be: see `forks` for
+        when a test needs `fork=False`.
         """
         # Not pytest's tmp_path, which is too long for a socket.
         self.folder = Path(tempfile.mkdtemp(prefix="rf-", dir="/tmp"))
@@ -74,6 +77,7 @@ class Daemon:
         self.python = str(python or sys.executable)
         self.launcher = [str(word) for word in launcher or ("-m", "rangefetch")]
         self.preexec = preexec
+        self.fork = fork and not preexec
         self.process = None
         self.port = 0
         self._reserved = None
@@ -107,14 +111,11 @@ class Daemon:
         if self._reserved and sys.platform != "linux":  # Only Linux lets the daemon bind beside it.
             self._reserved.close()
         with self._log.open("ab") as log:
-            self.process = subprocess.Popen(
-                self.command,
-                env=self.environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                preexec_fn=self.preexec,
-            )
+            if self.fork:
+                self.process = forks.start(self.command, self.environment, log)
+            else:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                self.process = subprocess.Popen(self.command, env=self.environment, preexec_fn=self.preexec, **streams)
 
     def start(self):
         self.spawn()
@@ -243,13 +244,7 @@ class Daemon:
         found = glob.glob("rangefetch-store/objects/*/*/*.seg", root_dir=self.cache_dir)
         return sorted(self.cache_dir / name for name in found)
 
-    def cli(self, *args, env=None, text=True, timeout=120, **options):
+    def cli(self, *args, env=None, text=True, **options):
         """Run `rangefetch ARGS` against this daemon, and return the CompletedProcess."""
-        return subprocess.run(
-            [self.python, "-m", "rangefetch", *map(str, args)],
-            env=self.environment | (env or {}),
-            capture_output=True,
-            text=text,
-            timeout=timeout,
-            **options,
-        )
+        command = [self.python, "-m", "rangefetch", *args]
+        return forks.run(command, env=self.environment | (env or {}), text=text, **options)
