@@ -1,6 +1,7 @@
 """Verified, cached byte ranges from HTTP and S3: exactly the origin's bytes, or an error that names the cause."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from rangefetch import release
@@ -8,8 +9,9 @@ from rangefetch.client.client import Client
 from rangefetch.errors import Denied, Error, Invalid, NotFound, ObjectChanged, OutOfRange, Unavailable
 
 if TYPE_CHECKING:
-    from rangefetch.client.datasets import TarDataset, TokenDataset
-    from rangefetch.client.wids import WidsFiles
+    from rangefetch.datasets.tars import TarDataset
+    from rangefetch.datasets.tokens import TokenDataset
+    from rangefetch.datasets.wids import WidsFiles
 
 __version__ = release.VERSION
 
@@ -27,11 +29,14 @@ __all__ = [
     "WidsFiles",
 ]
 
-_LAZY = {"TarDataset": "datasets", "TokenDataset": "datasets", "WidsFiles": "wids"}
+_LAZY = {"TarDataset": "tars", "TokenDataset": "tokens", "WidsFiles": "wids"}
+
+# Pickles made by 0.1.0 look for those three classes in these modules.
+sys.modules["rangefetch.client.datasets"] = sys.modules["rangefetch.client.wids"] = sys.modules[__name__]
 
 
 def __getattr__(name: str) -> Any:
-    """These load NumPy and more, so they wait until they are asked for."""
+    """The datasets load NumPy and more, so they are imported on first use."""
     if name not in _LAZY:
         raise AttributeError(f"module 'rangefetch' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"rangefetch.client.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(f"rangefetch.datasets.{_LAZY[name]}"), name)

@@ -1,36 +1,20 @@
 """`rangefetch cache`."""
 
 import json
-from typing import Any
 
 import click
 
 from rangefetch.cli.connect import socket_option, with_cache
 from rangefetch.cli.progress import counted
-from rangefetch.cli.unpin import unpin
-from rangefetch.client.client import Client
 from rangefetch.errors import Invalid, printable
 from rangefetch.units import format_size
 
 _prefixes = click.argument("prefixes", metavar="[URL or PREFIX]...", nargs=-1)
-_VERIFY_AT_ONCE = 256 * 1024 * 1024
 
 
 @click.group()
 def cache() -> None:
     """List, remove, verify or unpin what is cached."""
-
-
-cache.add_command(unpin)
-
-
-def _objects(client: Client, prefixes: tuple[str, ...]) -> list[dict[str, Any]]:
-    found: list[dict[str, Any]] = client._channel.call("POST", "/-/cache-ls", {"prefixes": prefixes})["objects"]
-    return found
-
-
-def _count(number: int) -> str:
-    return counted(number, "object")
 
 
 @cache.command()
@@ -40,13 +24,13 @@ def _count(number: int) -> str:
 def ls(prefixes: tuple[str, ...], as_json: bool, socket: str | None) -> None:
     """List cached objects: what each takes on disk, and its whole size."""
     with with_cache(socket) as client:
-        objects = _objects(client, prefixes)
+        objects = client.control.cached(prefixes)
     if as_json:
         return click.echo(json.dumps(objects))
     for found in objects:
         sizes = f"{format_size(found['on_disk']):>10} of {format_size(found['size']):>10}"
         click.echo(f"{sizes}  {'pinned' if found['pinned'] else '':6}  {printable(found['url'], 2000)}")
-    click.echo(f"{_count(len(objects))}, {format_size(sum(found['on_disk'] for found in objects))} on disk")
+    click.echo(f"{counted(len(objects), 'object')}, {format_size(sum(found['on_disk'] for found in objects))} on disk")
 
 
 @cache.command()
@@ -58,10 +42,10 @@ def rm(prefixes: tuple[str, ...], everything: bool, socket: str | None) -> None:
     if bool(prefixes) == everything:
         raise Invalid("name the URLs or prefixes to remove, or else pass --all")
     with with_cache(socket) as client:
-        done = client._channel.call("POST", "/-/cache-rm", {"prefixes": prefixes})
-    click.echo(f"Removed {_count(done['removed'])}, {format_size(done['freed'])}.")
+        done = client.control.remove(prefixes)
+    click.echo(f"Removed {counted(done['removed'], 'object')}, {format_size(done['freed'])}.")
     if done["pinned"]:
-        click.echo(f"Kept {_count(done['pinned'])} that a pin or a job holds: see `rangefetch cache unpin`.")
+        click.echo(f"Kept {counted(done['pinned'], 'object')} that a pin or a job holds: see `rangefetch cache unpin`.")
 
 
 @cache.command()
@@ -74,21 +58,25 @@ def verify(prefixes: tuple[str, ...], socket: str | None) -> None:
     """
     checked, damaged = 0, 0
     with with_cache(socket) as client:
-        objects = _objects(client, prefixes)
-        batch, weight = [], 0
-        for found in objects:
-            batch.append(found["etag"])
-            weight += found["on_disk"] + 256 * 1024
-            if weight >= _VERIFY_AT_ONCE or found is objects[-1]:
-                result = client._channel.call("POST", "/-/cache-verify", {"etags": batch})
-                checked, damaged, batch, weight = (
-                    checked + result["checked"],
-                    damaged + len(result["damaged"]),
-                    [],
-                    0,
-                )
-                for url in result["damaged"]:
-                    click.echo(f"damaged: {printable(url, 2000)}")
-    click.echo(f"Checked {format_size(checked)} in {_count(len(objects))}: {damaged} had damaged pages.")
+        objects = client.control.cached(prefixes)
+        for result in client.control.verify(objects):
+            checked += result["checked"]
+            damaged += len(result["damaged"])
+            for url in result["damaged"]:
+                click.echo(f"damaged: {printable(url, 2000)}")
+    click.echo(f"Checked {format_size(checked)} in {counted(len(objects), 'object')}: {damaged} had damaged pages.")
     if damaged:
         raise SystemExit(1)
+
+
+@cache.command()
+@click.argument("name")
+@socket_option
+def unpin(name: str, socket: str | None) -> None:
+    """End a pin. Its files stay cached until their room is needed.
+
+    `rangefetch jobs` lists the pins.
+    """
+    with with_cache(socket) as client:
+        pin = client.control.unpin(name)
+    click.echo(f"Unpinned '{pin['name']}': {counted(pin['files'], 'file')}, {format_size(pin['bytes'])} on disk.")

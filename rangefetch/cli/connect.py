@@ -11,27 +11,18 @@ from collections.abc import Iterator
 import click
 
 from rangefetch.cli.lease import lock, open_private, python
-from rangefetch.client.channel import Channel
 from rangefetch.client.client import Client
+from rangefetch.client.control import hello
 from rangefetch.errors import Invalid, Unavailable
 from rangefetch.protocol import sockets
 
 socket_option = click.option("--socket", metavar="PATH", help="The daemon's socket. [default: RANGEFETCH_SOCKET]")
 
 
-def is_running(socket: str | None) -> bool:
-    with contextlib.closing(Channel(socket, patience=0)) as channel:
-        try:
-            channel.call("GET", "/-/hello")
-        except Unavailable:
-            return False
-    return True
-
-
 @contextlib.contextmanager
 def connected(socket: str | None) -> Iterator[Client]:
     with contextlib.ExitStack() as stack:
-        if not is_running(socket):
+        if not hello(socket):
             socket = stack.enter_context(_temporary_daemon())
         yield stack.enter_context(Client(socket))
 
@@ -40,12 +31,12 @@ def connected(socket: str | None) -> Iterator[Client]:
 def with_cache(socket: str | None, *, queue: bool = False) -> Iterator[Client]:
     """For work on the cache itself, which only one daemon can have. Commands that `queue` take turns at it."""
     with contextlib.ExitStack() as stack:
-        if queue and not is_running(socket):
+        if queue and not hello(socket):
             with contextlib.suppress(OSError):  # Without a lock file, the second command is refused below.
                 _await_turn(sockets.socket_path(socket), stack)
-        temporary = not is_running(socket)
+        temporary = not hello(socket)
         client = stack.enter_context(connected(socket))
-        if temporary and (cache := client._channel.call("GET", "/-/status")["cache"])["state"] == "off":
+        if temporary and (cache := client.control.status()["cache"])["state"] == "off":
             raise Unavailable(
                 f"{cache['reason']}\nNo daemon is running on {sockets.socket_path(socket)}. "
                 "Commands can share the cache only through one: start it first with `rangefetch serve`."
@@ -74,7 +65,7 @@ def _temporary_daemon() -> Iterator[str]:
         command = [*python("rangefetch"), "serve", "--temporary", "--socket", socket]
         # It ends when this pipe closes, however this process ends. Its own session keeps Ctrl-C for us.
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True) as daemon:
-            while not (os.path.exists(socket) and is_running(socket)):
+            while not (os.path.exists(socket) and hello(socket)):
                 if daemon.poll() is not None:
                     log.seek(0)
                     why = log.read().strip().rpartition("\n")[2].removeprefix("rangefetch: ")

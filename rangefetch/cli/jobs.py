@@ -4,15 +4,16 @@ import json
 import re
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import click
 
 from rangefetch.cli.connect import socket_option
-from rangefetch.cli.progress import counted
-from rangefetch.cli.watch import Job, report, updates, with_progress
+from rangefetch.cli.progress import ago, counted
+from rangefetch.cli.watch import report, with_progress
 from rangefetch.client.client import Client
+from rangefetch.client.jobs import updates
 from rangefetch.errors import NotFound, printable
+from rangefetch.protocol.messages import JobInfo, JobList
 from rangefetch.units import format_duration, format_size
 
 
@@ -31,16 +32,16 @@ def jobs(id: str | None, follow: bool, cancel: bool, as_json: bool, socket: str 
         raise click.UsageError("Give --follow or --cancel, not both.")
     with Client(socket) as client:
         if id is None:
-            listing = client._channel.call("GET", "/-/jobs")
+            listing = client.control.jobs()
             if not (follow or cancel):
                 return click.echo(json.dumps(listing, indent=2) if as_json else "\n".join(_lines(listing)))
             id = _only_one(listing["jobs"] + listing["plans"])
         if not re.fullmatch("[0-9a-f]{1,40}", id := id.strip().lower()):
             raise NotFound(f"there is no job '{printable(id, 40)}'. `rangefetch jobs` lists them.")
         if follow:
-            job = with_progress(updates(client, id))
+            job = with_progress(updates(client.control, id))
         else:
-            job = client._channel.call("DELETE" if cancel else "GET", f"/-/jobs/{id}")
+            job = client.control.cancel(id) if cancel else client.control.job(id)
     del job["failed_files"]
     if as_json:
         click.echo(json.dumps(job, indent=2))
@@ -52,47 +53,34 @@ def jobs(id: str | None, follow: bool, cancel: bool, as_json: bool, socket: str 
         raise SystemExit(1)
 
 
-def _only_one(listed: list[Job]) -> str:
+def _only_one(listed: list[JobInfo]) -> str:
     running = [job["id"] for job in listed if job["state"] == "running"]
     if len(running) != 1:
         which = f"Name one of {', '.join(running)}." if running else "`rangefetch jobs` lists those that have ended."
         raise click.UsageError(f"{counted(len(running), 'job')} running. {which}")
-    return str(running[0])
+    return running[0]
 
 
-def _lines(listing: Any) -> Iterator[str]:
+def _lines(listing: JobList) -> Iterator[str]:
     listed = listing["jobs"] + listing["plans"]
     yield from _jobs(listed) if listed else ["No jobs."]
-    rows = [
-        (
-            pin["name"],
-            f"{pin['files']:,}",
-            format_size(pin["bytes"]),
-            "never" if pin["expires"] is None else f"in {format_duration(max(pin['expires'] - time.time(), 0))}",
-        )
-        for pin in listing["pins"]
-    ]
-    if rows:
-        yield ""
-        yield from _table([("PIN", "FILES", "ON DISK", "EXPIRES"), *rows])
+    rows = [("PIN", "FILES", "ON DISK", "EXPIRES")]
+    for pin in listing["pins"]:
+        end = "never" if pin["expires"] is None else f"in {format_duration(max(pin['expires'] - time.time(), 0))}"
+        rows.append((pin["name"], f"{pin['files']:,}", format_size(pin["bytes"]), end))
+    if listing["pins"]:
+        yield from ("", *_table(rows))
 
 
-def _jobs(listed: list[Job]) -> Iterator[str]:
-    rows = [
-        (
-            job["id"],
-            job.get("phase") or ("following" if job["state"] == "running" else job["state"]),
-            _progress(job),
-            f"{job['failures']:,}",
-            f"{format_duration(max(round(time.time() - job['created']), 0))} ago",
-            job["name"],
-        )
-        for job in listed
-    ]
-    return _table([("ID", "STATE", "PROGRESS", "FAILED", "STARTED", "NAME"), *rows])
+def _jobs(listed: list[JobInfo]) -> Iterator[str]:
+    rows = [("ID", "STATE", "PROGRESS", "FAILED", "STARTED", "NAME")]
+    for job in listed:
+        state = job.get("phase") or ("following" if job["state"] == "running" else job["state"])
+        rows.append((job["id"], state, _progress(job), f"{job['failures']:,}", ago(job["created"]), job["name"]))
+    return _table(rows)
 
 
-def _progress(job: Job) -> str:
+def _progress(job: JobInfo) -> str:
     if job["kind"] == "plan":
         return f"read {job['position']:,} of {job['reads']:,}"
     if job["phase"] in ("receiving", "sizing"):

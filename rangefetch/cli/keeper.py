@@ -20,7 +20,8 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from rangefetch.cli.lease import FORWARDED, Order, ask, lock, open_private, python
+from rangefetch.cli.lease import FORWARDED, Order, lock, open_private, python
+from rangefetch.client.control import poll_status
 from rangefetch.config import Address, Settings
 from rangefetch.config_files import load_settings
 from rangefetch.errors import Error, Unavailable
@@ -128,7 +129,7 @@ def keep(settings: Settings, held: listeners.Listeners, flags: dict[str, Any]) -
                 raise Unavailable(f"the daemon did not start: {last.removeprefix('rangefetch: ')}")
             if not serving:
                 with contextlib.suppress(Error):
-                    ask(settings.socket, 0.5)
+                    poll_status(settings.socket, 0.5)
                     serving = True
                     os.dup2(2, 1)
             elif daemon.poll() is not None:

@@ -6,19 +6,19 @@ The kernel drops both when their holders die, so no crash leaves anything stale.
 
 import contextlib
 import fcntl
-import http.client
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rangefetch.client.control import NoDaemon, poll_status
 from rangefetch.errors import Denied, Error, Unavailable, printable
 from rangefetch.protocol import sockets
+from rangefetch.protocol.messages import DaemonStatus
 
 FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -35,35 +35,6 @@ class Order(NamedTuple):
     """Whether another port will do if the one in the settings is taken."""
     claim: int = -1
     """The inherited descriptor that holds SOCKET.keeper."""
-
-
-class NoDaemon(Unavailable):
-    """Nothing listens on the socket."""
-
-
-def ask(path: str, timeout: float) -> dict[str, Any]:
-    """The daemon's status. It needs a timeout: a held socket accepts even with no daemon behind it."""
-    try:
-        with contextlib.closing(http.client.HTTPConnection("localhost")) as connection:
-            connection.sock = socket.socket(socket.AF_UNIX)
-            connection.sock.settimeout(timeout)
-            sockets.check_default_folder(path)
-            connection.sock.connect(path)
-            connection.request("GET", "/-/status")
-            status = json.load(connection.getresponse())
-    except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
-        raise NoDaemon(f"no daemon is running at {printable(path)}. Start one with: rangefetch serve") from None
-    except PermissionError:
-        raise Denied(f"you may not use {printable(path)}. Its daemon can let you in with --group.") from None
-    except Error:
-        raise
-    except OSError as error:
-        raise Unavailable(f"the daemon at {printable(path)} does not answer: {error}") from None
-    except (http.client.HTTPException, ValueError):
-        status = None
-    if not isinstance(status, dict) or "served_bytes" not in status:
-        raise Unavailable(f"what answers at {printable(path)} does not give a rangefetch daemon's status")
-    return status
 
 
 def python(module: str) -> list[str]:
@@ -104,12 +75,12 @@ class Lease:
         except OSError as error:
             self.descriptor, self._refusal = None, str(error.strerror)
 
-    def begin(self, order: Order) -> dict[str, Any]:
+    def begin(self, order: Order) -> DaemonStatus:
         """The status of a daemon that serves."""
         give_up = time.monotonic() + _START_PATIENCE
         while True:
             try:
-                status = ask(self.socket, _START_PATIENCE)
+                status = poll_status(self.socket, _START_PATIENCE)
             except Unavailable as error:
                 if time.monotonic() > give_up or not (isinstance(error, NoDaemon) or self._has_keeper()):
                     raise

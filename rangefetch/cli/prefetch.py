@@ -4,24 +4,29 @@ import dataclasses
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from rangefetch.cli.connect import is_running, socket_option, with_cache
+from rangefetch.cli.connect import socket_option, with_cache
 from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, scan_options
 from rangefetch.cli.progress import Progress, counted
 from rangefetch.cli.share import Share, own_part, share_options
 from rangefetch.cli.steps import Steps, planned_reads, step_options
-from rangefetch.cli.submit import run_job, run_plan
-from rangefetch.cli.watch import Job, report
+from rangefetch.cli.watch import report, with_progress
+from rangefetch.client.control import hello
+from rangefetch.client.jobs import run_job, run_plan
 from rangefetch.client.plans import Read
 from rangefetch.corpus import Corpus, Store, read_corpus
 from rangefetch.corpus.locations import is_remote, show
 from rangefetch.errors import Invalid, Unavailable
+from rangefetch.protocol.messages import JobInfo, JobRequest
 from rangefetch.protocol.pieces import WHOLE
 from rangefetch.protocol.sockets import socket_path
 from rangefetch.units import parse_duration, parse_size
+
+if TYPE_CHECKING:
+    from rangefetch.check import Report
 
 JSON_FORMAT = 1
 
@@ -117,8 +122,9 @@ def prefetch(
     # The name is stored, and one argument can hold several URLs, each with secrets.
     name = show(re.sub(r"\?.*", "?...", re.sub("//[^/]*@", "//", corpus[0]), flags=re.DOTALL))
     name += f" and {len(corpus) - 1:,} more" if corpus[1:] else ""
-    order = {"name": name, "pin": pin, "pin_seconds": pin_for, "rate": limit_rate, "dry_run": dry_run}
-    if (detach or follow) and not is_running(socket):
+    request = JobRequest(kind="job", name=name, pin=pin, pin_seconds=pin_for, rate=limit_rate, dry_run=dry_run)
+    watch, checked = None if detach else with_progress, None
+    if (detach or follow) and not hello(socket):
         raise Unavailable(
             f"{'--detach' if detach else '--follow'} needs a running daemon, and there is none on "
             f"{socket_path(socket)}. Start one with `rangefetch serve`."
@@ -126,15 +132,14 @@ def prefetch(
     with _NotingStore(lambda: with_cache(socket, queue=True)) as store:
         reads = planned_reads(steps, corpus, store, mix_base=mix_base, tokenizer=tokenizer, share=share)
         if reads is None:
-            job = _whole_files(corpus, store, order, share, mix_base, tokenizer, detach=detach, scan=scan)
+            job, checked = _whole_files(corpus, store, request, share, mix_base, tokenizer, detach=detach, scan=scan)
         elif not any(map(is_remote, store.sized)):
             raise Invalid("the run's files are all local, so there is nothing to prefetch")
         elif follow:
-            job = run_plan(store.client, name, reads, detach=detach)
+            job = run_plan(store.client.control, name, reads, watch)
         else:
-            job = run_job(store.client, order, _exact(reads, store.sized), {}, detach=detach)
+            job = run_job(store.client.control, request, _exact(reads, store.sized), {}, watch)
     del job["failed_files"]
-    checked = job.pop("check", None)
     ok = job["state"] in ("done", "running") and not (job["kind"] == "job" and job["failures"])
     if as_json:
         extra = {"check": checked.as_json()} if checked else {}
@@ -183,14 +188,14 @@ def _exact(reads: Iterable[Read], sized: set[str]) -> Callable[[], Iterator[Read
 def _whole_files(
     corpus: tuple[str, ...],
     store: Store,
-    order: dict[str, Any],
+    request: JobRequest,
     share: Share | None,
     mix_base: str | None,
     tokenizer: str | None,
     *,
     detach: bool,
     scan: _Scan | None,
-) -> Job:
+) -> "tuple[JobInfo, Report | None]":
     errors: list[str] = []
     found = read_corpus(
         corpus,
@@ -204,28 +209,35 @@ def _whole_files(
     if local := sum(not shard.remote for shard in found.shards):
         click.echo(f"Leaving out {counted(local, 'local file')}.", err=True)
     found = own_part(found, share)
-    listed = found.urls
+    checked = None
     sizes = {shard.location: shard.sizes for shard in found.shards if shard.sizes}
-    job = run_job(store.client, order, lambda: ((url, 0, WHOLE) for url in listed), sizes, detach=detach)
+    job = run_job(
+        store.client.control,
+        request,
+        lambda: ((url, 0, WHOLE) for url in found.urls),
+        sizes,
+        None if detach else with_progress,
+    )
     job["files"] += len(errors)
-    if job["state"] in ("done", "failed") and not order["dry_run"] and not detach:
-        errors += _verify(found, store, job, scan)
+    if job["state"] in ("done", "failed") and not request["dry_run"] and not detach:
+        differences, checked = _verify(found, store, job, scan)
+        errors += differences
     elif detach and any(shard.digests for shard in found.shards):
         click.echo("A detached job checks sizes, but not the index's digests: rangefetch check does.", err=True)
     if errors:
         job["errors"] = [*job.get("errors", ()), *errors]
         job["failures"] += len(errors)
         job["state"] = "failed" if job["state"] == "done" else job["state"]
-    return job
+    return job, checked
 
 
-def _verify(found: Corpus, store: Store, job: Job, scan: _Scan | None) -> list[str]:
+def _verify(found: Corpus, store: Store, job: JobInfo, scan: _Scan | None) -> "tuple[list[str], Report | None]":
     """Compares what has arrived with its index's digests, and returns what differs. Or checks it in full."""
     failed = set(job["failed_files"])
     listed = {url for number, url in enumerate(found.urls) if number not in failed}
     shards = tuple(one for one in found.shards if one.location in listed and (scan or one.digests or one.others))
     if not shards:
-        return []
+        return [], None
     import numpy as np  # It is slow to load.
 
     from rangefetch.check import Options, Severity, check_corpus, verify_corpus
@@ -235,8 +247,8 @@ def _verify(found: Corpus, store: Store, job: Job, scan: _Scan | None) -> list[s
         if scan is None:
             findings = verify_corpus(arrived, store, progress).findings
             advice = " End its pin first, which keeps this version." if job["pinned"] else ""
-            return [f"{finding}{advice}" for finding in findings if finding.severity is Severity.ERROR]
+            return [f"{finding}{advice}" for finding in findings if finding.severity is Severity.ERROR], None
         options = Options(np.dtype(scan.dtype) if scan.dtype else None, scan.vocab_size, scan.max_length)
-        job["check"] = check_corpus(arrived, store, options, progress)
-    job["state"] = job["state"] if job["check"].ok else "failed"
-    return []
+        checked = check_corpus(arrived, store, options, progress)
+    job["state"] = job["state"] if checked.ok else "failed"
+    return [], checked

@@ -122,3 +122,7 @@ class Progress:
 def counted(count: int, noun: str) -> str:
     """`1 file`, `1,200 files`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def ago(timestamp: float) -> str:
+    return f"{format_duration(max(round(time.time() - timestamp), 0))} ago"

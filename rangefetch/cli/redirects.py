@@ -15,10 +15,9 @@ REDIRECTS = {
 }
 
 
-def local_url(listen: list[str]) -> str | None:
-    """Where a process on this host reaches the daemon's plain listener."""
-    url = next((address for address in listen if address.startswith("http://")), None)
-    return url and url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+def reachable(url: str) -> str:
+    """Where a process on this host reaches a listener, which may be bound to every address."""
+    return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
 
 
 def variables(

@@ -13,11 +13,12 @@ from typing import Any
 
 import click
 
-from rangefetch.cli.lease import FORWARDED, Lease, NoDaemon, Order, ask
+from rangefetch.cli.lease import FORWARDED, Lease, Order
 from rangefetch.cli.progress import counted
-from rangefetch.cli.redirects import REDIRECTS, local_url, variables
+from rangefetch.cli.redirects import REDIRECTS, reachable, variables
 from rangefetch.cli.serve import serve_options
 from rangefetch.cli.tally import Tally
+from rangefetch.client.control import NoDaemon, poll_status
 from rangefetch.config import OPTIONS, Settings
 from rangefetch.config_files import load_settings
 from rangefetch.errors import Error, Invalid, printable
@@ -55,7 +56,7 @@ def run(command: tuple[str, ...], redirects: tuple[str, ...], **flags: Any) -> N
     try:
         chosen = flags.get("listen") or os.environ.get("RANGEFETCH_LISTEN")
         first = lease.begin(Order(flags, not chosen and str(settings.listen) == OPTIONS["listen"].default))
-        url = local_url(first["listen"])
+        url = next((reachable(address) for address in first["listen"] if address.startswith("http://")), None)
         _advise(lease, settings, flags, redirects, url)
         # A successor must listen where the command has been told to read.
         if url and (settings.listen is None or not url.endswith(f":{settings.listen.port}")):
@@ -110,7 +111,7 @@ class _Watch:
         seen_at, complaint = time.monotonic(), ""
         while not self._ended.wait(_TICK):
             try:
-                self._tally.add(ask(self._lease.socket, 2.0))
+                self._tally.add(poll_status(self._lease.socket, 2.0))
                 seen_at, complaint = time.monotonic(), ""
             except NoDaemon:
                 try:
@@ -129,7 +130,7 @@ class _Watch:
         if self._thread.is_alive():
             self._thread.join(10.0)
         with contextlib.suppress(Error):
-            self._tally.add(ask(self._lease.socket, 10.0))
+            self._tally.add(poll_status(self._lease.socket, 10.0))
         return self._tally.lines()
 
 

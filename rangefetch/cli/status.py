@@ -12,10 +12,11 @@ from rich.live import Live
 from rich.text import Text
 
 from rangefetch.cli.connect import socket_option
-from rangefetch.cli.lease import ask
-from rangefetch.cli.status_view import Status, view
+from rangefetch.cli.status_view import view
+from rangefetch.client.control import poll_status
 from rangefetch.errors import Error
 from rangefetch.protocol import sockets
+from rangefetch.protocol.messages import DaemonStatus
 
 _PATIENCE = 8.0
 _INTERVAL = 1.0
@@ -29,7 +30,7 @@ _RATE_READINGS = 5  # Clients report their direct reads in batches, so a single 
 def status(socket: str | None, as_json: bool, watch: bool) -> None:
     """Show what the daemon is doing, and the latest failures."""
     path = sockets.socket_path(socket)
-    first = ask(path, _PATIENCE)
+    first = poll_status(path, _PATIENCE)
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = max(console.width, 200)  # So that a URL stays in one piece for grep.
@@ -48,18 +49,18 @@ def _print(console: Console, shown: RenderableType) -> None:
     click.echo("\n".join(line.rstrip() for line in capture.get().splitlines()), color=True)
 
 
-def _readings(path: str, first: Status) -> Iterator[Status | Error]:
+def _readings(path: str, first: DaemonStatus) -> Iterator[DaemonStatus | Error]:
     yield first
     while True:
         time.sleep(_INTERVAL)
         try:
-            yield ask(path, _PATIENCE)
+            yield poll_status(path, _PATIENCE)
         except Error as error:
             yield error
 
 
-def _frames(readings: Iterator[Status | Error]) -> Iterator[RenderableType]:
-    earlier: deque[Status] = deque(maxlen=_RATE_READINGS)
+def _frames(readings: Iterator[DaemonStatus | Error]) -> Iterator[RenderableType]:
+    earlier: deque[DaemonStatus] = deque(maxlen=_RATE_READINGS)
     for reading in readings:
         if isinstance(reading, Error):
             earlier.clear()
@@ -71,7 +72,7 @@ def _frames(readings: Iterator[Status | Error]) -> Iterator[RenderableType]:
         earlier.append(reading)
 
 
-def _watch(console: Console, readings: Iterator[Status | Error], as_json: bool) -> None:
+def _watch(console: Console, readings: Iterator[DaemonStatus | Error], as_json: bool) -> None:
     if as_json:
         for reading in readings:
             failed = isinstance(reading, Error)

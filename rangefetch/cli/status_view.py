@@ -1,18 +1,15 @@
 """The daemon's status, laid out for a terminal. All text goes in as Text, so that none is read as markup."""
 
-import time
 from dataclasses import dataclass
-from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from rangefetch.cli.progress import counted
+from rangefetch.cli.progress import ago, counted
 from rangefetch.errors import printable
+from rangefetch.protocol.messages import DaemonStatus
 from rangefetch.units import format_duration, format_size
-
-Status = dict[str, Any]
 
 _BAR = 20
 _MOST_ROWS = 6
@@ -27,7 +24,7 @@ class Flow:
     fetched: int
 
     @classmethod
-    def of(cls, now: Status, before: Status | None = None) -> "Flow":
+    def of(cls, now: DaemonStatus, before: DaemonStatus | None = None) -> "Flow":
         served = sum(now["served_bytes"].values())
         fetched = sum(origin["received_bytes"] for origin in now["origins"].values())
         old = cls.of(before) if before else cls(0, 0, 0)
@@ -38,7 +35,7 @@ class Flow:
         return f"{self.hits * 1000 // self.served / 10:g}% hits" if self.served else "no reads"
 
 
-def view(now: Status, before: Status | None = None, *, brief: bool = False) -> RenderableType:
+def view(now: DaemonStatus, before: DaemonStatus | None = None, *, brief: bool = False) -> RenderableType:
     """With `before`, an earlier reading, it shows rates. `brief` keeps the tables to a screenful."""
     most = _MOST_ROWS if brief else None
     title = Text.assemble(
@@ -61,7 +58,7 @@ def _bar(done: int, total: int) -> Text:
     return Text.assemble(("#" * filled, "cyan"), ("." * (_BAR - filled), "dim"))
 
 
-def _overview(now: Status, before: Status | None) -> Table:
+def _overview(now: DaemonStatus, before: DaemonStatus | None) -> Table:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True)
     grid.add_column(overflow="fold")
@@ -107,7 +104,7 @@ def _table(*headers: str, numbers: tuple[str, ...] = ()) -> Table:
     return table
 
 
-def _origins(now: Status, most: int | None) -> Table:
+def _origins(now: DaemonStatus, most: int | None) -> Table:
     numbers = ("Fetched", "Latency", "Requests", "Retries", "Hedges")
     table = _table("Origin", *numbers, "Failed", numbers=(*numbers, "Failed"))
     ranked = sorted(now["origins"].items(), key=lambda item: (item[1]["up"], -item[1]["requests"]))
@@ -117,18 +114,18 @@ def _origins(now: Status, most: int | None) -> Table:
             _text(label) if origin["up"] else _text(f"{label} (down)", "bold red"),
             format_size(origin["received_bytes"]),
             f"{origin['mean_latency_seconds'] * 1000:,.0f} ms" if origin["mean_latency_seconds"] else "-",
-            *(f"{origin[field]:,}" for field in ("requests", "retries", "hedges")),
+            *(f"{count:,}" for count in (origin["requests"], origin["retries"], origin["hedges"])),
             Text(f"{failed:,}", "yellow" if failed else ""),
         )
     return table
 
 
-def _jobs(now: Status, most: int | None) -> Table:
+def _jobs(now: DaemonStatus, most: int | None) -> Table:
     table = _table("Job", "State", "Progress", "Failed", numbers=("Failed",))
     for column in table.columns[1:]:
         column.no_wrap = True
     for job in sorted(now["jobs"], key=lambda job: job["state"] != "running")[: most and most // 2]:
-        done, total = job["done_bytes"], job["total_bytes"] or 0
+        done, total = job["done_bytes"], job["total_bytes"]
         name = _text(f"{job['id']} {job['name']}")
         name.no_wrap, name.overflow = True, "ellipsis"
         table.add_row(
@@ -140,12 +137,12 @@ def _jobs(now: Status, most: int | None) -> Table:
     return table
 
 
-def _failures(now: Status, most: int | None) -> Table:
+def _failures(now: DaemonStatus, most: int | None) -> Table:
     table = _table("When", "Reason", "Latest failed requests", numbers=("When",))
     table.columns[1].no_wrap = True
     for failure in now["latest_failures"][:most]:
         table.add_row(
-            f"{format_duration(max(round(time.time() - failure['time']), 0))} ago",
+            ago(failure["time"]),
             _text(failure["reason"], "yellow"),
             Text.assemble(_text(failure["url"]), " ", _text(failure["detail"], "dim")),
         )

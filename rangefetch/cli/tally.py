@@ -3,11 +3,12 @@
 from collections import Counter
 
 from rangefetch.cli.progress import counted
-from rangefetch.cli.status_view import Flow, Status, by_count
+from rangefetch.cli.status_view import Flow, by_count
+from rangefetch.protocol.messages import DaemonStatus
 from rangefetch.units import format_size
 
 
-def _counts(status: Status) -> Counter[tuple[str, str]]:
+def _counts(status: DaemonStatus) -> Counter[tuple[str, str]]:
     flow = Flow.of(status)
     counts = Counter({("read", error): count for error, count in status["failed_reads"].items()})
     counts.update({("bytes", name): count for name, count in vars(flow).items()})
@@ -19,12 +20,12 @@ def _counts(status: Status) -> Counter[tuple[str, str]]:
 
 
 class Tally:
-    def __init__(self, first: Status) -> None:
+    def __init__(self, first: DaemonStatus) -> None:
         self._last = first
         self._total: Counter[tuple[str, str]] = Counter()
         self._restarts = 0
 
-    def add(self, status: Status) -> None:
+    def add(self, status: DaemonStatus) -> None:
         restarted = status["pid"] != self._last["pid"] or status["uptime_seconds"] < self._last["uptime_seconds"]
         self._total += _counts(status) - (Counter() if restarted else _counts(self._last))
         self._restarts += restarted

@@ -2,23 +2,14 @@
 
 import click
 
-from rangefetch import urls as spelling
+from rangefetch import schemes
 from rangefetch.cli.connect import socket_option
-from rangefetch.client.channel import Channel
+from rangefetch.cli.redirects import reachable
+from rangefetch.client.client import Client
+from rangefetch.client.control import hello
 from rangefetch.config_files import load_settings
 from rangefetch.errors import Invalid, Unavailable
-
-
-def _base(channel: Channel) -> str:
-    """Where the running daemon listens, or else where one would."""
-    try:
-        listen: list[str] = channel.call("GET", "/-/status")["listen"]
-    except Unavailable:
-        address = load_settings({}).listen
-        listen = [f"http://{address}"] if address else []
-    if not listen:
-        raise Unavailable("the daemon has no TCP listener, so a loader has no address to use. Start it with --listen.")
-    return listen[0].replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+from rangefetch.urls import RESERVED, to_route
 
 
 @click.command()
@@ -26,12 +17,17 @@ def _base(channel: Channel) -> str:
 @socket_option
 def url(urls: tuple[str, ...], socket: str | None) -> None:
     """Print the address to give a loader in place of each URL."""
-    routes = [spelling.to_route(text) for text in urls]
-    base = _base(channel := Channel(socket, patience=0))
-    names = {route.split("/")[1] for route in routes}.difference(spelling.RESERVED)
-    if channel.hello and (unknown := names.difference(channel.hello["sources"])):
+    routes = [to_route(text) for text in urls]
+    if daemon := hello(socket):
+        listen = Client(socket).control.status()["listen"]
+    else:
+        listen = [f"http://{address}"] if (address := load_settings({}).listen) else []
+    if not listen:
+        raise Unavailable("the daemon has no TCP listener, so a loader has no address to use. Start it with --listen.")
+    names = [route.split("/")[1] for route in routes]
+    if daemon and (unknown := set(names).difference(RESERVED, daemon["sources"])):
         raise Invalid(f"the daemon has no source called '{min(unknown)}'. Expected http, https, s3, hf or a --source.")
-    for route in routes:
-        click.echo(
-            base + route.replace("%7B", "{").replace("%7D", "}") if route.startswith(("/s3/", "/hf/")) else base + route
-        )
+    for name, route in zip(names, routes, strict=True):
+        if schemes.of(name).literal:  # Loaders expand brace ranges themselves.
+            route = route.replace("%7B", "{").replace("%7D", "}")
+        click.echo(reachable(listen[0]) + route)

@@ -1,34 +1,16 @@
-"""Watching a job or a plan to its end, and saying how it ended."""
+"""Showing the progress of a job or a plan, and how it ended."""
 
-import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
 
 import click
 
 from rangefetch.cli.progress import Progress, counted
+from rangefetch.protocol.messages import JobInfo
 from rangefetch.ranges import PAGE
 from rangefetch.units import format_size
 
-if TYPE_CHECKING:
-    from rangefetch.client.client import Client
 
-Job = dict[str, Any]
-"""As the daemon describes it."""
-
-
-def updates(client: "Client", id: str) -> Iterator[Job]:
-    """The job, again and again until it ends. The client waits out a restart of the daemon."""
-    pause = 0.01
-    while True:
-        job: Job = client._channel.call("GET", f"/-/jobs/{id}")
-        yield job
-        if job["state"] != "running":
-            return
-        time.sleep(pause := min(pause * 1.5, 0.2))
-
-
-def with_progress(jobs: Iterator[Job]) -> Job:
+def with_progress(jobs: Iterator[JobInfo]) -> JobInfo:
     """Shows each update, and returns the last."""
     job = next(jobs)
     if job["kind"] == "plan":
@@ -52,7 +34,7 @@ def with_progress(jobs: Iterator[Job]) -> Job:
     return job
 
 
-def outcome(job: Job) -> str:
+def outcome(job: JobInfo) -> str:
     """One line about a job that has ended, or been left to the daemon."""
     if job["state"] == "running":
         return f"Job {job['id']} runs in the daemon. Follow it with: rangefetch jobs --follow {job['id']}"
@@ -74,7 +56,7 @@ def outcome(job: Job) -> str:
         sound = max(job["files"] - job["failures"], 0)
         files = f"{sound:,} of {files}" if job["failures"] else files
         parts = [f"Prefetched {files} ({format_size(job['done_bytes'])})"]
-        if cached > job["files"] * PAGE or cached == total > 0:  # Telling a file's kind reads a page of it.
+        if cached > job["files"] * PAGE or cached == total > 0:  # Recognising a file's format caches a page of it.
             parts.append(f"{format_size(cached)} was already cached")
         if job["pinned"]:
             parts.append(f"pinned as '{job['pin']}'")
@@ -83,7 +65,7 @@ def outcome(job: Job) -> str:
     return "; ".join(parts) + "." + (f" But {job['reason']}" if job["reason"] else "")
 
 
-def report(job: Job) -> None:
+def report(job: JobInfo) -> None:
     for failure in job.get("errors", ()):
         click.echo(f"failed: {failure}", err=True)
     click.echo(outcome(job), err=job["state"] in ("refused", "cancelled"))

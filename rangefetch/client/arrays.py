@@ -1,36 +1,32 @@
 """A remote `.npy` or token file, indexed like a NumPy array."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import operator
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from rangefetch.client.reader import RangeReader
 from rangefetch.errors import Invalid
 from rangefetch.parsers import npy
 from rangefetch.ranges import PAGE
 from rangefetch.urls import redact
-
-if TYPE_CHECKING:
-    from rangefetch.client.client import Client
 
 _RUN = 1024 * 1024
 """Scattered rows that lie close together are read as one range, of about this length at most."""
 _RUNS_AT_ONCE = 64
 
 
-def beginning(client: Client, url: str) -> tuple[int, bytes]:
+def size_and_head(client: RangeReader, url: str) -> tuple[int, bytes]:
     """A file's size and first bytes: as a rule, all that `layout_of` needs."""
     size = client.size(url)
     return size, client.read(url, 0, min(size, npy.FIRST_READ))
 
 
-def layout_of(client: Client, url: str, dtype: DTypeLike | None, size: int, first: bytes) -> npy.Layout:
+def layout_of(client: RangeReader, url: str, dtype: DTypeLike | None, size: int, first: bytes) -> npy.Layout:
     def read(offset: int, length: int) -> bytes:
         return first if (offset, length) == (0, len(first)) else client.read(url, offset, length)
 
@@ -43,10 +39,10 @@ def layout_of(client: Client, url: str, dtype: DTypeLike | None, size: int, firs
 class Array:
     """Indexing reads the rows that the first index selects, and returns a new, writable NumPy array."""
 
-    def __init__(self, client: Client, url: str, dtype: DTypeLike | None = None) -> None:
+    def __init__(self, client: RangeReader, url: str, dtype: DTypeLike | None = None) -> None:
         self._client = client
         self._url = url
-        self._layout = layout_of(client, url, dtype, *beginning(client, url))
+        self._layout = layout_of(client, url, dtype, *size_and_head(client, url))
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
 
     @property
@@ -141,9 +137,8 @@ class Array:
     def _read(self, offset: int, shape: tuple[int, ...]) -> NDArray[Any]:
         length = math.prod(shape) * self.dtype.itemsize
         if length <= _RUN:
-            return np.ndarray(
-                shape, self.dtype, bytearray(self._client.read(self._url, offset, length) if length else b"")
-            )
+            data = self._client.read(self._url, offset, length) if length else b""
+            return np.ndarray(shape, self.dtype, bytearray(data))
         memory, filled = np.empty(length, np.uint8), 0
         for piece in self._client.stream(self._url, offset, length):
             memory.data[filled : filled + len(piece)] = piece
@@ -151,7 +146,7 @@ class Array:
         return np.ndarray(shape, self.dtype, memory)
 
     def _scattered(self, rows: NDArray[np.int64]) -> NDArray[Any]:
-        """`rows` rise strictly."""
+        """`rows` must be in ascending order, with no repeats."""
         self._check_row_major()
         block = np.empty((len(rows), *self.shape[1:]), self.dtype)
         if block.nbytes == 0:
@@ -161,9 +156,7 @@ class Array:
         runs = itertools.pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(rows)])
         while batch := list(itertools.islice(runs, _RUNS_AT_ONCE)):
             spans = [(int(offsets[first]), int(offsets[end - 1]) + width) for first, end in batch]
-            pieces = self._client.read_many(
-                [(self._url, self._layout.offset + start, end - start) for start, end in spans]
-            )
+            pieces = self._client.read_many((self._url, self._layout.offset + at, end - at) for at, end in spans)
             for (first, end), piece in zip(batch, pieces, strict=True):
                 run = np.ndarray((len(piece) // width, *self.shape[1:]), self.dtype, piece)
                 block[first:end] = run[rows[first:end] - rows[first]]

@@ -1,85 +1,78 @@
-"""HTTP/1.1 to the daemon over its Unix socket, with as little as that takes.
+"""A minimal HTTP/1.1 client for the daemon's Unix socket, which waits out the daemon's restarts.
 
 A connection serves one exchange at a time and goes back to the pool only when its reply has been read to the end, so
 an interrupted read can never leave bytes for the next one. A forked child starts with no connections.
 """
 
 import contextlib
-import errno
-import json as jsonlib
+import json
 import os
 import socket
 import time
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
-from rangefetch import errors
-from rangefetch.errors import Denied, Error, Unavailable
-from rangefetch.protocol import codes, header, sockets
+from rangefetch.errors import Denied, Error, Unavailable, printable
+from rangefetch.protocol import codes, header, routes, sockets
+from rangefetch.protocol.messages import Hello
 
 _FIRST_CONTACT = 3.0
 _LEAST_PATIENCE = 15.0
 _MAX_IDLE = 16
+_CLOSED = "it closed the connection"
 
 
-class Broken(Exception):
-    """The connection failed. The request may be sent again."""
+class BadReply(ConnectionError):
+    """The reply is cut short or malformed. The request may be sent again."""
 
 
-class Connection:
-    def __init__(self, path: str) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        try:
-            self._socket.settimeout(_LEAST_PATIENCE)
-            self._socket.connect(path)
-        except BaseException:
-            self._socket.close()
-            raise
-        self._file = self._socket.makefile("rb", 32768)
+class DaemonConnection:
+    def __init__(self, path: str, timeout: float) -> None:
+        sockets.check_default_folder(path)
+        self.socket = socket.socket(socket.AF_UNIX)
+        self.socket.settimeout(timeout)
+        self.socket.connect(path)
+        self._file = self.socket.makefile("rb", 32768)
         self.status = 0
         self.headers: dict[str, str] = {}
         self.left: int | None = 0
-        """The bytes of the body that are still to come, or None while a chunked one is."""
+        """The bytes of the body that are still to come. None until a chunked body has ended."""
 
-    def set_timeout(self, seconds: float | None) -> None:
-        self._socket.settimeout(seconds)
-
-    def send(self, method: str, target: str, headers: str = "", body: bytes = b"") -> None:
+    def send(self, method: str, target: str, headers: str = "", body: bytes = b"") -> Self:
         """Send a request, and read its reply's headers. Their names are lower-cased."""
         if method not in ("GET", "HEAD") or body:
             headers += f"Content-Length: {len(body)}\r\n"
         self.left = None
+        request = f"{method} {target} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n".encode()
+        self.socket.sendall(request + body, getattr(socket, "MSG_NOSIGNAL", 0))
         try:
-            self._socket.sendall(
-                f"{method} {target} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n".encode() + body,
-                getattr(socket, "MSG_NOSIGNAL", 0),
-            )
             self.status, self.headers = int(self._file.readline(256)[9:12]), {}
             while (line := self._file.readline(65536)) != b"\r\n":
                 name, value = line.decode("latin-1").split(":", 1)
                 self.headers[name.lower()] = value.strip()
-        except (OSError, ValueError) as error:
-            raise _broken(error) from None
+        except ValueError:
+            raise BadReply(_CLOSED) from None
         if method == "HEAD" or self.status in (204, 304):
             self.left = 0
         elif "content-length" in self.headers:
             self.left = int(self.headers["content-length"])
+        return self
+
+    def expect(self, status: int) -> Self:
+        """Raise the error that the reply describes, unless it has this status."""
+        if self.status == status:
+            return self
+        fallback = f"the daemon answered {self.status}: {printable(self.body().decode(errors='replace'))}"
+        code, message, reason = (self.headers.get(n.lower(), "") for n in (header.ERROR, header.MESSAGE, header.REASON))
+        raise codes.rebuild(code, codes.decode_text(message) or fallback, reason)
 
     def read(self, count: int) -> bytes:
-        """Up to `count` bytes of a body of known length. Fewer only if the connection then broke."""
-        assert self.left is not None
-        data = self._take(min(count, self.left))
+        """Up to `count` more bytes of a body of known length. Fewer only at its end, or if the connection broke."""
+        assert self.left
+        if not (data := self._file.read(min(count, self.left))):
+            raise BadReply(_CLOSED)
         self.left -= len(data)
-        return data
-
-    def _take(self, count: int) -> bytes:
-        try:
-            data = self._file.read(count)
-        except OSError as error:
-            raise _broken(error) from None
-        if count and not data:
-            raise Broken("it closed the connection")
         return data
 
     def chunks(self) -> Iterator[bytes]:
@@ -88,143 +81,117 @@ class Connection:
         while self.left is None:
             try:
                 count = int(self._file.readline(64), 16)
-            except (OSError, ValueError) as error:
-                raise _broken(error) from None
-            data = self._take(count)
-            if len(data) != count or self._take(2) != b"\r\n":
-                raise Broken("it closed the connection")
+            except ValueError:
+                raise BadReply(_CLOSED) from None
+            data = self._file.read(count)
+            if len(data) != count or self._file.read(2) != b"\r\n":
+                raise BadReply(_CLOSED)
             if count:
                 yield data
             else:
                 self.left = 0
 
-    def error(self) -> Error:
-        """The error that the current reply describes."""
-        body = b"".join(self.chunks())
-        message = codes.decode_text(self.headers.get(header.MESSAGE.lower(), ""))
-        code, reason = (self.headers.get(name.lower(), "") for name in (header.ERROR, header.REASON))
-        fallback = f"the daemon answered {self.status}: {errors.printable(body.decode(errors='replace'))}"
-        return codes.rebuild(code, message or fallback, reason)
+    def body(self) -> bytes:
+        return b"".join(self.chunks())
 
     def close(self) -> None:
-        # Not through the file, whose lock a thread of the parent may have held when this process was forked.
-        if (descriptor := self._socket.detach()) >= 0:
+        # The file is bypassed, because a thread of the parent may have held its lock when this process was forked.
+        if hasattr(self, "socket") and (descriptor := self.socket.detach()) >= 0:
             os.close(descriptor)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_socket"):  # There is none if the process had run out of descriptors.
-            self.close()
-
-
-def _broken(error: Exception) -> Exception:
-    if isinstance(error, TimeoutError) and error.args == ("timed out",):
-        return Broken("it is not answering")
-    if isinstance(error, ValueError):
-        return Broken("it closed the connection")
-    # An OSError with no number was raised by a signal handler, such as an alarm's, and is the caller's own.
-    return Broken(str(error.strerror)) if isinstance(error, OSError) and error.errno else error
+    __del__ = close
 
 
 class Channel:
-    def __init__(self, socket: str | os.PathLike[str] | None = None, patience: float | None = None) -> None:
-        """`patience` is how long to wait for a daemon, in place of a time that depends on having met one."""
+    """A pool of connections to one daemon."""
+
+    def __init__(self, socket: str | os.PathLike[str] | None = None, *, wait: bool = True) -> None:
+        """Without `wait`, a request fails at once if the daemon is away."""
         self.path = sockets.socket_path(socket)
-        self.hello: dict[str, Any] = {}
-        """What the daemon last said of itself; empty if none was ever reached."""
-        self._patience = patience
-        self._idle: list[Connection] = []
-        self._all: weakref.WeakSet[Connection] = weakref.WeakSet()
+        self.hello: Hello | None = None
+        """What the daemon last said of itself, if one was ever reached."""
+        self.idle: list[DaemonConnection] = []
+        self._wait = wait
+        self._all: weakref.WeakSet[DaemonConnection] = weakref.WeakSet()
         _channels.add(self)
 
     @property
     def deadline(self) -> float:
-        return float(self.hello.get("deadline", 0))
+        return self.hello["deadline"] if self.hello else 0.0
 
-    def tries(self) -> Iterator["Try"]:
-        """A loop of `with attempt:` blocks, which ends by raising once the daemon stays away."""
-        attempt = Try(self)
+    def tries(self) -> Iterator["ChannelAttempt"]:
+        """For a loop of `with attempt:` blocks. It raises Unavailable once the daemon has been away for too long."""
+        attempt = ChannelAttempt(self)
         while True:
             yield attempt
             waited = time.monotonic() - attempt.failing_since
-            usual = max(self.deadline, _LEAST_PATIENCE) if self.hello else _FIRST_CONTACT
-            if waited > (usual if self._patience is None else self._patience) and not attempt.reused:
-                if self.hello:
-                    raise Unavailable(
-                        f"the rangefetch daemon on {self.path} has been away for {waited:.0f}s: {attempt.why}"
-                    )
-                raise Unavailable(
-                    f"no rangefetch daemon is running on {self.path} ({attempt.why}). Start one with "
-                    "`rangefetch serve`, or set RANGEFETCH_SOCKET to the socket of one that is."
-                )
+            patience = max(self.deadline, _LEAST_PATIENCE) if self.hello else _FIRST_CONTACT
+            if (waited > patience or not self._wait) and not attempt.reused:
+                break
             time.sleep(min(waited / 4, 0.25))
+        if self.hello:
+            raise Unavailable(f"the rangefetch daemon on {self.path} has been away for {waited:.0f}s: {attempt.why}")
+        raise Unavailable(
+            f"no rangefetch daemon is running on {self.path} ({attempt.why}). Start one with "
+            "`rangefetch serve`, or set RANGEFETCH_SOCKET to the socket of one that is."
+        )
 
-    def _connect(self) -> Connection:
-        try:
-            sockets.check_default_folder(self.path)
-            connection = Connection(self.path)
-        except Error:
-            raise
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EPERM):
-                raise Denied(f"{self.path} is another user's socket. Its daemon can let a --group in.") from None
-            raise _broken(error) from None
+    def connect(self) -> DaemonConnection:
+        try:  # A daemon at its limit of connections leaves new ones waiting, for up to its deadline.
+            connection = DaemonConnection(self.path, _LEAST_PATIENCE + (self.deadline if self._wait else 0))
+        except PermissionError:
+            raise Denied(f"{self.path} is another user's socket. Its daemon can let a --group in.") from None
         self._all.add(connection)
-        if self.hello and self._patience is None:  # A daemon that is full leaves new connections waiting.
-            connection.set_timeout(self.deadline + _LEAST_PATIENCE)
-        connection.send("GET", "/-/hello")
-        if connection.status != 200:
-            raise Broken(f"it answered {connection.status}")
-        self.hello = jsonlib.loads(b"".join(connection.chunks()))
+        if connection.send("GET", routes.HELLO).status != 200:
+            raise BadReply(f"it answered {connection.status}")
+        self.hello = json.loads(connection.body())
         # The daemon may wait one deadline for a version and another for its bytes.
-        connection.set_timeout(2 * self.deadline + 2 * _LEAST_PATIENCE)
+        connection.socket.settimeout(2 * self.deadline + 2 * _LEAST_PATIENCE)
         return connection
 
-    def exchange(self, method: str, path: str, body: bytes = b"") -> tuple[int, bytes]:
-        """One control call, repeated if the daemon restarts."""
+    def exchange(self, method: str, path: str, body: bytes = b"", *, check: bool = False) -> tuple[int, bytes]:
+        """The status and body of one request's reply. With `check`, an error reply is raised."""
         for attempt in self.tries():
             with attempt:
-                connection = attempt.send(method, path, body=body)
-                return connection.status, b"".join(connection.chunks())
+                reply = attempt.send(method, path, body=body)
+                return reply.status, (reply.expect(200) if check else reply).body()
         raise AssertionError
 
-    def call(self, method: str, path: str, json: Any = None) -> Any:
-        """The same with JSON both ways. An error reply is raised."""
-        for attempt in self.tries():
-            with attempt:
-                connection = attempt.send(method, path, body=b"" if json is None else jsonlib.dumps(json).encode())
-                if connection.status >= 400:
-                    raise connection.error()
-                return jsonlib.loads(b"".join(connection.chunks()) or b"null")
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        """One request, with JSON both ways. An error reply is raised."""
+        sent = b"" if body is None else json.dumps(body).encode()
+        return json.loads(self.exchange(method, path, sent, check=True)[1])
 
     def close(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                self._idle.pop().close()
+                self.idle.pop().close()
 
-    def _forked(self) -> None:
-        self._idle = []
+    def after_fork(self) -> None:
+        self.idle = []
         for connection in list(self._all):
             connection.close()
 
 
-class Try:
-    """One request. Its block swallows a broken connection, so that the loop around it goes on."""
+class ChannelAttempt:
+    """One request. Its block swallows the failure of its connection, so that the loop around it goes on."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._connection: Connection | None = None
+        self._connection: DaemonConnection | None = None
         self.failing_since = 0.0
         self.reused = False
+        """Whether the request failed on a pooled connection, which may only have been stale."""
         self.why = ""
 
     def __enter__(self) -> None:
         self.reused = False
 
-    def send(self, method: str, target: str, headers: str = "", body: bytes = b"") -> Connection:
+    def send(self, method: str, target: str, headers: str = "", body: bytes = b"") -> DaemonConnection:
         try:
-            self._connection, self.reused = self._channel._idle.pop(), True
+            self._connection, self.reused = self._channel.idle.pop(), True
         except IndexError:
-            self._connection = self._channel._connect()
+            self._connection = self._channel.connect()
         self._connection.send(method, target, headers, body)
         self.reused = False
         return self._connection
@@ -233,23 +200,22 @@ class Try:
         self.failing_since = 0.0
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        connection, self._connection, idle = self._connection, None, self._channel._idle
+        connection, self._connection, idle = self._connection, None, self._channel.idle
         if connection is not None:
-            sound = error is None or isinstance(error, Error)
-            if (
-                sound
-                and connection.left == 0
-                and connection.headers.get("connection") != "close"
-                and len(idle) < _MAX_IDLE
-            ):
+            finished = connection.left == 0 and (error is None or isinstance(error, Error))
+            if finished and connection.headers.get("connection") != "close" and len(idle) < _MAX_IDLE:
                 idle.append(connection)
             else:
                 connection.close()
-        if not isinstance(error, Broken):
+        if isinstance(error, TimeoutError) and error.args == ("timed out",):
+            self.why = "it is not answering"
+        elif isinstance(error, OSError) and (error.errno or isinstance(error, BadReply)):
+            self.why = error.strerror or str(error)
+        else:  # Any other OSError with no number is the daemon's answer, or comes from the caller's signal handler.
             return False
-        if self.reused:  # The others lead to the same daemon. If it hangs, each would cost a timeout of its own.
+        if self.reused:  # If the daemon hangs, each of the other pooled connections would cost a timeout too.
             self._channel.close()
-        self.why, self.failing_since = str(error), self.failing_since or time.monotonic()
+        self.failing_since = self.failing_since or time.monotonic()
         return True
 
 
@@ -258,7 +224,7 @@ _channels: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 
 def _after_fork() -> None:
     for channel in list(_channels):
-        channel._forked()
+        channel.after_fork()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -12,9 +12,11 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from rangefetch import urls
-from rangefetch.client.channel import Broken, Channel, Connection
-from rangefetch.client.direct import Direct
+from rangefetch.client.channel import BadReply, Channel, DaemonConnection
+from rangefetch.client.control import ControlClient
+from rangefetch.client.direct import DirectReader
 from rangefetch.client.file import File
+from rangefetch.client.plans import Plan, Read
 from rangefetch.errors import Invalid, ObjectChanged, OutOfRange
 from rangefetch.protocol import codes, header, routes
 from rangefetch.ranges import MAX_OFFSET, parse_content_range
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
     from rangefetch.client.arrays import Array
-    from rangefetch.client.plans import Plan
     from rangefetch.client.tars import Tar
 
 _STEP = 1024 * 1024
@@ -39,15 +40,15 @@ class Listed(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Seen:
+class _SeenVersion:
     route: str
     etag: str
     size: int
     fresh_until: float = 0.0
 
 
-def _checked(url: str, offset: int, length: int) -> tuple[int, int]:
-    """As Python's own integers, since NumPy's overflow in the arithmetic that follows."""
+def _checked_span(url: str, offset: int, length: int) -> tuple[int, int]:
+    """The offset and length as Python's integers, because NumPy's would overflow in later arithmetic."""
     if not isinstance(url, str):
         raise TypeError(f"a URL must be a str, not {type(url).__name__}")
     offset, length = operator.index(offset), operator.index(length)
@@ -66,13 +67,14 @@ class Client:
 
     def __init__(self, socket: str | os.PathLike[str] | None = None) -> None:
         self._channel = Channel(socket)
-        self._direct = Direct(self._channel)
-        self._seen: dict[str, _Seen] = {}
+        self.control = ControlClient(self._channel)
+        self._direct = DirectReader(self._channel)
+        self._seen: dict[str, _SeenVersion] = {}
 
     def read(self, url: str, offset: int, length: int) -> bytes:
         """Exactly `length` bytes from `offset` on."""
         if type(offset) is not int or type(length) is not int:
-            offset, length = _checked(url, offset, length)
+            offset, length = _checked_span(url, offset, length)
         seen = self._seen.get(url)
         if (
             seen is not None
@@ -83,19 +85,19 @@ class Client:
             data = self._direct.read(seen.etag, offset, length)
             if data is not None:
                 return data
-        offset, length = _checked(url, offset, length)
+        offset, length = _checked_span(url, offset, length)
         if length <= _ONE_READ:
             return b"".join(self._fetch(url, offset, length, length))
         whole = io.BytesIO()
         whole.writelines(self.stream(url, offset, length))
         return whole.getvalue()
 
-    def read_many(self, ranges: Iterable[tuple[str, int, int]]) -> list[bytes]:
+    def read_many(self, ranges: Iterable[Read]) -> list[bytes]:
         """The bytes of each `(url, offset, length)`, in order. What is not cached is fetched together."""
         results: list[bytes] = []
         missing: list[tuple[int, str, int, int]] = []
         for index, (url, offset, length) in enumerate(ranges):
-            offset, length = _checked(url, offset, length)
+            offset, length = _checked_span(url, offset, length)
             data = self._cached(url, offset, length)
             if data is None and length > _MAX_BATCH:
                 data = self.read(url, offset, length)
@@ -112,7 +114,7 @@ class Client:
 
     def size(self, url: str) -> int:
         """The object's size in bytes."""
-        return self._meet(url).size
+        return self._seen_or_ask(url).size
 
     def open(self, url: str) -> File:
         """The object as a seekable binary file, whose reads are short only at its end."""
@@ -126,15 +128,14 @@ class Client:
 
     def tar(self, url: str) -> Tar:
         """An uncompressed tar, whose members can be read by name."""
+        from rangefetch.client.indexes import index_of
         from rangefetch.client.tars import Tar
 
-        return Tar(self, url)
+        return Tar(self, url, index_of(self, self.control, url))
 
-    def prefetch(self, ranges: Iterable[tuple[str, int, int]]) -> Plan:
+    def prefetch(self, ranges: Iterable[Read]) -> Plan:
         """Say what will be read, in order. The daemon keeps a window ahead of the reader."""
-        from rangefetch.client.plans import prefetch
-
-        return prefetch(self, ranges)
+        return Plan(self.control, ranges)
 
     def close(self) -> None:
         """Let go of connections and files. The client can still be used."""
@@ -152,23 +153,23 @@ class Client:
 
     def __getstate__(self) -> dict[str, Any]:
         versions = {url: (seen.etag, seen.size) for url, seen in self._seen.copy().items()}
-        return {"socket": self._channel.path, "hello": self._channel.hello, "versions": versions}
+        return {"socket": self._channel.path, "hello": self._channel.hello or {}, "versions": versions}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Client.__init__(self, state["socket"])
         self._channel.hello = state["hello"]
-        self._seen = {url: _Seen(urls.to_route(url), *version) for url, version in state["versions"].items()}
+        self._seen = {url: _SeenVersion(urls.to_route(url), *version) for url, version in state["versions"].items()}
 
     def version(self, url: str) -> str:
         """The name of the version that this client reads. It is safe as a file name."""
-        return self._meet(url).etag
+        return self._seen_or_ask(url).etag
 
     def stream(self, url: str, offset: int, length: int) -> Iterator[bytes]:
         """A span in pieces, in bounded memory."""
-        offset, length = _checked(url, offset, length)
+        offset, length = _checked_span(url, offset, length)
         end = offset + length
         if url in self._seen:
-            self._inside(url, self._seen[url], offset, length)
+            self._check_inside(url, self._seen[url], offset, length)
         while offset < end and (data := self._cached(url, offset, min(_STEP - offset % _STEP, end - offset))):
             yield data
             offset += len(data)
@@ -178,7 +179,7 @@ class Client:
         """The objects and folders whose URLs begin with `prefix`."""
         token = None
         while True:
-            page = self._channel.call("POST", "/-/list", {"prefix": prefix, "recursive": recursive, "token": token})
+            page = self._channel.call("POST", routes.LIST, {"prefix": prefix, "recursive": recursive, "token": token})
             yield from (Listed(*entry) for entry in page["entries"])
             if not (token := page["token"]):
                 return
@@ -189,31 +190,29 @@ class Client:
             return None
         return self._direct.read(seen.etag, offset, length) if length else b""
 
-    def _meet(self, url: str) -> _Seen:
+    def _seen_or_ask(self, url: str) -> _SeenVersion:
         if (seen := self._seen.get(url)) is not None:
             return seen
-        _checked(url, 0, 0)
+        _checked_span(url, 0, 0)
         for attempt in self._channel.tries():
             with attempt:
-                connection = attempt.send("HEAD", urls.to_route(url))
-                if connection.status != 200:
-                    raise connection.error()
-                if "etag" not in connection.headers:  # To the S3 dialect, this was HeadBucket.
+                reply = attempt.send("HEAD", urls.to_route(url)).expect(200)
+                if "etag" not in reply.headers:  # The S3 routes answer a HEAD of a bucket with 200.
                     raise Invalid(f"{urls.redact(url)} is a bucket. Name an object in it.")
-                return self._note_reply(url, connection, int(connection.headers["content-length"]))
+                return self._remember_reply(url, reply, int(reply.headers["content-length"]))
         raise AssertionError
 
-    def _note_reply(self, url: str, connection: Connection, size: int) -> _Seen:
-        return self._note(url, connection.headers["etag"].strip('"'), size, float(connection.headers[_FRESH]))
+    def _remember_reply(self, url: str, reply: DaemonConnection, size: int) -> _SeenVersion:
+        return self._remember(url, reply.headers["etag"].strip('"'), size, float(reply.headers[_FRESH]))
 
-    def _note(self, url: str, etag: str, size: int, fresh_for: float) -> _Seen:
-        seen = self._seen.get(url) or self._seen.setdefault(url, _Seen(urls.to_route(url), etag, size))
+    def _remember(self, url: str, etag: str, size: int, fresh_for: float) -> _SeenVersion:
+        seen = self._seen.get(url) or self._seen.setdefault(url, _SeenVersion(urls.to_route(url), etag, size))
         if seen.etag != etag:
             raise ObjectChanged(f"{urls.redact(url)}: it has changed since this client first saw it.")
         seen.fresh_until = monotonic() + fresh_for
         return seen
 
-    def _inside(self, url: str, seen: _Seen, offset: int, length: int) -> None:
+    def _check_inside(self, url: str, seen: _SeenVersion, offset: int, length: int) -> None:
         if offset + length > seen.size:
             raise OutOfRange(
                 f"{urls.redact(url)}: {length} bytes from offset {offset} were asked for, "
@@ -223,7 +222,7 @@ class Client:
     def _fetch(self, url: str, offset: int, length: int, step: int) -> Iterator[bytes]:
         """A span from the daemon, resumed wherever the connection breaks."""
         if url in self._seen or not length:
-            self._inside(url, self._meet(url), offset, length)
+            self._check_inside(url, self._seen_or_ask(url), offset, length)
         self._direct.catch_up()
         end, cut_after = offset + length, 0.0
         for attempt in self._channel.tries() if length else ():
@@ -233,63 +232,55 @@ class Client:
                 if cut_after >= self._channel.deadline * 0.9 > 0:
                     # The daemon broke the body off because it gave up. Ask again only to learn why.
                     headers += f"{header.DEADLINE}: 1\r\n"
-                connection = attempt.send("GET", seen.route if seen else urls.to_route(url), headers)
-                if connection.status != 206:
-                    raise connection.error()
-                claimed = parse_content_range(connection.headers.get("content-range", ""))
+                reply = attempt.send("GET", seen.route if seen else urls.to_route(url), headers).expect(206)
+                claimed = parse_content_range(reply.headers.get("content-range", ""))
                 if claimed is None or claimed.total is None:
-                    raise Broken("its reply has no usable Content-Range")
-                self._inside(url, self._note_reply(url, connection, claimed.total), offset, end - offset)
-                if claimed.span != (offset, end) or connection.left != end - offset:
-                    raise Broken("it answered with another range")
+                    raise BadReply("its reply has no usable Content-Range")
+                self._check_inside(url, self._remember_reply(url, reply, claimed.total), offset, end - offset)
+                if claimed.span != (offset, end) or reply.left != end - offset:
+                    raise BadReply("it answered with another range")
                 while offset < end:
                     began = monotonic()
                     try:
-                        data = connection.read(step)
+                        data = reply.read(step)
                     finally:
-                        took = monotonic() - began
-                        cut_after = max(cut_after, took) if connection.left else 0.0
+                        cut_after = max(cut_after, monotonic() - began) if reply.left else 0.0
                     offset += len(data)
                     attempt.progressed()
                     yield data
                 return
 
-    def _fetch_many(self, ranges: list[tuple[str, int, int]]) -> Iterator[bytes]:
+    def _fetch_many(self, ranges: list[Read]) -> Iterator[bytes]:
         done, retried = 0, set()
-        paths = {url: urls.to_route(url) for url in {url for url, _, _ in ranges}}
         while done < len(ranges):
             self._direct.catch_up()
             for attempt in self._channel.tries():
                 with attempt:
-                    batch, weight = [], 0
-                    for url, offset, length in ranges[done : done + routes.MAX_BATCH_RANGES]:
-                        if (weight := weight + length + len(url)) > _MAX_BATCH // 2:
-                            break
-                        batch.append(
-                            (
-                                paths[url],
-                                offset,
-                                length,
-                                seen.etag if (seen := self._seen.get(url)) else None,
-                            )
-                        )
-                    connection = attempt.send("POST", "/-/read", body=json.dumps({"ranges": batch}).encode())
-                    if connection.status != 200:
-                        raise connection.error()
-                    for chunk in connection.chunks():  # The daemon writes each range as one chunk.
+                    batch = self._batch(ranges[done : done + routes.MAX_BATCH_RANGES])
+                    # The daemon writes each range as one chunk: a line of JSON, and then the bytes.
+                    for chunk in attempt.send("POST", routes.READ, body=batch).expect(200).chunks():
                         line, _, data = chunk.partition(b"\n")
-                        facts = json.loads(line)
-                        if facts.get("error") == ObjectChanged.__name__ and not (
-                            ranges[done][0] in self._seen or ranges[done][0] in retried
-                        ):
-                            retried.add(ranges[done][0])  # This client never saw the old version.
-                            break
+                        facts, (url, _, length) = json.loads(line), ranges[done]
                         if "error" in facts:
-                            raise codes.rebuild(facts["error"], facts["message"], facts.get("reason", ""))
-                        if len(data) != ranges[done][2]:
-                            raise Broken("it answered with another range")
-                        self._note(ranges[done][0], facts["etag"], facts["size"], facts["fresh"])
+                            error = codes.rebuild(facts["error"], facts["message"], facts.get("reason", ""))
+                            if not isinstance(error, ObjectChanged) or url in self._seen or url in retried:
+                                raise error
+                            retried.add(url)  # This client never saw the old version, so it may have the new one.
+                            break
+                        if len(data) != length:
+                            raise BadReply("it answered with another range")
+                        self._remember(url, facts["etag"], facts["size"], facts["fresh"])
                         done += 1
                         attempt.progressed()
                         yield data
                     break
+
+    def _batch(self, ranges: list[Read]) -> bytes:
+        """The body of a request for as many of these ranges as fit in one."""
+        rows, weight = [], 0
+        for url, offset, length in ranges:
+            if (weight := weight + length + len(url)) > _MAX_BATCH // 2:
+                break
+            seen = self._seen.get(url)
+            rows.append((seen.route, offset, length, seen.etag) if seen else (urls.to_route(url), offset, length, None))
+        return json.dumps({"ranges": rows}).encode()

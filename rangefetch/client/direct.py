@@ -1,6 +1,6 @@
 """Reading cached pages straight from the segment files, and telling the daemon about it afterwards.
 
-Pages prove themselves, so this needs no lock and no word from the daemon: whatever does not match its sum is a miss.
+Each page has a sum, and one that does not match it is a miss. So a read needs no lock, and no call to the daemon.
 """
 
 import atexit
@@ -17,44 +17,44 @@ from xxhash import xxh3_64_intdigest
 
 from rangefetch.client.channel import Channel
 from rangefetch.errors import Error
-from rangefetch.protocol import segment
+from rangefetch.protocol import routes, segment
 from rangefetch.protocol.segment import DATA_AT, PAGES, TABLE_AT, Descriptor
 from rangefetch.ranges import PAGE, SEGMENT
 
 _MOST_OPEN = 128
 _REPORT_EVERY = 0.25
 _NO_TABLE = memoryview(bytes(8 * PAGES)).cast("Q")
-_WORTH_A_TABLE = 32
-_WORTH_A_REPORT = 512 * 1024
-_KEEP_OPEN = 8  # Reports, so two seconds. An open file that the cache has dropped still takes space.
+_LOOKUPS_PER_TABLE_READ = 32
+_MOST_UNREPORTED_BYTES = 512 * 1024
+_REPORTS_BEFORE_CLOSING = 8  # A file that the cache has dropped takes space for as long as it is open.
 
 
-class _File(Descriptor):
-    """A busy file's table is kept in memory. An old entry can only fail to match, and then the file is asked."""
+class _OpenSegment(Descriptor):
+    """A busy file's table of sums is copied to memory. If a copied entry does not match, `entry` reads the file's."""
 
-    __slots__ = ("_asked", "table")
+    __slots__ = ("_lookups", "table")
 
     def __init__(self, path: str, etag: str) -> None:
         super().__init__(path, etag)
         self.table = _NO_TABLE
-        self._asked = 0
+        self._lookups = 0
 
     def entry(self, slot: int) -> int:
-        self._asked += 1
-        if not self._asked % _WORTH_A_TABLE:
+        self._lookups += 1
+        if not self._lookups % _LOOKUPS_PER_TABLE_READ:
             self.table = memoryview(pread(self.number, 8 * PAGES, TABLE_AT).ljust(8 * PAGES, b"\0")).cast("Q")
         return int.from_bytes(pread(self.number, 8, TABLE_AT + 8 * slot), "little")
 
 
-class Direct:
+class DirectReader:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._reports = Channel(channel.path, patience=0)
-        self._reset()
+        self._reports = Channel(channel.path, wait=False)
+        self.reset()
         _all.add(self)
 
-    def _reset(self) -> None:
-        self._open: dict[tuple[str, int], _File] = {}
+    def reset(self) -> None:
+        self._open: dict[tuple[str, int], _OpenSegment] = {}
         self._hits: dict[tuple[str, int], int] = {}
         self._latest: deque[tuple[str, int, int]] = deque(maxlen=256)
         self._reporting = threading.Lock()
@@ -94,11 +94,11 @@ class Direct:
         self._latest.append((etag, offset, offset + length))
         return data if len(data) == length else data[skip : skip + length]
 
-    def _open_file(self, key: tuple[str, int]) -> _File:
+    def _open_file(self, key: tuple[str, int]) -> _OpenSegment:
         hello = self._channel.hello
-        if hello.get("format") != segment.FORMAT:
+        if not hello or hello["format"] != segment.FORMAT:
             raise FileNotFoundError(2, "no cache that this client can read")
-        file = _File(segment.path(hello["objects"], *key), key[0])
+        file = _OpenSegment(segment.path(hello["objects"], *key), key[0])
         if len(self._open) >= _MOST_OPEN:
             self._open = {}
         self._open[key] = file
@@ -116,10 +116,10 @@ class Direct:
             self._finalized = True
 
     def _report(self, running: threading.Lock) -> None:
-        """Runs only while the client is reading."""
+        """The reporting thread, which ends when the client has stopped reading."""
         try:
             while True:
-                for _ in range(_KEEP_OPEN):
+                for _ in range(_REPORTS_BEFORE_CLOSING):
                     time.sleep(_REPORT_EVERY)
                     self.flush()
                 if not self._open:
@@ -131,8 +131,8 @@ class Direct:
                 self._start_reporting()
 
     def catch_up(self) -> None:
-        """Call it before a miss, which may evict: pages whose hits the daemon has not heard of look unused."""
-        if sum(self._hits.copy().values()) >= _WORTH_A_REPORT:
+        """Call it before a miss. That may cause an eviction, to which pages with unreported hits look unused."""
+        if sum(self._hits.copy().values()) >= _MOST_UNREPORTED_BYTES:
             self.flush()
 
     def flush(self) -> None:
@@ -142,7 +142,7 @@ class Direct:
             if hits:
                 with contextlib.suppress(Error):  # A daemon that is away loses only statistics.
                     segments = [(*key, count) for key, count in hits.copy().items()]
-                    self._reports.call("POST", "/-/hits", {"segments": segments, "latest": list(latest.copy())})
+                    self._reports.call("POST", routes.HITS, {"segments": segments, "latest": list(latest.copy())})
 
     def close(self) -> None:
         self.flush()
@@ -150,7 +150,7 @@ class Direct:
         self._reports.close()
 
 
-_all: "weakref.WeakSet[Direct]" = weakref.WeakSet()
+_all: "weakref.WeakSet[DirectReader]" = weakref.WeakSet()
 
 
 def _flush_all() -> None:
@@ -160,7 +160,7 @@ def _flush_all() -> None:
 
 def _after_fork() -> None:
     for direct in list(_all):
-        direct._reset()
+        direct.reset()
 
 
 atexit.register(_flush_all)

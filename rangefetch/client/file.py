@@ -1,26 +1,21 @@
 """An object as a seekable binary file."""
 
-from __future__ import annotations
-
 import errno
 import io
 import operator
 import os
-from typing import TYPE_CHECKING
 
 from rangefetch import urls
+from rangefetch.client.reader import RangeReader
 from rangefetch.ranges import PAGE, page_ceil, page_floor
-
-if TYPE_CHECKING:
-    from rangefetch.client.client import Client
 
 
 class File(io.BufferedIOBase):
-    """Reads are short only at the end. Small ones are served from the last page read, so none is inflated."""
+    """Reads are short only at the end. Small ones share a buffer of the pages that they touch, and no more."""
 
     mode = "rb"
 
-    def __init__(self, client: Client, url: str) -> None:
+    def __init__(self, client: RangeReader, url: str) -> None:
         self._client = client
         self._url = url
         self.size = client.size(url)
@@ -66,11 +61,13 @@ class File(io.BufferedIOBase):
         return self.read(PAGE if size < 0 else size)
 
     def peek(self, size: int = 0) -> bytes:
-        skip = self._fill(self.tell(), 1 if self._position < self.size else 0)
-        return self._buffer[skip : skip + max(size, 512)] if self._position < self.size else b""
+        if self.tell() >= self.size:
+            return b""
+        skip = self._fill(self._position, 1)
+        return self._buffer[skip : skip + max(size, 512)]
 
     def _fill(self, start: int, count: int) -> int:
-        """Have these bytes in the buffer, and say where."""
+        """Make the buffer hold these bytes, and return their offset in it."""
         if count and not self._buffer_at <= start <= self._buffer_at + len(self._buffer) - count:
             first = page_floor(start)
             self._buffer = self._client.read(self._url, first, min(page_ceil(start + count), self.size) - first)

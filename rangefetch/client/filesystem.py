@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 from fsspec.utils import stringify_path
 
+from rangefetch import schemes
 from rangefetch.client.client import Client
 from rangefetch.client.threads import concurrently
 from rangefetch.errors import Denied, Error, Invalid, NotFound, Unavailable
@@ -29,7 +30,7 @@ class _SocketVariable:
 
 
 def _can_list(path: str) -> bool:
-    return path[:5].lower() == "s3://"
+    return "://" in path and schemes.of(path).listable
 
 
 def _info(name: str, size: int | None) -> Info:
@@ -55,7 +56,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if isinstance(path, list):
             return [cls._strip_protocol(each) for each in path]
         path = stringify_path(path).removeprefix("rangefetch://")
-        return path.rstrip("/") if _can_list(path) and path[5:].strip("/") else path
+        return path.rstrip("/") if _can_list(path) and path.partition("://")[2].strip("/") else path
 
     def invalidate_cache(self, path: str | None = None) -> None:
         """Accept the current version of every object. Open files keep theirs."""
@@ -66,20 +67,14 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def _open(self, path: str, mode: str = "rb", **options: Any) -> "_File":
         if mode != "rb":
             self._refuse(path)
-        return _File(self, path, options.get("block_size"), options.get("cache_type"), options.get("cache_options"))
+        return _File(self, self._client, path, options)
 
     def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
         url = self._strip_protocol(path)
         return self._client.read(url, *_clip(self._client.size(url), start, end))
 
     def cat_ranges(
-        self,
-        paths: list[str],
-        starts: Any,
-        ends: Any,
-        max_gap: int | None = None,
-        on_error: str = "return",
-        **_: Any,
+        self, paths: list[str], starts: Any, ends: Any, max_gap: int | None = None, on_error: str = "return", **_: Any
     ) -> list[bytes | Error]:
         """Misses are fetched together. As in all of fsspec, errors are items unless `on_error="raise"`."""
         if isinstance(paths, str):
@@ -101,7 +96,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         def attempt(one: tuple[str, int | None, int | None]) -> bytes | Error:
             try:
                 return given_up.get(one[0]) or self.cat_file(*one)
-            except Unavailable as error:  # That took a whole deadline, which the object's other ranges are spared.
+            except Unavailable as error:  # That took a whole deadline, so the object's other ranges fail at once.
                 return given_up.setdefault(one[0], error)
             except Error as error:
                 return error
@@ -116,11 +111,11 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
             rpath, lpath = [rpath], [lpath]
         super().get(rpath, lpath, *args, **options)
 
-    # Looking
+    # Listing
 
     def info(self, path: str, **_: Any) -> Info:
         url = self._strip_protocol(path)
-        if _can_list(url) and "/" not in url[5:]:
+        if _can_list(url) and "/" not in url.partition("://")[2]:
             next(self._client.listing(url + "/"), None)  # Raises unless the bucket exists.
             return _info(url, None)
         try:
@@ -170,12 +165,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return entries if detail else [entry["name"] for entry in entries]
 
     def walk(
-        self,
-        path: str,
-        maxdepth: int | None = None,
-        topdown: bool = True,
-        on_error: Any = None,
-        **options: Any,
+        self, path: str, maxdepth: int | None = None, topdown: bool = True, on_error: Any = None, **options: Any
     ) -> Any:
         return super().walk(path, maxdepth, topdown, on_error or "raise", **options) if self.exists(path) else iter(())
 
@@ -226,22 +216,13 @@ def _clip(size: int, start: int | None, end: int | None) -> tuple[int, int]:
 
 
 class _File(AbstractBufferedFile):  # type: ignore[misc]
-    """Without fsspec's read-ahead, which makes every random read megabytes long, unless it is asked for."""
+    """fsspec's read-ahead is off unless it is asked for, because it makes every random read megabytes long."""
 
-    def __init__(
-        self,
-        fs: RangefetchFileSystem,
-        url: str,
-        block_size: int | None,
-        cache_type: str | None,
-        cache_options: Any,
-    ) -> None:
-        self._client = fs._client
-        self._reader = self._client.open(url)
-        size = self._client.size(url)
-        super().__init__(
-            fs, url, "rb", block_size, cache_type=cache_type or "none", cache_options=cache_options, size=size
-        )
+    def __init__(self, fs: RangefetchFileSystem, client: Client, url: str, options: dict[str, Any]) -> None:
+        self._client = client
+        self._reader = client.open(url)
+        cache = {"cache_type": options.get("cache_type") or "none", "cache_options": options.get("cache_options")}
+        super().__init__(fs, url, "rb", options.get("block_size"), size=self._reader.size, **cache)
 
     def _fetch_range(self, start: int, end: int) -> bytes:
         return self._client.read(self.path, *_clip(self.size, start, end))

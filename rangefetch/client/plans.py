@@ -1,22 +1,19 @@
-"""Sending reads to the daemon in pieces, for a plan or a job."""
+"""Packing reads into pieces for a job or a plan, and sending a plan's pieces as the daemon wants them."""
 
-import contextlib
 import logging
 import operator
 import threading
 import time
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
 from rangefetch import urls
-from rangefetch.client.channel import Channel
-from rangefetch.errors import Invalid, NotFound, Unavailable, printable
+from rangefetch.client.control import ControlClient, NoSuchJob
+from rangefetch.errors import Invalid, printable
+from rangefetch.protocol.messages import JobInfo
 from rangefetch.protocol.pieces import MAX_READS, Columns, Piece
 from rangefetch.ranges import MAX_OFFSET
-
-if TYPE_CHECKING:
-    from rangefetch.client.client import Client
 
 log = logging.getLogger("rangefetch")
 
@@ -25,7 +22,7 @@ Read = tuple[str, int, int]
 _FIRST_READS = 1024
 _MAX_NEW_URLS = 2048
 _MAX_URL_TEXT = 1 << 20
-_GATHERING = 0.2  # A slow iterable's reads are sent as they come, not once there are enough for a piece.
+_MAX_GATHERING = 0.2  # Seconds. A slow iterable's reads are sent without waiting for a full piece.
 _POLL = 0.5
 
 
@@ -36,7 +33,7 @@ def pack(reads: Iterable[Read], sizes: Mapping[str, Sequence[int]] | None = None
     while not last:
         objects, offsets, lengths = array("q"), array("q"), array("q")
         new: list[str] = []
-        most, text, until = MAX_READS if count else _FIRST_READS, 0, time.monotonic() + _GATHERING
+        most, text, until = MAX_READS if count else _FIRST_READS, 0, time.monotonic() + _MAX_GATHERING
         for read in source:
             try:
                 url, offset, length = read
@@ -49,7 +46,8 @@ def pack(reads: Iterable[Read], sizes: Mapping[str, Sequence[int]] | None = None
             except Invalid:
                 raise
             except (TypeError, ValueError, AttributeError):
-                raise Invalid(f"{_show(read)} is not a read: (url, offset, length), with integers from 0") from None
+                shown = printable(", ".join(map(_show, read[:4] if isinstance(read, tuple | list) else [read])))
+                raise Invalid(f"({shown}) is not a read: (url, offset, length), with integers from 0") from None
             objects.append(number)
             offsets.append(offset)
             lengths.append(length)
@@ -62,36 +60,17 @@ def pack(reads: Iterable[Read], sizes: Mapping[str, Sequence[int]] | None = None
         count += 1
 
 
-def _show(read: object) -> str:
-    parts = read if isinstance(read, tuple | list) else [read]
-    shown = (
-        urls.redact(part)
-        if isinstance(part, str)
-        else str(part)
-        if isinstance(part, int | float)
-        else type(part).__name__
-        for part in parts[:4]
-    )
-    return printable(f"({', '.join(shown)})")
-
-
-def send(client: "Client", id: str, piece: Piece) -> Any:
-    """Returns the job's description, with "accepted"."""
-    return client._channel.call("POST", f"/-/jobs/{id}/reads", piece.to_json())
-
-
-def cancel(client: "Client", id: str) -> None:
-    """Does not wait for a daemon that is away."""
-    channel = Channel(client._channel.path, patience=0)
-    with contextlib.closing(channel), contextlib.suppress(NotFound, Unavailable):
-        channel.call("DELETE", f"/-/jobs/{id}")
+def _show(part: object) -> str:
+    if isinstance(part, str):
+        return urls.redact(part)
+    return str(part) if isinstance(part, int | float) else type(part).__name__
 
 
 class Plan:
     """A plan that the daemon follows. Dropping this handle does not end it; leaving its `with` block does."""
 
-    def __init__(self, client: "Client", ranges: Iterable[Read], name: str = "") -> None:
-        self._client = client
+    def __init__(self, control: ControlClient, ranges: Iterable[Read], name: str = "") -> None:
+        self._control = control
         self._pieces = pack(ranges)
         self._eager = self._stopped = False
         self._wake = threading.Event()
@@ -99,7 +78,7 @@ class Plan:
         """What stopped the sending in the background, if anything did."""
         self._feeder: threading.Thread | None = None
         piece: Piece | None = next(self._pieces)
-        self.id: str = client._channel.call("POST", "/-/jobs", {"kind": "plan", "name": name})["id"]
+        self.id = control.create_job({"kind": "plan", "name": name})
         """As `rangefetch jobs` shows it."""
         try:
             while piece is not None and self._offer(piece):
@@ -132,16 +111,15 @@ class Plan:
         """Stop fetching ahead. It does no harm if the plan has ended."""
         self._stopped = True
         self._wake.set()
-        cancel(self._client, self.id)
+        self._control.abandon(self.id)
 
     def _offer(self, piece: Piece) -> bool:
-        reply = send(self._client, self.id, piece)
-        self._note(reply)
-        return bool(reply["accepted"])
+        return self._note(self._control.add_reads(self.id, piece))["accepted"]
 
-    def _note(self, reply: Any) -> None:
-        self._wanted = reply["wants_more"]
-        self._stopped |= reply["state"] != "running"
+    def _note(self, plan: JobInfo) -> JobInfo:
+        self._wanted = plan["wants_more"]
+        self._stopped |= plan["state"] != "running"
+        return plan
 
     def _pause(self) -> None:
         self._wake.wait(_POLL)
@@ -152,21 +130,17 @@ class Plan:
             while not self._stopped:
                 if piece is None and not (self._wanted or self._eager):
                     self._pause()
-                    self._note(self._client._channel.call("GET", f"/-/jobs/{self.id}"))
+                    self._note(self._control.job(self.id))
                 elif not self._offer(piece := piece or next(self._pieces)):
                     self._pause()
                 elif piece.last:
                     return
                 else:
                     piece = None
-        except Exception as error:  # The iterable's own, too. Reads go on without the hint.
+        except Exception as error:  # It may come from the iterable. Reads still work without a plan.
             self.error = error
             if not self._stopped:
-                why = "the daemon no longer has it" if isinstance(error, NotFound) and self.id in str(error) else error
+                why = "the daemon no longer has it" if isinstance(error, NoSuchJob) else error
                 log.warning("the rest of plan %s was not sent: %s", self.id, why)
         finally:
             self._pieces = iter(())
-
-
-def prefetch(client: "Client", ranges: Iterable[Read]) -> Plan:
-    return Plan(client, ranges)

@@ -1,19 +1,14 @@
 """Random access to the members of a remote tar."""
 
-from __future__ import annotations
-
 import posixpath
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from rangefetch.client.indexes import index_of
+from rangefetch.client.reader import RangeReader
 from rangefetch.errors import Invalid, NotFound, printable
 from rangefetch.parsers.tar import Defect, Flaw, Kind, Member
+from rangefetch.parsers.tar_index import TarIndex
 from rangefetch.urls import redact
-
-if TYPE_CHECKING:
-    from rangefetch.client.client import Client
 
 _MAX_LINKS = 32
 _ADVICE = {
@@ -26,7 +21,7 @@ _ADVICE = {
 }
 
 
-def report(url: str, defect: Defect | None) -> None:
+def report_defect(url: str, defect: Defect | None) -> None:
     """Raise if members are certainly lost, and warn if they may be."""
     if defect is not None:
         message = f"{redact(url)}: {defect}. {_ADVICE[defect.flaw]}"
@@ -44,11 +39,11 @@ def check_readable(url: str, member: Member) -> None:
 class Tar:
     """A tar's members by name. Iterating gives the names, in the tar's order."""
 
-    def __init__(self, client: Client, url: str) -> None:
+    def __init__(self, client: RangeReader, url: str, index: TarIndex) -> None:
         self._client = client
         self._url = url
-        self._index = index_of(client, url)
-        report(url, self._index.defect)
+        self._index = index
+        report_defect(url, index.defect)
 
     def __repr__(self) -> str:
         return f"<rangefetch tar {redact(self._url)} members={len(self)}>"
@@ -71,7 +66,7 @@ class Tar:
         member = self._find(name)
         if member is None:
             raise NotFound(f"{redact(self._url)} has no member '{printable(name)}' among its {len(self)}")
-        member = self._follow(member)
+        member = self._follow_links(member)
         check_readable(self._url, member)
         return self._client.read(self._url, member.offset, member.size)
 
@@ -82,7 +77,7 @@ class Tar:
         other = name[2:] if name.startswith("./") else f"./{name}"
         return self._index.find(name, before) or self._index.find(other, before)
 
-    def _follow(self, link: Member) -> Member:
+    def _follow_links(self, link: Member) -> Member:
         member = link
         for _ in range(_MAX_LINKS):
             if member.kind is Kind.HARD_LINK:

@@ -12,8 +12,8 @@ Result = TypeVar("Result")
 def concurrently(function: Callable[[Item], Result], items: Sequence[Item], threads: int) -> list[Result]:
     """The results in order, or the first error as soon as it happens.
 
-    Not an executor, whose threads are waited for at exit: a call may sit out an outage, and neither an error
-    nor Ctrl-C should wait for that.
+    A call may last for a whole outage, and neither an error nor Ctrl-C should wait for it. That rules out an
+    executor, whose threads are joined at exit.
     """
     if len(items) < 2:
         return [function(item) for item in items]

@@ -27,7 +27,7 @@ def scans(monkeypatch):
     """Records each scan. No index is kept in memory, so that every caller is like a process of its own."""
     made, scan = [], tar.scan
     monkeypatch.setattr(tar, "scan", lambda *args: (made.append(threading.get_ident()), scan(*args))[1])
-    monkeypatch.setattr(indexes._recent, "get", lambda _: None)
+    monkeypatch.setattr(indexes.recent, "get", lambda _: None)
     monkeypatch.setattr(indexes, "LEASE", 120.0)
     return made
 
@@ -114,7 +114,7 @@ def test_indexes_cannot_be_planted_over_tcp(module_daemon, url):
 def test_a_process_keeps_a_bounded_number_of_indexes(monkeypatch):
     index = tar_index.TarIndex(tar_index.encode(tar.Listing([], None), "v"))
     monkeypatch.setattr(indexes, "MEMORY", 3 * index.memory)
-    recent = indexes._Recent()
+    recent = indexes.RecentIndexes()
     for version in "abcaad":
         if recent.get(version) is None:
             recent.keep(version, index)

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from rangefetch.client.plans import pack, send
+from rangefetch.client.plans import pack
 from rangefetch.ranges import PAGE
 from tests.support import faults
 from tests.support.jobs import MiB, call, peak_memory, shards, submit, whole
@@ -27,7 +27,9 @@ def test_100_000_urls_and_10_million_ranges_leave_the_daemon_small_and_serving(o
     filler = dataclasses.replace(max(pieces, key=lambda piece: piece.columns.count), urls=[])
     id, number, count = call(daemon, "POST", "/-/jobs", {"kind": "plan"})["id"], 0, 0
     while count < 10_000_000:
-        reply = send(client, id, pieces[number] if pieces[number:] else dataclasses.replace(filler, number=number))
+        reply = client.control.add_reads(
+            id, pieces[number] if pieces[number:] else dataclasses.replace(filler, number=number)
+        )
         assert reply["accepted"]
         number, count = number + 1, reply["reads"]
 

@@ -1,8 +1,10 @@
 """Prefetch jobs without the cost of starting the command."""
 
+from contextlib import closing
 from pathlib import Path
 
-from rangefetch.client.plans import pack, send
+from rangefetch.client.channel import Channel
+from rangefetch.client.plans import pack
 from rangefetch.protocol.pieces import WHOLE
 from tests.support.waiting import wait_until
 
@@ -19,15 +21,16 @@ def whole(urls):
 
 
 def call(daemon, method, path, body=None):
-    with daemon.client() as client:
-        return client._channel.call(method, path, body)
+    """A control request with any body, well-formed or not."""
+    with closing(Channel(daemon.socket)) as channel:
+        return channel.call(method, path, body)
 
 
 def submit(daemon, reads, **order):
-    id = call(daemon, "POST", "/-/jobs", {"kind": "job", **order})["id"]
     with daemon.client() as client:
+        id = client.control.create_job({"kind": "job", **order})
         for piece in pack(reads):
-            send(client, id, piece)
+            client.control.add_reads(id, piece)
     return id
 
 

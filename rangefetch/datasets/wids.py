@@ -23,7 +23,7 @@ _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 def load_index(client: Client, url: str) -> tuple[wids.Shard, ...]:
-    """The shards of a wids index. As for wids they lie beside it, but if they do not, its `base` is used."""
+    """The shards of a wids index. They are looked for beside it, as wids does, and then under its `base`."""
 
     def load(url: str) -> bytes:
         if (size := client.size(url)) > wids.MAX_INDEX:
@@ -53,7 +53,7 @@ class WidsFiles:
         self._client = Client() if client is None else client
 
     def __call__(self, url: str) -> str:
-        url = self._behind_daemon(urls.normalize(url))
+        url = self._origin_url(urls.normalize(url))
         path = self._folder / f"{self._client.version(url)}.tar"
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with _locked(path.with_suffix(".sum")) as record:
@@ -64,12 +64,12 @@ class WidsFiles:
                 record.write(written)
         return str(path)
 
-    def _behind_daemon(self, url: str) -> str:
-        """wids joins shards to its index's address, which is often the daemon's."""
+    def _origin_url(self, url: str) -> str:
+        """The URL behind an address of the daemon. wids makes those when it has read its index through the daemon."""
         scheme, authority, route = urls.split(url)
         if scheme in urls.WEB:
             given = urlsplit(f"//{authority}")
-            for own in map(urlsplit, self._client._channel.call("GET", "/-/status")["listen"]):
+            for own in map(urlsplit, self._client.control.status()["listen"]):
                 if given.port == own.port and given.hostname in (own.hostname, *_LOOPBACK):
                     return urls.from_route(route)
         return url
@@ -81,8 +81,8 @@ class WidsFiles:
                 for piece in self._client.stream(url, 0, self._client.size(url)):
                     file.write(piece)
                     digest.update(piece)
-            tars.report(url, index_of(self._client, url).defect)
-            unfinished.replace(path)  # Not written in place: other workers may have the old file mapped.
+            tars.report_defect(url, index_of(self._client, self._client.control, url).defect)
+            unfinished.replace(path)  # Other workers may have the old file mapped, so it is not overwritten.
         finally:
             unfinished.unlink(missing_ok=True)
         return _RECORD + digest.hexdigest().encode()

@@ -9,11 +9,11 @@ from rangefetch.errors import Unavailable
 
 
 def test_a_frozen_daemon_costs_one_timeout_for_all_idle_connections(daemon, monkeypatch):
-    channel = Channel(daemon.socket, patience=0)
-    channel._idle = [channel._connect() for _ in range(8)]
+    channel = Channel(daemon.socket, wait=False)
+    channel.idle = [channel.connect() for _ in range(8)]
     monkeypatch.setattr("rangefetch.client.channel._LEAST_PATIENCE", 0.1)
-    for connection in channel._idle:
-        connection.set_timeout(0.1)
+    for connection in channel.idle:
+        connection.socket.settimeout(0.1)
     daemon.process.send_signal(signal.SIGSTOP)
     tries = 0
     with pytest.raises(Unavailable, match="not answering"):

@@ -1,0 +1,118 @@
+"""The daemon's control routes, as typed calls. They serve rangefetch's own commands, and may change."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
+from http import HTTPStatus
+from typing import cast
+
+from rangefetch.client.channel import Channel, DaemonConnection
+from rangefetch.errors import Denied, Error, NotFound, Unavailable, printable
+from rangefetch.protocol import messages, routes
+from rangefetch.protocol.messages import DaemonStatus, JobInfo
+from rangefetch.protocol.pieces import Piece
+
+_VERIFY_AT_ONCE = 256 * 1024 * 1024
+
+
+class NoDaemon(Unavailable):
+    """Nothing listens on the socket."""
+
+
+class NoSuchJob(NotFound):
+    """The daemon has no job or plan with this id. A restart loses every plan."""
+
+
+class ControlClient:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def status(self) -> DaemonStatus:
+        return cast(DaemonStatus, self._channel.call("GET", routes.STATUS))
+
+    def jobs(self) -> messages.JobList:
+        return cast(messages.JobList, self._channel.call("GET", routes.JOBS))
+
+    def create_job(self, request: messages.JobRequest) -> str:
+        """The id of a new job or plan, which has no reads yet."""
+        return self._job_call("POST", "", request)["id"]
+
+    def add_reads(self, id: str, piece: Piece) -> JobInfo:
+        return self._job_call("POST", f"/{id}/reads", piece.to_json())
+
+    def job(self, id: str) -> JobInfo:
+        return self._job_call("GET", f"/{id}")
+
+    def cancel(self, id: str) -> JobInfo:
+        return self._job_call("DELETE", f"/{id}")
+
+    def abandon(self, id: str) -> None:
+        """Cancel a job if it still exists, without waiting for a daemon that is away."""
+        with closing(Channel(self._channel.path, wait=False)) as channel, suppress(NotFound, Unavailable):
+            ControlClient(channel).cancel(id)
+
+    def _job_call(self, method: str, path: str, body: object = None) -> JobInfo:
+        try:
+            return cast(JobInfo, self._channel.call(method, routes.JOBS + path, body))
+        except NotFound as error:
+            raise NoSuchJob(str(error)) from None
+
+    def unpin(self, name: str) -> messages.PinInfo:
+        return cast(messages.PinInfo, self._channel.call("POST", routes.UNPIN, {"name": name}))
+
+    def cached(self, prefixes: Sequence[str]) -> list[messages.CachedObject]:
+        return list(self._channel.call("POST", routes.CACHE_LS, {"prefixes": prefixes})["objects"])
+
+    def remove(self, prefixes: Sequence[str]) -> messages.RemovalInfo:
+        return cast(messages.RemovalInfo, self._channel.call("POST", routes.CACHE_RM, {"prefixes": prefixes}))
+
+    def verify(self, objects: Sequence[messages.CachedObject]) -> Iterator[messages.VerificationInfo]:
+        """Check their pages, a few objects in each request, so that none takes long."""
+        etags, weight = [], 0
+        for found in objects:
+            etags.append(found["etag"])
+            weight += found["on_disk"] + 256 * 1024
+            if weight >= _VERIFY_AT_ONCE or found is objects[-1]:
+                yield self._channel.call("POST", routes.CACHE_VERIFY, {"etags": etags})
+                etags, weight = [], 0
+
+    def claim_index(self, version: str, seconds: float) -> bytes | None:
+        """A tar's stored index, once its builder has finished. With None, the caller has the lease to build it."""
+        status: int = HTTPStatus.ACCEPTED
+        while status == HTTPStatus.ACCEPTED:
+            status, data = self._channel.exchange("POST", f"{routes.INDEXES}/{version}", str(seconds).encode())
+        return data if status == HTTPStatus.OK else None
+
+    def renew_index_lease(self, version: str, seconds: float) -> None:
+        self._channel.exchange("PATCH", f"{routes.INDEXES}/{version}", str(seconds).encode())
+
+    def end_index_lease(self, version: str, index: bytes | None) -> None:
+        """Store the index, if one was built. A failure is ignored, because the lease expires by itself."""
+        with suppress(Error):
+            self._channel.exchange("PUT" if index else "DELETE", f"{routes.INDEXES}/{version}", index or b"")
+
+
+def hello(socket: str | None) -> messages.Hello | None:
+    """What the daemon says of itself, or None if none is running."""
+    with closing(Channel(socket, wait=False)) as channel, suppress(Unavailable):
+        channel.call("GET", routes.HELLO)
+    return channel.hello
+
+
+def poll_status(path: str, timeout: float) -> DaemonStatus:
+    """One try. It needs a timeout, because a supervisor's socket accepts even with no daemon behind it."""
+    try:
+        with closing(DaemonConnection(path, timeout)) as connection:
+            body = connection.send("GET", routes.STATUS).body()
+    except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
+        raise NoDaemon(f"no daemon is running at {printable(path)}. Start one with: rangefetch serve") from None
+    except PermissionError:
+        raise Denied(f"you may not use {printable(path)}. Its daemon can let you in with --group.") from None
+    except Error:
+        raise
+    except OSError as error:
+        raise Unavailable(f"the daemon at {printable(path)} does not answer: {error}") from None
+    with suppress(ValueError):
+        if isinstance(status := json.loads(body), dict) and "served_bytes" in status:
+            return cast(DaemonStatus, status)
+    raise Unavailable(f"what answers at {printable(path)} does not give a rangefetch daemon's status")

@@ -1,0 +1,124 @@
+"""A dataset of the samples in tars."""
+
+import codecs
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, SupportsIndex
+
+from rangefetch.client import indexes, tars
+from rangefetch.client.arrays import size_and_head
+from rangefetch.client.client import Client
+from rangefetch.client.plans import Read
+from rangefetch.client.threads import concurrently
+from rangefetch.datasets.sharded import ShardedDataset, expand_shards
+from rangefetch.datasets.wids import load_index
+from rangefetch.errors import Invalid, printable
+from rangefetch.parsers.samples import Sample
+from rangefetch.parsers.tar_index import TarIndex
+from rangefetch.urls import normalize, redact
+
+_INDEXING_THREADS = 8  # Each holds megabytes of its tar.
+
+
+class TarDataset(ShardedDataset[Any]):
+    """WebDataset samples, each a dict of `__key__`, `__url__` and the bytes for each extension.
+
+    `shards` holds URLs or brace patterns, or is the URL of a wids index (`.json`). Listed shards are indexed
+    at once, to count their samples. Those of a wids index are indexed when first read. `transform` is applied
+    to each sample.
+    """
+
+    def __init__(
+        self,
+        shards: str | Iterable[str],
+        *,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        client: Client | None = None,
+    ) -> None:
+        self._client = Client() if client is None else client
+        self._transform = transform
+        self._versions: dict[int, str] = {}
+        """The version of each shard whose count of samples has been checked."""
+        urls = expand_shards(shards)
+        if all(url.partition("?")[0].lower().endswith(".json") for url in urls):
+            listed = [shard for url in urls for shard in load_index(self._client, url)]
+            self._set_shards([normalize(shard.url) for shard in listed], (shard.nsamples for shard in listed))
+        else:
+            distinct = list(dict.fromkeys(urls))
+            counts = dict(zip(distinct, concurrently(self._count, distinct, _INDEXING_THREADS), strict=True))
+            self._set_shards(urls, (counts[url] for url in urls))
+        if not len(self):
+            raise Invalid(
+                f"there is no sample in {redact(urls[0])}, or in any other shard. "
+                "A sample's files are named KEY.EXTENSION."
+            )
+
+    def _count(self, url: str) -> int:
+        index = indexes.index_of(self._client, self._client.control, url)
+        if index.defect and index.defect.offset == 0 and self._starts_like_json(url):
+            raise Invalid(
+                f"{redact(url)} is JSON, not a tar. A wids index must end in .json, and be listed without tars."
+            )
+        tars.report_defect(url, index.defect)
+        return index.sample_count
+
+    def _starts_like_json(self, url: str) -> bool:
+        return size_and_head(self._client, url)[1].removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+
+    def _index(self, shard: int) -> TarIndex:
+        url = self._urls[shard]
+        index = indexes.index_of(self._client, self._client.control, url)
+        expected = self._starts[shard + 1] - self._starts[shard]
+        if index.sample_count != expected:
+            cause = "The index is stale, or the shard was replaced."
+            if index.defect:
+                cause = f"The tar is flawed: {index.defect}."
+            raise Invalid(
+                f"{redact(url)}: the index says {expected} samples, but the shard has {index.sample_count}. {cause}"
+            )
+        tars.report_defect(url, index.defect)
+        self._versions[shard] = self._client.version(url)
+        return index
+
+    def _samples(self, indices: Iterable[SupportsIndex]) -> list[tuple[str, Sample]]:
+        places = [self._locate(index) for index in indices]
+        wanted: dict[int, list[int]] = {}
+        for shard, number in places:
+            wanted.setdefault(shard, []).append(number)
+        found: dict[tuple[int, int], Sample] = {}
+
+        def look_up(shard: int, index: TarIndex) -> None:
+            found.update({(shard, number): index.sample(number) for number in wanted[shard]})
+
+        missing = []
+        for shard in wanted:
+            if shard in self._versions and (index := indexes.recent.get(self._versions[shard])):
+                look_up(shard, index)
+            else:
+                missing.append(shard)
+        concurrently(lambda shard: look_up(shard, self._index(shard)), missing, _INDEXING_THREADS)
+        return [(self._urls[place[0]], found[place]) for place in places]
+
+    def _range_of(self, index: SupportsIndex) -> Read:
+        return _range(*self._samples([index])[0])
+
+    def _load(self, indices: Sequence[SupportsIndex]) -> list[Any]:
+        samples = self._samples(indices)
+        pieces = self._client.read_many([_range(*sample) for sample in samples])
+        items = [_unpack(*sample, piece) for sample, piece in zip(samples, pieces, strict=True)]
+        return items if self._transform is None else [self._transform(item) for item in items]
+
+
+def _range(url: str, sample: Sample) -> Read:
+    first, last = sample.fields[0][1], sample.fields[-1][1]
+    return url, first.offset, last.offset + last.size - first.offset
+
+
+def _unpack(url: str, sample: Sample, data: bytes) -> dict[str, Any]:
+    item: dict[str, Any] = {"__key__": sample.key, "__url__": url}
+    base = sample.fields[0][1].offset
+    for extension, member in sample.fields:
+        tars.check_readable(url, member)
+        if extension in item:
+            raise Invalid(f"{redact(url)}: sample '{printable(sample.key)}' has '{printable(extension)}' twice")
+        item[extension] = data[member.offset - base : member.offset - base + member.size]
+    return item

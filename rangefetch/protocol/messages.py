@@ -1,0 +1,134 @@
+"""The JSON bodies of the control routes. Released clients read them, so a field may be added but never changed."""
+
+from typing import Literal, TypedDict
+
+
+class Hello(TypedDict):
+    version: str
+    deadline: float
+    format: int  # Of the segment files.
+    objects: str  # The folder that holds them.
+    sources: list[str]
+
+
+class JobRequest(TypedDict, total=False):
+    kind: Literal["job", "plan"]
+    name: str
+    pin: str | None
+    pin_seconds: float | None
+    rate: int | None
+    dry_run: bool
+
+
+class JobInfo(TypedDict, total=False):
+    """A job, which fetches all its reads, or a plan, which stays a window ahead of a reader."""
+
+    id: str
+    kind: Literal["job", "plan"]
+    name: str
+    state: Literal["running", "done", "failed", "refused", "cancelled", "expired"]
+    created: float
+    fetched_bytes: int
+    failures: int
+    errors: list[str]  # This and the next are only in a reply about one job, and empty until it has ended.
+    failed_files: list[int]  # Numbered in the order in which their URLs were sent.
+    accepted: bool  # In the reply to a piece of reads: False if it must be sent again later.
+    # Of a job:
+    phase: Literal["receiving", "sizing", "fetching"] | None
+    reason: str
+    pin: str | None
+    pinned: bool
+    dry_run: bool
+    urls_lost: int  # URLs with secrets are not stored, so a restart loses them.
+    files: int
+    sized_files: int
+    total_bytes: int
+    cached_bytes: int
+    done_bytes: int
+    needed_bytes: int
+    available_bytes: int
+    # Of a plan:
+    reads: int
+    position: int
+    wants_more: bool
+
+
+class PinInfo(TypedDict):
+    name: str
+    files: int
+    bytes: int
+    expires: float | None
+
+
+class JobList(TypedDict):
+    jobs: list[JobInfo]
+    plans: list[JobInfo]
+    pins: list[PinInfo]
+
+
+class CachedObject(TypedDict):
+    url: str
+    etag: str
+    size: int
+    on_disk: int
+    pinned: bool
+
+
+class RemovalInfo(TypedDict):
+    removed: int
+    freed: int  # Bytes.
+    pinned: int
+
+
+class VerificationInfo(TypedDict):
+    checked: int  # Bytes.
+    damaged: list[str]
+
+
+class CacheStatus(TypedDict):
+    dir: str
+    state: str
+    reason: str
+    size_bytes: int
+    pinned_bytes: int
+    capacity_bytes: int
+    max_bytes: int
+    free_bytes: int
+    min_free_bytes: int
+    evicted_bytes: int
+    corruptions: int
+    errors: int
+
+
+class OriginStatus(TypedDict):
+    up: bool
+    requests: int
+    received_bytes: int
+    retries: int
+    hedges: int
+    failures: dict[str, int]
+    mean_latency_seconds: float
+
+
+class FailureInfo(TypedDict):
+    time: float
+    url: str
+    reason: str
+    detail: str
+
+
+class DaemonStatus(TypedDict):
+    version: str
+    pid: int
+    uptime_seconds: float
+    socket: str
+    listen: list[str]
+    load: dict[str, int]
+    cache: CacheStatus
+    served_bytes: dict[str, int]
+    failed_reads: dict[str, int]
+    objects_changed: int
+    waiting: dict[str, float]
+    origins: dict[str, OriginStatus]
+    latest_failures: list[FailureInfo]
+    jobs: list[JobInfo]
