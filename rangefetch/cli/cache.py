@@ -4,9 +4,10 @@ import json
 
 import click
 
-from rangefetch.cli.connect import socket_option, with_cache
+from rangefetch.cli.options import socket_option
 from rangefetch.cli.progress import counted
 from rangefetch.errors import Invalid, printable
+from rangefetch.supervisor.temporary import with_cache
 from rangefetch.units import format_size
 
 _prefixes = click.argument("prefixes", metavar="[URL or PREFIX]...", nargs=-1)

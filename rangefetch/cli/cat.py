@@ -5,9 +5,10 @@ import sys
 import click
 
 from rangefetch import urls
-from rangefetch.cli.connect import connected, socket_option
+from rangefetch.cli.options import socket_option
 from rangefetch.errors import Invalid, OutOfRange, printable
 from rangefetch.ranges import parse_range
+from rangefetch.supervisor.temporary import connected
 
 
 @click.command()

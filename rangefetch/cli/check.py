@@ -10,8 +10,8 @@ import numpy as np
 
 from rangefetch.check import Finding, Options, Report, Severity, check_corpus
 from rangefetch.check.run import files_to_check
-from rangefetch.cli.connect import socket_option
 from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store, scan_options
+from rangefetch.cli.options import socket_option
 from rangefetch.cli.progress import Progress, counted
 from rangefetch.corpus import read_corpus
 from rangefetch.errors import printable

@@ -51,7 +51,7 @@ def open_store(socket: str | None) -> Store:
     """A context manager that reaches the daemon, or starts a temporary one, only once a URL is touched."""
 
     def connect() -> "contextlib.AbstractContextManager[Client]":
-        from rangefetch.cli.connect import connected
+        from rangefetch.supervisor.temporary import connected
 
         return connected(socket)
 

@@ -2,8 +2,8 @@
 
 import click
 
-from rangefetch.cli.connect import socket_option
 from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store
+from rangefetch.cli.options import socket_option
 from rangefetch.cli.progress import Progress, counted
 from rangefetch.corpus import read_corpus
 from rangefetch.corpus.download import download_corpus

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from rangefetch.cli.connect import socket_option
+from rangefetch.cli.options import socket_option
 from rangefetch.cli.progress import ago, counted
 from rangefetch.cli.watch import report, with_progress
 from rangefetch.client.client import Client

@@ -2,33 +2,37 @@
 
 import dataclasses
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from rangefetch.cli.connect import socket_option, with_cache
 from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, scan_options
+from rangefetch.cli.options import socket_option
 from rangefetch.cli.progress import Progress, counted
-from rangefetch.cli.share import Share, own_part, share_options
+from rangefetch.cli.ray import prefetch_everywhere
 from rangefetch.cli.steps import Steps, planned_reads, step_options
-from rangefetch.cli.watch import report, with_progress
+from rangefetch.cli.watch import as_json_lines, report, with_progress
 from rangefetch.client.control import hello
-from rangefetch.client.jobs import run_job, run_plan
+from rangefetch.client.jobs import Watch, run_job, run_plan
 from rangefetch.client.plans import Read
+from rangefetch.cluster.share import Share, is_auto, own_part, parse_share
 from rangefetch.corpus import Corpus, Store, read_corpus
 from rangefetch.corpus.locations import is_remote, show
 from rangefetch.errors import Invalid, Unavailable
 from rangefetch.protocol.messages import JobInfo, JobRequest
 from rangefetch.protocol.pieces import WHOLE
 from rangefetch.protocol.sockets import socket_path
+from rangefetch.supervisor.temporary import with_cache
 from rangefetch.units import parse_duration, parse_size
 
 if TYPE_CHECKING:
     from rangefetch.check import Report
 
 JSON_FORMAT = 1
+_WAITING = "Waiting for another prefetch. With `rangefetch serve` running, they would go together."
 
 
 def _positive(parse: Callable[[str], float]) -> Callable[[click.Context, click.Parameter, str | None], Any]:
@@ -86,7 +90,13 @@ class _NotingStore(Store):
 @scan_options
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @step_options
-@share_options
+@click.option(
+    "--share",
+    metavar="NODE/NODES|auto",
+    help="Fetch only this node's part, as 0/4. auto asks torchrun, Slurm or Ray which that is.",
+)
+@click.option("--ray", metavar="ADDRESS", help="Run on every node of this Ray cluster, or of 'auto'.")
+@click.option("--json-lines", is_flag=True, hidden=True, help="With --json: a line for each update, then the result.")
 @socket_option
 def prefetch(
     *,
@@ -103,13 +113,20 @@ def prefetch(
     max_length: int | None,
     as_json: bool,
     steps: Steps | None,
-    share: Share | None,
+    share: str | None,
+    ray: str | None,
+    json_lines: bool,
     socket: str | None,
 ) -> None:
     """Fetch a corpus into the cache before a run, or just ahead of it.
 
     Exits with 0 only when every byte is there. What is cached already is skipped, so it is safe to run again.
     """
+    if ray is not None:
+        if share is not None and not is_auto(share):
+            raise Invalid("with --ray, each node has a share of its own. Give --share auto, or no --share.")
+        return prefetch_everywhere(ray, shared=share is not None, as_json=as_json)
+    own = None if share is None else parse_share(share, os.environ)
     scan = _Scan(None, vocab_size, max_length) if check else None
     if scan and steps is not None and steps == Steps(dtype=steps.dtype):  # By itself, --dtype is the check's.
         scan, steps = scan._replace(dtype=steps.dtype), None
@@ -123,16 +140,16 @@ def prefetch(
     name = show(re.sub(r"\?.*", "?...", re.sub("//[^/]*@", "//", corpus[0]), flags=re.DOTALL))
     name += f" and {len(corpus) - 1:,} more" if corpus[1:] else ""
     request = JobRequest(kind="job", name=name, pin=pin, pin_seconds=pin_for, rate=limit_rate, dry_run=dry_run)
-    watch, checked = None if detach else with_progress, None
+    watch, checked = None if detach else as_json_lines if json_lines else with_progress, None
     if (detach or follow) and not hello(socket):
         raise Unavailable(
             f"{'--detach' if detach else '--follow'} needs a running daemon, and there is none on "
             f"{socket_path(socket)}. Start one with `rangefetch serve`."
         )
-    with _NotingStore(lambda: with_cache(socket, queue=True)) as store:
-        reads = planned_reads(steps, corpus, store, mix_base=mix_base, tokenizer=tokenizer, share=share)
+    with _NotingStore(lambda: with_cache(socket, lambda: click.echo(_WAITING, err=True))) as store:
+        reads = planned_reads(steps, corpus, store, mix_base=mix_base, tokenizer=tokenizer, share=own)
         if reads is None:
-            job, checked = _whole_files(corpus, store, request, share, mix_base, tokenizer, detach=detach, scan=scan)
+            job, checked = _whole_files(corpus, store, request, own, mix_base, tokenizer, watch=watch, scan=scan)
         elif not any(map(is_remote, store.sized)):
             raise Invalid("the run's files are all local, so there is nothing to prefetch")
         elif follow:
@@ -143,7 +160,7 @@ def prefetch(
     ok = job["state"] in ("done", "running") and not (job["kind"] == "job" and job["failures"])
     if as_json:
         extra = {"check": checked.as_json()} if checked else {}
-        click.echo(json.dumps({"format": JSON_FORMAT, "ok": ok, **job, **extra}, indent=2))
+        click.echo(json.dumps({"format": JSON_FORMAT, "ok": ok, **job, **extra}, indent=None if json_lines else 2))
     else:
         report(job)
         if checked:
@@ -193,7 +210,7 @@ def _whole_files(
     mix_base: str | None,
     tokenizer: str | None,
     *,
-    detach: bool,
+    watch: Watch | None,
     scan: _Scan | None,
 ) -> "tuple[JobInfo, Report | None]":
     errors: list[str] = []
@@ -216,13 +233,13 @@ def _whole_files(
         request,
         lambda: ((url, 0, WHOLE) for url in found.urls),
         sizes,
-        None if detach else with_progress,
+        watch,
     )
     job["files"] += len(errors)
-    if job["state"] in ("done", "failed") and not request["dry_run"] and not detach:
+    if job["state"] in ("done", "failed") and not request["dry_run"] and watch:
         differences, checked = _verify(found, store, job, scan)
         errors += differences
-    elif detach and any(shard.digests for shard in found.shards):
+    elif not watch and any(shard.digests for shard in found.shards):
         click.echo("A detached job checks sizes, but not the index's digests: rangefetch check does.", err=True)
     if errors:
         job["errors"] = [*job.get("errors", ()), *errors]

@@ -82,13 +82,6 @@ class Progress:
             self._files_done = self._files_done if files is None else files
             self._skipped = self._skipped if skipped is None else skipped
 
-    def say(self, line: str) -> None:
-        """Prints a line without tearing the bar."""
-        if self._bar is None:
-            print(line, file=sys.stderr, flush=True)
-        else:
-            self._bar.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
     def figures(self) -> str:
         """`12/40 files, 1.2 GiB of 4.0 GiB (30%), 210.0 MiB/s, 14s left`."""
         with self._lock:
@@ -113,7 +106,7 @@ class Progress:
     def _tick(self) -> None:
         while not self._stopped.wait(self._interval):
             if self._bar is None:
-                self.say(f"{self._label}: {self.figures()}")
+                print(f"{self._label}: {self.figures()}", file=sys.stderr, flush=True)
                 continue
             done, total = (self._done, self._total) if self._total else (self._files_done, self._files)
             self._bar.update(self._task, completed=done, total=total, figures=self.figures(), refresh=True)

@@ -11,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from rangefetch.cli.connect import socket_option
+from rangefetch.cli.options import socket_option
 from rangefetch.cli.status_view import view
 from rangefetch.client.control import poll_status
 from rangefetch.errors import Error

@@ -1,6 +1,6 @@
 """The daemon's status, laid out for a terminal. All text goes in as Text, so that none is read as markup."""
 
-from dataclasses import dataclass
+from collections import Counter
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -9,30 +9,11 @@ from rich.text import Text
 from rangefetch.cli.progress import ago, counted
 from rangefetch.errors import printable
 from rangefetch.protocol.messages import DaemonStatus
+from rangefetch.supervisor.totals import counters
 from rangefetch.units import format_duration, format_size
 
 _BAR = 20
 _MOST_ROWS = 6
-
-
-@dataclass(frozen=True)
-class Flow:
-    """Bytes between two readings of one daemon, or since its start."""
-
-    served: int
-    hits: int
-    fetched: int
-
-    @classmethod
-    def of(cls, now: DaemonStatus, before: DaemonStatus | None = None) -> "Flow":
-        served = sum(now["served_bytes"].values())
-        fetched = sum(origin["received_bytes"] for origin in now["origins"].values())
-        old = cls.of(before) if before else cls(0, 0, 0)
-        return cls(served - old.served, served - now["served_bytes"]["origin"] - old.hits, fetched - old.fetched)
-
-    @property
-    def hit_ratio(self) -> str:
-        return f"{self.hits * 1000 // self.served / 10:g}% hits" if self.served else "no reads"
 
 
 def view(now: DaemonStatus, before: DaemonStatus | None = None, *, brief: bool = False) -> RenderableType:
@@ -62,13 +43,13 @@ def _overview(now: DaemonStatus, before: DaemonStatus | None) -> Table:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True)
     grid.add_column(overflow="fold")
-    cache, waiting, total = now["cache"], now["waiting"], Flow.of(now)
+    cache, waiting, total = now["cache"], now["waiting"], counters(now)
     grid.add_row("Listen", _text("  ".join([*now["listen"], now["socket"]])))
     if before and (seconds := now["uptime_seconds"] - before["uptime_seconds"]) > 0:
-        flow = Flow.of(now, before)
-        served, fetched = format_size(flow.served / seconds), format_size(flow.fetched / seconds)
-        grid.add_row("Now", _text(f"{served}/s served, {flow.hit_ratio}, {fetched}/s fetched", "green"))
-    totals = f"{format_size(total.served)} served, {total.hit_ratio}, {format_size(total.fetched)} fetched"
+        flow = total - counters(before)
+        served, fetched = format_size(flow["served"] / seconds), format_size(flow["fetched"] / seconds)
+        grid.add_row("Now", _text(f"{served}/s served, {hit_ratio(flow)}, {fetched}/s fetched", "green"))
+    totals = f"{format_size(total['served'])} served, {hit_ratio(total)}, {format_size(total['fetched'])} fetched"
     grid.add_row("Total", _text(totals))
     readers = _text(counted(now["load"]["connections"], "connection"))
     if waiting["readers"]:
@@ -89,6 +70,10 @@ def _overview(now: DaemonStatus, before: DaemonStatus | None) -> Table:
     if any(seen.values()):
         grid.add_row("Seen", _text(", ".join(counted(n, noun) for noun, n in seen.items() if n), "yellow"))
     return grid
+
+
+def hit_ratio(counts: Counter[str]) -> str:
+    return f"{counts['hits'] * 1000 // counts['served'] / 10:g}% hits" if counts["served"] else "no reads"
 
 
 def by_count(counts: dict[str, int]) -> str:

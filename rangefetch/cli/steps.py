@@ -20,7 +20,7 @@ from typing import Any
 
 import click
 
-from rangefetch.cli.share import Share
+from rangefetch.cluster.share import Share
 from rangefetch.corpus import Store, locations, read_corpus
 from rangefetch.errors import Invalid, printable
 from rangefetch.formats.olmo import ITEM_SIZES

@@ -3,12 +3,12 @@
 import click
 
 from rangefetch import schemes
-from rangefetch.cli.connect import socket_option
-from rangefetch.cli.redirects import reachable
+from rangefetch.cli.options import socket_option
 from rangefetch.client.client import Client
 from rangefetch.client.control import hello
 from rangefetch.config_files import load_settings
 from rangefetch.errors import Invalid, Unavailable
+from rangefetch.supervisor.redirects import reachable
 from rangefetch.urls import RESERVED, to_route
 
 

@@ -1,5 +1,6 @@
 """Showing the progress of a job or a plan, and how it ended."""
 
+import json
 from collections.abc import Iterator
 
 import click
@@ -31,6 +32,12 @@ def with_progress(jobs: Iterator[JobInfo]) -> JobInfo:
                 earlier = min(earlier, job["fetched_bytes"])  # A restart begins the count again.
                 skipped = max(job["done_bytes"] - job["fetched_bytes"] + earlier, 0)
                 progress.update(job["done_bytes"], job["total_bytes"], skipped=skipped)
+    return job
+
+
+def as_json_lines(jobs: Iterator[JobInfo]) -> JobInfo:
+    for job in jobs:
+        click.echo(json.dumps(job))
     return job
 
 

@@ -12,7 +12,7 @@ import yaml
 from rangefetch import config
 from rangefetch.cli.prefetch import prefetch
 from rangefetch.cli.serve import serve
-from rangefetch.cli.share import Share, parse_share
+from rangefetch.cluster.share import Share, parse_share
 from tests.cluster.network import CONFIG
 from tests.support.environment import REPOSITORY, clean_environment
 from tests.support.programs import require

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rangefetch.cli.share import Share
 from rangefetch.cli.steps import planned_reads, step_options
+from rangefetch.cluster.share import Share
 from rangefetch.corpus import Store, olmo_plan
 from rangefetch.corpus.olmo_plan import Plan, Selection
 from rangefetch.corpus.olmo_runs import Run

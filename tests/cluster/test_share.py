@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rangefetch.cli.ray_nodes import node_arguments, prefetch_everywhere
-from rangefetch.cli.ray_task import Task
-from rangefetch.cli.share import Share, own_part, parse_share
+from rangefetch.cli.ray import prefetch_everywhere
+from rangefetch.cluster.ray_nodes import node_arguments
+from rangefetch.cluster.ray_task import NodeTask
+from rangefetch.cluster.share import Share, own_part, parse_share
 from rangefetch.corpus import Corpus, Shard
 from rangefetch.errors import Invalid
 from tests.support.ports import bind
@@ -85,7 +86,7 @@ def test_each_ray_node_gets_the_arguments_with_its_own_share():
 def test_a_nodes_task_reports_progress_and_an_interrupt_cancels_its_job(origin, daemon, tmp_path):
     origin.add_virtual("a.bin", 64 << 20)
     flags = ["--json", "--socket", daemon.socket, "--limit-rate", "256KiB"]
-    task = Task([*flags, origin.url("a.bin")], str(tmp_path), b"")
+    task = NodeTask([*flags, origin.url("a.bin")], str(tmp_path), b"")
     try:
         wait_until(lambda: task.report().total == 64 << 20, "a progress line")
     finally:

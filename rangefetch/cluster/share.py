@@ -1,21 +1,8 @@
-"""The options with which prefetch works on a cluster.
-
-    @share_options                     # passes one parameter, `share: Share | None`
-    def prefetch(corpus, share, ...):
-        found = own_part(read_corpus(corpus, store), share)
-
-With --ray the decorated command is not called here. It runs on each node instead, as
-`rangefetch prefetch --json` with the same arguments; see `rangefetch.cli.ray_nodes`.
-"""
+"""Which part of a corpus, or which ranks of a run, one node fetches."""
 
 import dataclasses
-import functools
-import os
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
-
-import click
+from collections.abc import Mapping
 
 from rangefetch.corpus import Corpus
 from rangefetch.errors import Invalid, printable
@@ -44,7 +31,7 @@ class Share:
 
 
 def own_part(corpus: Corpus, share: Share | None) -> Corpus:
-    """Deals out the remote shards. Every node keeps the indexes and lists, which all loaders open."""
+    """Every node gets an equal part of the remote shards, and all the indexes and lists."""
     if share is None:
         return corpus
     remote = tuple(shard for shard in corpus.shards if shard.remote)
@@ -53,7 +40,7 @@ def own_part(corpus: Corpus, share: Share | None) -> Corpus:
 
 def parse_share(text: str, environment: Mapping[str, str]) -> Share:
     origin = "--share"
-    if _is_auto(text):
+    if is_auto(text):
         names = next((pair for pair in _VARIABLES if all(map(environment.get, pair))), None)
         if names is None:
             raise Invalid(
@@ -69,27 +56,5 @@ def parse_share(text: str, environment: Mapping[str, str]) -> Share:
     return Share(int(match[1]), int(match[2]))
 
 
-def _is_auto(text: str) -> bool:
+def is_auto(text: str) -> bool:
     return text.strip().lower() == "auto"
-
-
-def share_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Passes `share: Share | None`, and takes the command over if --ray is given."""
-
-    @click.option(
-        "--share",
-        metavar="NODE/NODES|auto",
-        help="Fetch only this node's part, as 0/4. auto asks torchrun, Slurm or Ray which that is.",
-    )
-    @click.option("--ray", metavar="ADDRESS", help="Run on every node of this Ray cluster, or of 'auto'.")
-    @functools.wraps(command)
-    def packed(*arguments: Any, share: str | None, ray: str | None, **options: Any) -> None:
-        if ray is None:
-            return command(*arguments, share=None if share is None else parse_share(share, os.environ), **options)
-        if share is not None and not _is_auto(share):
-            raise Invalid("with --ray, each node has a share of its own. Give --share auto, or no --share.")
-        from rangefetch.cli.ray_nodes import prefetch_everywhere
-
-        return prefetch_everywhere(ray, shared=share is not None, as_json=options["as_json"])
-
-    return packed

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from rangefetch.cli import keeper
-from rangefetch.cli.lease import Lease, lock
-from rangefetch.cli.redirects import variables
 from rangefetch.config_files import load_settings
 from rangefetch.errors import Error
+from rangefetch.supervisor import process
+from rangefetch.supervisor.lease import DaemonLease, try_lock
+from rangefetch.supervisor.redirects import variables
 from tests.support import faults
 from tests.support.daemon import Daemon
 from tests.support.ports import bind
@@ -57,7 +57,7 @@ class Node(Daemon):
 
     def wait_for_no_daemon(self):
         with open(f"{self.socket}.keeper", "a") as claim:
-            wait_until(lambda: lock(claim.fileno(), fcntl.LOCK_SH), "the keeper to end", timeout=90)
+            wait_until(lambda: try_lock(claim.fileno(), fcntl.LOCK_SH), "the supervisor to end", timeout=90)
         assert self.daemon_pid() is None
 
 
@@ -140,8 +140,8 @@ def test_a_default_port_that_is_taken_gives_way_to_another(short_path):
         port = taken.getsockname()[1]
         settings = load_settings({"socket": str(short_path / "s"), "listen": f"127.0.0.1:{port}"})
         with pytest.raises(Error):
-            keeper.bind(settings, any_port=False)
-        with closing(keeper.bind(settings, any_port=True)) as held:
+            process.bind(settings, any_port=False)
+        with closing(process.bind(settings, any_port=True)) as held:
             assert held.tcp.getsockname()[1] != port
 
 
@@ -213,20 +213,20 @@ def test_a_command_whose_run_is_killed_keeps_its_daemon_until_it_ends(node):
     run = node.hold()
     run.kill()
     run.wait()
-    Lease(node.socket).end()  # It would wait for the daemon to stop, if nobody else had a claim.
+    DaemonLease(node.socket).end()  # It would wait for the daemon to stop, if nobody else had a claim.
     assert node.daemon_pid()
     run.stdin.close()
     node.wait_for_no_daemon()
 
 
-def test_a_run_takes_over_on_the_same_port_when_the_keeper_is_killed(node, origin):
+def test_a_run_takes_over_on_the_same_port_when_the_supervisor_is_killed(node, origin):
     origin.add("a.bin", b"tokens")
     with bind() as reserved:  # So that no other test is given the port meanwhile.
         first = node.hold("--listen", f"127.0.0.1:{reserved.getsockname()[1]}")
         second = node.hold()
         finish(first)
         pid = node.daemon_pid()
-        os.killpg(os.getpgid(pid), signal.SIGKILL)  # The keeper and its daemon, as when their Slurm job ends.
+        os.killpg(os.getpgid(pid), signal.SIGKILL)  # The supervisor and its daemon, as when their Slurm job ends.
         wait_until(lambda: node.daemon_pid() not in (None, pid), "a new daemon")
         assert node.get(origin.url("a.bin")).body == b"tokens"
         assert "1 daemon restart" in finish(second)

@@ -6,17 +6,13 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-import click
-
-from rangefetch.cli.lease import lock, open_private, python
 from rangefetch.client.client import Client
 from rangefetch.client.control import hello
 from rangefetch.errors import Invalid, Unavailable
 from rangefetch.protocol import sockets
-
-socket_option = click.option("--socket", metavar="PATH", help="The daemon's socket. [default: RANGEFETCH_SOCKET]")
+from rangefetch.supervisor.lease import last_line, open_private, python_command, try_lock
 
 
 @contextlib.contextmanager
@@ -28,12 +24,12 @@ def connected(socket: str | None) -> Iterator[Client]:
 
 
 @contextlib.contextmanager
-def with_cache(socket: str | None, *, queue: bool = False) -> Iterator[Client]:
-    """For work on the cache itself, which only one daemon can have. Commands that `queue` take turns at it."""
+def with_cache(socket: str | None, on_wait: Callable[[], None] | None = None) -> Iterator[Client]:
+    """For work on the cache, which only one daemon can have. Commands with `on_wait` take turns at it."""
     with contextlib.ExitStack() as stack:
-        if queue and not hello(socket):
+        if on_wait and not hello(socket):
             with contextlib.suppress(OSError):  # Without a lock file, the second command is refused below.
-                _await_turn(sockets.socket_path(socket), stack)
+                _await_turn(sockets.socket_path(socket), stack, on_wait)
         temporary = not hello(socket)
         client = stack.enter_context(connected(socket))
         if temporary and (cache := client.control.status()["cache"])["state"] == "off":
@@ -44,33 +40,28 @@ def with_cache(socket: str | None, *, queue: bool = False) -> Iterator[Client]:
         yield client
 
 
-def _await_turn(path: str, stack: contextlib.ExitStack) -> None:
+def _await_turn(path: str, stack: contextlib.ExitStack, on_wait: Callable[[], None]) -> None:
     os.makedirs(os.path.dirname(path) or ".", 0o700, exist_ok=True)
     sockets.check_default_folder(path)
     turn = open_private(f"{path}.turn")
     stack.callback(os.close, turn)
-    if not lock(turn, fcntl.LOCK_EX):
-        click.echo("Waiting for another prefetch. With `rangefetch serve` running, they would go together.", err=True)
+    if not try_lock(turn, fcntl.LOCK_EX):
+        on_wait()
         fcntl.flock(turn, fcntl.LOCK_EX)
 
 
 @contextlib.contextmanager
 def _temporary_daemon() -> Iterator[str]:
     """It has the usual settings and cache, but a socket of its own, so that nobody else comes to rely on it."""
-    with (
-        tempfile.TemporaryDirectory(prefix="rangefetch-", dir="/tmp") as folder,
-        open(f"{folder}/log", "w+") as log,
-    ):
+    with tempfile.TemporaryDirectory(prefix="rangefetch-", dir="/tmp") as folder, open(f"{folder}/log", "w+b") as log:
         socket = f"{folder}/socket"
-        command = [*python("rangefetch"), "serve", "--temporary", "--socket", socket]
-        # It ends when this pipe closes, however this process ends. Its own session keeps Ctrl-C for us.
+        command = python_command("rangefetch", "serve", "--temporary", "--socket", socket)
+        # It ends when this pipe closes, however this process ends. In a session of its own, it gets no Ctrl-C.
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True) as daemon:
             while not (os.path.exists(socket) and hello(socket)):
                 if daemon.poll() is not None:
                     log.seek(0)
-                    why = log.read().strip().rpartition("\n")[2].removeprefix("rangefetch: ")
-                    raise (Invalid if daemon.returncode == 2 else Unavailable)(
-                        f"no daemon is running, and a temporary one did not start: {why}"
-                    )
+                    kind = Invalid if daemon.returncode == 2 else Unavailable
+                    raise kind(f"no daemon is running, and a temporary one did not start: {last_line(log.read())}")
                 time.sleep(0.02)
             yield socket

@@ -1,0 +1,1 @@
+"""Prefetching on many nodes."""

@@ -1,0 +1,96 @@
+"""Running a command beside a daemon, with signals passed on to it and the daemon replaced if it goes."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+from rangefetch.client.control import NoDaemon, poll_status
+from rangefetch.config import OPTIONS, Settings
+from rangefetch.errors import Error, printable
+from rangefetch.supervisor.lease import FORWARDED, DaemonLease, SupervisorOrder
+from rangefetch.supervisor.redirects import reachable, variables
+from rangefetch.supervisor.totals import RunTotals
+
+_TICK = 0.5
+_OWNER_GRACE = 10.0  # For whoever runs a daemon by hand to restart it, before this run takes its socket.
+_FROM_THE_TERMINAL = 0x80  # Linux's SI_KERNEL.
+
+
+class SupervisedRun:
+    def __init__(self, lease: DaemonLease, settings: Settings, flags: dict[str, Any], say: Callable[[str], None]):
+        """Returns once a daemon serves. `say` gets notices for the user."""
+        self._lease, self._say = lease, say
+        chosen = flags.get("listen") or os.environ.get("RANGEFETCH_LISTEN")
+        first = lease.begin(SupervisorOrder(flags, not chosen and str(settings.listen) == OPTIONS["listen"].default))
+        self.totals = RunTotals(first)
+        self.url = next((reachable(url) for url in first["listen"] if url.startswith("http://")), None)
+        if self.url and (settings.listen is None or not self.url.endswith(f":{settings.listen.port}")):
+            # A later daemon must listen where the command has been told to read.
+            flags = flags | {"listen": self.url.removeprefix("http://"), "no_listen": False}
+        self._order = SupervisorOrder(flags, any_port=False)
+        self._ended = threading.Event()
+
+    def execute(self, command: Sequence[str], redirects: Collection[str]) -> int:
+        """Run the command to its end, and return its exit status as a shell would."""
+        if self._lease.descriptor is not None:  # If this process is killed, the command keeps the daemon alive.
+            os.set_inheritable(self._lease.descriptor, True)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it was ignored, the exit status would be lost.
+        with tempfile.TemporaryDirectory(prefix="rangefetch-run-", ignore_cleanup_errors=True) as folder:
+            environment = os.environ | variables(self._lease.socket, self.url, redirects, os.environ, Path(folder))
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)
+            try:
+                child = subprocess.Popen(
+                    command,
+                    env=environment,
+                    close_fds=False,  # MPI launchers talk to their ranks over an inherited descriptor.
+                    preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, mask),
+                )
+            except OSError as error:
+                self._say(f"{printable(command[0])}: {error.strerror}")
+                raise SystemExit(126) from None
+            threading.Thread(target=_forward_signals, args=(child,), daemon=True).start()
+            (watcher := threading.Thread(target=self._watch, daemon=True)).start()
+            status = child.wait()
+        self._ended.set()
+        watcher.join(10.0)
+        with contextlib.suppress(Error):
+            self.totals.add(poll_status(self._lease.socket, 10.0))
+        return status if status >= 0 else 128 - status
+
+    def _watch(self) -> None:
+        """Follow the daemon's counters, and start a supervisor if the daemon and its supervisor have both gone.
+
+        That happens when they were started in another Slurm job, which kills all its processes as it ends.
+        """
+        seen_at, complaint = time.monotonic(), ""
+        while not self._ended.wait(_TICK):
+            try:
+                self.totals.add(poll_status(self._lease.socket, 2.0))
+                seen_at, complaint = time.monotonic(), ""
+            except NoDaemon:
+                try:
+                    due = self._lease.supervised or time.monotonic() - seen_at > _OWNER_GRACE
+                    if due and self._lease.start(self._order):
+                        self._say("the daemon had gone, so this run started one")
+                except OSError as error:
+                    if not complaint:
+                        self._say(complaint := f"the daemon has gone, and so far cannot be replaced: {error}")
+                    self._ended.wait(2.0)
+            except Error:
+                pass
+
+
+def _forward_signals(child: subprocess.Popen[bytes]) -> None:
+    while not hasattr(signal, "sigwaitinfo"):
+        child.send_signal(signal.sigwait(FORWARDED))
+    while sent := signal.sigwaitinfo(FORWARDED):
+        # Ctrl-C has reached the command already, and many programs take a second one as "do not clean up".
+        if sent.si_code != _FROM_THE_TERMINAL or sent.si_signo == signal.SIGHUP:
+            child.send_signal(sent.si_signo)
