@@ -11,7 +11,7 @@ import pytest
 
 from tests.cluster import ray_cluster
 from tests.support.daemon import Daemon
-from tests.support.environment import clean_environment
+from tests.support.environment import REPOSITORY, clean_environment
 from tests.support.programs import require, skip_or_fail
 
 
@@ -25,18 +25,11 @@ def cluster():
         skip_or_fail("Ray runs only in a network namespace, and this system allows none")
     with Daemon() as one, Daemon() as two, tempfile.TemporaryDirectory(prefix="rf-", dir="/tmp") as folder:
         log = Path(folder, "log")
-        command = [
-            *ray_cluster.ISOLATED,
-            sys.executable,
-            ray_cluster.__file__,
-            folder,
-            one.socket,
-            two.socket,
-        ]
+        command = [*ray_cluster.ISOLATED, sys.executable, "-m", ray_cluster.__name__, folder, one.socket, two.socket]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with (
             log.open("w") as errors,
-            subprocess.Popen(command, env=clean_environment(folder), stderr=errors, **pipes) as inside,
+            subprocess.Popen(command, env=clean_environment(folder), cwd=REPOSITORY, stderr=errors, **pipes) as inside,
         ):
 
             def prefetch(*arguments, given=""):
@@ -69,8 +62,8 @@ def test_ray_prefetches_on_every_node(origin, cluster):
     assert [len(daemon.segments()) for daemon in daemons] == [3, 3]
     assert {origin.url(request.key) for request in origin.requests} == set(shards)
 
-    # Every node takes all, slowly enough to show progress, and one file is missing.
-    done = prefetch(origin.base + "/{0..6}.bin", "--limit-rate", "400KiB")
+    # Every node takes all, and one file is missing.
+    done = prefetch(origin.base + "/{0..6}.bin")
     assert done.returncode == 1
     assert "prefetch on 2 nodes: " in done.stderr
     (failure,) = (line for line in done.stderr.splitlines() if "6.bin" in line)
