@@ -1,13 +1,12 @@
 import json
 import os
-import subprocess
 import sys
 import threading
 
 import pytest
 
 from tests.check.datasets import edit_json, patch, write_litdata, write_mds, write_wids
-from tests.support import faults
+from tests.support import faults, forks
 from tests.support.waiting import wait_until
 
 MiB = 1 << 20
@@ -46,8 +45,8 @@ def test_failures_are_listed_the_rest_is_finished_and_indexes_are_held_back(modu
 
 
 def test_a_corpus_larger_than_the_cache(start_daemon, origin, tmp_path):
-    shards = {f"{number}.bin": origin.add_virtual(f"{number}.bin", 24 * MiB + number) for number in range(3)}
-    done = start_daemon("--max-size", "16MiB").cli("get", origin.base + "/{0..2}.bin", "-o", tmp_path)
+    shards = {f"{number}.bin": origin.add_virtual(f"{number}.bin", 6 * MiB + number) for number in range(3)}
+    done = start_daemon("--max-size", "4MiB").cli("get", origin.base + "/{0..2}.bin", "-o", tmp_path)
     assert done.returncode == 0, done.stderr
     assert contents(tmp_path) == {name: shard[:] for name, shard in shards.items()}
 
@@ -60,16 +59,17 @@ def test_a_corpus_larger_than_the_disk_is_refused_at_once(module_daemon, origin,
 
 @pytest.mark.parametrize("version", [0, 1], ids=["same version", "another version"])
 def test_a_killed_download_leaves_no_file_and_resumes_only_onto_its_version(start_daemon, origin, tmp_path, version):
-    size, release = 96 * MiB, threading.Event()
+    size, release = 24 * MiB, threading.Event()
     origin.add_virtual("big.bin", size)
-    origin.fault = faults.when(lambda request: request.span(size)[0] >= 64 * MiB, faults.hold(release))
+    origin.fault = faults.when(lambda request: request.span(size)[0] >= 16 * MiB, faults.hold(release))
     first = start_daemon()
-    command = [sys.executable, "-m", "rangefetch", "get", origin.url("big.bin"), "-o", tmp_path]
-    with subprocess.Popen(command, env=first.environment) as process:
-        try:
-            wait_until(lambda: any(path.stat().st_size >= 48 * MiB for path in tmp_path.glob(".*.part")))
-        finally:
-            process.kill()
+    command = [sys.executable, "-m", "rangefetch", "get", origin.url("big.bin"), "-o", str(tmp_path)]
+    process = forks.start(command, first.environment, sys.stderr)
+    try:
+        wait_until(lambda: any(path.stat().st_size >= 12 * MiB for path in tmp_path.glob(".*.part")))
+    finally:
+        process.kill()
+        process.wait()
     first.kill()
     release.set()
     assert not (tmp_path / "big.bin").exists()
@@ -78,13 +78,13 @@ def test_a_killed_download_leaves_no_file_and_resumes_only_onto_its_version(star
     origin.clear_log()
     assert start_daemon().cli(*command[3:]).returncode == 0
     assert contents(tmp_path) == {"big.bin": shard[:]}
-    assert (origin.bytes_sent < 80 * MiB) == (version == 0)
+    assert (origin.bytes_sent < 20 * MiB) == (version == 0)
 
 
 def test_several_processes_may_fill_one_folder(module_daemon, origin, tmp_path):
     shards = {f"many-{number}.bin": origin.add_virtual(f"many-{number}.bin", 2 * MiB)[:] for number in range(10)}
-    command = [sys.executable, "-m", "rangefetch", "get", origin.base + "/many-{0..9}.bin", "-o", tmp_path]
-    processes = [subprocess.Popen(command, env=module_daemon.environment) for _ in range(3)]
+    command = [sys.executable, "-m", "rangefetch", "get", origin.base + "/many-{0..9}.bin", "-o", str(tmp_path)]
+    processes = [forks.start(command, module_daemon.environment, sys.stderr) for _ in range(3)]
     assert [process.wait(120) for process in processes] == [0, 0, 0]
     assert contents(tmp_path) == shards
 

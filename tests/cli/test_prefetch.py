@@ -1,9 +1,10 @@
 import hashlib
 import json
+import os
 import random
 import signal
-import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import contextmanager
 
@@ -13,20 +14,22 @@ from click.testing import CliRunner
 
 from rangefetch.cli.prefetch import prefetch
 from rangefetch.ranges import PAGE
-from tests.support import faults
+from tests.support import faults, forks
 from tests.support.jobs import MiB, call, shards
 from tests.support.waiting import wait_until
 
 
 @contextmanager
 def running(daemon, *arguments):
+    """Yields the process, and a function that gives all that it has printed so far."""
     command = [sys.executable, "-m", "rangefetch", *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=daemon.environment, **pipes) as process:
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err, open(os.devnull) as nothing:
+        process = forks.Fork(command, daemon.environment, (nothing, out, err))
         try:
-            yield process
+            yield process, lambda: [os.pread(file.fileno(), MiB, 0).decode() for file in (out, err)]
         finally:
             process.kill()
+            process.wait()
 
 
 def held_after_sizing(origin):
@@ -115,14 +118,15 @@ def test_steps_pin_every_file_of_the_run_and_a_share_takes_its_part(origin, daem
 
 def test_follow_sends_its_plan_again_after_a_restart_and_ends_with_the_run(origin, daemon, tmp_path):
     files = shards(origin, 1, 16 * PAGE)
-    with running(daemon, "prefetch", olmo_config(tmp_path, files), "--follow") as command:
+    with running(daemon, "prefetch", olmo_config(tmp_path, files), "--follow") as (command, printed):
         for restart in True, False:
             wait_until(lambda: [plan for plan in call(daemon, "GET", "/-/jobs")["plans"] if plan["reads"] == 16])
             if restart:
                 daemon.restart()
         wait_until(lambda: origin.bytes_sent >= 16 * PAGE)
         daemon.get(*files)
-        out, err = command.communicate(timeout=60)
+        command.wait(60)
+        out, err = printed()
         assert command.returncode == 0 and ": done, after fetching" in out, err
 
 
@@ -132,9 +136,10 @@ def test_a_detached_job_is_listed_followed_and_cancelled(origin, daemon):
     assert first["ok"] and first["state"] == "running"
     assert daemon.cli("jobs", "--cancel").returncode == 2
     assert "was cancelled" in daemon.cli("jobs", "--cancel", second["id"]).stderr
-    with running(daemon, "jobs", "--follow", first["id"]) as following:
+    with running(daemon, "jobs", "--follow", first["id"]) as (following, printed):
         go.set()
-        assert following.communicate(timeout=60)[0] == "Prefetched 1 file (1.0 MiB).\n"
+        following.wait(60)
+        assert printed()[0] == "Prefetched 1 file (1.0 MiB).\n"
         assert following.returncode == 0
     rows = [line.split()[:2] for line in daemon.cli("jobs").stdout.splitlines()]
     assert rows == [["ID", "STATE"], [first["id"], "done"], [second["id"], "cancelled"]]
@@ -144,12 +149,13 @@ def test_a_detached_job_is_listed_followed_and_cancelled(origin, daemon):
 @pytest.mark.parametrize("query", ["", "?signature=hunter2"])
 def test_the_command_sits_out_a_restart(origin, daemon, query):
     go, ((url, content),) = held_after_sizing(origin), shards(origin, 1, MiB).items()
-    with running(daemon, "prefetch", url + query) as command:
+    with running(daemon, "prefetch", url + query) as (command, printed):
         fetching(daemon)
         daemon.kill()
         go.set()
         daemon.start()
-        out, err = command.communicate(timeout=60)
+        command.wait(60)
+        out, err = printed()
         assert command.returncode == 0 and out.startswith("Prefetched 1 file (1.0 MiB)"), err
     origin.stop()
     assert daemon.get(url + query).body == content[:]
@@ -157,10 +163,11 @@ def test_the_command_sits_out_a_restart(origin, daemon, query):
 
 def test_an_interrupt_cancels_the_job(origin, daemon):
     go = held_after_sizing(origin)
-    with running(daemon, "prefetch", *shards(origin, 1, MiB)) as command:
+    with running(daemon, "prefetch", *shards(origin, 1, MiB)) as (command, printed):
         fetching(daemon)
         command.send_signal(signal.SIGINT)
-        assert "Traceback" not in command.communicate(timeout=60)[1]
+        command.wait(60)
+        assert "Traceback" not in printed()[1]
         assert command.returncode != 0
     assert [job["state"] for job in daemon.status()["jobs"]] == ["cancelled"]
     go.set()
@@ -181,10 +188,10 @@ def test_without_a_daemon_two_commands_take_turns(origin, daemon):
     files, go = shards(origin, 2, MiB), held_after_sizing(origin)
     daemon.stop()
     daemon.env["RANGEFETCH_MIN_FREE"] = "0"
-    with running(daemon, "prefetch", origin.url("part-0")) as first:
+    with running(daemon, "prefetch", origin.url("part-0")) as (first, _):
         wait_until(lambda: origin.requests)
-        with running(daemon, "prefetch", origin.url("part-1")) as second:
-            assert "Waiting for another prefetch" in second.stderr.readline()
+        with running(daemon, "prefetch", origin.url("part-1")) as (second, printed):
+            assert "Waiting for another prefetch" in wait_until(lambda: printed()[1])
             go.set()
             assert (first.wait(120), second.wait(120)) == (0, 0)
     origin.stop()
