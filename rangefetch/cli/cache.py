@@ -5,7 +5,7 @@ import json
 import click
 
 from rangefetch.cli.options import socket_option
-from rangefetch.cli.progress import counted
+from rangefetch.cli.phrases import counted
 from rangefetch.errors import Invalid, printable
 from rangefetch.supervisor.temporary import with_cache
 from rangefetch.units import format_size

@@ -12,19 +12,15 @@ from rangefetch.check import Finding, Options, Report, Severity, check_corpus
 from rangefetch.check.run import files_to_check
 from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store, scan_options
 from rangefetch.cli.options import socket_option
-from rangefetch.cli.progress import Progress, counted
+from rangefetch.cli.phrases import counted
+from rangefetch.cli.progress import Progress
 from rangefetch.corpus import read_corpus
 from rangefetch.errors import printable
 from rangefetch.units import format_size
 
 _SHOWN = 20
 """Findings of one kind in the summary. One mistake in a config can be a finding on each of 10,000 shards."""
-_COLOURS = {
-    Severity.ERROR: "red",
-    Severity.WARNING: "yellow",
-    Severity.UNCHECKED: "cyan",
-    Severity.REPAIRED: "green",
-}
+_COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.UNCHECKED: "cyan", Severity.REPAIRED: "green"}
 
 
 def parse_token_dtype(context: click.Context, option: click.Parameter, value: str | None) -> np.dtype[Any] | None:
@@ -43,10 +39,7 @@ def parse_token_dtype(context: click.Context, option: click.Parameter, value: st
 @click.command(epilog=CORPUS_HELP)
 @corpus_arguments
 @click.option(
-    "--dtype",
-    metavar="T",
-    callback=parse_token_dtype,
-    help="The dtype of tokens with no header, such as uint16.",
+    "--dtype", metavar="T", callback=parse_token_dtype, help="The dtype of tokens with no header, such as uint16."
 )
 @scan_options
 @click.option("--structure-only", is_flag=True, help="Skip an index's digests and an OLMo config's token scan.")

@@ -4,7 +4,8 @@ import click
 
 from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store
 from rangefetch.cli.options import socket_option
-from rangefetch.cli.progress import Progress, counted
+from rangefetch.cli.phrases import counted
+from rangefetch.cli.progress import Progress
 from rangefetch.corpus import read_corpus
 from rangefetch.corpus.download import download_corpus
 from rangefetch.corpus.locations import show
@@ -14,12 +15,7 @@ from rangefetch.units import format_size
 @click.command(epilog=CORPUS_HELP)
 @corpus_arguments
 @click.option(
-    "-o",
-    "--output",
-    required=True,
-    metavar="DIR",
-    type=click.Path(file_okay=False),
-    help="The folder to write into.",
+    "-o", "--output", required=True, metavar="DIR", type=click.Path(file_okay=False), help="The folder to write into."
 )
 @socket_option
 def get(corpus: tuple[str, ...], mix_base: str | None, tokenizer: str | None, output: str, socket: str | None) -> None:

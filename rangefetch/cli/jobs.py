@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import click
 
 from rangefetch.cli.options import socket_option
-from rangefetch.cli.progress import ago, counted
+from rangefetch.cli.phrases import ago, counted
 from rangefetch.cli.watch import report, with_progress
 from rangefetch.client.client import Client
 from rangefetch.client.jobs import updates

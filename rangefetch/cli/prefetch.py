@@ -11,7 +11,8 @@ import click
 
 from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, scan_options
 from rangefetch.cli.options import socket_option
-from rangefetch.cli.progress import Progress, counted
+from rangefetch.cli.phrases import counted
+from rangefetch.cli.progress import Progress
 from rangefetch.cli.ray import prefetch_everywhere
 from rangefetch.cli.steps import Steps, planned_reads, step_options
 from rangefetch.cli.watch import as_json_lines, report, with_progress

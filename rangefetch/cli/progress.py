@@ -21,9 +21,7 @@ class Progress:
     Without a terminal, a line appears every `interval` seconds, so quick work prints nothing.
     """
 
-    def __init__(
-        self, label: str, total: int | None = None, *, files: int | None = None, interval: float = 5.0
-    ) -> None:
+    def __init__(self, label: str, total: int = 0, *, files: int | None = None, interval: float = 5.0) -> None:
         self._label = label
         self._total = total
         self._files = files
@@ -68,12 +66,7 @@ class Progress:
             self._files_done += files
 
     def update(
-        self,
-        done: int | None = None,
-        total: int | None = None,
-        *,
-        files: int | None = None,
-        skipped: int | None = None,
+        self, done: int | None = None, total: int | None = None, *, files: int | None = None, skipped: int | None = None
     ) -> None:
         """Sets the figures that are given. `done` includes `skipped`, and `files` is how many are done."""
         with self._lock:
@@ -110,12 +103,3 @@ class Progress:
                 continue
             done, total = (self._done, self._total) if self._total else (self._files_done, self._files)
             self._bar.update(self._task, completed=done, total=total, figures=self.figures(), refresh=True)
-
-
-def counted(count: int, noun: str) -> str:
-    """`1 file`, `1,200 files`."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def ago(timestamp: float) -> str:
-    return f"{format_duration(max(round(time.time() - timestamp), 0))} ago"

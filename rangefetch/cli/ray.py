@@ -7,7 +7,8 @@ import sys
 
 import click
 
-from rangefetch.cli.progress import Progress, counted
+from rangefetch.cli.phrases import counted
+from rangefetch.cli.progress import Progress
 from rangefetch.cluster.ray_nodes import run_on_nodes
 from rangefetch.errors import printable
 from rangefetch.units import format_size

@@ -8,9 +8,8 @@ from typing import Any
 
 import click
 
-from rangefetch.cli.progress import counted
+from rangefetch.cli.phrases import by_count, counted, hit_ratio
 from rangefetch.cli.serve import serve_options
-from rangefetch.cli.status_view import by_count, hit_ratio
 from rangefetch.config import Settings
 from rangefetch.config_files import load_settings
 from rangefetch.errors import Invalid, printable

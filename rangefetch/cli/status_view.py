@@ -1,12 +1,10 @@
 """The daemon's status, laid out for a terminal. All text goes in as Text, so that none is read as markup."""
 
-from collections import Counter
-
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from rangefetch.cli.progress import ago, counted
+from rangefetch.cli.phrases import ago, by_count, counted, hit_ratio
 from rangefetch.errors import printable
 from rangefetch.protocol.messages import DaemonStatus
 from rangefetch.supervisor.totals import counters
@@ -70,15 +68,6 @@ def _overview(now: DaemonStatus, before: DaemonStatus | None) -> Table:
     if any(seen.values()):
         grid.add_row("Seen", _text(", ".join(counted(n, noun) for noun, n in seen.items() if n), "yellow"))
     return grid
-
-
-def hit_ratio(counts: Counter[str]) -> str:
-    return f"{counts['hits'] * 1000 // counts['served'] / 10:g}% hits" if counts["served"] else "no reads"
-
-
-def by_count(counts: dict[str, int]) -> str:
-    """`12 timeout, 3 truncated`"""
-    return ", ".join(f"{counts[name]:,} {name}" for name in sorted(counts, key=lambda name: -counts[name]))
 
 
 def _table(*headers: str, numbers: tuple[str, ...] = ()) -> Table:

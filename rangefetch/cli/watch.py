@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 import click
 
-from rangefetch.cli.progress import Progress, counted
+from rangefetch.cli.phrases import counted
+from rangefetch.cli.progress import Progress
 from rangefetch.protocol.messages import JobInfo
 from rangefetch.ranges import PAGE
 from rangefetch.units import format_size

@@ -12,7 +12,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from rangefetch import urls
-from rangefetch.client.channel import BadReply, Channel, DaemonConnection
+from rangefetch.client.channel import BadReply, Channel
 from rangefetch.client.control import ControlClient
 from rangefetch.client.direct import DirectReader
 from rangefetch.client.file import File
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from rangefetch.client.tars import Tar
 
 _STEP = 1024 * 1024
-_ONE_READ = 64 * 1024 * 1024
+_ONE_READ = 64 * 1024 * 1024  # A longer read is streamed, so that its bytes are not held twice.
 _MAX_BATCH = 32 * 1024 * 1024
 _FRESH = header.FRESH.lower()
 
@@ -116,6 +116,30 @@ class Client:
         """The object's size in bytes."""
         return self._seen_or_ask(url).size
 
+    def version(self, url: str) -> str:
+        """The name of the version that this client reads. It is safe as a file name."""
+        return self._seen_or_ask(url).etag
+
+    def stream(self, url: str, offset: int, length: int) -> Iterator[bytes]:
+        """A span in pieces, in bounded memory."""
+        offset, length = _checked_span(url, offset, length)
+        end = offset + length
+        if url in self._seen:
+            self._check_inside(url, offset, length)
+        while offset < end and (data := self._cached(url, offset, min(_STEP - offset % _STEP, end - offset))):
+            yield data
+            offset += len(data)
+        yield from self._fetch(url, offset, end - offset, _STEP)
+
+    def listing(self, prefix: str, recursive: bool = False) -> Iterator[Listed]:
+        """The objects and folders whose URLs begin with `prefix`."""
+        token = None
+        while True:
+            page = self._channel.call("POST", routes.LIST, {"prefix": prefix, "recursive": recursive, "token": token})
+            yield from (Listed(*entry) for entry in page["entries"])
+            if not (token := page["token"]):
+                return
+
     def open(self, url: str) -> File:
         """The object as a seekable binary file, whose reads are short only at its end."""
         return File(self, url)
@@ -138,7 +162,7 @@ class Client:
         return Plan(self.control, ranges)
 
     def close(self) -> None:
-        """Let go of connections and files. The client can still be used."""
+        """Close its connections and files. The client can still be used."""
         self._direct.close()
         self._channel.close()
 
@@ -160,30 +184,6 @@ class Client:
         self._channel.hello = state["hello"]
         self._seen = {url: _SeenVersion(urls.to_route(url), *version) for url, version in state["versions"].items()}
 
-    def version(self, url: str) -> str:
-        """The name of the version that this client reads. It is safe as a file name."""
-        return self._seen_or_ask(url).etag
-
-    def stream(self, url: str, offset: int, length: int) -> Iterator[bytes]:
-        """A span in pieces, in bounded memory."""
-        offset, length = _checked_span(url, offset, length)
-        end = offset + length
-        if url in self._seen:
-            self._check_inside(url, self._seen[url], offset, length)
-        while offset < end and (data := self._cached(url, offset, min(_STEP - offset % _STEP, end - offset))):
-            yield data
-            offset += len(data)
-        yield from self._fetch(url, offset, end - offset, _STEP)
-
-    def listing(self, prefix: str, recursive: bool = False) -> Iterator[Listed]:
-        """The objects and folders whose URLs begin with `prefix`."""
-        token = None
-        while True:
-            page = self._channel.call("POST", routes.LIST, {"prefix": prefix, "recursive": recursive, "token": token})
-            yield from (Listed(*entry) for entry in page["entries"])
-            if not (token := page["token"]):
-                return
-
     def _cached(self, url: str, offset: int, length: int) -> bytes | None:
         seen = self._seen.get(url)
         if seen is None or offset + length > seen.size or monotonic() >= seen.fresh_until:
@@ -196,33 +196,29 @@ class Client:
         _checked_span(url, 0, 0)
         for attempt in self._channel.tries():
             with attempt:
-                reply = attempt.send("HEAD", urls.to_route(url)).expect(200)
-                if "etag" not in reply.headers:  # The S3 routes answer a HEAD of a bucket with 200.
+                headers = attempt.send("HEAD", urls.to_route(url)).expect(200).headers
+                if "etag" not in headers:  # The S3 routes answer a HEAD of a bucket with 200.
                     raise Invalid(f"{urls.redact(url)} is a bucket. Name an object in it.")
-                return self._remember_reply(url, reply, int(reply.headers["content-length"]))
+                return self._remember(url, headers["etag"], int(headers["content-length"]), headers[_FRESH])
         raise AssertionError
 
-    def _remember_reply(self, url: str, reply: DaemonConnection, size: int) -> _SeenVersion:
-        return self._remember(url, reply.headers["etag"].strip('"'), size, float(reply.headers[_FRESH]))
-
-    def _remember(self, url: str, etag: str, size: int, fresh_for: float) -> _SeenVersion:
+    def _remember(self, url: str, etag: str, size: int, fresh_for: float | str) -> _SeenVersion:
+        etag = etag.strip('"')
         seen = self._seen.get(url) or self._seen.setdefault(url, _SeenVersion(urls.to_route(url), etag, size))
         if seen.etag != etag:
             raise ObjectChanged(f"{urls.redact(url)}: it has changed since this client first saw it.")
-        seen.fresh_until = monotonic() + fresh_for
+        seen.fresh_until = monotonic() + float(fresh_for)
         return seen
 
-    def _check_inside(self, url: str, seen: _SeenVersion, offset: int, length: int) -> None:
-        if offset + length > seen.size:
-            raise OutOfRange(
-                f"{urls.redact(url)}: {length} bytes from offset {offset} were asked for, "
-                f"but the object has {seen.size} bytes"
-            )
+    def _check_inside(self, url: str, offset: int, length: int) -> None:
+        if offset + length > (size := self.size(url)):
+            asked = f"{length} bytes from offset {offset} were asked for"
+            raise OutOfRange(f"{urls.redact(url)}: {asked}, but the object has {size} bytes")
 
     def _fetch(self, url: str, offset: int, length: int, step: int) -> Iterator[bytes]:
         """A span from the daemon, resumed wherever the connection breaks."""
         if url in self._seen or not length:
-            self._check_inside(url, self._seen_or_ask(url), offset, length)
+            self._check_inside(url, offset, length)
         self._direct.catch_up()
         end, cut_after = offset + length, 0.0
         for attempt in self._channel.tries() if length else ():
@@ -236,7 +232,8 @@ class Client:
                 claimed = parse_content_range(reply.headers.get("content-range", ""))
                 if claimed is None or claimed.total is None:
                     raise BadReply("its reply has no usable Content-Range")
-                self._check_inside(url, self._remember_reply(url, reply, claimed.total), offset, end - offset)
+                self._remember(url, reply.headers["etag"], claimed.total, reply.headers[_FRESH])
+                self._check_inside(url, offset, end - offset)
                 if claimed.span != (offset, end) or reply.left != end - offset:
                     raise BadReply("it answered with another range")
                 while offset < end:

@@ -2,11 +2,9 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
 from urllib.parse import urlsplit
 
 import xxhash
@@ -56,12 +54,17 @@ class WidsFiles:
         url = self._origin_url(urls.normalize(url))
         path = self._folder / f"{self._client.version(url)}.tar"
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with _locked(path.with_suffix(".sum")) as record:
-            if record.read(len(_RECORD) + 33) != _record_of(path):
-                written = self._copy(url, path)
-                record.seek(0)
-                record.truncate()
-                record.write(written)
+        with open(os.open(path.with_suffix(".sum"), os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as record:
+            fcntl.flock(record, fcntl.LOCK_EX)
+            try:
+                if record.read(len(_RECORD) + 33) != _record_of(path):
+                    written = self._copy(url, path)
+                    record.seek(0)
+                    record.truncate()
+                    record.write(written)
+            finally:
+                with suppress(OSError):  # Closing would not release the lock if another thread had forked.
+                    fcntl.flock(record, fcntl.LOCK_UN)
         return str(path)
 
     def _origin_url(self, url: str) -> str:
@@ -97,14 +100,3 @@ def _record_of(path: Path) -> bytes | None:
     except OSError:
         return None
     return _RECORD + digest.hexdigest().encode()
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[BinaryIO]:
-    with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            yield file
-        finally:
-            with suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_UN)  # Closing would not release it if another thread had forked.

@@ -1,0 +1,24 @@
+"""Numbers as the commands put them in words."""
+
+import time
+from collections.abc import Mapping
+
+from rangefetch.units import format_duration
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 file`, `1,200 files`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def by_count(counts: Mapping[str, int]) -> str:
+    """`12 timeout, 3 truncated`."""
+    return ", ".join(f"{counts[name]:,} {name}" for name in sorted(counts, key=lambda name: -counts[name]))
+
+
+def hit_ratio(counts: Mapping[str, int]) -> str:
+    return f"{counts['hits'] * 1000 // counts['served'] / 10:g}% hits" if counts["served"] else "no reads"
+
+
+def ago(timestamp: float) -> str:
+    return f"{format_duration(max(round(time.time() - timestamp), 0))} ago"
