@@ -15,11 +15,17 @@ from benchmarks.shards import KiB, written
 from benchmarks.trials import interleave
 from benchmarks.warm import scrape
 from rangefetch.cache.catalog import Catalog
-from rangefetch.cache.files import Files
+from rangefetch.cache.disk import DiskQueue
+from rangefetch.cache.files import SegmentFiles
 from rangefetch.cache.record import KEY_LENGTH, Record
-from rangefetch.cache.store import Store
-from rangefetch.origin.targets import Targets
+from rangefetch.cache.store import StoreFolder
+from rangefetch.clock import Clock
+from rangefetch.origin.backends import Backends
+from rangefetch.origin.http.backend import BackendSetup
+from rangefetch.origin.resolver import TargetResolver
 from rangefetch.protocol import segment
+from rangefetch.stats import Stats
+from rangefetch.tasks import Tasks
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
 
@@ -57,24 +63,25 @@ def _peak_memory(daemon):
 
 
 def _plant(_, cache_dir, model, origin, shards, numbers):
-    """Store objects as the daemon stored `model`. Returns their size on disk, and their catalog rows."""
-    store, targets, allocated, rows = Store(cache_dir, None), Targets((), {}), 0, {}
-    files, contents = Files(store), [Path(path).read_bytes() for path in shards.paths]
+    """Store objects as the daemon stored `model`. Returns their size on disk, and their records."""
+    store, allocated, records = StoreFolder(cache_dir, None), 0, []
+    targets = TargetResolver((), Backends(BackendSetup(None, Clock(), {}, "")))
+    files, contents = SegmentFiles(store), [Path(path).read_bytes() for path in shards.paths]
     for number in numbers:
         url, data = _url(origin, number), contents[number % _KINDS]
         etag = targets.resolve(url).key + model.etag[KEY_LENGTH:]
         record = replace(model, etag=etag, url=url, checked=time.time())
         allocated += files.write(record, 0, data, segment.sums(data, segment.seed(etag)), False).allocated
-        rows[f"object:{record.key}"] = record.encode()
-    return allocated, rows
+        records.append(record)
+    return allocated, records
 
 
-def _write_catalog(_, cache_dir, rows):
+def _write_catalog(_, cache_dir, records):
     async def write():
-        catalog = Catalog(Store(cache_dir, None).root / "catalog")
+        catalog = Catalog(StoreFolder(cache_dir, None).root / "catalog", DiskQueue(1, Clock()), Tasks(Stats()))
         catalog.enable(True)
-        for number, (name, value) in enumerate(rows.items(), 1):
-            catalog.put_soon(name, value)
+        for number, record in enumerate(records, 1):
+            catalog.put_record(record)
             if number % 50_000 == 0:  # Its queue is bounded.
                 await catalog.flush()
         await catalog.flush()
@@ -89,7 +96,7 @@ def _stock(daemon, origin, shards, count):
     daemon.stop()
     model = Record.decode(segment.parse_header(path.read_bytes()[: segment.TABLE_AT]))
     halves = together(_plant, *[(daemon.cache_dir, model, origin, shards, range(first, count, 2)) for first in (1, 2)])
-    together(_write_catalog, (daemon.cache_dir, halves[0][1] | halves[1][1]))
+    together(_write_catalog, (daemon.cache_dir, halves[0][1] + halves[1][1]))
     return halves[0][0] + halves[1][0]
 
 

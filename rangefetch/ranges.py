@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from rangefetch.errors import OutOfRange
 
+Span = tuple[int, int]
+
 PAGE = 16 * 1024
 """The unit of fetching, caching and verifying."""
 
@@ -92,9 +94,9 @@ def segment_end(offset: int) -> int:
     return offset - offset % SEGMENT + SEGMENT
 
 
-def merge(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+def merge(spans: Iterable[Span]) -> list[Span]:
     """The same bytes as sorted spans that neither overlap nor touch."""
-    merged: list[tuple[int, int]] = []
+    merged: list[Span] = []
     for start, end in sorted(spans):
         if merged and start <= merged[-1][1]:
             merged[-1] = merged[-1][0], max(end, merged[-1][1])

@@ -1,10 +1,10 @@
 """Plain counters that every layer of the daemon writes to. `server/metrics.py` exports them."""
 
-import time
 from bisect import bisect_left
 from collections import Counter, deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from rangefetch.protocol.messages import FailureInfo
 
 _BOUNDS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0)
 _MAX_ORIGINS = 64
@@ -34,13 +34,6 @@ class OriginStats:
     latency: Histogram = field(default_factory=Histogram)
 
 
-class Failure(NamedTuple):
-    time: float
-    url: str
-    reason: str
-    detail: str
-
-
 @dataclass
 class Stats:
     from_cache: int = 0
@@ -53,19 +46,20 @@ class Stats:
     scrubbed: int = 0
     disk_errors: int = 0
     failed_reads: Counter[str] = field(default_factory=Counter)
+    task_failures: Counter[str] = field(default_factory=Counter)
     hit_latency: Histogram = field(default_factory=Histogram)
     wait: Histogram = field(default_factory=Histogram)
     waiting: dict[object, float] = field(default_factory=dict)
     """When each reader that is now waiting for an origin began to, oldest first."""
     origins: dict[str, OriginStats] = field(default_factory=dict)
-    latest_failures: deque[Failure] = field(default_factory=lambda: deque(maxlen=20))
+    latest_failures: deque[FailureInfo] = field(default_factory=lambda: deque(maxlen=20))
 
     def origin(self, label: str) -> OriginStats:
         if label not in self.origins and len(self.origins) >= _MAX_ORIGINS:
             label = "other"
         return self.origins.get(label) or self.origins.setdefault(label, OriginStats())
 
-    def fail(self, label: str, url: str, reason: str, detail: str) -> None:
+    def fail(self, label: str, time: float, url: str, reason: str, detail: str) -> None:
         """Count one failed request to an origin. `url` must be redacted."""
         self.origin(label).failures[reason] += 1
-        self.latest_failures.append(Failure(time.time(), url, reason, detail))
+        self.latest_failures.append(FailureInfo(time=time, url=url, reason=reason, detail=detail))

@@ -1,143 +1,183 @@
-"""The cache as the engine sees it. It never raises for the disk's sake: a failed read is a miss, a failed write a no.
-
-All changes to one object's files run in order on one thread, its lane, and reach the ledger in that same order.
-"""
+"""The cache, as all other code sees it. A disk that fails causes misses and skipped writes, never an exception."""
 
 import asyncio
-import logging
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 from rangefetch.cache.catalog import Catalog
-from rangefetch.cache.files import Files, Found, Outcome, Span
-from rangefetch.cache.health import Health
-from rangefetch.cache.ledger import Ledger, Segment, Victim
+from rangefetch.cache.changes import Changes
+from rangefetch.cache.disk import PATIENCE, Disk
+from rangefetch.cache.files import SegmentFiles
+from rangefetch.cache.health import CacheState, Health
+from rangefetch.cache.ledger import Ledger, Victim
 from rangefetch.cache.pages import Pages
 from rangefetch.cache.record import Record
-from rangefetch.cache.store import Store
-from rangefetch.cache.workers import PATIENCE, Workers
+from rangefetch.cache.saved import SavedFolder
+from rangefetch.cache.store import StoreFolder
+from rangefetch.cache.watcher import Watcher
+from rangefetch.clock import Clock
 from rangefetch.config import Settings
-from rangefetch.protocol import segment
-from rangefetch.ranges import PAGE, SEGMENT, merge, segment_end
+from rangefetch.ranges import SEGMENT, Span, merge, segment_end
 from rangefetch.stats import Stats
+from rangefetch.tasks import Tasks
 
-log = logging.getLogger(__name__)
-
-_MAX_UNWRITTEN = 96 * 1024 * 1024
-_WRITE_COST = 16 * 1024  # A new file's header, table and folder.
 _NOTHING = memoryview(b"")
-SHELVES = tuple(f"{number:02x}" for number in range(256))
+
+
+class CacheUsage(NamedTuple):
+    size: int
+    held: int
+    """The part of `size` that pins and running jobs hold."""
+    files: int
+    max_size: int
+    free: int
+    floor: int
+    limited_by_disk: bool
+    """Whether the floor, rather than `max_size`, sets the capacity."""
+
+
+class CachedVersion(NamedTuple):
+    record: Record
+    segments: dict[int, int]
+    """The bytes that each segment takes on disk, by its number."""
+    allocated: int
+    held: bool
 
 
 class Cache:
-    def __init__(self, settings: Settings, group: int | None, stats: Stats, most_open: int) -> None:
-        self.store = Store(settings.cache_dir, group)
-        self.catalog = Catalog(self.store.root / "catalog")
-        self.health = Health(settings.max_size, settings.min_free, stats)
-        self.ledger = Ledger()
-        self.pages = Pages(self.store.objects, most_open)
-        self.readers = Workers(8)
-        self.unscanned: set[str] = set()
-        """The shelves whose files the ledger may not know yet."""
-        self.on_damage: Callable[[Record, list[Span]], None] = lambda record, lost: None
+    def __init__(
+        self,
+        settings: Settings,
+        group: int | None,
+        disk: Disk,
+        clock: Clock,
+        stats: Stats,
+        tasks: Tasks,
+        most_open: int,
+    ) -> None:
         self._stats = stats
-        self._files = Files(self.store)
-        self._lanes = [Workers(1) for _ in range(4)]
-        self._room = asyncio.Lock()
-        self._reserved = 0
-        self._unwritten = 0
-        self._writes: set[asyncio.Task[bool]] = set()
+        self._store = store = StoreFolder(settings.cache_dir, group)
+        self._catalog = catalog = Catalog(store.root / "catalog", disk.queue(1), tasks)
+        self._health = health = Health(settings.max_size, settings.min_free, clock, stats)
+        self._ledger = ledger = Ledger()
+        self._pages = pages = Pages(store.objects, most_open, disk, clock)
+        self._files = SegmentFiles(store)
+        self._changes = Changes(self._files, catalog, health, ledger, pages, disk, stats, tasks)
+        self._watcher = Watcher(store, catalog, health, ledger, pages, self._changes, disk, clock, tasks)
+        self._saving = disk.queue(1)
+        self.objects_path = store.objects
+        """Where clients find the segment files."""
 
-    def _lane(self, etag: str) -> Workers:
-        return self._lanes[int(etag[:2], 16) % len(self._lanes)]
+    # The folder and its state
+
+    async def open(self, *, share: bool = False) -> None:
+        """Raises if another daemon has the folder, unless `share` says to do without it then."""
+        await self._watcher.open(share=share)
+
+    async def watch(self) -> None:
+        """Keep to the limits and recover from trouble, for ever. Pins must be held before it starts."""
+        await self._watcher.run()
+
+    async def settle(self) -> None:
+        """Make room for what the catalog has gained, without waiting for the next check."""
+        await self._watcher.settle()
 
     @property
-    def hanging(self) -> bool:
-        """Whether some call has taken longer than even a busy disk would."""
-        return any(workers.busy_for > 3 * PATIENCE for workers in (self.readers, *self._lanes))
+    def state(self) -> CacheState:
+        return self._health.state
+
+    @property
+    def reason(self) -> str:
+        """Why the state is not "ok"."""
+        return self._health.reason
+
+    @property
+    def capacity(self) -> int:
+        return self._health.capacity
+
+    @property
+    def generation(self) -> int:
+        """It changes when the folder or its catalog starts afresh, so that owners can save their data again."""
+        return self._catalog.generation
+
+    def usage(self) -> CacheUsage:
+        health, ledger = self._health, self._ledger
+        by_disk = health.disk_limit < health.max_size - health.overhead
+        sizes = ledger.allocated, ledger.held_bytes, ledger.files, health.max_size, health.free, health.floor
+        return CacheUsage(*sizes, by_disk)
+
+    # Records, tar indexes and saved files
 
     async def lookup(self, key: str) -> Record | None:
         """The version of an object that is on record."""
-        if self.health.state == "off":
+        if self._health.state == "off":
             return None
         record = None
-        try:
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(4 * PATIENCE):
-                if not self.catalog.stuck:
-                    record = Record.decode(await self.catalog.get(f"object:{key}"))
-                if record is None and key[:2] in self.unscanned and not self._lane(key).stuck:
-                    await self.scan(key[:2])
-        except TimeoutError:
-            pass
-        stored = self.ledger.newest.get(key)
+                record = await self._catalog.get_record(key)
+                if record is None and not self._changes.queue_for(key).stuck:
+                    await self._changes.scan(key[:2])
+        stored = self._ledger.newest.get(key)
         if record is None and stored is not None and stored.allocated and stored.record.facts:
             record = stored.record
-        if record is not None and (stored := self.ledger.versions.get(record.etag)):
+        if record is not None and (stored := self._ledger.versions.get(record.etag)):
             stored.record = record
         return record
 
     def remember(self, record: Record) -> None:
-        self.catalog.put_soon(f"object:{record.key}", record.encode())
-        if stored := self.ledger.versions.get(record.etag):
+        self._catalog.put_record(record)
+        if stored := self._ledger.versions.get(record.etag):
             stored.record = record
-            self.ledger.newest[record.key] = stored
-
-    async def remove(self, record: Record) -> None:
-        """Delete a version's pages, and its record unless a newer one has taken its place."""
-        await self.scan(record.etag[:2])
-        stored = self.ledger.versions.get(record.etag)
-        for part in list(stored.segments.values()) if stored else ():
-            start = part.number * SEGMENT
-            await self.evict(Victim(part, start, start + SEGMENT, 2 * SEGMENT))
+            self._ledger.newest[record.key] = stored
 
     def forget(self, record: Record) -> None:
-        self.catalog.put_soon(f"object:{record.key}", None)
-        self.catalog.put_soon(f"index:{record.etag}", None)
-        if stored := self.ledger.versions.get(record.etag):
+        """Delete a version's record and tar index. `remove` deletes its pages."""
+        self._catalog.drop_record(record)
+        if stored := self._ledger.versions.get(record.etag):
             stored.record = replace(stored.record, facts="")
 
-    async def scan(self, shelf: str) -> None:
-        if shelf not in self.unscanned:
-            return
-        try:
-            found: list[Found] = await self._lane(shelf).run(self._files.scan, shelf)
-        except OSError as error:
-            return self.health.failed(error)
-        if shelf in self.unscanned:
-            self.unscanned.remove(shelf)
-            for version in sorted(found, key=lambda version: version.modified):
-                for number, allocated in version.allocated.items():
-                    self.ledger.resize(version.record, number, allocated)
+    async def get_index(self, etag: str) -> bytes | None:
+        return await self._catalog.get(f"index:{etag}")
 
-    def _may_hold(self, record: Record, start: int) -> bool:
-        if self.health.state == "off":
+    async def put_index(self, etag: str, index: bytes) -> None:
+        await self._catalog.put(f"index:{etag}", index)
+
+    def saved_folder(self, name: str) -> SavedFolder:
+        return SavedFolder(self._store.root / name, self._health, self._saving)
+
+    # Pages
+
+    def may_have(self, record: Record, offset: int) -> bool:
+        """Whether the segment with this offset has a file, or may have one that has not been counted yet."""
+        if self._health.state == "off":
             return False
-        part = self.ledger.find(record.etag, start // SEGMENT)
-        return bool(part and part.allocated) or record.etag[:2] in self.unscanned
+        part = self._ledger.find(record.etag, offset // SEGMENT)
+        return bool(part and part.allocated) or record.etag[:2] in self._changes.unscanned
+
+    def read_now(self, record: Record, start: int, end: int) -> memoryview | None:
+        """As `read`, but None where that would have to wait."""
+        return None if self._health.state == "sick" else self._pages.read_now(record, start, end)
 
     async def read(self, record: Record, start: int, end: int, *, insist: bool = False) -> memoryview:
         """Verified pages from the boundary `start` on, at most up to `end` and within one segment. Empty is a miss.
 
         A sick disk is left alone, unless the caller insists because the origin is no better.
         """
-        if not self._may_hold(record, start):
+        if not self.may_have(record, start) or not (insist or self._is_readable()):
             return _NOTHING
-        if (self.health.state == "sick" or self.readers.stuck) and not insist:
-            return _NOTHING
-        if (data := self.pages.read_now(record, start, end)) is not None:
+        if (data := self._pages.read_now(record, start, end)) is not None:
             return data
         try:
-            found, descriptor = await self.readers.soon(self.pages.read, record, start, end, insist=insist)
-            if descriptor is not None:
-                self.pages.keep(record, start, descriptor)
-            if found.suspect:
+            data, suspect = await self._pages.read(record, start, end, insist)
+            if suspect:
                 async with asyncio.timeout(2 * PATIENCE):
                     await self.inspect(record, start, end)
-            return found.data
+            return data
         except OSError as error:
-            self.health.failed(error)
+            self._health.failed(error)
             return _NOTHING
 
     async def gaps(self, record: Record, start: int, end: int) -> list[Span]:
@@ -145,152 +185,89 @@ class Cache:
         gaps = []
         while start < end:
             stop, claimed = min(segment_end(start), end), []
-            if self._may_hold(record, start) and self.health.state != "sick" and not self.readers.stuck:
+            if self.may_have(record, start) and self._is_readable():
                 try:
-                    claimed = await self.readers.soon(self._files.claimed, record, start, stop)
+                    claimed = await self._pages.queue.soon(self._files.claimed, record, start, stop)
                 except OSError as error:
-                    self.health.failed(error)
+                    self._health.failed(error)
             for first, last in (*claimed, (stop, stop)):
                 gaps.append((start, min(first, stop)))
                 start = last
             start = stop
         return merge(gaps)
 
-    async def inspect(self, record: Record, start: int, end: int) -> Outcome:
-        """Verify a span within one segment, and drop and count what is damaged."""
-        outcome = await self._change(record, start // SEGMENT, self._files.inspect, record, start, end)
-        return outcome or Outcome()
+    def _is_readable(self) -> bool:
+        return self._health.state != "sick" and not self._pages.queue.stuck
 
-    def write(
-        self, record: Record, start: int, data: bytes | memoryview, *, ahead: bool = False
-    ) -> asyncio.Task[bool] | None:
+    def write(self, record: Record, start: int, data: bytes, *, ahead: bool = False) -> asyncio.Task[bool] | None:
         """Begin to store whole pages within one segment. None if they will not be.
 
         `ahead` marks what was fetched for later, which outlasts what readers have consumed already.
         """
-        end = start + len(data)
-        if start % PAGE or (end % PAGE and end != record.size) or end > segment_end(start):
-            raise ValueError("not whole pages of one segment")  # They would get valid sums in the wrong places.
-        if self.health.state != "ok" or (self._unwritten > _MAX_UNWRITTEN and not ahead):
+        return self._changes.write(record, start, data, ahead)
+
+    async def inspect(self, record: Record, start: int, end: int) -> bool:
+        """Verify a span within one segment, and drop and count what is damaged. True if anything was."""
+        return await self._changes.inspect(record, start, end)
+
+    async def next_damage(self) -> tuple[Record, list[Span]]:
+        """Wait until pages have been dropped as damaged, and say which."""
+        return await self._changes.damage.get()
+
+    async def evict(self, record: Record, start: int, end: int) -> None:
+        """Give up these whole pages of one segment."""
+        await self._changes.evict(Victim(self._ledger.segment(record, start // SEGMENT), start, end, end - start))
+        self._stats.evicted += end - start
+
+    async def remove(self, record: Record) -> None:
+        """Delete all of a version's pages."""
+        await self._changes.scan(record.etag[:2])
+        stored = self._ledger.versions.get(record.etag)
+        for part in list(stored.segments.values()) if stored else ():
+            start = part.number * SEGMENT
+            await self._changes.evict(Victim(part, start, start + SEGMENT, 2 * SEGMENT))
+
+    # What it holds
+
+    async def count_all(self) -> None:
+        """After a start, the files are counted in the background. This waits for the rest."""
+        await self._changes.scan_all()
+
+    def etags(self) -> list[str]:
+        return list(self._ledger.versions)
+
+    def find(self, etag: str) -> CachedVersion | None:
+        if (stored := self._ledger.versions.get(etag)) is None:
             return None
-        if self._lane(record.etag).stuck and not ahead:
-            return None
-        self._unwritten += len(data)
-        task = asyncio.create_task(self._write(record, start, data, ahead))
-        self._writes.add(task)
-        task.add_done_callback(self._writes.discard)
-        return task
+        segments = {number: part.allocated for number, part in stored.segments.items()}
+        return CachedVersion(stored.record, segments, stored.allocated, self.is_held(stored.record.key))
 
-    async def _write(self, record: Record, start: int, data: bytes | memoryview, ahead: bool) -> bool:
-        number, cost = start // SEGMENT, len(data) + _WRITE_COST
-        try:
-            part = self.ledger.segment(record, number)
-            part.ahead |= ahead
-            if not await self.make_room(cost, part):
-                return False
-            self._reserved += cost
-            try:
-                if (
-                    not part.owner.allocated
-                    and part.owner.record.facts
-                    and self.ledger.newest.get(record.key) is part.owner
-                ):
-                    self.remember(part.owner.record)
-                sums = segment.sums(data, segment.seed(record.etag) + start // PAGE)
-                outcome = await self._change(record, number, self._files.write, record, start, data, sums)
-            finally:
-                self._reserved -= cost
-            if outcome is not None:
-                self.ledger.wrote(record, start, start + len(data), self.health.capacity, ahead)
-            return outcome is not None
-        finally:
-            self._unwritten -= len(data)
+    def size_of(self, key: str) -> int:
+        """The bytes that an object's newest version takes on disk."""
+        return self._ledger.newest[key].allocated if key in self._ledger.newest else 0
 
-    async def make_room(self, needed: int, wanted: Segment | None) -> bool:
-        """Evict until `needed` more bytes fit. False if they cannot."""
+    # What guides eviction
 
-        def excess() -> int:
-            return self.ledger.allocated + self._reserved + needed - self.health.capacity
+    def touch(self, record: Record, number: int, count: int) -> None:
+        """A reader got this many bytes of a segment."""
+        self._ledger.touch(record, number, count)
 
-        if excess() <= 0:
-            return True
-        if needed + self.ledger.held_bytes > self.health.capacity and wanted is not None:
-            return False
-        async with self._room:
-            while excess() > 0:
-                floor = wanted is None and self.ledger.allocated > self.health.disk_limit
-                victim = self.ledger.victim(excess(), self.health.capacity, wanted, floor=floor)
-                if victim is None and self._reserved and wanted is not None:
-                    await asyncio.sleep(0.005)  # Other writes are about to land, and can then make way.
-                elif victim is None or not await self.evict(victim, counted=True):
-                    return False
-        return True
+    def touch_by_etag(self, etag: str, number: int, count: int) -> None:
+        if part := self._ledger.find(etag, number):
+            self._ledger.touch(part.owner.record, number, count)
 
-    async def evict(self, victim: Victim, *, counted: bool = False) -> bool:
-        part = victim.segment
-        record, before = part.owner.record, part.allocated
-        if counted and self.ledger.is_held(record.key):
-            log.warning(
-                "%s is pinned or being prefetched, but gives way to --min-free",
-                record.url,
-                extra={"event": "pin_evicted"},
-            )
-        outcome = await self._change(record, part.number, lambda _: self._files.evict(record, *victim[1:]))
-        if outcome is None:
-            return False
-        self._stats.evicted += max(before - outcome.allocated, 0) if counted else 0
-        if counted and not part.owner.allocated and self.ledger.newest.get(record.key) is part.owner:
-            self.catalog.put_soon(f"object:{record.key}", None)
-            self.catalog.put_soon(f"index:{record.etag}", None)
-        return True
+    def spend(self, record: Record, start: int, end: int) -> None:
+        """These whole pages, within one segment, will not be read again soon."""
+        self._ledger.spend(record, start, end)
 
-    async def _change(
-        self, record: Record, number: int, action: Callable[..., Outcome], *arguments: Any
-    ) -> Outcome | None:
-        """Run an action on the object's lane. Its last argument says whether the segment's file should exist."""
-        if self.health.state == "off":
-            return None
-        future = self._lane(record.etag).run(self._act, record, number, action, arguments)
-        future.add_done_callback(partial(self._changed, record, number))
-        await asyncio.wait([future])  # Not cancelled with its caller, or the ledger would miss the result.
-        return None if future.exception() or future.result().error else future.result()
+    def hold(self, key: str, change: int) -> None:
+        """Add 1 to keep an object from eviction, and -1 to end that."""
+        self._ledger.hold(key, change)
 
-    def _act(self, record: Record, number: int, action: Callable[..., Outcome], arguments: tuple[Any, ...]) -> Outcome:
-        # The ledger hears of a lane's work a moment later, so what this lane has just removed is noted here.
-        part = self.ledger.find(record.etag, number)
-        try:
-            outcome = action(*arguments, bool(part and part.allocated and not part.removed))
-        except OSError as error:
-            outcome = self._files.left_by(error, record, number)
-        if part is not None:
-            part.removed = not outcome.allocated
-        return outcome
+    def is_held(self, key: str) -> bool:
+        return self._ledger.is_held(key)
 
-    def _changed(self, record: Record, number: int, future: asyncio.Future[Outcome]) -> None:
-        if (error := future.exception()) is not None:
-            if not isinstance(error, OSError):
-                raise error
-            return self.health.failed(error)
-        outcome = future.result()
-        before = self.ledger.segment(record, number).allocated
-        self.ledger.resize(record, number, outcome.allocated)
-        if outcome.error is not None:
-            self.health.failed(outcome.error)
-        if outcome.damaged or not outcome.allocated:
-            self.pages.forget(record.etag, number)
-        if outcome.damaged:
-            self._stats.corruptions += 1
-            log.warning(
-                "%s: damaged pages in segment %d of its cache were dropped",
-                record.url,
-                number,
-                extra={"event": "corruption"},
-            )
-            whole = (number * SEGMENT, min(number * SEGMENT + SEGMENT, record.size))
-            was_whole = outcome.unknown_loss and before >= whole[1] - whole[0]
-            self.on_damage(record, [whole] if was_whole else merge(outcome.lost))
-
-    async def flush(self) -> None:
-        if self._writes:
-            await asyncio.wait(self._writes)
-        await self.catalog.flush()
+    def spare(self, wanted: Callable[[str, int, int], bool]) -> Callable[[], None]:
+        """Evict last what `wanted(key, start, end)` says is about to be read. Call the result to end that."""
+        self._ledger.wanted.append(wanted)
+        return lambda: self._ledger.wanted.remove(wanted)

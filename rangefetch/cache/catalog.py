@@ -1,4 +1,4 @@
-"""Small things by name: records, pins, jobs and tar indexes. Values are checksummed bytes, and never pickled.
+"""Records and tar indexes, by name. Values are checksummed bytes, and never pickled.
 
 The catalog is allowed to fail. A damaged one is set aside and begun again, and records come back from the segments'
 headers. No method raises: a value that cannot be read is absent, and `put` says whether it worked.
@@ -18,8 +18,10 @@ from typing import Any, TypeVar
 import diskcache
 import xxhash
 
+from rangefetch.cache.disk import DiskQueue
+from rangefetch.cache.record import Record
 from rangefetch.cache.store import set_aside
-from rangefetch.cache.workers import Workers
+from rangefetch.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -59,21 +61,17 @@ def _digest(name: str, value: bytes) -> bytes:
 
 
 class Catalog:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, queue: DiskQueue, tasks: Tasks) -> None:
         self.folder = folder
-        self.on_loss: list[Callable[[], None]] = []
-        """Called when the catalog has been begun again, so that whoever still knows something can put it back."""
-        self._worker = Workers(1)
+        self.generation = 0
+        """It grows whenever the catalog is begun again."""
+        self._queue = queue
+        self._tasks = tasks
         self._database: Any = None
         self._inode = 0
         self._enabled = False
-        self._lost = False
         self._unsaved: dict[str, bytes | None] = {}
         self._saving: asyncio.Task[None] | None = None
-
-    @property
-    def stuck(self) -> bool:
-        return self._worker.stuck
 
     def enable(self, enabled: bool) -> None:
         """It is off while the folder is not ours to touch."""
@@ -87,22 +85,27 @@ class Catalog:
             return None
         return bytes(stored[8:])
 
-    async def names(self, prefix: str) -> list[str]:
-        """A scan of the whole catalog."""
-        await self.flush()
-        return await self._run(lambda: [name for name in self._database if str(name).startswith(prefix)]) or []
-
     async def put(self, name: str, value: bytes | None) -> bool:
         """None deletes."""
         self._unsaved.pop(name, None)
         return bool(await self._run(lambda: self._write({name: value})))
 
-    def put_soon(self, name: str, value: bytes | None) -> None:
-        """For what can be learnt again, and changes often: it is written with others, in the background."""
+    async def get_record(self, key: str) -> Record | None:
+        return None if self._queue.stuck else Record.decode(await self.get(f"object:{key}"))
+
+    def put_record(self, record: Record) -> None:
+        self._put_soon(f"object:{record.key}", record.encode())
+
+    def drop_record(self, record: Record) -> None:
+        self._put_soon(f"object:{record.key}", None)
+        self._put_soon(f"index:{record.etag}", None)
+
+    def _put_soon(self, name: str, value: bytes | None) -> None:
+        """Records change often and can be learnt again, so they are written in batches, in the background."""
         if self._enabled and len(self._unsaved) < 100_000:
             self._unsaved[name] = value
             if self._saving is None:
-                self._saving = asyncio.create_task(self._save())
+                self._saving = self._tasks.spawn("disk", self._save(), must_finish=True)
 
     async def flush(self) -> None:
         if self._saving is not None:
@@ -135,14 +138,7 @@ class Catalog:
         return True
 
     async def _run(self, action: Callable[[], T]) -> T | None:
-        if not self._enabled:
-            return None
-        result = await self._worker.run(self._try, action)
-        if self._lost:
-            self._lost = False
-            for callback in self.on_loss:
-                callback()
-        return result
+        return await self._queue.run(self._try, action) if self._enabled else None
 
     def _try(self, action: Callable[[], T]) -> T | None:
         for _ in range(2):
@@ -170,7 +166,7 @@ class Catalog:
         self.folder.mkdir(0o700, exist_ok=True)
         for suffix in ("", "-journal", "-wal", "-shm"):  # SQLite opens any of these that it finds, even a FIFO.
             set_aside(f"{path}{suffix}", stat.S_ISREG)
-        self._lost |= bool(self._inode) and not path.exists()
+        self.generation += bool(self._inode) and not path.exists()
         self._database = diskcache.Cache(
             str(self.folder),
             timeout=1,
@@ -204,4 +200,4 @@ class Catalog:
             set_aside(aside, stat.S_ISDIR)
             shutil.rmtree(aside, ignore_errors=True)
             os.rename(self.folder, aside)
-        self._lost = True
+        self.generation += 1

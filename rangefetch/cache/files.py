@@ -1,4 +1,4 @@
-"""Changing and inspecting segment files. Everything here blocks, and runs on the lane that owns the object.
+"""Changing and inspecting segment files. Everything here blocks, and runs in the one queue that has the object.
 
 Pages are written before their sums and sums are cleared before their pages, so that a reader on another thread or
 in another process sees at worst a mismatch, which it takes for a miss.
@@ -15,12 +15,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from rangefetch.cache.record import Record
-from rangefetch.cache.store import Store, set_aside
+from rangefetch.cache.store import StoreFolder, set_aside
 from rangefetch.protocol import segment
 from rangefetch.protocol.segment import DATA_AT, PAGES, TABLE_AT
-from rangefetch.ranges import PAGE, SEGMENT, merge
-
-Span = tuple[int, int]
+from rangefetch.ranges import PAGE, SEGMENT, Span, merge
 
 _FLAGS = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
 _IN_THE_WAY = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES, errno.ENXIO)
@@ -33,7 +31,7 @@ _fallocate = getattr(ctypes.CDLL(None), "fallocate", None) if sys.platform == "l
 
 
 @dataclass
-class Outcome:
+class SegmentChange:
     """The state of a segment after an operation."""
 
     allocated: int = 0
@@ -48,7 +46,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Found:
+class ScannedVersion:
     record: Record
     allocated: dict[int, int]
     modified: float
@@ -77,8 +75,8 @@ def runs(table: bytes, first_page: int, size: int) -> list[Span]:
     )
 
 
-class Files:
-    def __init__(self, store: Store) -> None:
+class SegmentFiles:
+    def __init__(self, store: StoreFolder) -> None:
         self._store = store
 
     def _path(self, record: Record, number: int) -> str:
@@ -114,28 +112,28 @@ class Files:
             os.ftruncate(descriptor, segment.length(record.size, number))
             os.rename(f"{folder}/new", path)
         except OSError:
-            self._tidy(record)
+            self._remove_leftovers(record)
             raise
         finally:
             os.close(descriptor)
 
-    def write(self, record: Record, start: int, data: bytes | memoryview, sums: bytes, expected: bool) -> Outcome:
+    def write(self, record: Record, start: int, data: bytes | memoryview, sums: bytes, expected: bool) -> SegmentChange:
         """Store whole pages of one segment. `expected` says that its file should exist already."""
         number, page = start // SEGMENT, start // PAGE
-        outcome = Outcome()
+        change = SegmentChange()
 
         def stored() -> bool:
             with self._open(record, number) as descriptor:
                 if descriptor is not None:
-                    self._mend(descriptor, record, number, outcome)
+                    self._restore_layout(descriptor, record, number, change)
                     _write_all(descriptor, data, segment.data_offset(page))
                     _write_all(descriptor, sums, segment.table_offset(page))
-                    outcome.allocated = _allocated(descriptor)
+                    change.allocated = _allocated(descriptor)
                 return descriptor is not None
 
         if stored():
-            return outcome
-        outcome.damaged = outcome.unknown_loss = expected
+            return change
+        change.damaged = change.unknown_loss = expected
         self._create(record, number)
         try:
             if not stored():
@@ -143,41 +141,41 @@ class Files:
         except OSError:
             with contextlib.suppress(OSError):  # It holds no page, and the disk may be short of room.
                 os.unlink(self._path(record, number))
-            self._tidy(record)
+            self._remove_leftovers(record)
             raise
-        return outcome
+        return change
 
-    def left_by(self, error: OSError, record: Record, number: int) -> Outcome:
-        """What a failed operation left, which may be more than before. Raises `error` if there is no telling."""
+    def after_error(self, error: OSError, record: Record, number: int) -> SegmentChange:
+        """What a failed operation left, which may be more than before. Raises `error` if that cannot be found out."""
         try:
-            return Outcome(_allocated(self._path(record, number)), error=error)
+            return SegmentChange(_allocated(self._path(record, number)), error=error)
         except OSError:
             raise error from None
 
-    def _mend(self, descriptor: int, record: Record, number: int, outcome: Outcome) -> None:
+    def _restore_layout(self, descriptor: int, record: Record, number: int, change: SegmentChange) -> None:
         """Give a file its proper header and length back."""
         length, proper = os.fstat(descriptor).st_size, segment.length(record.size, number)
         stored = Record.decode(segment.parse_header(os.pread(descriptor, TABLE_AT, 0)))
         if stored is None or stored.etag != record.etag:
-            outcome.damaged = outcome.unknown_loss = True
+            change.damaged = change.unknown_loss = True
             _write_all(descriptor, record.header(), 0)
         if length != proper:
-            outcome.damaged = True
-            outcome.unknown_loss |= length < DATA_AT
+            change.damaged = True
+            change.unknown_loss |= length < DATA_AT
             os.ftruncate(descriptor, proper)
             first = number * PAGES + max(length - DATA_AT, 0) // PAGE
             if length < proper:
                 table = os.pread(descriptor, DATA_AT - segment.table_offset(first), segment.table_offset(first))
-                outcome.lost += runs(table, first, record.size)
+                change.lost += runs(table, first, record.size)
                 _write_all(descriptor, bytes(len(table)), segment.table_offset(first))
 
-    def inspect(self, record: Record, start: int, end: int, expected: bool) -> Outcome:
+    def inspect(self, record: Record, start: int, end: int, expected: bool) -> SegmentChange:
         """Check the pages of a span within one segment, and drop those that do not match their sums."""
-        number, outcome, seed = start // SEGMENT, Outcome(), segment.seed(record.etag)
+        number, change, seed = start // SEGMENT, SegmentChange(), segment.seed(record.etag)
         with self._open(record, number) as descriptor:
             if descriptor is None:
-                return Outcome(damaged=expected, unknown_loss=expected)
-            self._mend(descriptor, record, number, outcome)
+                return SegmentChange(damaged=expected, unknown_loss=expected)
+            self._restore_layout(descriptor, record, number, change)
             for first, last in self._claimed(descriptor, record, start, end):
                 page, count = first // PAGE, -((first - last) // PAGE)
                 table = os.pread(descriptor, count * 8, segment.table_offset(page))
@@ -186,10 +184,10 @@ class Files:
                     if found[at : at + 8] != table[at : at + 8]:
                         bad = page + at // 8
                         _write_all(descriptor, bytes(8), segment.table_offset(bad))
-                        outcome.damaged = True
-                        outcome.lost.append((bad * PAGE, min(bad * PAGE + PAGE, record.size)))
-            outcome.allocated = _allocated(descriptor)
-        return outcome
+                        change.damaged = True
+                        change.lost.append((bad * PAGE, min(bad * PAGE + PAGE, record.size)))
+            change.allocated = _allocated(descriptor)
+        return change
 
     def _claimed(self, descriptor: int, record: Record, start: int, end: int) -> list[Span]:
         page = start // PAGE
@@ -202,18 +200,18 @@ class Files:
                 return []
             return self._claimed(descriptor, record, start, end)
 
-    def evict(self, record: Record, start: int, end: int, most: int) -> Outcome:
+    def evict(self, record: Record, start: int, end: int, most: int) -> SegmentChange:
         """Free up to about `most` bytes of a span within one segment, from its end."""
         number = start // SEGMENT
         with self._open(record, number) as descriptor:
             if descriptor is not None and self._punch(descriptor, record, start, end, most):
-                return Outcome(_allocated(descriptor))
+                return SegmentChange(_allocated(descriptor))
             if descriptor is not None:
                 with contextlib.suppress(OSError):  # A client may keep the file open, and with it the space.
                     os.ftruncate(descriptor, 0)
                 os.unlink(self._path(record, number))
-        self._tidy(record)
-        return Outcome()
+        self._remove_leftovers(record)
+        return SegmentChange()
 
     def _punch(self, descriptor: int, record: Record, start: int, end: int, most: int) -> bool:
         """False if the whole file should go instead: nothing would be left, or holes cannot be made here."""
@@ -240,7 +238,7 @@ class Files:
                 break
         return os.pread(descriptor, DATA_AT - TABLE_AT, TABLE_AT) != bytes(DATA_AT - TABLE_AT)
 
-    def _tidy(self, record: Record) -> None:
+    def _remove_leftovers(self, record: Record) -> None:
         folder = segment.folder(self._store.objects, record.etag)
         with contextlib.suppress(OSError):
             os.unlink(f"{folder}/new")
@@ -248,7 +246,7 @@ class Files:
             os.rmdir(folder)
             os.rmdir(os.path.dirname(folder))
 
-    def scan(self, prefix: str) -> list[Found]:
+    def scan(self, prefix: str) -> list[ScannedVersion]:
         """The versions whose ETags begin with these two digits. Links are never followed."""
         shelf = f"{self._store.objects}/{prefix}"
         if os.path.islink(shelf) or not os.path.isdir(shelf):
@@ -260,7 +258,7 @@ class Files:
                     found.append(self._scan_version(folder.path, folder.name))
         return [version for version in found if version.allocated]
 
-    def _scan_version(self, folder: str, etag: str) -> Found:
+    def _scan_version(self, folder: str, etag: str) -> ScannedVersion:
         record, allocated, modified = None, {}, 0.0
         for entry in list(os.scandir(folder)):
             if (name := _NAME.fullmatch(entry.name)) and entry.is_file(follow_symlinks=False):
@@ -272,4 +270,4 @@ class Files:
                         record = Record.decode(segment.parse_header(file.read(TABLE_AT)))
         if record is None or record.etag != etag:
             record = Record(etag, 0, "", "")  # Only its space is known, until the catalog says more.
-        return Found(record, allocated, modified)
+        return ScannedVersion(record, allocated, modified)

@@ -3,26 +3,25 @@
 import errno
 import logging
 import os
-import time
 from collections import deque
 from typing import Literal
 
+from rangefetch.clock import Clock
 from rangefetch.config import Floor
 from rangefetch.stats import Stats
 from rangefetch.units import format_size
 
 log = logging.getLogger(__name__)
 
-State = Literal["ok", "full", "sick", "off"]
-STATES: tuple[State, ...] = ("ok", "full", "sick", "off")
+CacheState = Literal["ok", "full", "sick", "off"]
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _NOT_THE_DISK = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class Health:
-    def __init__(self, max_size: int, floor: Floor, stats: Stats) -> None:
-        self.state: State = "off"
+    def __init__(self, max_size: int, floor: Floor, clock: Clock, stats: Stats) -> None:
+        self.state: CacheState = "off"
         self.reason = "not opened yet"
         self.max_size = max_size
         self.free = 0
@@ -33,6 +32,7 @@ class Health:
         """How large the cache could be with the floor left free. Negative if even an empty one is too large."""
         self.inodes_short = 0
         self._floor = floor
+        self._clock = clock
         self._stats = stats
         self._errors: deque[float] = deque(maxlen=3)
 
@@ -40,7 +40,7 @@ class Health:
     def capacity(self) -> int:
         return max(min(self.max_size - self.overhead, self.disk_limit), 0)
 
-    def set(self, state: State, reason: str = "") -> None:
+    def set(self, state: CacheState, reason: str = "") -> None:
         if state != self.state or (state == "off" and reason != self.reason):
             if state != "ok":
                 log.warning("reads pass through uncached: %s", reason, extra={"event": f"cache_{state}"})
@@ -71,7 +71,7 @@ class Health:
         if error.errno in _NOT_THE_DISK:
             return
         self._stats.disk_errors += 1
-        self._errors.append(time.monotonic())
+        self._errors.append(self._clock.now())
         if self.state == "off":
             return
         if error.errno in _NO_SPACE:

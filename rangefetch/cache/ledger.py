@@ -1,7 +1,7 @@
-"""What the cache holds, and what should go next. No I/O.
+"""What the cache holds, and what should go next. No I/O. `Cache` documents the operations that it passes on.
 
-An epoch reads everything once in a new order, so LRU would evict each page just before its turn. Keeping what we
-have is better. Space is therefore taken, in this order, from:
+An epoch reads everything once in a new order, so LRU would evict each page just before its turn. Keeping what is
+cached does better. Space is therefore taken, in this order, from:
 
 1. pages that a plan has consumed;
 2. the corpus idle longest, if it is idle, and segments that the busy corpus has stopped reading;
@@ -23,10 +23,10 @@ from typing import NamedTuple
 from rangefetch.cache.record import KEY_LENGTH, Record
 from rangefetch.ranges import SEGMENT
 
-RECENT_SHARE = 1 / 20
+_RECENT_SHARE = 1 / 20
 _IDLE_SHARE = 1 / 4
 _MAX_EXTENTS = 65536
-_MAX_GHOSTS = 65536
+_MAX_EVICTED = 65536
 _NUMBERING = re.compile(r"[0-9a-f]{8,}|[0-9]{2,}|[0-9](?=[^0-9]*$)")
 
 
@@ -37,7 +37,9 @@ def corpus_of(url: str) -> str:
 
 
 @dataclass(eq=False, slots=True)
-class Corpus:
+class ShardGroup:
+    """The cached shards of one corpus."""
+
     name: str
     used: int = 0
     members: int = 0
@@ -45,9 +47,9 @@ class Corpus:
 
 
 @dataclass(eq=False, slots=True)
-class Stored:
+class LedgerVersion:
     record: Record
-    corpus: Corpus
+    corpus: ShardGroup
     segments: dict[int, "Segment"] = field(default_factory=dict)
 
     @property
@@ -57,15 +59,16 @@ class Stored:
 
 @dataclass(eq=False, slots=True)
 class Segment:
-    """It may hold nothing: such a ghost remembers how often it is wanted."""
+    """A segment's size and read history. The entry outlives eviction, to keep that history."""
 
-    owner: Stored
+    owner: LedgerVersion
     number: int
     allocated: int = 0
     used: int = 0
     ahead: bool = False
     removed: bool = False
-    home: OrderedDict["Segment", None] | None = None
+    """Set by the disk's thread, which knows before the ledger does."""
+    queue: OrderedDict["Segment", None] | None = None
     lap_read: int = 0
     laps: tuple[int, int, int] = (0, 0, 0)
     """When the current and the last two passes over all of its bytes began."""
@@ -83,18 +86,18 @@ class Ledger:
         self.allocated = 0
         self.held_bytes = 0
         self.files = 0
-        self.versions: dict[str, Stored] = {}
-        self.newest: dict[str, Stored] = {}
+        self.versions: dict[str, LedgerVersion] = {}
+        self.newest: dict[str, LedgerVersion] = {}
         """By object key."""
         self.wanted: list[Callable[[str, int, int], bool]] = []
         """Asked whether a span of an object is about to be read."""
         self._clock = 1
         self._holds: Counter[str] = Counter()
-        self._corpora: dict[str, Corpus] = {}
-        self._by_idleness: OrderedDict[Corpus, None] = OrderedDict()
+        self._corpora: dict[str, ShardGroup] = {}
+        self._by_idleness: OrderedDict[ShardGroup, None] = OrderedDict()
         self._ahead: OrderedDict[Segment, None] = OrderedDict()
         self._held: OrderedDict[Segment, None] = OrderedDict()
-        self._ghosts: OrderedDict[Segment, None] = OrderedDict()
+        self._evicted: OrderedDict[Segment, None] = OrderedDict()
         self._spent: deque[Victim] = deque(maxlen=_MAX_EXTENTS)
         self._recent: deque[Victim] = deque()
         self._recent_bytes = 0
@@ -107,17 +110,16 @@ class Ledger:
         stored = self.versions.get(record.etag)
         if stored is None:
             name = corpus_of(record.url)
-            corpus = self._corpora.get(name) or self._corpora.setdefault(name, Corpus(name))
+            corpus = self._corpora.get(name) or self._corpora.setdefault(name, ShardGroup(name))
             corpus.members += 1
-            stored = self.versions[record.etag] = self.newest[record.key] = Stored(record, corpus)
+            stored = self.versions[record.etag] = self.newest[record.key] = LedgerVersion(record, corpus)
         part = stored.segments.get(number)
         if part is None:
             part = stored.segments[number] = Segment(stored, number)
-            self._file(part)
+            self._enqueue(part)
         return part
 
     def touch(self, record: Record, number: int, count: int) -> None:
-        """A reader got this many bytes of a segment."""
         stored = self.versions.get(record.etag)
         part = (stored.segments.get(number) if stored else None) or self.segment(record, number)
         if not part.lap_read:
@@ -129,45 +131,43 @@ class Ledger:
         part.used = corpus.used = self._clock = self._clock + count
         if part.ahead:
             part.ahead = False
-            self._file(part)
-        elif part.home is not None:
-            part.home.move_to_end(part)
+            self._enqueue(part)
+        elif part.queue is not None:
+            part.queue.move_to_end(part)
         if corpus.evictable:
             self._by_idleness.move_to_end(corpus)
 
     def resize(self, record: Record, number: int, allocated: int) -> None:
         part = self.segment(record, number)
-        self._unfile(part)
+        self._dequeue(part)
         self.allocated += allocated - part.allocated
         self.files += bool(allocated) - bool(part.allocated)
         part.allocated = allocated
-        self._file(part)
+        self._enqueue(part)
 
     def wrote(self, record: Record, start: int, end: int, capacity: int, ahead: bool) -> None:
         part = self.segment(record, start // SEGMENT)
         part.used = part.owner.corpus.used = self._clock
         if ahead:
             part.ahead = True
-            self._file(part)
+            self._enqueue(part)
             return
         self._recent.append(Victim(part, start, end, end - start))
         self._recent_bytes += end - start
-        while len(self._recent) > _MAX_EXTENTS or self._recent_bytes - self._recent[0].most > capacity * RECENT_SHARE:
+        while len(self._recent) > _MAX_EXTENTS or self._recent_bytes - self._recent[0].most > capacity * _RECENT_SHARE:
             self._recent_bytes -= self._recent.popleft().most
 
     def spend(self, record: Record, start: int, end: int) -> None:
-        """These whole pages, within one segment, will not be read again soon."""
         if part := self.find(record.etag, start // SEGMENT):
             self._spent.append(Victim(part, start, end, end - start))
 
     def hold(self, key: str, change: int) -> None:
-        """Add 1 to keep an object from eviction, and -1 to end that."""
         self._holds[key] += change
         if self._holds[key] <= 0:
             del self._holds[key]
         if stored := self.newest.get(key):
             for part in list(stored.segments.values()):
-                self._file(part)
+                self._enqueue(part)
 
     def is_held(self, key: str) -> bool:
         return key in self._holds
@@ -181,7 +181,7 @@ class Ledger:
         idlest = next(iter(self._by_idleness), None)
         oldest = next(iter(idlest.evictable)) if idlest else None
         part = self._stale(oldest, wanted, capacity)
-        while part is None and self._recent and (self._recent_bytes > capacity * RECENT_SHARE / 2 or oldest is None):
+        while part is None and self._recent and (self._recent_bytes > capacity * _RECENT_SHARE / 2 or oldest is None):
             extent = self._recent.popleft()
             self._recent_bytes -= extent.most
             if self._may_go(extent):
@@ -194,7 +194,7 @@ class Ledger:
 
     def _may_go(self, extent: Victim) -> bool:
         part = extent.segment
-        if not part.allocated or part.home is self._held:
+        if not part.allocated or part.queue is self._held:
             return False
         return not any(wants(part.owner.record.key, extent.start, extent.end) for wants in self.wanted)
 
@@ -211,35 +211,35 @@ class Ledger:
         # Every shard in use is read at least once in any two epochs.
         return next((part for part in (oldest, next(iter(own.evictable), oldest)) if part.used < lap_before), None)
 
-    def _unfile(self, part: Segment) -> None:
-        if part.home is not None:
-            del part.home[part]
-            self.held_bytes -= part.allocated if part.home is self._held else 0
-            part.home = None
+    def _dequeue(self, part: Segment) -> None:
+        if part.queue is not None:
+            del part.queue[part]
+            self.held_bytes -= part.allocated if part.queue is self._held else 0
+            part.queue = None
 
-    def _file(self, part: Segment) -> None:
-        """Put a segment at the young end of the queue where it belongs."""
-        self._unfile(part)
+    def _enqueue(self, part: Segment) -> None:
+        """Put a segment at the newest end of the queue where it belongs."""
+        self._dequeue(part)
         corpus = part.owner.corpus
         if not part.allocated:
-            part.home = self._ghosts
+            part.queue = self._evicted
         elif part.owner.record.etag[:KEY_LENGTH] in self._holds:
-            part.home = self._held
+            part.queue = self._held
             self.held_bytes += part.allocated
         else:
-            part.home = self._ahead if part.ahead else corpus.evictable
-        part.home[part] = None
+            part.queue = self._ahead if part.ahead else corpus.evictable
+        part.queue[part] = None
         if corpus.evictable:
             self._by_idleness.setdefault(corpus)
         else:
             self._by_idleness.pop(corpus, None)
-        if len(self._ghosts) > _MAX_GHOSTS:
-            self._bury(next(iter(self._ghosts)))
+        if len(self._evicted) > _MAX_EVICTED:
+            self._discard(next(iter(self._evicted)))
 
-    def _bury(self, ghost: Segment) -> None:
-        self._unfile(ghost)
-        stored = ghost.owner
-        del stored.segments[ghost.number]
+    def _discard(self, part: Segment) -> None:
+        self._dequeue(part)
+        stored = part.owner
+        del stored.segments[part.number]
         if not stored.segments:
             del self.versions[stored.record.etag]
             if self.newest.get(stored.record.key) is stored:

@@ -2,36 +2,29 @@
 
 import errno
 import os
-import time
-from typing import NamedTuple
 
+from rangefetch.cache.disk import Disk
 from rangefetch.cache.record import Record
+from rangefetch.clock import Clock
 from rangefetch.protocol import segment
 from rangefetch.protocol.segment import DATA_AT, PAGES, TABLE_AT, Descriptor
 from rangefetch.ranges import PAGE, SEGMENT
 
 _NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)
 _SLOW = 0.25
-_LINK_CHECK = 0.001  # A deleted file still reads correctly, so a busy one need not be asked every time.
+_LINK_CHECK = 0.001  # A deleted file still reads correctly, so a busy one need not be checked at every read.
 _ABSENT = bytes(8)
-
-
-class Read(NamedTuple):
-    data: memoryview
-    """The sound pages from the first one asked for on. There may be none."""
-    suspect: bool = False
-    """Whether the file is not as it should be."""
-
-
 _NOTHING = memoryview(b"")
 
 
 class Pages:
-    def __init__(self, objects: str, most_open: int) -> None:
+    def __init__(self, objects: str, most_open: int, disk: Disk, clock: Clock) -> None:
+        self.queue = disk.queue(8)
+        self._now = clock.now
         self._objects = objects
         self._most_open = most_open
         self._open: dict[tuple[str, int], Descriptor] = {}
-        self._blocking_until = 0.0 if _NOWAIT else float("inf")
+        self._blocking_until = 0.0 if disk.reads_without_waiting else float("inf")
 
     def forget(self, etag: str, number: int) -> None:
         self._open.pop((etag, number), None)
@@ -39,15 +32,10 @@ class Pages:
     def forget_all(self) -> None:
         self._open.clear()
 
-    def keep(self, record: Record, start: int, descriptor: Descriptor) -> None:
-        if len(self._open) >= self._most_open:
-            del self._open[next(iter(self._open))]
-        self._open[record.etag, start // SEGMENT] = descriptor
-
     def read_now(self, record: Record, start: int, end: int) -> memoryview | None:
-        """Pages from `start` up to `end`, within one segment, without blocking. None if that cannot tell."""
+        """Pages from `start` up to `end`, within one segment, without blocking. None if `read` must be used."""
         descriptor = self._open.get((record.etag, start // SEGMENT))
-        began = time.monotonic()
+        began = self._now()
         if descriptor is None or began < self._blocking_until:
             return None
         page, number, single = start // PAGE, descriptor.number, end - start <= PAGE
@@ -68,26 +56,35 @@ class Pages:
                 self._blocking_until = float("inf")
             return None
         finally:
-            if (now := time.monotonic()) - began > _SLOW:  # This file system blocks although asked not to.
+            if (now := self._now()) - began > _SLOW:  # This file system blocks although asked not to.
                 self._blocking_until = max(self._blocking_until, now + 10)
         if single:
             return memoryview(data) if segment.sums(data, descriptor.seed + page) == table else None
         count = segment.sound(table, data, descriptor.seed + page)
         return memoryview(data)[: count * PAGE] if count else None
 
-    def read(self, record: Record, start: int, end: int) -> tuple[Read, Descriptor | None]:
-        """The same, blocking. The file is opened anew, so that what became of it is noticed."""
+    async def read(self, record: Record, start: int, end: int, insist: bool) -> tuple[memoryview, bool]:
+        """The sound pages from `start` on, which may be none, and whether the file looks damaged."""
+        data, suspect, descriptor = await self.queue.soon(self._read, record, start, end, insist=insist)
+        if descriptor is not None:
+            if len(self._open) >= self._most_open:
+                del self._open[next(iter(self._open))]
+            self._open[record.etag, start // SEGMENT] = descriptor
+        return data, suspect
+
+    def _read(self, record: Record, start: int, end: int) -> tuple[memoryview, bool, Descriptor | None]:
+        """The file is opened anew, in case it was replaced or removed."""
         page, number = start // PAGE, start // SEGMENT
         try:
             descriptor = Descriptor(segment.path(self._objects, record.etag, number), record.etag)
             if os.fstat(descriptor.number).st_size != segment.length(record.size, number):
-                return Read(_NOTHING, suspect=True), None
+                return _NOTHING, True, None
             table = os.pread(descriptor.number, -((start - end) // PAGE) * 8, segment.table_offset(page))
             length = min(segment.present(table) * PAGE, end - start)
             data = os.pread(descriptor.number, length, segment.data_offset(page))
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EISDIR, errno.EACCES):
-                return Read(_NOTHING, suspect=True), None
+                return _NOTHING, True, None
             raise
         count = segment.sound(table, data, descriptor.seed + page)
-        return Read(memoryview(data)[: count * PAGE], suspect=bool(length and not count)), descriptor
+        return memoryview(data)[: count * PAGE], bool(length and not count), descriptor

@@ -1,56 +1,56 @@
 """Verifying what is cached, so that damage is found and repaired before a reader meets it."""
 
 import asyncio
-import time
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rangefetch.cache.cache import Cache
-from rangefetch.cache.ledger import Stored
+from rangefetch.clock import Clock
 from rangefetch.ranges import SEGMENT
 from rangefetch.stats import Stats
 
 _RATE = 16 * 1024 * 1024  # Bytes a second: a pass over 200 GiB takes under four hours.
 _STEP = 2 * 1024 * 1024
-_LEAST = 256 * 1024  # What a look at any file counts as, since seeks cost too.
+_LEAST = 256 * 1024  # Every step counts as at least this much, since seeks cost too.
 
 
-@dataclass
-class Verdict:
-    checked: int = 0
-    damaged: bool = False
+class Verified(NamedTuple):
+    checked: int
+    damaged_url: str | None = None
 
 
-async def verify(cache: Cache, stats: Stats, stored: Stored, rate: float | None = None) -> Verdict:
+async def verify(cache: Cache, stats: Stats, etag: str, rate: float | None = None) -> Verified:
     """Check every page of a version. The cache drops, counts and reports the damaged ones."""
-    verdict = Verdict()
-    record = stored.record if stored.record.size else await cache.lookup(stored.record.key)
-    if record is None or record.etag != stored.record.etag:  # Its headers and its record are all gone.
-        await cache.remove(stored.record)
+    if (version := cache.find(etag)) is None or not version.allocated:
+        return Verified(0)
+    record = version.record if version.record.size else await cache.lookup(version.record.key)
+    if record is None or record.etag != etag:  # Its headers and its record are all gone.
+        await cache.remove(version.record)
         stats.corruptions += 1
-        return Verdict(damaged=True)
-    for part in list(stored.segments.values()):
-        first, last = part.number * SEGMENT, min(part.number * SEGMENT + SEGMENT, record.size)
-        step = _STEP if part.allocated > _STEP else SEGMENT
+        return Verified(0, version.record.url)
+    checked, damaged = 0, False
+    for number, allocated in version.segments.items():
+        first, last = number * SEGMENT, min(number * SEGMENT + SEGMENT, record.size)
+        step = _STEP if allocated > _STEP else SEGMENT
         for start in range(first, last, step):
-            if not part.allocated:
+            if not cache.may_have(record, start):
                 break
             end = min(start + step, last)
-            share = min(part.allocated, last - first) * (end - start) // (last - first)
-            verdict.damaged |= (await cache.inspect(record, start, end)).damaged
-            verdict.checked += share
+            share = min(allocated, last - first) * (end - start) // (last - first)
+            damaged |= await cache.inspect(record, start, end)
+            checked += share
             stats.scrubbed += share
             if rate is not None:
                 await asyncio.sleep(max(share, _LEAST) / rate)
-    return verdict
+    return Verified(checked, record.url if damaged else None)
 
 
-async def scrub(cache: Cache, stats: Stats) -> None:
+async def scrub(cache: Cache, clock: Clock, stats: Stats) -> None:
     """Pass over the cache for ever, resting for most of the time."""
     took = 0.0
     while True:
         await asyncio.sleep(5 + 3 * took)
-        began = time.monotonic()
-        for stored in list(cache.ledger.versions.values()):
-            if stored.allocated and cache.health.state == "ok":
-                await verify(cache, stats, stored, _RATE)
-        took = time.monotonic() - began
+        began = clock.now()
+        for etag in cache.etags():
+            if cache.state == "ok":
+                await verify(cache, stats, etag, _RATE)
+        took = clock.now() - began

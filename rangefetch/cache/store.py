@@ -40,7 +40,7 @@ def set_aside(path: str | Path, wanted: Callable[[int], bool]) -> None:
                 os.chmod(path, stat.S_IMODE(mode) | needed)
 
 
-class Store:
+class StoreFolder:
     def __init__(self, cache_dir: Path, group: int | None) -> None:
         self.root = cache_dir / "rangefetch-store"
         self.objects = str(self.root / "objects")
@@ -128,8 +128,8 @@ class Store:
                 return False
             raise
 
-    def exercise(self) -> None:
-        """Raise unless the disk takes a write and gives it back."""
+    def test_write(self) -> None:
+        """Raise unless a write to the disk reads back."""
         path, data = self.root / "probe", os.urandom(65536)
         set_aside(path, stat.S_ISREG)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)

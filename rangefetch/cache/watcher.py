@@ -4,128 +4,133 @@ import asyncio
 import contextlib
 import logging
 import os
-import time
+from dataclasses import dataclass
 
-from rangefetch.cache.cache import SHELVES, Cache
-from rangefetch.cache.store import InUse
-from rangefetch.cache.workers import PATIENCE, Workers
+from rangefetch.cache.catalog import Catalog
+from rangefetch.cache.changes import PREFIXES, Changes
+from rangefetch.cache.disk import PATIENCE, Disk
+from rangefetch.cache.health import Health
+from rangefetch.cache.ledger import Ledger
+from rangefetch.cache.pages import Pages
+from rangefetch.cache.store import InUse, StoreFolder
+from rangefetch.clock import Clock
 from rangefetch.ranges import SEGMENT
+from rangefetch.tasks import Tasks
 from rangefetch.units import format_size
 
 log = logging.getLogger(__name__)
 
-_NOTEWORTHY = 256 * 1024
+_LOGGED_EXCESS = 256 * 1024
 _INTERVAL = 0.25
 _DESCRIPTOR_AGE = 30.0
 
 
+@dataclass
 class Watcher:
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
-        self._health = cache.health
-        self._worker = Workers(1)
-        self._scanning: asyncio.Task[None] | None = None
-        self._relieved = False
+    _store: StoreFolder
+    _catalog: Catalog
+    _health: Health
+    _ledger: Ledger
+    _pages: Pages
+    _changes: Changes
+    _disk: Disk
+    _clock: Clock
+    _tasks: Tasks
+
+    def __post_init__(self) -> None:
+        self._queue = self._disk.queue(1)
+        self._gave_back = False
 
     async def open(self, *, share: bool = False) -> None:
-        """Raises InUse if another daemon has the folder, unless `share` says to do without it then."""
-        cache = self._cache
         self._health.state = "off"
-        cache.catalog.enable(False)
-        cache.pages.forget_all()
-        for stored in list(cache.ledger.versions.values()):
+        self._catalog.enable(False)
+        self._pages.forget_all()
+        for stored in list(self._ledger.versions.values()):
             for number in list(stored.segments):
-                cache.ledger.resize(stored.record, number, 0)
+                self._ledger.resize(stored.record, number, 0)
         try:
-            await self._worker.run(cache.store.open)
+            await self._queue.run(self._store.open)
             await self._measure()
-            shelves = await self._worker.run(os.listdir, cache.store.objects)
+            folders = await self._queue.run(os.listdir, self._store.objects)
         except OSError as error:
             if isinstance(error, InUse) and not share:
                 raise
-            return self._health.set("off", f"{cache.store.root} cannot be used: {error.strerror or error}")
-        cache.catalog.enable(True)
-        cache.unscanned = set(SHELVES).intersection(shelves)
+            return self._health.set("off", f"{self._store.root} cannot be used: {error.strerror or error}")
+        self._catalog.enable(True)
+        self._changes.unscanned = set(PREFIXES).intersection(folders)
         self._health.set("ok")
-        self._judge_space()
-        self._scanning = asyncio.create_task(self._scan())
+        self._note_shortage()
+        self._scanning = self._tasks.spawn("disk", self._changes.scan_all())
         await asyncio.wait([self._scanning], timeout=0.2)  # A large cache serves while it is still being counted.
 
-    async def _scan(self) -> None:
-        for shelf in SHELVES:
-            await self._cache.scan(shelf)
-
     async def run(self) -> None:
-        swept = time.monotonic()
+        swept = self._clock.now()
         while True:
             await asyncio.sleep(_INTERVAL if self._health.state == "ok" else 4 * _INTERVAL)
             try:
-                await self._look()
+                await self._check()
             except OSError as error:
                 self._health.failed(error)
-            if time.monotonic() - swept > _DESCRIPTOR_AGE:
-                self._cache.pages.forget_all()
-                swept = time.monotonic()
+            if self._clock.now() - swept > _DESCRIPTOR_AGE:
+                self._pages.forget_all()
+                swept = self._clock.now()
 
-    async def _look(self) -> None:
-        cache, health = self._cache, self._health
-        if health.state == "off" or not await self._worker.run(cache.store.is_intact):
+    async def _check(self) -> None:
+        health = self._health
+        if health.state == "off" or not await self._queue.run(self._store.is_intact):
             await self.open(share=True)
-            for callback in cache.catalog.on_loss if health.state != "off" else ():
-                callback()
+            self._catalog.generation += health.state != "off"
             return
-        if cache.unscanned and self._scanning is not None and self._scanning.done():
-            self._scanning = asyncio.create_task(self._scan())
-        if cache.hanging:
-            raise TimeoutError
+        if self._changes.unscanned and self._scanning.done():
+            self._scanning = self._tasks.spawn("disk", self._changes.scan_all())
+        if any(queue.busy_for > 3 * PATIENCE for queue in (self._pages.queue, *self._changes.queues)):
+            raise TimeoutError  # Even a busy disk does not take this long over one call.
         await self._measure()
-        if cache.ledger.allocated > max(health.disk_limit, 0) + _NOTEWORTHY:
+        if self._ledger.allocated > max(health.disk_limit, 0) + _LOGGED_EXCESS:
             log.warning(
                 "the cache gives space back: its disk has %s free, and --min-free asks for %s",
                 format_size(health.free),
                 format_size(health.floor),
                 extra={"event": "low_disk"},
             )
-        await cache.make_room(0, None)
+        await self._changes.make_room(0, None)
         await self._free_inodes()
-        if self._judge_space() or health.state == "ok":
+        if self._note_shortage() or health.state == "ok":
             return
-        if health.state == "full" and not self._relieved:
+        if health.state == "full" and not self._gave_back:
             # A quota can refuse writes while the disk shows room. Give a little back, but only once each time.
-            self._relieved = True
-            if victim := cache.ledger.victim(cache.ledger.allocated // 16, 0, None):
-                await cache.evict(victim, counted=True)
-        began = time.monotonic()
-        await self._worker.run(cache.store.exercise)
-        if time.monotonic() - began < PATIENCE and not cache.readers.stuck:
-            self._relieved = False
+            self._gave_back = True
+            if victim := self._ledger.victim(self._ledger.allocated // 16, 0, None):
+                await self._changes.evict(victim, counted=True)
+        began = self._clock.now()
+        await self._queue.run(self._store.test_write)
+        if self._clock.now() - began < PATIENCE and not self._pages.queue.stuck:
+            self._gave_back = False
             health.set("ok")
 
     async def settle(self) -> None:
-        """Make room for what the catalog has gained, now rather than at the next look."""
-        with contextlib.suppress(OSError):  # A timeout too: a disk in trouble is the next look's business.
+        with contextlib.suppress(OSError):  # A timeout too. The next check deals with a disk in trouble.
             async with asyncio.timeout(PATIENCE):
-                await self._cache.catalog.flush()
+                await self._catalog.flush()
                 await self._measure()
-                await self._cache.make_room(0, None)
+                await self._changes.make_room(0, None)
 
     async def _measure(self) -> None:
-        cache = self._cache
-        before = cache.ledger.allocated
-        disk, self._health.overhead = await self._worker.run(
-            lambda: (os.statvfs(cache.store.root), cache.catalog.size())
+        before = self._ledger.allocated
+        disk, self._health.overhead = await self._queue.run(
+            lambda: (self._disk.space(self._store.root), self._catalog.size())
         )
-        self._health.measured(disk, min(before, cache.ledger.allocated))
+        self._health.measured(disk, min(before, self._ledger.allocated))
 
     async def _free_inodes(self) -> None:
-        ledger = self._cache.ledger
+        ledger = self._ledger
         target = ledger.files - -(-self._health.inodes_short // 2)  # Each file usually has a folder too.
         while ledger.files > target and (victim := ledger.victim(2 * SEGMENT, 0, None, floor=True)):
-            if not await self._cache.evict(victim, counted=True):
+            if not await self._changes.evict(victim, counted=True):
                 return
 
-    def _judge_space(self) -> bool:
+    def _note_shortage(self) -> bool:
         if shortage := self._health.shortage():
-            self._relieved = True
+            self._gave_back = True
             self._health.set("full", shortage)
         return bool(shortage)

@@ -1,1 +1,1 @@
-"""Joins origin and cache: versions, coalescing, readahead and prefetch."""
+"""Joins origin and cache: versions, coalescing and readahead."""

@@ -1,6 +1,6 @@
 """Telling sequential readers from random ones, with no I/O.
 
-A reader shows itself as sequential with three reads in a row that each begin where the last one ended. It needs one
+A reader counts as sequential after three reads in a row that each begin where the last one ended. It needs one
 more for every two stray reads between them, since a random reader of a small object makes short runs by chance. Its
 window is then a few times what it has read so far. A client that reads cached pages directly is seen only when it
 catches up, so a read anywhere inside the window counts as following on.
@@ -13,7 +13,7 @@ _LEAST_RUN = 48 * 1024
 
 
 @dataclass(slots=True)
-class Stream:
+class ReadStream:
     start: int
     end: int
     run: int = 0
@@ -22,7 +22,7 @@ class Stream:
     """The reads since it began that followed no stream."""
 
 
-def follow(streams: list[Stream], start: int, end: int) -> Stream | None:
+def follow(streams: list[ReadStream], start: int, end: int) -> ReadStream | None:
     """Note a read, and return the stream that it continues."""
     for stream in streams:
         if start == stream.end or stream.end < start <= stream.ahead:
@@ -30,7 +30,7 @@ def follow(streams: list[Stream], start: int, end: int) -> Stream | None:
     else:
         for stream in streams:
             stream.strays += 1
-        streams.insert(0, Stream(start, end))
+        streams.insert(0, ReadStream(start, end))
         del streams[_STREAMS:]
         return None
     streams.remove(stream)
@@ -39,7 +39,7 @@ def follow(streams: list[Stream], start: int, end: int) -> Stream | None:
     return stream
 
 
-def advise(stream: Stream, most: int) -> tuple[int, int] | None:
+def advise(stream: ReadStream, most: int) -> tuple[int, int] | None:
     """The span to fetch ahead of a stream now, if any. `most` bounds the window."""
     end = stream.end
     if stream.run < 2 + stream.strays / 2 or end - stream.start < _LEAST_RUN:

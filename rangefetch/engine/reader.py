@@ -1,20 +1,26 @@
 """Who is reading, and how long they will wait. Fetches are shared, but each reader has its own deadline."""
 
 import asyncio
-import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
+from rangefetch.clock import Clock
 from rangefetch.errors import Unavailable
-from rangefetch.origin.faults import Trace
+from rangefetch.origin.faults import FetchState
 from rangefetch.stats import Stats
+from rangefetch.units import format_duration
+
+T = TypeVar("T")
 
 LINGER = 2.0
-"""How long a fetch that nobody waits for may go on without progress. A reader that asks again finds it running."""
+"""How long a task that nobody waits for may go on without progress. A reader that asks again finds it running."""
 
 
 class GaveUp(Unavailable):
     """The reader's deadline passed while the origin was still being tried."""
+
+    last_reply = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,63 +29,74 @@ class Reader:
     privileged: bool = True
     """Whether the daemon's credentials, and what they fetched, are for this reader."""
     urgent: bool = True
+    """False for a prefetch."""
     via: frozenset[str] = frozenset()
+    """The child daemons that it reads for."""
 
 
-class Errand:
-    """A fetch in a task of its own, so that no reader's leaving ends it for the others."""
+class SharedTask(Generic[T]):
+    """Work at an origin that several readers may wait for. It is cancelled once none has wanted it for a while."""
 
-    task: asyncio.Task[Any]
-    work: object = None
-    """What it was started with."""
+    task: asyncio.Task[T]
 
-    def __init__(self, reader: Reader) -> None:
-        self.trace = Trace(urgent=reader.urgent, via=reader.via)
+    def __init__(self, reader: Reader, clock: Clock, stats: Stats) -> None:
+        self._now = clock.now
+        self._stats = stats
+        self._wanted_at = clock.now()
+        self.state = FetchState(self._wanted_at, urgent=reader.urgent, via=reader.via)
         self.leases = 0
         """How many readers are not waiting for it yet, but will."""
         self.waiters = 0
-        self._wanted_at = time.monotonic()
-        self._timer: asyncio.TimerHandle | None = None
 
-    def supervise(self, task: asyncio.Task[Any]) -> None:
+    def attach(self, task: asyncio.Task[T]) -> None:
         self.task = task
-        self._timer = asyncio.get_running_loop().call_later(LINGER, self._check)
-        task.add_done_callback(self._ended)
+        self._timer = task.get_loop().call_later(LINGER, self._cancel_if_unwanted)
+        task.add_done_callback(lambda _: self._timer.cancel())
 
-    def _check(self) -> None:
-        if self.waiters or self.leases or time.monotonic() - max(self._wanted_at, self.trace.alive_at()) < LINGER:
-            self._timer = asyncio.get_running_loop().call_later(LINGER / 4, self._check)
+    def _cancel_if_unwanted(self) -> None:
+        if self.waiters or self.leases or self._now() - max(self._wanted_at, self.state.alive_at()) < LINGER:
+            self._timer = self.task.get_loop().call_later(LINGER / 4, self._cancel_if_unwanted)
         else:
             self.task.cancel()
 
-    def _ended(self, task: asyncio.Task[Any]) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-        if not task.cancelled():
-            task.exception()  # Its waiters raise it, if there are any.
-
-    async def wait(self, event: asyncio.Future[Any], reader: Reader, stats: Stats, since: float, most: float) -> float:
-        """Wait up to `most` seconds for an event. Returns what is left of a deadline that began at `since`."""
-        if reader.urgent:
-            self.trace.hurry()
-        if reader.via:
-            self.trace.via |= reader.via
+    async def wait(self, event: asyncio.Future[Any], reader: Reader, since: float, most: float) -> bool:
+        """Wait up to `most` seconds for an event. False if the reader's deadline, which began at `since`, is over."""
         token = object()
         if reader.urgent:
-            stats.waiting[token] = since
+            self.state.hurry()
+            self._stats.waiting[token] = since
+        if reader.via:
+            self.state.via |= reader.via
         self.waiters += 1
         try:
-            await asyncio.wait([event], timeout=max(min(self._left(reader, since), most), 0))
+            await asyncio.wait([event], timeout=max(min(self.time_left(reader, since), most), 0))
         finally:
             self.waiters -= 1
-            self._wanted_at = time.monotonic()
-            stats.waiting.pop(token, None)
-        return self._left(reader, since)
+            self._wanted_at = self._now()
+            self._stats.waiting.pop(token, None)
+        return self.time_left(reader, since) > 0
 
-    def _left(self, reader: Reader, since: float) -> float:
-        # A child daemon must hear something within its deadline, even while a slow fetch is getting on.
-        alive = since if reader.via else max(since, self.trace.alive_at())
-        return alive + reader.deadline - time.monotonic()
+    async def finish(self, reader: Reader, since: float, what: str, unless: Callable[[], bool] | None = None) -> bool:
+        """Wait for the task to end, or raise GaveUp. False if `unless` became true first."""
+        while not self.task.done():
+            if not await self.wait(self.task, reader, since, 0.25 if unless else 60) and not self.task.done():
+                raise self.give_up(what, reader)
+            if unless and not self.task.done() and unless():
+                return False
+        return True
+
+    def time_left(self, reader: Reader, since: float) -> float:
+        # Progress renews a deadline, but not a child daemon's: it must hear from us in time.
+        renewed = since if reader.via else max(since, self.state.alive_at())
+        return renewed + reader.deadline - self._now()
 
     def give_up(self, what: str, reader: Reader) -> GaveUp:
-        return GaveUp(str(self.trace.give_up(what, reader.deadline)))
+        faults, tries = self.state.last_faults(), self.state.tries
+        last = "; ".join(f"{name}: {fault}" if name else str(fault) for name, fault in faults.items()).rstrip(".")
+        last = last or "none, the origin is silent or crawling"
+        error = GaveUp(
+            f"{what}: gave up after {format_duration(reader.deadline)} and {tries} {'try' if tries == 1 else 'tries'}. "
+            f"Last reply: {last}. Check the origin, or raise --deadline."
+        )
+        error.last_reply = last
+        return error.because(next((fault.reason for fault in faults.values()), ""))

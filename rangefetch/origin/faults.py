@@ -1,12 +1,10 @@
-"""Faults are what one request can end in. Errors are what a reader gets once a fault is believed, or lasts."""
+"""A Fault is the failure of one request. A reader gets an Error only once a fault is permanent, or lasts too long."""
 
 import random
-import time
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from rangefetch.errors import Error, Unavailable
-from rangefetch.units import format_duration
 
 
 @dataclass(eq=False)
@@ -14,12 +12,12 @@ class Fault(Exception):
     reason: str
     """A metric label, from a small fixed set."""
     detail: str
-    """What came. It holds no secret."""
+    """What the origin answered, for people. It holds no secret."""
     limit: int | None = None
     """How many in a row make it permanent. None if it never is: it is retried until the reader gives up."""
     error: type[Error] = Unavailable
     pause: float = 0.0
-    """How long the origin asked to be left alone."""
+    """The seconds that the origin asked us to wait."""
     signature: str = ""
     """Faults of one reason count towards `limit` only while this stays the same."""
 
@@ -34,31 +32,32 @@ def backoff(failures: int) -> float:
     return random.uniform(0.5, 1.0) * min(0.025 * 2.0 ** min(failures - 1, 10), 1.5)
 
 
-class Queue(Protocol):
-    """What a fetch can be waiting in."""
+class SlotQueue(Protocol):
+    """What a fetch sees of the limiter in which it waits for a slot."""
 
     answered_at: float
     last_fault: Fault | None
 
-    def hurry(self, trace: "Trace") -> None: ...
+    def hurry(self, state: "FetchState") -> None: ...
 
 
 @dataclass(eq=False)
-class Trace:
+class FetchState:
     """How a fetch is going. A fetch never gives up by itself: each reader watches this, with its own deadline."""
 
+    progress_at: float
     urgent: bool = True
     """Whether a reader is waiting, rather than a prefetch."""
     privileged: bool = False
-    """Whether the daemon's hub token may be used."""
-    doubting: bool = False
-    """Whether there is reason to think that the object changed, so that a parent must ask the origin too."""
+    """Whether a backend's token may be used."""
+    suspects_change: bool = False
+    """Whether the object seems to have changed, so that a parent must ask the origin too."""
     via: frozenset[str] = frozenset()
+    """The daemons that are waiting for it."""
     tries: int = 0
-    progress_at: float = field(default_factory=time.monotonic)
     faults: dict[str, Fault] = field(default_factory=dict)
-    """The last one from each place."""
-    queue: Queue | None = None
+    """The last one from each replica."""
+    queue: SlotQueue | None = None
 
     def hurry(self) -> None:
         if not self.urgent:
@@ -67,18 +66,13 @@ class Trace:
                 self.queue.hurry(self)
 
     def alive_at(self) -> float:
-        """When it last got anywhere. Queueing behind requests that succeed counts."""
+        """When it last made progress. Waiting behind requests that succeed counts as progress."""
         if self.queue is not None and not self.faults:
             return max(self.progress_at, self.queue.answered_at)
         return self.progress_at
 
-    def give_up(self, what: str, seconds: float) -> Unavailable:
-        faults = [f"{place}: {fault}" if place else str(fault) for place, fault in self.faults.items()]
-        if not faults and self.queue is not None and self.queue.last_fault is not None:
-            faults = [str(self.queue.last_fault)]
-        last = "; ".join(faults) or "none, the origin is silent or crawling"
-        return Unavailable(
-            f"{what}: gave up after {format_duration(seconds)} and {self.tries} "
-            f"{'try' if self.tries == 1 else 'tries'}. Last reply: {last.rstrip('.')}. "
-            "Check the origin, or raise --deadline."
-        )
+    def last_faults(self) -> dict[str, Fault]:
+        """Its own, or else that of the requests that it waits behind."""
+        if not self.faults and self.queue is not None and self.queue.last_fault is not None:
+            return {"": self.queue.last_fault}
+        return self.faults

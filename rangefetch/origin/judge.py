@@ -1,117 +1,16 @@
-"""Judging an origin's reply, with no I/O. Each function returns what may be believed, or raises a Fault.
-
-Strict about bytes, liberal about the rest: no header value can raise anything else.
-"""
+"""Judging what a backend's reply claims and begins with. No I/O: each function returns, or raises a Fault."""
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 
-from rangefetch.errors import Denied, Error, NotFound, ObjectChanged, Unavailable, printable
+from rangefetch import sniff
+from rangefetch.errors import ObjectChanged
+from rangefetch.origin.backend import Head
 from rangefetch.origin.faults import Fault
 from rangefetch.origin.version import Validator
-from rangefetch.ranges import parse_content_range
 
-SNIFF = 512
-"""How many of a body's first bytes `sniff` wants."""
-
-_MAX_PAUSE = 300.0  # The longest rate-limit window that we know of, the Hugging Face hub's.
-_HTML = re.compile(
-    rb"(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?(?:<!--.*?-->\s*)?<(?:!doctype\s+html|html|head|body|title|h1)[\s>]",
-    re.IGNORECASE | re.DOTALL,
-)
 _MARKUP = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?:!--|[a-z][a-z0-9]*[\s/>])[^\x00-\x08]*", re.IGNORECASE)
-_ERROR_DOCUMENT = re.compile(
-    rb'\s*(?:(?:<\?xml[^>]*>\s*)?<Error>\s*<Code>|\{(?:[^{}\n]*,)?\s*"(?:errors?|message|detail)"\s*:)'
-)
-_LFS = re.compile(rb"version https://(?:git-lfs|hawser)\.github\.com/spec/")
-_PLAIN = {"identity", "chunked", "aws-chunked", "none", "utf-8", "binary"}  # Labels seen on bytes as stored.
 _MAY_BE_HTML = (".html", ".htm", ".xhtml")
 _MAY_BE_DOCUMENTS = (".json", ".jsonl", ".ndjson", ".xml")
-_DIGEST = re.compile(r"\bsha-(256|512)=:([A-Za-z0-9+/]{43}=|[A-Za-z0-9+/]{86}==):")
-_XML_CODE = re.compile(rb"<Code>([A-Za-z0-9.]{1,64})</Code>")
-_XML_MESSAGE = re.compile(rb"<Message>([^<]*)</Message>")
-
-_STATUSES: dict[int, tuple[str, int | None, type[Error]]] = {
-    401: ("denied", 1, Denied),
-    403: ("denied", 1, Denied),
-    404: ("not_found", 1, NotFound),
-    407: ("denied", 1, Denied),
-    408: ("timeout", None, Unavailable),
-    410: ("not_found", 1, NotFound),
-    421: ("bad_status", None, Unavailable),
-    425: ("throttled", None, Unavailable),
-    429: ("throttled", None, Unavailable),
-    451: ("denied", 1, Denied),
-    499: ("server_error", None, Unavailable),
-    501: ("bad_status", 3, Unavailable),
-    503: ("throttled", None, Unavailable),
-    505: ("bad_status", 3, Unavailable),
-    508: ("loop", 1, Unavailable),
-}
-_CODES = {"SlowDown": 503, "Throttling": 503, "RequestLimitExceeded": 503, "RequestTimeout": 408}
-
-
-@dataclass(frozen=True)
-class Head:
-    """What a reply's headers claim about its body."""
-
-    status: int
-    start: int
-    end: int | None
-    size: int | None
-    """The whole object's, if the reply says."""
-    validator: Validator
-    counted: bool = True
-    """Whether Content-Length vouches for the body's length, so that its bytes can be used as they come."""
-    chunked: bool = False
-    html: bool = False
-    digest: tuple[str, str] | None = None
-    """The algorithm and the base64 value of its Content-Digest."""
-
-
-def head(status: int, headers: Mapping[str, str], asked: int) -> Head:
-    """Judge the headers of a 200, 206 or 416. `asked` is the first byte requested, negative for a suffix."""
-    content_range = _joined(headers, "content-range")
-    claimed = parse_content_range(content_range)
-    validator = Validator.of(headers)
-    if status == 416:
-        return Head(status, asked, asked, claimed.total if claimed else None, validator)
-    kind = headers.get("Content-Type", "").lower()
-    framing = _joined(headers, "transfer-encoding")
-    chunked = "chunked" in framing.lower()
-    length = None if chunked else _length(headers)
-    came = describe(status, headers)
-    encodings = f"{_joined(headers, 'content-encoding')},{framing}"
-    if not _PLAIN.issuperset(re.findall(r"[^\s,]+", encodings.lower())):
-        raise Fault(
-            "encoding",
-            f"{came}, compressed with Content-Encoding {printable(encodings.strip(','), 40)} although identity "
-            "was asked for, so its offsets are not the object's. Store the object without a Content-Encoding",
-            limit=6,
-        )
-    html = "html" in kind
-    if status == 200 and "Content-Range" not in headers:
-        return Head(status, 0, length, length, validator, length is not None, chunked, html)
-    if claimed is None or claimed.span is None:
-        found = printable(content_range or "missing", 80)
-        raise Fault("bad_range", f"{came}, but its Content-Range is unusable: {found}")
-    start, end = claimed.span
-    if asked >= 0 and start != asked and (status, start) != (200, 0):
-        raise Fault("bad_range", f"{came}, whose Content-Range starts at byte {start} instead of {asked}")
-    if length is not None and length != end - start:
-        raise Fault("truncated", f"{came}, but its Content-Range promises {end - start}")
-    whole = status == 200 and (start, end) == (0, claimed.total)
-    vouched = None if whole else _DIGEST.search(headers.get("Content-Digest", ""))
-    digest = vouched and (f"sha{vouched[1]}", vouched[2])
-    counted = length is not None and digest is None
-    return Head(200 if whole else 206, start, end, claimed.total, validator, counted, chunked, html, digest or None)
-
-
-def _joined(headers: Mapping[str, str], name: str) -> str:
-    """Every different value of a header that may have been repeated, so that the first cannot hide the others."""
-    return ", ".join(dict.fromkeys(value for key, value in headers.items() if key.lower() == name))
 
 
 def same_version(reply: Head, size: int, validator: Validator) -> None:
@@ -125,104 +24,38 @@ def same_version(reply: Head, size: int, validator: Validator) -> None:
         signature = came if validator else f"416 for a size of {reply.size}"  # An ETag that is ignored may flap.
         raise Fault("bad_range" if reply.size == size else "changed", detail, 3, ObjectChanged, signature=signature)
     if validator and not reply.validator and reply.status == 200 and reply.size != size:
-        # A new version would have a validator too. This is something answering in the origin's place.
+        # A new version would have a validator too, so a proxy or a portal sent this.
         raise Fault("bad_status", detail)
     if not validator.admits(reply.validator):
         raise Fault("changed", detail, 3, ObjectChanged, signature=came)
     if reply.size not in (None, size) or beyond:
-        # The validator agrees, so this is more likely a lie about the size than a new version.
+        # The validator agrees, so this is more likely a wrong size than a new version.
         raise Fault("bad_range", detail, 8, ObjectChanged, signature=f"a size of {reply.size}")
 
 
-def sniff(reply: Head, first: bytes, url: str) -> None:
-    """Refuse a body that is a web page, an error document or a Git LFS pointer where data should be."""
-    if reply.start == 0 and _LFS.match(first):
+def first_bytes(reply: Head, first: bytes, url: str) -> None:
+    """Raise if a body is a web page, an error document or a Git LFS pointer where data should be."""
+    kind = sniff.recognise(first)
+    if reply.start == 0 and kind == sniff.LFS_POINTER:
         raise Fault(
-            "lfs_pointer",
+            kind,
             "a Git LFS pointer instead of the data. Use the file's download URL (on Hugging Face, "
             "/resolve/ in place of /raw/ or /blob/)",
             limit=2,
         )
     suspect = reply.start == 0 or reply.html
-    name, first = url.partition("?")[0].lower(), first[:SNIFF]
+    name, first = url.partition("?")[0].lower(), first[: sniff.LENGTH]
     size = "" if reply.end is None else f" of {reply.end - reply.start} bytes"
-    # Weaker signs count only in a reply that looks made up on the spot: it ignores Range, and has no validator.
-    improvised = reply.status == 200 and not reply.validator
-    short = len(first) < SNIFF
-    if improvised and short and _ERROR_DOCUMENT.match(first) and not name.endswith(_MAY_BE_DOCUMENTS):
-        raise Fault("html", f"200 with an error document{size} instead of the data. Check the URL", limit=6)
-    page = (suspect and _HTML.match(first)) or (improvised and reply.html and _MARKUP.fullmatch(first))
+    # Weaker signs count only in a reply that looks generated: it ignores Range and has no validator.
+    generated = reply.status == 200 and not reply.validator
+    short = len(first) < sniff.LENGTH
+    if generated and short and kind in (sniff.XML_ERROR, sniff.JSON_ERROR) and not name.endswith(_MAY_BE_DOCUMENTS):
+        raise Fault(sniff.HTML, f"200 with an error document{size} instead of the data. Check the URL", limit=6)
+    page = (suspect and kind == sniff.HTML) or (generated and reply.html and _MARKUP.fullmatch(first))
     if page and not name.endswith(_MAY_BE_HTML):
         raise Fault(
-            "html",
+            sniff.HTML,
             f"{reply.status} with an HTML page{size} instead of the data. Check the URL, and whether it needs a login",
             limit=6,
             signature="stored" if reply.status == 206 else "",  # Portals do not serve ranges of their pages.
         )
-
-
-def refusal(status: int, headers: Mapping[str, str], body: bytes, now: float, secrets: Iterable[str] = ()) -> Fault:
-    """The fault for a reply that carries no data."""
-    other = ("server_error", None, Unavailable) if status >= 500 else ("bad_status", 6, Unavailable)
-    reason, limit, error = _STATUSES.get(_CODES.get(error_code(body), status), other)
-    detail = describe(status, headers)
-    if words := _explanation(headers, body, secrets):
-        detail += f" ({words})"
-    if reason == "throttled":
-        detail += ", throttled"
-    return Fault(reason, detail, limit, error, pause(headers, now) if limit is None else 0.0)
-
-
-def describe(status: int, headers: Mapping[str, str]) -> str:
-    kind = printable(headers.get("Content-Type", "").partition(";")[0].strip(), 40)
-    length = _length(headers)
-    return f"{status} {kind}".strip() + ("" if length is None else f", {length} bytes")
-
-
-def error_code(body: bytes) -> str:
-    """The code in an S3 error document, or nothing."""
-    match = _XML_CODE.search(body)
-    return match[1].decode() if match else ""
-
-
-def _explanation(headers: Mapping[str, str], body: bytes, secrets: Iterable[str]) -> str:
-    """A few of the origin's own words. Servers echo requests, so whatever could be a secret is taken out."""
-    if code := error_code(body):
-        message = _XML_MESSAGE.search(body)
-        text = message[1].decode(errors="replace") if message else ""
-    elif body.lstrip().startswith(b"<"):
-        return ""
-    else:
-        text = headers.get("X-Error-Message") or body.decode(errors="replace")
-    for secret in sorted(secrets, key=len, reverse=True):
-        if len(secret) >= 4:
-            text = text.replace(secret, "...")
-    text = re.sub(r"\?\S+|\S+=\S+|[\w+/-]{32,}", "...", " ".join(text[:1000].split()))
-    return ": ".join(filter(None, (code, "" if "\ufffd" in text else printable(text, 120))))
-
-
-def _length(headers: Mapping[str, str]) -> int | None:
-    value = headers.get("Content-Length", "").strip()
-    return int(value) if value.isascii() and value.isdigit() and len(value) < 19 else None
-
-
-def pause(headers: Mapping[str, str], now: float) -> float:
-    """The seconds that Retry-After or RateLimit ask for, within reason. `now` is the wall clock."""
-    value = headers.get("Retry-After", "").strip()
-    seconds = r"([0-9]{1,30}(?:\.[0-9]{1,9})?)"
-    match = re.fullmatch(seconds, value) or re.search(rf"\b(?:t|reset)={seconds}", headers.get("RateLimit", ""))
-    if match:
-        wait = float(match[1])
-    elif (until := http_time(value)) is not None:
-        wait = until - (http_time(headers.get("Date", "")) or now)
-    else:
-        return 0.0
-    # A wait beyond any real window is a mistake, such as a timestamp, and is not worth minutes of a run.
-    return max(wait, 0.0) if wait <= _MAX_PAUSE else 1.0
-
-
-def http_time(value: str) -> float | None:
-    try:
-        return parsedate_to_datetime(value).timestamp()
-    except (ValueError, OverflowError, IndexError, TypeError):
-        return None

@@ -1,85 +1,75 @@
-"""The way out. Every method retries until it is cancelled, and raises an Error only for a permanent fault."""
+"""Verified bytes from the parent if there is one, and else from the origin.
+
+Every method retries until it is cancelled, and raises an Error only for a permanent fault.
+"""
 
 import contextlib
-import os
-import secrets
-from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
-from rangefetch.config import Settings
+from rangefetch import urls
 from rangefetch.errors import Denied, NotFound
-from rangefetch.origin import listing
-from rangefetch.origin.faults import Trace
-from rangefetch.origin.links import Links
-from rangefetch.origin.network import Network
-from rangefetch.origin.parent import Parent, ParentDown
-from rangefetch.origin.probe import Sighting, probe
-from rangefetch.origin.requests import Requests
-from rangefetch.origin.targets import Target, Targets
+from rangefetch.origin.backend import ListPage, ListQuery, Request
+from rangefetch.origin.faults import FetchState
+from rangefetch.origin.probe import ProbeResult, probe
+from rangefetch.origin.registry import OriginRegistry
+from rangefetch.origin.retry import Attempt, RetryLoop
+from rangefetch.origin.stores.parent import Parent, ParentDown
+from rangefetch.origin.target import Target
 from rangefetch.origin.transfer import Sink, Transfer
 from rangefetch.origin.version import Version
-from rangefetch.stats import Stats
 
 
 class Origins:
-    def __init__(self, settings: Settings, stats: Stats, concurrency: int) -> None:
-        self.identity = secrets.token_hex(8)
-        """How this daemon recognises a request that has come back to it."""
-        self.targets = Targets(settings.sources, os.environ)
-        self._network = Network(settings.ca_file)
-        requests = Requests(self._network, self.identity, self.targets.hub, _hub_token(os.environ))
-        self.links = Links(requests, stats, concurrency)
-        self.parent: Parent | None = None
-        if settings.parent:
-            self.parent = Parent(self._network, settings.parent, settings.token, self.identity, stats)
+    def __init__(self, registry: OriginRegistry, parent: Parent | None) -> None:
+        self._registry = registry
+        self._parent = parent
 
-    async def probe(self, target: Target, trace: Trace, start: int, end: int, privileged: bool) -> Sighting:
+    async def probe(self, target: Target, state: FetchState, start: int, end: int, privileged: bool) -> ProbeResult:
         """The current version, with some of its pages: usually `start` to `end`, which are page boundaries."""
-        if self.parent is not None:
-            trace.privileged = privileged
+        if self._parent is not None:
+            state.privileged = privileged
             with contextlib.suppress(ParentDown):
-                sighting = await self.parent.fetch(target, self._endpoint(target), trace, start, end, None)
-                return sighting
-        # The hub token is used only where it is needed, so that what is public is cached for anonymous readers too.
-        trace.privileged = False
+                return await self._parent.fetch(Request(target.replicas[0], state, (start, end)))
+        # A token is sent only after a refusal, so that what is public is cached for anonymous readers too.
+        state.privileged = False
         try:
-            return await probe(self.links, target, trace, start, end)
+            return await probe(self._registry, target, state, start, end)
         except (Denied, NotFound):
-            if not (privileged and self.links.requests.has_token_for(target.places[0])):
+            if not (privileged and self.has_token_for(target)):
                 raise
-        trace.privileged = True
-        return await probe(self.links, target, trace, start, end)
+        state.privileged = True
+        return await probe(self._registry, target, state, start, end)
 
-    async def fetch(self, target: Target, trace: Trace, version: Version, start: int, end: int, sink: Sink) -> None:
+    async def fetch(
+        self, target: Target, state: FetchState, version: Version, start: int, end: int, sink: Sink
+    ) -> None:
         """Give the sink exactly these bytes of this version, in order. Raises ObjectChanged if it is gone."""
-        trace.privileged = version.private
-        if self.parent is not None:
+        state.privileged = version.private
+        if self._parent is not None:
             with contextlib.suppress(ParentDown):
-                sighting = await self.parent.fetch(target, self._endpoint(target), trace, start, end, version)
-                return sink(memoryview(sighting.data))
-        await Transfer(self.links, target, trace, version, start, end, sink).run()
+                result = await self._parent.fetch(Request(target.replicas[0], state, (start, end), version))
+                return sink(memoryview(result.data))
+        await Transfer(self._registry, target, state, version, start, end, sink).run()
 
-    async def list(self, target: Target, trace: Trace, parameters: dict[str, str]) -> listing.Page:
-        """One page of the bucket that an s3 target lies in."""
-        place = target.places[0]
-        bucket = replace(place, url="/".join(place.url.split("/")[:3]) + "/")
-        pursuit = listing.Listing(self.links, bucket, trace, parameters)
-        await pursuit.run()
-        return pursuit.page
+    async def list(self, target: Target, state: FetchState, query: ListQuery) -> ListPage:
+        """One page of the bucket that the target lies in."""
+        bucket, page = replace(target.replicas[0], url=urls.origin_of(target.url) + "/"), ListPage()
 
-    def _endpoint(self, target: Target) -> str:
-        return target.places[0].site.endpoint or ""
+        async def attempt(attempt: Attempt) -> bool:
+            nonlocal page
+            page = await self._registry.backend(bucket).list(Request(bucket, state, fresh=attempt.hedge), query)
+            attempt.limiter.answered(self._registry.clock.now() - attempt.started)
+            return True
 
-    async def close(self) -> None:
-        await self._network.close()
+        await RetryLoop(self._registry, Target("", (bucket,)), state, attempt).run()
+        return page
 
+    def has_token_for(self, target: Target) -> bool:
+        return self._registry.backend(target.replicas[0]).has_token
 
-def _hub_token(environ: Mapping[str, str]) -> str | None:
-    """The user's Hugging Face token, from where the hub's own tools keep it."""
-    token = environ.get("HF_TOKEN") or environ.get("HUGGING_FACE_HUB_TOKEN") or ""
-    if not token:
-        home = environ.get("HF_HOME") or f"{environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-        with contextlib.suppress(OSError, ValueError, RuntimeError):
-            token = Path(environ.get("HF_TOKEN_PATH") or f"{home}/token").expanduser().read_text("utf-8-sig")
-    return token.strip() or None
+    def is_down(self, target: Target) -> bool:
+        return self._registry.limiter(target.replicas[0]).down
+
+    def down(self) -> set[str]:
+        """The labels of the origins, and of the parent, whose latest requests all failed."""
+        return self._registry.down() | ({self._parent.label} if self._parent and self._parent.down else set())

@@ -26,7 +26,7 @@ class Validator(NamedTuple):
         return f"Last-Modified {self.modified}" if self.modified else "no ETag"
 
     def admits(self, other: "Validator") -> bool:
-        """Whether a reply with `other` is of the version that this was learnt from."""
+        """Whether a reply with `other` is of the version that this validator came from."""
         if self.etag and other.etag:
             return self.etag == other.etag
         if self.modified and other.modified:
@@ -44,7 +44,7 @@ def _short(value: str) -> str:
 class Version:
     size: int
     validators: dict[str, Validator] = field(default_factory=dict)
-    """One for each place that has answered, since mirrors do not share ETags. It grows as mirrors are used."""
+    """One for each replica that has answered, since mirrors do not share ETags. It grows as mirrors are used."""
     sample: str = ""
     """A digest of the first page. It is kept only where the origin has no validator."""
     private: bool = False
@@ -52,7 +52,7 @@ class Version:
 
     @property
     def fingerprint(self) -> str:
-        """Equal on every daemon that learnt this version from the same place."""
+        """Equal on every daemon that learnt this version from the same replica."""
         first = next(iter(self.validators.values()), Validator())
         return xxhash.xxh3_64_hexdigest(f"{self.size} {first.etag or first.modified or self.sample}".encode())
 
@@ -60,24 +60,24 @@ class Version:
         if self.size != other.size or (self.sample and other.sample and self.sample != other.sample):
             return False
         return all(
-            self.validators[place].admits(validator)
-            for place, validator in other.validators.items()
-            if place in self.validators
+            self.validators[replica].admits(validator)
+            for replica, validator in other.validators.items()
+            if replica in self.validators
         )
 
-    def learn(self, place: str, validator: Validator) -> None:
-        """Note a place's validator, unless it has one already."""
-        if not self.validators.get(place):
-            self.validators[place] = validator
+    def learn(self, replica: str, validator: Validator) -> None:
+        """Note a replica's validator, unless it has one already."""
+        if not self.validators.get(replica):
+            self.validators[replica] = validator
 
     def __str__(self) -> str:
         return f"{self.size} bytes with {next(iter(self.validators.values()), Validator())}"
 
     def to_json(self) -> dict[str, Any]:
-        validators = {place: list(validator) for place, validator in self.validators.items()}
+        validators = {replica: list(validator) for replica, validator in self.validators.items()}
         return {"size": self.size, "validators": validators, "sample": self.sample, "private": self.private}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Version":
-        validators = {place: Validator(*pair) for place, pair in data["validators"].items()}
+        validators = {replica: Validator(*pair) for replica, pair in data["validators"].items()}
         return cls(int(data["size"]), validators, data["sample"], data["private"])

@@ -8,25 +8,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from rangefetch import urls
+from rangefetch import schemes, urls
 from rangefetch.config import Address, Settings
 from rangefetch.errors import Denied
-from rangefetch.origin.targets import Target, Targets
+from rangefetch.origin.resolver import TargetResolver
+from rangefetch.origin.target import Target
 
-Kind = Literal["socket", "tcp", "metrics"]
+ListenerKind = Literal["socket", "tcp", "metrics"]
 
 _HOST = re.compile(r"(?:\[([^\]]*)\]|([^:]*))(?::[0-9]*)?")
 
 
 class NeedsToken(Denied):
-    """401 rather than 403."""
+    """It is sent as 401 rather than 403."""
 
 
 @dataclass(frozen=True)
-class Door:
-    """The listener that a request came in by."""
+class ListenerInfo:
+    """What the access rules know of the listener that a request came in by."""
 
-    kind: Kind
+    kind: ListenerKind
     loopback: bool = True
 
 
@@ -39,31 +40,28 @@ def is_local_name(host: str) -> bool:
 
 
 class Access:
-    def __init__(self, settings: Settings, targets: Targets) -> None:
+    def __init__(self, settings: Settings, resolver: TargetResolver) -> None:
         self._settings = settings
-        self._allow = tuple(targets.expand(prefix) for prefix in settings.allow)
+        self._allow = tuple(resolver.expand(prefix) for prefix in settings.allow)
         self._listed = bool(settings.allow or settings.sources)
 
-    def screen(self, door: Door, headers: Mapping[str, str], proxied: bool) -> None:
+    def screen(self, listener: ListenerInfo, headers: Mapping[str, str], proxied: bool) -> None:
         """Keep web pages out: a browser will send their requests to loopback, or rebind a name to it."""
-        if door.kind == "socket":
+        if listener.kind == "socket":
             return
-        if "Origin" in headers or headers.get("Sec-Fetch-Site", "none").lower() not in (
-            "none",
-            "same-origin",
-        ):
+        if "Origin" in headers or headers.get("Sec-Fetch-Site", "none").lower() not in ("none", "same-origin"):
             raise Denied("requests from web pages are refused")
-        foreign = door.loopback and not proxied and not is_local_name(headers.get("Host", "localhost"))
+        foreign = listener.loopback and not proxied and not is_local_name(headers.get("Host", "localhost"))
         if foreign and not self._has_token(headers):
             raise Denied("the Host header must be localhost or a loopback address")
 
-    def may_read(self, door: Door, headers: Mapping[str, str], *, child: bool = False) -> None:
-        guarded = not door.loopback or (child and self._settings.token is not None)
-        if door.kind == "tcp" and guarded and not self._settings.open_reads and not self._has_token(headers):
+    def may_read(self, listener: ListenerInfo, headers: Mapping[str, str], *, child: bool = False) -> None:
+        guarded = not listener.loopback or (child and self._settings.token is not None)
+        if listener.kind == "tcp" and guarded and not self._settings.open_reads and not self._has_token(headers):
             raise NeedsToken("this daemon needs its token, as a bearer or as the password in the URL")
 
-    def may_control(self, door: Door, headers: Mapping[str, str]) -> None:
-        if door.kind != "socket" and not self._has_token(headers):
+    def may_control(self, listener: ListenerInfo, headers: Mapping[str, str]) -> None:
+        if listener.kind != "socket" and not self._has_token(headers):
             raise Denied("this call needs the daemon's Unix socket, or its token")
 
     def _has_token(self, headers: Mapping[str, str]) -> bool:
@@ -78,24 +76,25 @@ class Access:
                 return True
         return False
 
-    def privilege(self, door: Door, target: Target) -> bool:
+    def privilege(self, listener: ListenerInfo, target: Target) -> bool:
         """Whether the daemon's credentials may serve this read. Raises if nothing may."""
-        if door.kind == "socket" or target.source is not None:
+        if listener.kind == "socket" or target.source is not None:
             return True
         if any(urls.is_under(target.url, prefix) for prefix in self._allow):
             return True
         if self._listed:
             raise Denied(f"{target} is not under any --source or --allow prefix, so it is not served over TCP")
-        if target.url.startswith("s3://"):
-            bucket = urls.split(target.url)[1]
+        if not (scheme := schemes.of(target.url)).anonymous:
             raise Denied(
-                f"{target}: any local user can reach TCP, so S3 is served there only when listed. Start the daemon "
-                f"with --allow s3://{bucket}/, or use the Unix socket."
+                f"{target}: any local user can reach TCP, so {scheme.name.upper()} is served there only when listed. "
+                f"Start the daemon with --allow {urls.origin_of(target.url)}/, or use the Unix socket."
             )
         return False
 
-    def sees_bucket(self, door: Door, bucket: str) -> bool:
+    def sees_bucket(self, listener: ListenerInfo, bucket: str) -> bool:
         """Whether anything in a bucket may be read."""
         root = f"s3://{bucket}/"
         prefixes = (*self._allow, *(source.sites[0].prefix for source in self._settings.sources))
-        return door.kind == "socket" or any(prefix == "s3://" or f"{prefix}/".startswith(root) for prefix in prefixes)
+        return listener.kind == "socket" or any(
+            prefix == "s3://" or f"{prefix}/".startswith(root) for prefix in prefixes
+        )

@@ -1,27 +1,33 @@
 """From a request to its route, past the access rules, and from any failure to a safe reply."""
 
+import asyncio
 import logging
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 from aiohttp import web
 
 from rangefetch import urls
 from rangefetch.config import Address
-from rangefetch.engine.engine import Engine
 from rangefetch.engine.reader import GaveUp
-from rangefetch.errors import Error, Unavailable
-from rangefetch.origin.targets import Target
-from rangefetch.protocol import header
-from rangefetch.server import control, data, metrics, replies, s3
+from rangefetch.errors import Error, Unavailable, printable
+from rangefetch.protocol import codes, header, routes
+from rangefetch.server import data, metrics, replies, s3
 from rangefetch.server.access import Access, is_local_name
 from rangefetch.server.call import Call
-from rangefetch.server.children import Children
+from rangefetch.server.children import ChildRoutes
+from rangefetch.server.clients import ClientRoutes
 from rangefetch.server.connections import Connection, Connections
+from rangefetch.server.contents import CacheRoutes
+from rangefetch.server.core import Core
+from rangefetch.server.indexes import IndexRoutes
+from rangefetch.server.jobs import JobRoutes
 from rangefetch.server.replies import Refusal
-from rangefetch.server.status import status
+from rangefetch.server.status import Status
 
 log = logging.getLogger(__name__)
 
@@ -31,19 +37,47 @@ _NOT_REPLAYED = ("If-None-Match", "If-Range", header.CHILD, header.VIA)
 
 
 class App:
-    connections: Connections
-
-    def __init__(self, engine: Engine, addresses: list[Address], listen: list[str], tasks: Callable[[], int]) -> None:
-        self._engine = engine
+    def __init__(self, core: Core, addresses: list[Address], listen: list[str]) -> None:
+        settings, engine, versions, cache = core.settings, core.engine, core.versions, core.cache
+        resolver, clock, stats = core.resolver, core.clock, core.stats
+        self._deadline, self._identity = settings.deadline, core.identity
+        self._versions, self._fetches, self._stats = versions, core.fetches, stats
         self._ports = {address.port for address in addresses}
-        self._listen = listen
-        self._tasks = tasks
-        self._access = Access(engine.settings, engine.origins.targets)
-        self._outbox = data.Outbox()
-        self._control = control.Control(engine)
-        self._children = Children()
-        self._metrics = metrics.Metrics(engine, self._load)
-        self._resolve = lru_cache(maxsize=2048)(self._resolve_route)
+        self._resolve = lru_cache(maxsize=2048)(lambda path: resolver.resolve(urls.from_route(path)))
+        self._access = access = Access(settings, resolver)
+        self._objects = data.ObjectRoutes(engine, versions, clock, stats)
+        self._buckets = s3.BucketRoutes(engine, resolver, access)
+        self._children = ChildRoutes(engine, versions, resolver, access)
+        status = Status(settings, cache, core.origins, core.jobs, clock, stats, listen, self._load)
+        self._metrics = metrics.Metrics(status, cache, core.jobs, stats)
+        clients = ClientRoutes(settings, engine, versions, cache, resolver, access, stats, self._objects, self._buckets)
+        contents, jobs = CacheRoutes(cache, versions, resolver, stats), JobRoutes(core.jobs)
+        indexes = IndexRoutes(cache, clock)
+        # A handler returns a reply or something to send as JSON, and may raise any Error.
+        self._control: dict[str, dict[str, Callable[[Call], Awaitable[Any]]]] = {
+            routes.HELLO: {"GET": clients.hello},
+            routes.STATUS: dict.fromkeys(("GET", "HEAD", "POST"), status.serve),
+            routes.HITS: {"POST": clients.hits},
+            routes.LIST: {"POST": clients.listing},
+            routes.READ: {"POST": clients.read},
+            routes.CACHE_LS: {"POST": contents.ls},
+            routes.CACHE_RM: {"POST": contents.rm},
+            routes.CACHE_VERIFY: {"POST": contents.verify},
+            routes.JOBS: {"GET": jobs.show, "POST": jobs.submit, "DELETE": jobs.cancel},
+            routes.UNPIN: {"POST": jobs.unpin},
+            routes.INDEXES: dict.fromkeys(("POST", "PATCH", "PUT", "DELETE"), indexes.serve),
+        }
+        server = web.Server(
+            self._handle,
+            request_factory=lambda *arguments: _ClosableRequest(self.connections, *arguments),
+            handler_cancellation=True,
+            access_log=None,
+            keepalive_timeout=1e9,  # aiohttp does not see the shortcut's requests, so it cannot tell what is idle.
+            max_line_size=2 * urls.MAX_URL,
+            max_field_size=2 * urls.MAX_URL,
+            auto_decompress=False,
+        )
+        self.connections: Connections = Connections(server)
 
     def _load(self) -> dict[str, int]:
         try:
@@ -53,11 +87,11 @@ class App:
         return {
             "connections": len(self.connections.open),
             "descriptors": descriptors,
-            "tasks": self._tasks(),
-            "bytes_in_flight": self._engine.bytes_in_flight + self._outbox.bytes,
+            "tasks": len(asyncio.all_tasks()),
+            "bytes_in_flight": self._fetches.bytes + self._objects.sending,
         }
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
         connection = self.connections.open.get(request.transport) if request.transport else None
         if connection is None:
             return web.Response(status=502)  # The reader has gone.
@@ -79,7 +113,7 @@ class App:
     async def _break_off(
         self, request: web.BaseRequest, connection: Connection, error: Exception
     ) -> web.StreamResponse:
-        if not isinstance(error, data.Begun | ConnectionError):
+        if not isinstance(error, data.FailedAfterHeaders | ConnectionError):
             log.error("a request crashed", exc_info=error, extra={"event": "crash"})
             if not request.writer.output_size:
                 return await replies.failure(
@@ -88,12 +122,8 @@ class App:
         connection.transport.abort()  # Anything more that we wrote would be taken for data.
         return web.Response(status=502)
 
-    def request(self, *arguments: object) -> web.BaseRequest:
-        """aiohttp's request factory, which lets a reply say that the connection ends with it."""
-        return _Request(self, *arguments)
-
     async def _route(self, request: web.BaseRequest, connection: Connection) -> web.StreamResponse:
-        path, door, headers = request.raw_path, connection.entrance.door, request.headers
+        path, listener, headers = request.raw_path, connection.listener.info, request.headers
         if len(path) > urls.MAX_URL:
             raise Refusal(f"a URL of {len(path)} characters is over the limit of {urls.MAX_URL}", 414)
         if sum(len(name) + len(value) for name, value in request.raw_headers) > _MAX_HEADERS:
@@ -104,21 +134,19 @@ class App:
             port = host.rpartition(":")[2]
             ours = port.isascii() and port.isdigit() and int(port[:6]) in self._ports and is_local_name(host)
             path = rest or "/" if ours else f"/{scheme.lower()}/{host}{rest}"
-        self._access.screen(door, headers, bool(proxied))
-        call = Call(request, self._engine, self._access, door, path)
+        self._access.screen(listener, headers, bool(proxied))
+        call = Call(request, listener, self._deadline, path)
         route = path.partition("?")[0]
-        if route in ("/-/healthy", "/-/ready"):
+        if route in (routes.HEALTHY, routes.READY):
             return web.Response(text="ok\n")
-        self._access.may_read(door, headers, child=header.CHILD in headers)
-        if route == "/metrics":
+        self._access.may_read(listener, headers, child=header.CHILD in headers)
+        if route == routes.METRICS:
             return web.Response(body=self._metrics.render(), headers={"Content-Type": metrics.CONTENT_TYPE})
-        if door.kind == "metrics":
+        if listener.kind == "metrics":
             raise Refusal("this listener serves only /metrics, /-/healthy and /-/ready", 403)
-        if route.startswith("/-/"):
-            self._access.may_control(door, headers)
-            if route == "/-/status":
-                return web.json_response(status(self._engine, self._listen, self._load()))
-            return await self._control.serve(call)
+        if route.startswith(routes.CONTROL):
+            self._access.may_control(listener, headers)
+            return await self._serve_control(call, route)
         if request.method not in ("GET", "HEAD"):
             hint = (
                 "https cannot be cached through a proxy: use /https/HOST/PATH."
@@ -126,51 +154,55 @@ class App:
                 else s3.READ_ONLY
             )
             raise Refusal(hint, 405, {"Allow": "GET, HEAD"})
-        if self._engine.origins.identity in headers.get(header.VIA, ""):
+        if self._identity in headers.get(header.VIA, ""):
             raise Refusal(
                 "a loop: the request came back to a daemon that was waiting for it", 508, {header.BLAME: "loop"}
             )
         if (route == "/s3" or route.startswith("/s3/")) and (bucket := s3.bucket_of(path)):
-            return await s3.serve(call, bucket)
+            return await self._buckets.serve(call, bucket)
         return await self._read(call, connection)
 
-    def _resolve_route(self, path: str) -> Target:
-        return self._engine.origins.targets.resolve(urls.from_route(path))
+    async def _serve_control(self, call: Call, route: str) -> web.StreamResponse:
+        name, _, rest = route.removeprefix(routes.CONTROL).partition("/")
+        handler = self._control.get(routes.CONTROL + name, {}).get(call.request.method)
+        if handler is None:
+            raise Refusal(f"there is no control call {call.request.method} /-/{printable(name, 40)}", 404)
+        result = await handler(replace(call, path=rest))
+        return result if isinstance(result, web.StreamResponse) else web.json_response(result)
 
     async def _read(self, call: Call, connection: Connection) -> web.StreamResponse:
-        request = call.request
+        request, headers = call.request, call.request.headers
         try:
-            if header.CHILD in request.headers:
+            if header.CHILD in headers:
                 return await self._children.serve(call, urls.from_route(call.path))
             target = self._resolve(call.path)
-            reader = call.reader(self._access.privilege(call.door, target))
-            reply = await data.serve(call, target, reader, self._outbox)
-        except (Error, data.Begun) as raised:
-            error = raised.__cause__ if isinstance(raised, data.Begun) else raised
-            waiting = isinstance(error, GaveUp) and header.CHILD in request.headers
+            reader = call.reader(self._access.privilege(call.listener, target))
+            reply = await self._objects.serve(call, target, reader)
+        except (Error, data.FailedAfterHeaders) as raised:
+            error = raised.__cause__ if isinstance(raised, data.FailedAfterHeaders) else raised
+            waiting = isinstance(error, GaveUp) and header.CHILD in headers
             if isinstance(error, Error) and not waiting:
-                self._engine.stats.failed_reads[replies.kind_of(error)] += 1
+                self._stats.failed_reads[codes.code_of(error)] += 1
                 if isinstance(error, Unavailable):
                     log.error("a read failed: %s", error, extra={"event": "read_failed"})
             raise
         plain = request.method == "GET" and request.keep_alive and request.version == (1, 1) and not request.body_exists
-        if (
-            reply.status == 206
-            and plain
-            and connection.head
-            and not any(name in request.headers for name in _NOT_REPLAYED)
-        ):
-            opened = self._engine.objects.known(target.key)
-            if opened is not None and opened.record.etag in reply.headers["ETag"]:
-                connection.entrance.shortcut.approve(connection.head, opened, reader.privileged)
+        if reply.status == 206 and plain and connection.head and not any(name in headers for name in _NOT_REPLAYED):
+            handle = self._versions.known(target.key)
+            if handle is not None and handle.record.etag in reply.headers["ETag"]:
+                connection.listener.shortcut.approve(connection.head, handle, reader.privileged)
         return reply
 
 
-class _Request(web.BaseRequest):
-    def __init__(self, app: App, *arguments: object) -> None:
-        super().__init__(*arguments)  # type: ignore[arg-type]
-        self._connections = app.connections
+class _ClosableRequest(web.BaseRequest):
+    """Its reply announces the connection's end while connections are being closed."""
+
+    def __init__(
+        self, connections: Connections, message: Any, payload: Any, protocol: Any, writer: Any, task: Any
+    ) -> None:
+        super().__init__(message, payload, protocol, writer, task, asyncio.get_running_loop())
+        self._connections = connections
 
     @property
     def keep_alive(self) -> bool:
-        return super().keep_alive and not self._connections.pressed
+        return super().keep_alive and not self._connections.closing

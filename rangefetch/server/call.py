@@ -1,4 +1,4 @@
-"""One request, with all that a route needs to answer it."""
+"""One request, as a route gets it."""
 
 import contextlib
 import json
@@ -7,11 +7,10 @@ from typing import Any
 
 from aiohttp import web
 
-from rangefetch.engine.engine import Engine
 from rangefetch.engine.reader import Reader
 from rangefetch.errors import Invalid
 from rangefetch.protocol import header, routes
-from rangefetch.server.access import Access, Door
+from rangefetch.server.access import ListenerInfo
 from rangefetch.server.replies import Refusal
 from rangefetch.units import format_size
 
@@ -19,24 +18,19 @@ from rangefetch.units import format_size
 @dataclass(frozen=True, slots=True)
 class Call:
     request: web.BaseRequest
-    engine: Engine
-    access: Access
-    door: Door
+    listener: ListenerInfo
+    longest_deadline: float
     path: str
     """The request target, undecoded. For a control route, only what follows the route's own prefix."""
 
     def reader(self, privileged: bool = True, urgent: bool = True) -> Reader:
-        headers, deadline = self.request.headers, self.engine.settings.deadline
+        headers, deadline = self.request.headers, self.longest_deadline
         with contextlib.suppress(KeyError, ValueError):
             if 0 < (asked := float(headers[header.DEADLINE])) < deadline:
                 deadline = asked
         via = headers.get(header.VIA, "").split(",")[:16]
-        return Reader(
-            deadline,
-            privileged,
-            urgent,
-            frozenset(name for name in via if name.isalnum() and name.isascii() and len(name) <= 32),
-        )
+        names = frozenset(name for name in via if name.isalnum() and name.isascii() and len(name) <= 32)
+        return Reader(deadline, privileged, urgent, names)
 
     async def body(self, most: int = routes.MAX_CONTROL_BODY) -> bytes:
         data = bytearray()

@@ -1,4 +1,4 @@
-"""Answering another daemon that has this one as its parent. `origin/parent.py` is the other side."""
+"""Answering another daemon that has this one as its parent. `origin/stores/parent.py` is the other side."""
 
 import asyncio
 import contextlib
@@ -8,21 +8,29 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from rangefetch.engine.objects import Opened
+from rangefetch.engine.engine import Engine
+from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import GaveUp, Reader
+from rangefetch.engine.versions import Versions
 from rangefetch.errors import Denied, Invalid, ObjectChanged
+from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.version import Version
 from rangefetch.protocol import header, routes
 from rangefetch.ranges import parse_range
 from rangefetch.server import data
+from rangefetch.server.access import Access
 from rangefetch.server.call import Call
 
 _AT_ONCE = 32  # A reply is whole in memory, for its checksum.
 _VERSIONS = 3
 
 
-class Children:
-    def __init__(self) -> None:
+class ChildRoutes:
+    def __init__(self, engine: Engine, versions: Versions, resolver: TargetResolver, access: Access) -> None:
+        self._engine = engine
+        self._versions = versions
+        self._resolver = resolver
+        self._access = access
         self._sending = asyncio.Semaphore(_AT_ONCE)
 
     @contextlib.asynccontextmanager
@@ -37,44 +45,46 @@ class Children:
             self._sending.release()
 
     async def serve(self, call: Call, url: str) -> web.StreamResponse:
-        request, engine = call.request, call.engine
+        request = call.request
         wanted = parse_range(request.headers.get("Range", ""))
         try:
-            wishes = json.loads(request.headers[header.CHILD])
-            known = Version.from_json(wishes["known"]) if wishes["known"] else None
-            endpoint = str(wishes["endpoint"]) if wishes["endpoint"] else None
-            trusted, urgent = bool(wishes["privileged"]), not wishes["background"]
+            options = json.loads(request.headers[header.CHILD])
+            known = Version.from_json(options["known"]) if options["known"] else None
+            endpoint = str(options["endpoint"]) if options["endpoint"] else None
+            trusted, urgent = bool(options["privileged"]), not options["background"]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise Invalid(f"the {header.CHILD} header is malformed") from None
         if wanted is None or wanted.end is None or wanted.end - wanted.start > routes.MAX_HOP:
             raise Invalid(f"a child daemon must ask for one range of at most {routes.MAX_HOP} bytes")
-        target = engine.origins.targets.resolve(url, endpoint)
-        reader = call.reader(call.access.privilege(call.door, target) and trusted, urgent)
-        if not trusted and target.places[0].site.has_credentials:
+        target = self._resolver.resolve(url, endpoint)
+        reader = call.reader(self._access.privilege(call.listener, target) and trusted, urgent)
+        if not trusted and target.replicas[0].site.has_credentials:
             raise Denied(f"{target} needs credentials. List it with --allow on the node to read it over TCP there.")
         reader = replace(reader, via=reader.via or frozenset({"child"}))
         start, end = wanted.start, wanted.end
-        opened = await engine.open(target, reader, start, end)
-        if wishes.get("doubting") or (known is not None and not known.admits(opened.version)):
-            opened.fresh_until = 0.0  # Either of the two may be out of date.
-            opened = await engine.open(target, reader, start, end)
-            if known is not None and not known.admits(opened.version):
-                raise ObjectChanged(f"{target}: it is now {opened.version}, where it was {known}.")
+        handle = await self._versions.open(target, reader, start, end)
+        if options.get("doubting") or (known is not None and not known.admits(handle.version)):
+            handle.fresh_until = 0.0  # Either of the two may be out of date.
+            handle = await self._versions.open(target, reader, start, end)
+            if known is not None and not known.admits(handle.version):
+                raise ObjectChanged(f"{target}: it is now {handle.version}, where it was {known}.")
         # A child that knows no version yet wants the current one, and this very read may reveal a newer one.
         for _ in range(_VERSIONS - 1 if known is None else 0):
             with contextlib.suppress(ObjectChanged):
-                return await self._reply(call, opened, reader, start, end)
-            opened = await engine.open(target, reader, start, end)
-        return await self._reply(call, opened, reader, start, end)
+                return await self._reply(call, handle, reader, start, end)
+            handle = await self._versions.open(target, reader, start, end)
+        return await self._reply(call, handle, reader, start, end)
 
-    async def _reply(self, call: Call, opened: Opened, reader: Reader, start: int, end: int) -> web.StreamResponse:
-        request, engine, size = call.request, call.engine, opened.record.size
+    async def _reply(
+        self, call: Call, handle: ObjectHandle, reader: Reader, start: int, end: int
+    ) -> web.StreamResponse:
+        request, size = call.request, handle.record.size
         end = max(min(end, size), start)
-        with contextlib.closing(engine.read(opened, reader, start, end)) as cursor:
+        with contextlib.closing(self._engine.read(handle, reader, start, end)) as cursor:
             async with self._turn(reader.deadline / 2) if end - start > 256 * 1024 else contextlib.nullcontext():
                 pieces = await data.gather(cursor)
-                claim = json.dumps(opened.version.to_json())
-                headers = data.describe(opened) | {
+                claim = json.dumps(handle.version.to_json())
+                headers = data.describe(handle) | {
                     header.VERSION: claim,
                     header.CHECKSUM: header.checksum(claim, start, pieces),
                     "Content-Range": f"bytes {start}-{end - 1}/{size}" if pieces else f"bytes */{size}",
@@ -84,7 +94,7 @@ class Children:
                 await reply.prepare(request)
                 for piece in pieces:
                     try:
-                        async with asyncio.timeout(10):  # A child reads at once, or is dead.
+                        async with asyncio.timeout(10):  # A live child reads its reply at once.
                             await reply.write(piece)
                     except TimeoutError:
                         raise ConnectionResetError from None

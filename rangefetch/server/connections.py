@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
-from rangefetch.server.access import Door
+from rangefetch.server.access import ListenerInfo
 from rangefetch.server.shortcut import Shortcut
 
 log = logging.getLogger(__name__)
@@ -24,9 +24,9 @@ _IDLE = 1.0  # When room is needed, a connection that has been idle for this lon
 
 
 @dataclass(frozen=True)
-class Entrance:
-    listener: socket.socket
-    door: Door
+class Listener:
+    socket: socket.socket
+    info: ListenerInfo
     shortcut: Shortcut
     tls: ssl.SSLContext | None = None
 
@@ -36,7 +36,7 @@ def _is_lone_request(data: bytes) -> bool:
 
 
 def _answer_at_once(accepted: socket.socket, shortcut: Shortcut) -> bytes:
-    """Spare a reader that connects for every read the wait for a transport. Returns what is still to be sent."""
+    """Answer before the transport exists, for readers that connect for every read. Returns the unsent rest."""
     with contextlib.suppress(OSError):
         data = accepted.recv(_PEEK, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         if _is_lone_request(data) and (reply := shortcut.answer(data)):
@@ -52,8 +52,8 @@ class Connection(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, owner: "Connections", entrance: Entrance, unsent: bytes) -> None:
-        self.entrance = entrance
+    def __init__(self, owner: "Connections", listener: Listener, unsent: bytes) -> None:
+        self.listener = listener
         self.head: bytes | None = None
         """The request that aiohttp is answering, if it came in one piece with nothing behind it."""
         self.requests = 0
@@ -74,7 +74,7 @@ class Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self.active_at = time.monotonic()
         alone = not self._delegating and _is_lone_request(data)
-        if alone and not (self._paused or self._owner.pressed) and (reply := self.entrance.shortcut.answer(data)):
+        if alone and not (self._paused or self._owner.closing) and (reply := self.listener.shortcut.answer(data)):
             self._owner.send(self.transport, reply)
             return
         self.head, self._delegating = data if alone else None, True
@@ -104,7 +104,7 @@ class Connection(asyncio.Protocol):
             self._handler.resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._owner.left(self)
+        self._owner.remove(self)
         if self._handler is not None:
             self._handler.connection_lost(exc)
 
@@ -113,20 +113,20 @@ class Connections:
     def __init__(self, handler: Callable[[], asyncio.Protocol]) -> None:
         self.handler = handler
         self.open: dict[asyncio.BaseTransport, Connection] = {}
-        self.pressed = False
+        self.closing = False
         """Whether connections should end after their current request: the daemon is full, or stopping."""
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._limit = min(max(descriptors // 2 - 8, 4), MAX_CONNECTIONS)
-        self._entrances: list[Entrance] = []
+        self._listeners: list[Listener] = []
         self._arriving: set[asyncio.Task[None]] = set()
         self._outgoing: list[tuple[asyncio.Transport, bytes]] = []
         self._stopping = False
         self._loop = asyncio.get_running_loop()
 
-    def serve(self, entrance: Entrance) -> None:
-        entrance.listener.setblocking(False)
-        self._entrances.append(entrance)
-        self._loop.add_reader(entrance.listener.fileno(), self._accept, entrance)
+    def serve(self, listener: Listener) -> None:
+        listener.socket.setblocking(False)
+        self._listeners.append(listener)
+        self._loop.add_reader(listener.socket.fileno(), self._accept, listener)
 
     def send(self, transport: asyncio.Transport, reply: bytes) -> None:
         """Replies leave together after this turn of the loop. Waking a reader for each costs more than making it."""
@@ -142,32 +142,32 @@ class Connections:
             if not transport.is_closing():
                 transport.write(reply)
 
-    def _accept(self, entrance: Entrance) -> None:
-        """Takes many at a time: a busy turn of the loop is long, and a crowd would wait one for each member."""
+    def _accept(self, listener: Listener) -> None:
+        """Takes many at a time: a busy turn of the loop is long, and else each new connection would wait one more."""
         room = self._limit - len(self.open) - len(self._arriving)
         if room <= 0:
-            return self._hold_back(f"{self._limit} connections are open")
+            return self._pause_accepting(f"{self._limit} connections are open")
         for _ in range(min(room, _ACCEPTS)):
             try:
-                accepted, _ = entrance.listener.accept()
+                accepted, _ = listener.socket.accept()
             except (BlockingIOError, ConnectionError):
                 return
             except OSError as error:
-                return self._hold_back(str(error.strerror))
-            unsent = b"" if entrance.tls else _answer_at_once(accepted, entrance.shortcut)
-            task = self._loop.create_task(self._greet(entrance, accepted, unsent))
+                return self._pause_accepting(str(error.strerror))
+            unsent = b"" if listener.tls else _answer_at_once(accepted, listener.shortcut)
+            task = self._loop.create_task(self._connect(listener, accepted, unsent))
             self._arriving.add(task)
             task.add_done_callback(self._arriving.discard)
 
-    async def _greet(self, entrance: Entrance, accepted: socket.socket, unsent: bytes) -> None:
+    async def _connect(self, listener: Listener, accepted: socket.socket, unsent: bytes) -> None:
         try:
             await self._loop.connect_accepted_socket(
-                lambda: Connection(self, entrance, unsent), accepted, ssl=entrance.tls
+                lambda: Connection(self, listener, unsent), accepted, ssl=listener.tls
             )
         except OSError:
             accepted.close()
 
-    def _hold_back(self, why: str) -> None:
+    def _pause_accepting(self, why: str) -> None:
         """New connections wait in the kernel's backlog while others finish."""
         log.warning("new connections have to wait: %s", why, extra={"event": "overload"})
         self._stop_accepting()
@@ -175,22 +175,22 @@ class Connections:
         self._loop.call_later(0.02, self._resume)
 
     def _stop_accepting(self) -> None:
-        self.pressed = True
-        for entrance in self._entrances:
-            self._loop.remove_reader(entrance.listener.fileno())
+        self.closing = True
+        for listener in self._listeners:
+            self._loop.remove_reader(listener.socket.fileno())
 
     def _resume(self) -> None:
         if not self._stopping:
-            self.pressed = False
-            for entrance in self._entrances:
-                self._loop.add_reader(entrance.listener.fileno(), self._accept, entrance)
+            self.closing = False
+            for listener in self._listeners:
+                self._loop.add_reader(listener.socket.fileno(), self._accept, listener)
 
     def _close_idle(self) -> None:
         for connection in list(self.open.values()):
             if not connection.requests and time.monotonic() - connection.active_at > _IDLE:
                 connection.transport.close()
 
-    def left(self, connection: Connection) -> None:
+    def remove(self, connection: Connection) -> None:
         self.open.pop(connection.transport, None)
 
     async def drain(self, grace: float) -> None:

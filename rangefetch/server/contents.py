@@ -1,70 +1,66 @@
 """The control routes behind `rangefetch cache ls|rm|verify`."""
 
-from typing import Any
+from dataclasses import dataclass
 
 from rangefetch import urls
 from rangefetch.cache import scrub
-from rangefetch.cache.cache import SHELVES
-from rangefetch.cache.ledger import Stored
+from rangefetch.cache.cache import Cache, CachedVersion
+from rangefetch.engine.versions import Versions
 from rangefetch.errors import Invalid
+from rangefetch.origin.resolver import TargetResolver
+from rangefetch.protocol.messages import CachedObject, RemovalInfo, VerificationInfo
 from rangefetch.server.call import Call
+from rangefetch.stats import Stats
 
 
-async def _select(call: Call, body: dict[str, Any]) -> list[Stored]:
-    """The cached versions that `prefixes` name, whole path steps only, or all if there are none."""
-    engine, texts = call.engine, body.get("prefixes", [])
-    if not isinstance(texts, list):
-        raise Invalid("'prefixes' in the request's body is malformed")
-    for shelf in SHELVES:
-        await engine.cache.scan(shelf)
-    targets = [engine.origins.targets.resolve(urls.normalize(str(text))) for text in texts]
-    keys = {target.key for target in targets}
-    return [
-        stored
-        for stored in engine.cache.ledger.versions.values()
-        if stored.allocated
-        and (not targets or stored.record.key in keys or any(urls.is_under(stored.record.url, t.url) for t in targets))
-    ]
+@dataclass
+class CacheRoutes:
+    _cache: Cache
+    _versions: Versions
+    _resolver: TargetResolver
+    _stats: Stats
 
-
-async def ls(call: Call) -> dict[str, Any]:
-    ledger = call.engine.cache.ledger
-    found = sorted(await _select(call, await call.json()), key=lambda stored: stored.record.url)
-    return {
-        "objects": [
-            {
-                "url": stored.record.url,
-                "etag": stored.record.etag,
-                "size": stored.record.size,
-                "on_disk": stored.allocated,
-                "pinned": ledger.is_held(stored.record.key),
-            }
-            for stored in found
+    async def _select(self, call: Call) -> list[CachedVersion]:
+        """The cached versions that `prefixes` name, whole path steps only, or all if there are none."""
+        texts = (await call.json()).get("prefixes", [])
+        if not isinstance(texts, list):
+            raise Invalid("'prefixes' in the request's body is malformed")
+        await self._cache.count_all()
+        targets = [self._resolver.resolve(urls.normalize(str(text))) for text in texts]
+        keys = {target.key for target in targets}
+        return [
+            found
+            for found in map(self._cache.find, self._cache.etags())
+            if found and found.allocated
+            if not targets or found.record.key in keys or any(urls.is_under(found.record.url, t.url) for t in targets)
         ]
-    }
 
+    async def ls(self, call: Call) -> dict[str, list[CachedObject]]:
+        return {
+            "objects": [
+                {"url": record.url, "etag": record.etag, "size": record.size, "on_disk": allocated, "pinned": held}
+                for record, _, allocated, held in sorted(await self._select(call), key=lambda found: found.record.url)
+            ]
+        }
 
-async def rm(call: Call) -> dict[str, Any]:
-    engine, removed, freed, pinned = call.engine, 0, 0, 0
-    for stored in await _select(call, await call.json()):
-        record = stored.record
-        if engine.cache.ledger.is_held(record.key):
-            pinned += 1
-            continue
-        removed, freed = removed + 1, freed + stored.allocated
-        engine.objects.close_key(record.key)
-        engine.cache.forget(record)
-        await engine.cache.remove(record)
-    return {"removed": removed, "freed": freed, "pinned": pinned}
+    async def rm(self, call: Call) -> RemovalInfo:
+        removed = freed = pinned = 0
+        for record, _, allocated, _ in await self._select(call):
+            if self._cache.is_held(record.key):  # Asked now, since a pin can begin during a long removal.
+                pinned += 1
+                continue
+            removed, freed = removed + 1, freed + allocated
+            self._versions.forget(record.key)
+            self._cache.forget(record)
+            await self._cache.remove(record)
+        return {"removed": removed, "freed": freed, "pinned": pinned}
 
-
-async def verify(call: Call) -> dict[str, Any]:
-    """Checks the versions with these `etags`. The CLI sends a few at a time, so that no call is long."""
-    engine, etags = call.engine, (await call.json()).get("etags")
-    checked, damaged = 0, []
-    for etag in etags if isinstance(etags, list) else ():
-        if stored := engine.cache.ledger.versions.get(str(etag)):
-            verdict = await scrub.verify(engine.cache, engine.stats, stored)
-            checked += verdict.checked
-            damaged += [stored.record.url] if verdict.damaged else []
-    return {"checked": checked, "damaged": damaged}
+    async def verify(self, call: Call) -> VerificationInfo:
+        """Checks the versions with these `etags`. The CLI sends a few at a time, so that no call is long."""
+        etags = (await call.json()).get("etags")
+        results = [
+            await scrub.verify(self._cache, self._stats, str(etag))
+            for etag in (etags if isinstance(etags, list) else ())
+        ]
+        damaged = [result.damaged_url for result in results if result.damaged_url is not None]
+        return {"checked": sum(result.checked for result in results), "damaged": damaged}

@@ -7,25 +7,24 @@ import logging
 import os
 import resource
 import signal
-import socket
 import ssl
 import sys
 from dataclasses import replace
-from functools import partial
 
 import uvloop
-from aiohttp import web
 
 from rangefetch import release, urls
+from rangefetch.cache.disk import Disk
+from rangefetch.clock import Clock
 from rangefetch.config import Address, Settings
-from rangefetch.engine import heap
-from rangefetch.engine.engine import Engine
 from rangefetch.errors import Invalid
+from rangefetch.origin.http.network import Network
 from rangefetch.server import listeners as sockets
 from rangefetch.server import logs
-from rangefetch.server.access import Door, Kind, is_local_name
+from rangefetch.server.access import ListenerInfo, ListenerKind, is_local_name
 from rangefetch.server.app import App
-from rangefetch.server.connections import Connections, Entrance
+from rangefetch.server.connections import Listener
+from rangefetch.server.core import Core
 from rangefetch.server.shortcut import Shortcut
 from rangefetch.units import format_size
 
@@ -34,14 +33,7 @@ log = logging.getLogger(__name__)
 _GRACE = 5.0
 _HANDOVER = 60.0  # With inherited sockets a successor is waiting, and no reader should notice the change.
 _SWITCH_INTERVAL = 0.0001  # How long a busy loop may keep the disk's threads from the GIL. Python's 5 ms starves them.
-_REDIRECTIONS = (
-    "http_proxy",
-    "https_proxy",
-    "all_proxy",
-    "aws_endpoint_url",
-    "aws_endpoint_url_s3",
-    "hf_endpoint",
-)
+_REDIRECTIONS = ("http_proxy", "https_proxy", "all_proxy", "aws_endpoint_url", "aws_endpoint_url_s3", "hf_endpoint")
 
 
 def run(settings: Settings, *, temporary: bool = False) -> None:
@@ -52,7 +44,6 @@ def run(settings: Settings, *, temporary: bool = False) -> None:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most if hard < 0 else min(most, hard), hard))
             break
-    heap.keep_freed_memory()
     sys.setswitchinterval(_SWITCH_INTERVAL)
     group = sockets.group_id(settings.group)
     wanted = replace(settings, listen=None, tls_listen=None, metrics_listen=None) if temporary else settings
@@ -93,64 +84,42 @@ async def _serve(settings: Settings, group: int | None, listeners: sockets.Liste
     # A temporary daemon stands in for the usual one, whose address may be in variables and lists.
     own = data or ({"http": settings.listen} if settings.listen else {})
     addresses = list(own.values())
-    for name, value in list(os.environ.items()):  # What points loaders at this daemon must not point it at itself.
+    for name, value in list(os.environ.items()):  # Variables that send loaders here must not send the daemon here.
         if name.lower() in _REDIRECTIONS and _points_here(value, addresses):
             del os.environ[name]
     if settings.parent and _points_here(settings.parent, addresses):
         raise Invalid("--parent names this daemon itself, which would be a loop")
     tls = _tls_context(settings) if listeners.tls else None
-    engine = Engine(settings, group)
-    engine.origins.targets.own = tuple(
+    prefixes = tuple(
         f"{scheme}://{Address(host, address.port)}/"
         for scheme, address in own.items()
         for host in (address.host, "127.0.0.1", "localhost")
     )
-    try:
-        await engine.start(share=temporary)
+    async with contextlib.AsyncExitStack() as cleanup:
+        network, clock = Network(settings.ca_file), Clock()
+        cleanup.push_async_callback(network.close)
+        core = Core(settings, network, Disk(clock), clock, os.environ, group, prefixes)
+        cleanup.push_async_callback(core.stop)
+        await core.start(share=temporary)
         listen = [f"{scheme}://{address}" for scheme, address in data.items()]
-        app = App(engine, addresses, listen, lambda: len(asyncio.all_tasks()))
-        server = web.Server(
-            app.handle,
-            request_factory=lambda *arguments: app.request(*arguments, loop),
-            handler_cancellation=True,
-            access_log=None,
-            keepalive_timeout=1e9,  # aiohttp does not see the shortcut's requests, so it cannot tell what is idle.
-            max_line_size=2 * urls.MAX_URL,
-            max_field_size=2 * urls.MAX_URL,
-            auto_decompress=False,
-        )
-        connections = app.connections = Connections(server)
-        enter = partial(_enter, connections, engine)
-        enter(listeners.unix, "socket")
-        enter(listeners.tcp, "tcp")
-        enter(listeners.tls, "tcp", tls)
-        enter(listeners.metrics, "metrics")
+        connections = App(core, addresses, listen).connections
+        kinds: tuple[ListenerKind, ...] = ("socket", "tcp", "tcp", "metrics")
+        for bound, kind in zip((listeners.unix, listeners.tcp, listeners.tls, listeners.metrics), kinds, strict=True):
+            if bound is not None:
+                info = ListenerInfo(kind, kind == "socket" or sockets.address_of(bound).is_loopback)
+                shortcut = Shortcut(core.engine, core.versions, core.cache, clock, core.stats, kind == "socket")
+                connections.serve(Listener(bound, info, shortcut, tls if bound is listeners.tls else None))
         if not temporary:
-            _greet(engine, listen, listeners)
+            _announce(settings, listen, listeners)
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)  # A full collection over a large cache's ledger would stall every reader.
         await stop.wait()
         if temporary:
             loop.remove_reader(0)
         await connections.drain(0.0 if temporary else _HANDOVER if listeners.inherited else _GRACE)
-    finally:
-        await engine.close()
 
 
-def _enter(
-    connections: Connections,
-    engine: Engine,
-    listener: socket.socket | None,
-    kind: Kind,
-    tls: ssl.SSLContext | None = None,
-) -> None:
-    if listener is not None:
-        door = Door(kind, kind == "socket" or sockets.address_of(listener).is_loopback)
-        connections.serve(Entrance(listener, door, Shortcut(engine, for_clients=kind == "socket"), tls))
-
-
-def _greet(engine: Engine, listen: list[str], listeners: sockets.Listeners) -> None:
-    settings = engine.settings
+def _announce(settings: Settings, listen: list[str], listeners: sockets.Listeners) -> None:
     lines = [
         f"rangefetch {release.VERSION} is listening on {' and '.join([settings.socket, *listen])}",
         f"Cache: {settings.cache_dir}, up to {format_size(settings.max_size)}",

@@ -9,13 +9,13 @@ A lease has no owner and guards nothing. It only keeps many workers from making 
 """
 
 import asyncio
-import time
 from dataclasses import dataclass, field
 from http import HTTPStatus
-from typing import Protocol
 
 from aiohttp import web
 
+from rangefetch.cache.cache import Cache
+from rangefetch.clock import Clock
 from rangefetch.errors import Invalid
 from rangefetch.server.call import Call
 
@@ -24,47 +24,41 @@ _HOLD = 5.0
 """How long a POST waits for another's index: well inside a client's timeout."""
 
 
-class Catalog(Protocol):
-    async def get(self, key: str) -> bytes | None: ...
-    async def put(self, key: str, value: bytes) -> object: ...
-
-
 @dataclass
-class _Lease:
+class _BuildLease:
     expires: float
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     index: bytes | None = None
     """Handed straight to those who wait, since a sick catalog would have each of them build it in turn."""
 
 
-class Indexes:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._leases: dict[str, _Lease] = {}
+class IndexRoutes:
+    def __init__(self, cache: Cache, clock: Clock) -> None:
+        self._cache = cache
+        self._clock = clock
+        self._leases: dict[str, _BuildLease] = {}
 
     async def serve(self, call: Call) -> web.Response:
-        status, body = await self.answer(call.request.method, call.path, await call.body())
-        return web.Response(status=status, body=body)
-
-    async def answer(self, method: str, etag: str, body: bytes) -> tuple[int, bytes]:
+        method, etag, body = call.request.method, call.path, await call.body()
         if method == "POST":
-            return await self._claim(etag, _seconds(body))
+            status, index = await self._claim(etag, _seconds(body))
+            return web.Response(status=status, body=index)
         if method == "PATCH":
             self._lease(etag, _seconds(body))
         elif method == "PUT":
-            await self._catalog.put(f"index:{etag}", body)
+            await self._cache.put_index(etag, body)
             self._end(etag, body)
         else:
             self._end(etag, None)
-        return HTTPStatus.OK, b""
+        return web.Response(body=b"")
 
     async def _claim(self, etag: str, seconds: float) -> tuple[int, bytes]:
         lease = self._leases.get(etag)
-        if lease is None or (left := lease.expires - time.monotonic()) <= 0:
+        if lease is None or (left := lease.expires - self._clock.now()) <= 0:
             # The lease comes before the look-up. The other way round, a whole build could begin and end while
             # the catalog is asked, and this caller would make a second one.
             self._lease(etag, seconds)
-            if (index := await self._catalog.get(f"index:{etag}")) is None:
+            if (index := await self._cache.get_index(etag)) is None:
                 return HTTPStatus.CREATED, b""
             self._end(etag, index)
             return HTTPStatus.OK, index
@@ -75,9 +69,9 @@ class Indexes:
         return (HTTPStatus.ACCEPTED, b"") if lease.index is None else (HTTPStatus.OK, lease.index)
 
     def _lease(self, etag: str, seconds: float) -> None:
-        now = time.monotonic()
+        now = self._clock.now()
         self._leases = {key: lease for key, lease in self._leases.items() if lease.expires > now}
-        self._leases.setdefault(etag, _Lease(now)).expires = now + seconds
+        self._leases.setdefault(etag, _BuildLease(now)).expires = now + seconds
 
     def _end(self, etag: str, index: bytes | None) -> None:
         if lease := self._leases.pop(etag, None):

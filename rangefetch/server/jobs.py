@@ -8,51 +8,41 @@ DELETE /-/jobs/ID         cancels it
 POST   /-/unpin           ends a pin
 """
 
-from typing import Any
 
-from rangefetch.engine.job import Job
-from rangefetch.engine.plans import Plan
+from rangefetch.prefetch.job import Job
+from rangefetch.prefetch.jobs import Jobs
+from rangefetch.prefetch.plans import FollowedPlan
+from rangefetch.protocol.messages import JobInfo, JobList, PinInfo
 from rangefetch.protocol.pieces import Piece
 from rangefetch.server.call import Call
 
 
-def _in_full(entry: Job | Plan) -> dict[str, Any]:
-    failures = sorted(entry.tally.failures.items()) if isinstance(entry, Job) and not entry.live else []
-    return entry.describe() | {
-        "errors": [why for _, why in failures],
-        "failed_files": [n for n, _ in failures],
-    }
+def _in_full(entry: Job | FollowedPlan) -> JobInfo:
+    failures = sorted(entry.progress.failures.items()) if isinstance(entry, Job) and not entry.live else []
+    return entry.describe() | {"errors": [why for _, why in failures], "failed_files": [n for n, _ in failures]}
 
 
-async def show(call: Call) -> dict[str, Any]:
-    jobs = call.engine.jobs
-    if call.path:
-        return _in_full(jobs.find(call.path))
-    return {"jobs": jobs.summaries(), "plans": jobs.plans(), "pins": jobs.pins.summaries()}
+class JobRoutes:
+    def __init__(self, jobs: Jobs) -> None:
+        self._jobs = jobs
 
+    async def show(self, call: Call) -> JobInfo | JobList:
+        if call.path:
+            return _in_full(self._jobs.find(call.path))
+        return {"jobs": self._jobs.summaries(), "plans": self._jobs.plans(), "pins": self._jobs.pins.summaries()}
 
-async def submit(call: Call) -> dict[str, Any]:
-    body, jobs = await call.json(), call.engine.jobs
-    if not call.path:
-        return jobs.create(body).describe()
-    entry = jobs.find(call.path.removesuffix("/reads"))
-    accepted = await jobs.receive(entry, Piece.from_json(body))
-    return entry.describe() | {"accepted": accepted}
+    async def submit(self, call: Call) -> JobInfo:
+        body = await call.json()
+        if not call.path:
+            return self._jobs.create(body).describe()
+        entry = self._jobs.find(call.path.removesuffix("/reads"))
+        accepted = await self._jobs.receive(entry, Piece.from_json(body))
+        return entry.describe() | {"accepted": accepted}
 
+    async def cancel(self, call: Call) -> JobInfo:
+        entry = self._jobs.find(call.path)
+        await self._jobs.cancel(entry)
+        return _in_full(entry)
 
-async def cancel(call: Call) -> dict[str, Any]:
-    entry = call.engine.jobs.find(call.path)
-    await call.engine.jobs.cancel(entry)
-    return _in_full(entry)
-
-
-async def unpin(call: Call) -> dict[str, Any]:
-    return await call.engine.jobs.unpin(str((await call.json()).get("name", "")))
-
-
-ROUTES = {
-    ("GET", "jobs"): show,
-    ("POST", "jobs"): submit,
-    ("DELETE", "jobs"): cancel,
-    ("POST", "unpin"): unpin,
-}
+    async def unpin(self, call: Call) -> PinInfo:
+        return await self._jobs.unpin(str((await call.json()).get("name", "")))

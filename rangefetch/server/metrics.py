@@ -1,23 +1,28 @@
 """The counters in `stats`, as Prometheus text. Labels come from small sets; none is an object's URL."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from rangefetch import release
-from rangefetch.cache.health import STATES
-from rangefetch.engine.engine import Engine
-from rangefetch.server.status import longest_wait, origins_down, served_bytes
-from rangefetch.stats import Histogram
+from rangefetch.cache.cache import Cache
+from rangefetch.cache.health import CacheState
+from rangefetch.prefetch.jobs import Jobs
+from rangefetch.protocol import codes
+from rangefetch.server.status import Status
+from rangefetch.stats import Histogram, Stats
+from rangefetch.tasks import TaskName
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 # These series exist from the start, because increase() cannot see the step from no series to 1.
-_READ_ERRORS = dict.fromkeys(("Unavailable", "NotFound", "Denied", "ObjectChanged", "OutOfRange", "Invalid"), 0)
+_READ_ERRORS = dict.fromkeys(codes.CLASSES, 0)
+_TASKS = dict.fromkeys(get_args(TaskName), 0)
 _JOB_STATES = dict.fromkeys(("running", "done", "failed", "cancelled"), 0)
 
 
@@ -40,9 +45,11 @@ def _histogram(name: str, help: str, histograms: Mapping[str, Histogram], label:
 
 
 class Metrics(Collector):
-    def __init__(self, engine: Engine, load: Callable[[], dict[str, int]]) -> None:
-        self._engine = engine
-        self._load = load
+    def __init__(self, status: Status, cache: Cache, jobs: Jobs, stats: Stats) -> None:
+        self._status = status
+        self._cache = cache
+        self._jobs = jobs
+        self._stats = stats
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -52,25 +59,27 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield _family("build_info", "Always 1.", {release.VERSION: 1}, "version")
-        yield from self._readers()
-        yield from self._origins()
-        yield from self._cache()
-        yield from self._jobs()
+        crashes = _TASKS | self._stats.task_failures
+        yield _family("task_failures_total", "Background tasks that crashed.", crashes, "task")
+        yield from self._of_readers()
+        yield from self._of_origins()
+        yield from self._of_cache()
+        yield from self._of_jobs()
 
-    def _readers(self) -> Iterator[Metric]:
-        stats, load = self._engine.stats, self._load()
+    def _of_readers(self) -> Iterator[Metric]:
+        stats, load = self._stats, self._status.load()
         failed = _READ_ERRORS | stats.failed_reads
-        yield _family("served_bytes_total", "Bytes given to readers.", served_bytes(stats), "source")
+        yield _family("served_bytes_total", "Bytes given to readers.", self._status.served_bytes(), "source")
         yield _family("read_failures_total", "Reads that ended in an error.", failed, "error")
         yield _family("readers_waiting", "Readers that are waiting for an origin.", len(stats.waiting))
-        yield _family("longest_wait_seconds", "How long the oldest of those has waited.", longest_wait(stats))
+        yield _family("longest_wait_seconds", "How long the oldest of those has waited.", self._status.longest_wait())
         yield _histogram("wait_seconds", "Readers' finished waits for an origin.", {"": stats.wait})
         yield _histogram("hit_latency_seconds", "The daemon's time to serve a hit.", {"": stats.hit_latency})
         yield _family("connections", "Open connections from readers.", load["connections"])
         yield _family("in_flight_bytes", "Memory held by fetches.", load["bytes_in_flight"])
 
-    def _origins(self) -> Iterator[Metric]:
-        stats, down = self._engine.stats, origins_down(self._engine)
+    def _of_origins(self) -> Iterator[Metric]:
+        stats, down = self._stats, self._status.origins_down()
         failures = CounterMetricFamily(
             "rangefetch_origin_failures_total", "Failed requests to origins.", labels=["origin", "reason"]
         )
@@ -92,18 +101,18 @@ class Metrics(Collector):
         yield _histogram("origin_latency_seconds", "The time to a sound reply's headers.", latencies, "origin")
         yield _family("objects_changed_total", "Objects found to have changed at the origin.", stats.changed)
 
-    def _cache(self) -> Iterator[Metric]:
-        stats, health, ledger = self._engine.stats, self._engine.cache.health, self._engine.cache.ledger
-        states: dict[str, float] = {state: state == health.state for state in STATES}
+    def _of_cache(self) -> Iterator[Metric]:
+        stats, usage = self._stats, self._cache.usage()
+        states: dict[str, float] = {state: state == self._cache.state for state in get_args(CacheState)}
         yield _family("cache_state", "1 for the state that the cache is in.", states, "state")
         for name, value, help in (
-            ("cache_size_bytes", ledger.allocated, "Disk space that cached objects take."),
-            ("cache_pinned_bytes", ledger.held_bytes, "The part of it held by pins and running jobs."),
-            ("cache_capacity_bytes", health.capacity, "What --max-size and --min-free now allow."),
-            ("cache_max_bytes", health.max_size, "The --max-size setting."),
-            ("cache_files", ledger.files, "Segment files in the cache."),
-            ("disk_free_bytes", health.free, "Free space on the cache's disk."),
-            ("disk_min_free_bytes", health.floor, "The --min-free setting, in bytes."),
+            ("cache_size_bytes", usage.size, "Disk space that cached objects take."),
+            ("cache_pinned_bytes", usage.held, "The part of it held by pins and running jobs."),
+            ("cache_capacity_bytes", self._cache.capacity, "What --max-size and --min-free now allow."),
+            ("cache_max_bytes", usage.max_size, "The --max-size setting."),
+            ("cache_files", usage.files, "Segment files in the cache."),
+            ("disk_free_bytes", usage.free, "Free space on the cache's disk."),
+            ("disk_min_free_bytes", usage.floor, "The --min-free setting, in bytes."),
             ("cache_evicted_bytes_total", stats.evicted, "Bytes evicted to make room."),
             ("cache_scrubbed_bytes_total", stats.scrubbed, "Bytes verified in the background."),
             ("cache_corruptions_total", stats.corruptions, "Times that damage was found and dropped."),
@@ -111,14 +120,18 @@ class Metrics(Collector):
         ):
             yield _family(name, help, value)
 
-    def _jobs(self) -> Iterator[Metric]:
-        jobs = self._engine.jobs.summaries()
+    def _of_jobs(self) -> Iterator[Metric]:
+        jobs = self._jobs.summaries()
         running = [job for job in jobs if job["state"] == "running"]
-        states = _JOB_STATES | Counter(job["state"] for job in jobs)
+        states = _JOB_STATES | Counter[str](job["state"] for job in jobs)
         yield _family("jobs", "Prefetch jobs on record.", states, "state")
-        for name, field, help in (
-            ("job_size_bytes", "total_bytes", "What the running jobs cover, as far as it is known."),
-            ("job_done_bytes", "done_bytes", "What the running jobs have cached."),
-            ("job_failures", "failures", "Objects that the running jobs could not fetch."),
+        for name, values, help in (
+            (
+                "job_size_bytes",
+                [job["total_bytes"] for job in running],
+                "What the running jobs cover, as far as it is known.",
+            ),
+            ("job_done_bytes", [job["done_bytes"] for job in running], "What the running jobs have cached."),
+            ("job_failures", [job["failures"] for job in running], "Objects that the running jobs could not fetch."),
         ):
-            yield _family(name, help, sum(job[field] or 0 for job in running))
+            yield _family(name, help, sum(values))

@@ -10,16 +10,7 @@ from xml.sax.saxutils import escape
 from aiohttp import web
 
 from rangefetch.engine.reader import GaveUp
-from rangefetch.errors import (
-    Denied,
-    Error,
-    Invalid,
-    NotFound,
-    ObjectChanged,
-    OutOfRange,
-    Unavailable,
-    printable,
-)
+from rangefetch.errors import Denied, Error, Invalid, NotFound, ObjectChanged, OutOfRange, printable
 from rangefetch.protocol import codes, header
 from rangefetch.ranges import parse_range
 from rangefetch.server.access import NeedsToken
@@ -41,7 +32,7 @@ class Unsatisfiable(OutOfRange):
 
 
 _CONDITIONS = ("If-Match", "If-Unmodified-Since")
-_KINDS: tuple[tuple[type[Error], int], ...] = (
+_STATUSES: tuple[tuple[type[Error], int], ...] = (
     (NotFound, 404),
     (Denied, 403),
     (OutOfRange, 416),
@@ -62,10 +53,6 @@ _S3_CODES = {
 _S3_PATH = re.compile(r"(?:https?://[^/]*)?/s3(?:[/?]|$)")
 
 
-def kind_of(error: Error) -> str:
-    return next((kind.__name__ for kind, _ in _KINDS[:-1] if isinstance(error, kind)), Unavailable.__name__)
-
-
 def xml(body: str) -> bytes:
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n'.encode()
 
@@ -73,9 +60,9 @@ def xml(body: str) -> bytes:
 async def failure(request: web.BaseRequest, error: Error) -> web.StreamResponse:
     s3 = _S3_PATH.match(request.raw_path) is not None
     message = printable(str(error), 4000)
-    status = next(status for kind, status in _KINDS if isinstance(error, kind))
+    status = next(status for kind, status in _STATUSES if isinstance(error, kind))
     headers = {
-        header.ERROR: kind_of(error),
+        header.ERROR: codes.code_of(error),
         header.MESSAGE: codes.encode_text(message),
         "Cache-Control": "no-store",
     }
@@ -89,7 +76,7 @@ async def failure(request: web.BaseRequest, error: Error) -> web.StreamResponse:
     elif isinstance(error, Unsatisfiable):
         headers["Content-Range"] = f"bytes */{error.size}"
     elif isinstance(error, GaveUp):
-        headers[header.BLAME] = "wait"
+        headers |= {header.BLAME: "wait", header.LAST_REPLY: codes.encode_text(error.last_reply)}
     elif isinstance(error, ObjectChanged) and not any(name in request.headers for name in _CONDITIONS):
         status = 502
     if s3 and status == 400:
@@ -103,7 +90,7 @@ async def failure(request: web.BaseRequest, error: Error) -> web.StreamResponse:
     headers["X-Content-Type-Options"] = "nosniff"
     wanted = parse_range(request.headers.get("Range", ""))
     if wanted is not None and len(body) in (-wanted.start, (wanted.end or 0) - wanted.start):
-        body += b"\n"
+        body += b"\n"  # Some loaders check only a body's length.
     reply = web.StreamResponse(status=status, headers=headers)
     if request.method != "HEAD":
         reply.content_length = len(body)

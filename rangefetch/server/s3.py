@@ -5,11 +5,14 @@ from xml.sax.saxutils import escape
 
 from aiohttp import web
 
-from rangefetch import urls
+from rangefetch import schemes, urls
+from rangefetch.engine.engine import Engine
 from rangefetch.errors import Denied, Invalid, printable
-from rangefetch.origin.listing import Item, Page
-from rangefetch.origin.targets import Target
+from rangefetch.origin.backend import ListedObject, ListPage, ListQuery
+from rangefetch.origin.resolver import TargetResolver
+from rangefetch.origin.target import Target
 from rangefetch.origin.version import Validator, Version
+from rangefetch.server.access import Access
 from rangefetch.server.call import Call
 from rangefetch.server.replies import Refusal, xml
 
@@ -17,6 +20,7 @@ _NAMESPACE = 'xmlns="http://s3.amazonaws.com/doc/2006-03-01/"'
 _MAX_KEYS = 1000
 _UNSUPPORTED = {"versionId", "partNumber", "uploadId", "acl", "tagging", "attributes", "torrent"}
 
+NOT_LISTABLE = "cannot be listed: only S3 has listings. Name the files, or use a brace range."
 READ_ONLY = (
     "rangefetch is read-only. Checkpoints and other writes need an S3 endpoint of their own: give the writing "
     "client the real endpoint, rather than setting AWS_ENDPOINT_URL for the whole process."
@@ -41,66 +45,73 @@ def _document(body: str) -> web.Response:
     return web.Response(body=xml(body), content_type="application/xml", headers={"x-amz-bucket-region": "us-east-1"})
 
 
-async def serve(call: Call, bucket: str) -> web.StreamResponse:
-    parameters, targets = _parameters(call.path), call.engine.origins.targets
-    if not (targets.is_source(bucket) or call.access.sees_bucket(call.door, bucket)):
-        raise Denied(f"s3://{bucket} is not served over TCP. Start the daemon with --allow s3://{bucket}/.")
-    if call.request.method == "HEAD" or "location" in parameters:
-        return _document(f"<LocationConstraint {_NAMESPACE}/>")
-    if parameters.get("list-type") != "2":
-        raise Refusal("of the calls on a bucket, only HeadBucket, GetBucketLocation and ListObjectsV2 are served", 501)
-    count = parameters.get("max-keys", str(_MAX_KEYS))
-    if not (count.isascii() and count.isdigit() and len(count) < 12):
-        raise Invalid(f"max-keys '{printable(count)}' is not a number")
-    most = min(int(count), _MAX_KEYS)
-    page = await listing(call, bucket, parameters, most)
-    return _document(_render(bucket, parameters, most, page))
+class BucketRoutes:
+    def __init__(self, engine: Engine, resolver: TargetResolver, access: Access) -> None:
+        self._engine = engine
+        self._resolver = resolver
+        self._access = access
+
+    async def serve(self, call: Call, bucket: str) -> web.StreamResponse:
+        parameters, resolver = _parameters(call.path), self._resolver
+        if not (resolver.is_source(bucket) or self._access.sees_bucket(call.listener, bucket)):
+            raise Denied(f"s3://{bucket} is not served over TCP. Start the daemon with --allow s3://{bucket}/.")
+        if call.request.method == "HEAD" or "location" in parameters:
+            return _document(f"<LocationConstraint {_NAMESPACE}/>")
+        if parameters.get("list-type") != "2":
+            raise Refusal(
+                "of the calls on a bucket, only HeadBucket, GetBucketLocation and ListObjectsV2 are served", 501
+            )
+        count = parameters.get("max-keys", str(_MAX_KEYS))
+        if not (count.isascii() and count.isdigit() and len(count) < 12):
+            raise Invalid(f"max-keys '{printable(count)}' is not a number")
+        most = min(int(count), _MAX_KEYS)
+        page = await self.listing(call, bucket, parameters, most)
+        return _document(_render(bucket, parameters, most, page))
+
+    async def listing(self, call: Call, bucket: str, parameters: dict[str, str], most: int = _MAX_KEYS) -> ListPage:
+        """One page, with keys relative to `bucket`, which may be a source's name."""
+        resolver, prefix = self._resolver, parameters.get("prefix", "")
+        target = resolver.resolve(urls.normalize(f"s3://{bucket}/{prefix}"))
+        if target.source is None and resolver.resolve(f"{target.url}/").source is not None:
+            target = Target(
+                target.key, resolver.resolve(f"{target.url}/").replicas
+            )  # A source's prefix, less its slash.
+            real = f"s3://{bucket}/{prefix}"
+        else:
+            real = target.url
+            self._access.privilege(
+                call.listener, target if target.source or prefix.endswith("/") else resolver.resolve(f"{real}/")
+            )
+        if not schemes.of(real).listable:
+            if most <= 1:
+                return ListPage()  # S3 clients ask this way whether a key that they did not find is a folder.
+            raise Refusal(f"{target} {NOT_LISTABLE}", 501)
+        real_prefix = urls.split(real)[2][1:]
+        root, after = real_prefix.removesuffix(prefix), parameters.get("start-after", "")
+        delimiter, token = parameters.get("delimiter", ""), parameters.get("continuation-token", "")
+        query = ListQuery(real_prefix, most, delimiter, token, after and root + after)
+        page = await self._engine.listing(target, call.reader(), query)
+        endpoint = target.replicas[0].site.endpoint
+
+        def visible(key: str) -> Target | None:
+            try:
+                found = resolver.resolve(f"{urls.origin_of(real)}/{key}", endpoint)
+                return found if key.startswith(root) and self._access.privilege(call.listener, found) else None
+            except Denied:
+                return None
+
+        items = [_as_served(item, found, root) for item in page.objects if (found := visible(item.key))]
+        return ListPage(items, [folder[len(root) :] for folder in page.folders if visible(folder)], page.token)
 
 
-async def listing(call: Call, bucket: str, parameters: dict[str, str], most: int = _MAX_KEYS) -> Page:
-    """One page, with keys relative to `bucket`, which may be a source's name."""
-    targets, prefix = call.engine.origins.targets, parameters.get("prefix", "")
-    target = targets.resolve(urls.normalize(f"s3://{bucket}/{prefix}"))
-    if target.source is None and targets.resolve(f"{target.url}/").source is not None:
-        target = Target(target.key, targets.resolve(f"{target.url}/").places)  # A source's prefix, less its slash.
-        real = f"s3://{bucket}/{prefix}"
-    else:
-        real = target.url
-        call.access.privilege(
-            call.door, target if target.source or prefix.endswith("/") else targets.resolve(f"{real}/")
-        )
-    if not real.startswith("s3://") and most <= 1:
-        return Page()  # S3 clients ask this way whether a key that they did not find is a folder.
-    if not real.startswith("s3://"):
-        raise Refusal(f"{target} cannot be listed: only S3 has listings. Name the files, or use a brace range.", 501)
-    _, real_bucket, real_prefix = urls.split(real)
-    root = real_prefix[1:].removesuffix(prefix)
-    asked = {name: parameters[name] for name in ("delimiter", "continuation-token") if parameters.get(name)}
-    asked |= {"prefix": real_prefix[1:], "max-keys": str(most)}
-    if parameters.get("start-after"):
-        asked["start-after"] = root + parameters["start-after"]
-    page = await call.engine.listing(target, call.reader(), asked)
-    endpoint = target.places[0].site.endpoint
-
-    def visible(key: str) -> Target | None:
-        try:
-            found = targets.resolve(f"s3://{real_bucket}/{key}", endpoint)
-            return found if key.startswith(root) and call.access.privilege(call.door, found) else None
-        except Denied:
-            return None
-
-    items = [_as_served(item, found, root) for item in page.items if (found := visible(item.key))]
-    return Page(items, [folder[len(root) :] for folder in page.folders if visible(folder)], page.token)
-
-
-def _as_served(item: Item, target: Target, root: str) -> Item:
+def _as_served(item: ListedObject, target: Target, root: str) -> ListedObject:
     """With the ETag that a GET will have, since s3fs sends a listing's ETag back in If-Match."""
     validator = Validator() if target.immutable else Validator.of({"ETag": item.etag})
     etag = target.key + Version(item.size, {"": validator}).fingerprint
-    return Item(item.key[len(root) :], item.size, item.modified, etag)
+    return ListedObject(item.key[len(root) :], item.size, item.modified, etag)
 
 
-def _render(bucket: str, parameters: dict[str, str], most: int, page: Page) -> str:
+def _render(bucket: str, parameters: dict[str, str], most: int, page: ListPage) -> str:
     encoded = parameters.get("encoding-type") == "url"
 
     def element(name: str, text: object, *, key: bool = False) -> str:
@@ -111,7 +122,7 @@ def _render(bucket: str, parameters: dict[str, str], most: int, page: Page) -> s
         element("Name", bucket),
         element("Prefix", parameters.get("prefix", ""), key=True),
         element("MaxKeys", most),
-        element("KeyCount", len(page.items) + len(page.folders)),
+        element("KeyCount", len(page.objects) + len(page.folders)),
         element("IsTruncated", "true" if page.token else "false"),
     ]
     optional = (
@@ -122,7 +133,7 @@ def _render(bucket: str, parameters: dict[str, str], most: int, page: Page) -> s
         ("EncodingType", "url" if encoded else None, False),
     )
     parts += [element(name, text, key=key) for name, text, key in optional if text]
-    for item in page.items:
+    for item in page.objects:
         modified = element("LastModified", item.modified or "1970-01-01T00:00:00.000Z")
         parts.append(
             f"<Contents>{element('Key', item.key, key=True)}{modified}<ETag>&quot;{item.etag}&quot;</ETag>"

@@ -1,73 +1,82 @@
 """The reply to GET /-/status. Only the socket serves it, so it may name URLs, which are redacted."""
 
 import os
-import time
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from rangefetch import release
-from rangefetch.engine.engine import Engine
+from rangefetch.cache.cache import Cache
+from rangefetch.clock import Clock
+from rangefetch.config import Settings
+from rangefetch.origin.origins import Origins
+from rangefetch.prefetch.jobs import Jobs
+from rangefetch.protocol.messages import DaemonStatus
+from rangefetch.server.call import Call
 from rangefetch.stats import Stats
 
-_STARTED = time.monotonic()
 
+@dataclass
+class Status:
+    _settings: Settings
+    _cache: Cache
+    _origins: Origins
+    _jobs: Jobs
+    _clock: Clock
+    _stats: Stats
+    _listen: list[str]
+    load: Callable[[], dict[str, int]]
 
-def status(engine: Engine, listen: list[str], load: dict[str, int]) -> dict[str, Any]:
-    stats, health, ledger = engine.stats, engine.cache.health, engine.cache.ledger
-    down = origins_down(engine)
-    return {
-        "version": release.VERSION,
-        "pid": os.getpid(),
-        "uptime_seconds": round(time.monotonic() - _STARTED, 3),
-        "socket": engine.settings.socket,
-        "listen": listen,
-        "load": load,
-        "cache": {
-            "dir": str(engine.settings.cache_dir),
-            "state": health.state,
-            "reason": health.reason,
-            "size_bytes": ledger.allocated,
-            "pinned_bytes": ledger.held_bytes,
-            "capacity_bytes": health.capacity,
-            "max_bytes": health.max_size,
-            "free_bytes": health.free,
-            "min_free_bytes": health.floor,
-            "evicted_bytes": stats.evicted,
-            "corruptions": stats.corruptions,
-            "errors": stats.disk_errors,
-        },
-        "served_bytes": served_bytes(stats),
-        "failed_reads": dict(stats.failed_reads),
-        "objects_changed": stats.changed,
-        "waiting": {"readers": len(stats.waiting), "longest_seconds": round(longest_wait(stats), 3)},
-        "origins": {
-            label: {
-                "up": label not in down,
-                "requests": counts.requests,
-                "received_bytes": counts.received,
-                "retries": counts.retries,
-                "hedges": counts.hedges,
-                "failures": dict(counts.failures),
-                "mean_latency_seconds": round(counts.latency.sum / max(sum(counts.latency.counts), 1), 6),
-            }
-            for label, counts in stats.origins.items()
-        },
-        "latest_failures": [failure._asdict() for failure in reversed(stats.latest_failures)],
-        "jobs": engine.jobs.summaries(),
-    }
+    def __post_init__(self) -> None:
+        self._started = self._clock.now()
 
+    async def serve(self, call: Call) -> DaemonStatus:
+        stats, usage, down = self._stats, self._cache.usage(), self.origins_down()
+        return {
+            "version": release.VERSION,
+            "pid": os.getpid(),
+            "uptime_seconds": round(self._clock.now() - self._started, 3),
+            "socket": self._settings.socket,
+            "listen": self._listen,
+            "load": self.load(),
+            "cache": {
+                "dir": str(self._settings.cache_dir),
+                "state": self._cache.state,
+                "reason": self._cache.reason,
+                "size_bytes": usage.size,
+                "pinned_bytes": usage.held,
+                "capacity_bytes": self._cache.capacity,
+                "max_bytes": usage.max_size,
+                "free_bytes": usage.free,
+                "min_free_bytes": usage.floor,
+                "evicted_bytes": stats.evicted,
+                "corruptions": stats.corruptions,
+                "errors": stats.disk_errors,
+            },
+            "served_bytes": self.served_bytes(),
+            "failed_reads": dict(stats.failed_reads),
+            "objects_changed": stats.changed,
+            "waiting": {"readers": len(stats.waiting), "longest_seconds": round(self.longest_wait(), 3)},
+            "origins": {
+                label: {
+                    "up": label not in down,
+                    "requests": counts.requests,
+                    "received_bytes": counts.received,
+                    "retries": counts.retries,
+                    "hedges": counts.hedges,
+                    "failures": dict(counts.failures),
+                    "mean_latency_seconds": round(counts.latency.sum / max(sum(counts.latency.counts), 1), 6),
+                }
+                for label, counts in stats.origins.items()
+            },
+            "latest_failures": list(reversed(stats.latest_failures)),
+            "jobs": self._jobs.summaries(),
+        }
 
-def served_bytes(stats: Stats) -> dict[str, int]:
-    return {"cache": stats.from_cache, "direct": stats.direct, "origin": stats.from_origin}
+    def served_bytes(self) -> dict[str, int]:
+        return {"cache": self._stats.from_cache, "direct": self._stats.direct, "origin": self._stats.from_origin}
 
+    def longest_wait(self) -> float:
+        return self._clock.now() - min(self._stats.waiting.values()) if self._stats.waiting else 0.0
 
-def longest_wait(stats: Stats) -> float:
-    return time.monotonic() - min(stats.waiting.values()) if stats.waiting else 0.0
-
-
-def origins_down(engine: Engine) -> set[str]:
-    """The labels of origins whose latest requests all failed."""
-    gates, parent = engine.origins.links.gates.values(), engine.origins.parent
-    down = {gate.label for gate in gates if gate.down}
-    if parent is not None and parent.down:
-        down.add(parent.label)
-    return {label if label in engine.stats.origins else "other" for label in down}
+    def origins_down(self) -> set[str]:
+        return {label if label in self._stats.origins else "other" for label in self._origins.down()}

@@ -5,6 +5,10 @@ import diskcache
 import pytest
 
 from rangefetch.cache.catalog import Catalog
+from rangefetch.cache.disk import DiskQueue
+from rangefetch.clock import Clock
+from rangefetch.stats import Stats
+from rangefetch.tasks import Tasks
 
 
 class Bomb:
@@ -16,7 +20,7 @@ class Bomb:
 
 
 def opened(folder):
-    catalog = Catalog(folder)
+    catalog = Catalog(folder, DiskQueue(1, Clock()), Tasks(Stats()))
     catalog.enable(True)
     return catalog
 

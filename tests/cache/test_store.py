@@ -4,13 +4,13 @@ from contextlib import closing
 
 import pytest
 
-from rangefetch.cache.store import Store
+from rangefetch.cache.store import StoreFolder
 from rangefetch.protocol.segment import FORMAT
 
 
 @pytest.mark.parametrize("text", ['{"format": 1e999}', "[" * 4000], ids=["infinite", "nested"])
 def test_a_format_mark_that_makes_no_sense_is_written_again(tmp_path, text):
-    with closing(Store(tmp_path, None)) as store:
+    with closing(StoreFolder(tmp_path, None)) as store:
         store.open()
         (store.root / "FORMAT").write_text(text)
         store.open()
@@ -18,7 +18,7 @@ def test_a_format_mark_that_makes_no_sense_is_written_again(tmp_path, text):
 
 
 def test_a_lock_that_lost_its_permissions_gets_them_back(tmp_path):
-    with closing(Store(tmp_path, None)) as store:
+    with closing(StoreFolder(tmp_path, None)) as store:
         store.open()
         (store.root / "lock").chmod(0)
         store.open()
@@ -34,7 +34,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 def test_a_folder_that_became_unusable_is_noticed_and_opened_again(tmp_path, damage):
-    with closing(Store(tmp_path, None)) as store:
+    with closing(StoreFolder(tmp_path, None)) as store:
         store.open()
         damage(store.root)
         assert not store.is_intact()

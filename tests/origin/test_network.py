@@ -1,6 +1,6 @@
 import pytest
 
-from rangefetch.origin.network import is_link_local
+from rangefetch.origin.http.network import is_link_local
 
 
 @pytest.mark.parametrize(

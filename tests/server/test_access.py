@@ -4,9 +4,14 @@ from base64 import b64encode
 import pytest
 
 from rangefetch import Denied, config
-from rangefetch.origin.targets import Targets
-from rangefetch.server.access import Access, Door
+from rangefetch.clock import Clock
+from rangefetch.origin.backends import Backends
+from rangefetch.origin.http.backend import BackendSetup
+from rangefetch.origin.resolver import TargetResolver
+from rangefetch.server.access import Access, ListenerInfo
 from tests.support import faults
+
+RESOLVER = TargetResolver((), Backends(BackendSetup(None, Clock(), {}, "")))
 
 
 def test_only_the_owner_can_use_the_socket_and_the_cache(module_daemon):
@@ -74,14 +79,14 @@ def test_control_needs_the_socket_or_the_token(start_daemon):
 
 def test_another_host_needs_the_token_unless_that_is_waived():
     def access(**flags):
-        return Access(config.build({"allow": ["s3://"], **flags}, {"RANGEFETCH_TOKEN": "sesame"}, {}), Targets((), {}))
+        return Access(config.build({"allow": ["s3://"], **flags}, {"RANGEFETCH_TOKEN": "sesame"}, {}), RESOLVER)
 
-    door = Door("tcp", loopback=False)
+    listener = ListenerInfo("tcp", loopback=False)
     for value in ("Bearer sesame", "Basic " + b64encode(b"anyone:sesame").decode()):
-        access().may_read(door, {"Authorization": value})
-    access(open_reads=True).may_read(door, {})
+        access().may_read(listener, {"Authorization": value})
+    access(open_reads=True).may_read(listener, {})
     for headers in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": "Basic \u00e9"}):
         with pytest.raises(Denied, match="token"):
-            access().may_read(door, headers)
+            access().may_read(listener, headers)
     with pytest.raises(Denied):
-        access(open_reads=True).may_control(door, {})
+        access(open_reads=True).may_control(listener, {})

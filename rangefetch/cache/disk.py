@@ -1,0 +1,98 @@
+"""The disk that the cache is given. Every call that may block runs in one of its queues."""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from rangefetch.clock import Clock
+
+T = TypeVar("T")
+
+PATIENCE = 1.0
+"""How long a reader waits for the disk before it does without."""
+
+
+class Disk:
+    reads_without_waiting = hasattr(os, "RWF_NOWAIT")
+    """Whether pages that are in memory may be read outside the queues."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+
+    def queue(self, threads: int) -> "DiskQueue":
+        return DiskQueue(threads, self._clock)
+
+    def space(self, path: Path) -> os.statvfs_result:
+        """Blocks."""
+        return os.statvfs(path)
+
+
+class DiskQueue:
+    """Unlike an executor, it says when it is stuck, and its threads never hold up the exit."""
+
+    def __init__(self, threads: int, clock: Clock) -> None:
+        self._now = clock.now
+        self._queue: SimpleQueue[tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]] = SimpleQueue()
+        self._busy_since: dict[int, float] = {}
+        for number in range(threads):
+            threading.Thread(target=self._work, args=(number,), daemon=True).start()
+
+    @property
+    def busy_for(self) -> float:
+        """How long the oldest call under way has taken so far."""
+        now = self._now()
+        return now - min(self._busy_since.copy().values(), default=now)
+
+    @property
+    def stuck(self) -> bool:
+        return self.busy_for > PATIENCE
+
+    async def soon(self, function: Callable[..., T], *arguments: Any, insist: bool = False) -> T:
+        """Raises TimeoutError if the disk is stuck. A call that only waits for its turn gets more time."""
+        future = self.run(function, *arguments)
+        try:
+            for _ in range(10 if insist else 5):
+                if (await asyncio.wait([future], timeout=PATIENCE))[0]:
+                    return future.result()
+                if self.stuck and not insist:
+                    break
+        finally:
+            future.cancel()
+        raise TimeoutError
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        """Calls start in order. Cancelling the future skips a call that has not started."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._queue.put((future, function, arguments))
+        return future
+
+    def _work(self, number: int) -> None:
+        while True:
+            self._call(number, *self._queue.get())
+
+    def _call(self, number: int, future: asyncio.Future[Any], function: Callable[..., Any], arguments: Any) -> None:
+        if future.cancelled():
+            return
+        self._busy_since[number] = self._now()
+        result = error = None
+        try:
+            result = function(*arguments)
+        except Exception as raised:
+            error = raised
+        del self._busy_since[number]
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            future.get_loop().call_soon_threadsafe(_settle, future, result, error)
+
+
+def _settle(future: asyncio.Future[Any], result: Any, error: Exception | None) -> None:
+    if future.done():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)

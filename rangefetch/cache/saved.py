@@ -1,0 +1,109 @@
+"""Pins and jobs on disk. They are files rather than catalog entries because they cannot be learnt again.
+
+A file is a line with its format and checksum, a line of JSON, and then any bytes. One of a newer format is
+never read, replaced or removed. The disk never makes a method raise.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import stat
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from rangefetch.cache.disk import DiskQueue
+from rangefetch.cache.health import Health
+from rangefetch.cache.store import set_aside
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+
+
+class SavedFile(NamedTuple):
+    fields: Any
+    data: memoryview
+
+
+class SavedFolder:
+    """Changes reach the disk in the order in which they were asked for."""
+
+    def __init__(self, path: Path, health: Health, queue: DiskQueue) -> None:
+        self.newer: set[str] = set()
+        """The names of the files that have a newer format."""
+        self._path = path
+        self._health = health
+        self._queue = queue
+
+    async def load(self) -> dict[str, SavedFile]:
+        return await self._run(self._load) or {}
+
+    async def save(self, name: str, fields: Any, data: Sequence[bytes] = ()) -> bool:
+        return name not in self.newer and bool(await self._run(self._save, self._path / name, fields, data))
+
+    async def remove(self, name: str) -> bool:
+        return name not in self.newer and bool(await self._run(self._remove, self._path / name))
+
+    async def _run(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        if self._health.state == "off":
+            return None
+        try:
+            return await self._queue.run(action, *arguments)
+        except OSError as error:
+            log.warning("%s cannot be used: %s", self._path, error.strerror, extra={"event": "not_saved"})
+            return None
+
+    def _load(self) -> dict[str, SavedFile]:
+        set_aside(self._path, stat.S_ISDIR)
+        files = {}
+        for path in sorted(self._path.glob("*.saved")):
+            with contextlib.suppress(OSError):
+                if path.is_file() and (saved := self._read(path)):
+                    files[path.name] = saved
+        return files
+
+    def _read(self, path: Path) -> SavedFile | None:
+        with open(path, "rb") as file, contextlib.suppress(ValueError, KeyError, TypeError):
+            head = json.loads(file.readline(4096))
+            if head["format"] > FORMAT:
+                log.warning("%s is from a newer rangefetch, and is left untouched", path)
+                self.newer.add(path.name)
+                return None
+            line, data = file.readline(), file.read()
+            if head["checksum"] == _checksum([line, data]):
+                return SavedFile(json.loads(line), memoryview(data))
+        log.warning("%s is damaged and is set aside. Run its prefetch again.", path, extra={"event": "damaged"})
+        path.rename(path.with_suffix(".damaged"))
+        return None
+
+    def _save(self, path: Path, fields: Any, data: Sequence[bytes]) -> bool:
+        parts = [json.dumps(fields).encode() + b"\n", *data]
+        head = json.dumps({"format": FORMAT, "checksum": _checksum(parts)}).encode() + b"\n"
+        set_aside(self._path, stat.S_ISDIR)
+        self._path.mkdir(0o700, exist_ok=True)
+        draft = self._path / "draft"
+        draft.unlink(missing_ok=True)
+        try:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                file.writelines([head, *parts])
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        return True
+
+    def _remove(self, path: Path) -> bool:
+        path.unlink(missing_ok=True)
+        return True
+
+
+def _checksum(parts: Sequence[bytes]) -> str:
+    digest = xxhash.xxh3_64()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()

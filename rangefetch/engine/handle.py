@@ -1,0 +1,34 @@
+"""What readers hold of an object."""
+
+import json
+from dataclasses import dataclass, replace
+
+from rangefetch.cache.cache import Cache
+from rangefetch.cache.record import Record
+from rangefetch.engine.readahead import ReadStream
+from rangefetch.origin.target import Target
+from rangefetch.origin.version import Version
+
+
+@dataclass(eq=False, slots=True)
+class ObjectHandle:
+    """One version of an object."""
+
+    target: Target
+    record: Record
+    version: Version
+    fresh_until: float = 0.0
+    gone: bool = False
+    """Whether the origin has replaced or removed this version."""
+    streams: list[ReadStream] | None = None
+    headers: bytes | None = None
+    """The server's rendering of it, kept for hits."""
+
+    def save(self, cache: Cache, checked: float | None = None) -> None:
+        """Store what is known of the version. `checked` is when the origin confirmed it, if it just did."""
+        facts = json.dumps(self.version.to_json())
+        self.record = replace(self.record, facts=facts, checked=checked or self.record.checked)
+        cache.remember(self.record)
+
+    def __str__(self) -> str:
+        return str(self.target)

@@ -1,0 +1,124 @@
+"""The contract that every store fulfils: one try at reading a range, or at listing a page of a prefix.
+
+A backend finds addresses and credentials, reports what its reply claims, and turns every failure into a Fault. It
+does not retry, hedge or verify: `retry.py` and `transfer.py` do that for all stores.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from rangefetch.origin.faults import FetchState
+from rangefetch.origin.target import Replica
+from rangefetch.origin.version import Validator, Version
+from rangefetch.sources import Site
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    replica: Replica
+    state: FetchState
+    span: tuple[int, int] | None = None
+    """None in a listing. A start of -1 asks for the object's last byte."""
+    known: Version | None = None
+    fresh: bool = False
+    """Whether to share nothing with other tries: no pooled connection and no remembered redirect."""
+
+
+@dataclass(frozen=True)
+class Head:
+    """What a reply claims about its body."""
+
+    status: int
+    """As in HTTP: 206 for a range, 200 for the whole object, 416 if the range starts past its end."""
+    start: int
+    end: int | None
+    size: int | None
+    """The whole object's, if the reply says."""
+    validator: Validator
+    counted: bool = True
+    """Whether the body has a declared length and no digest, so that its bytes can be used as they come."""
+    chunked: bool = False
+    html: bool = False
+    digest: tuple[str, str] | None = None
+    """The algorithm and the base64 value of its Content-Digest."""
+
+
+class Body(Protocol):
+    async def receive(self, most: int = -1) -> bytes:
+        """The next bytes, or none at the end. Raises a Fault if the body breaks off."""
+
+    def close(self) -> None: ...
+
+
+class Reply(NamedTuple):
+    head: Head
+    body: Body
+    private: bool = False
+    """Whether the daemon's own credentials were used."""
+    redirected: bool = False
+    version: Version | None = None
+    """Set by a parent, which has established the version itself."""
+
+
+class ListQuery(NamedTuple):
+    """The fields mean what they mean in S3's ListObjectsV2."""
+
+    prefix: str
+    most: int
+    delimiter: str = ""
+    token: str = ""
+    start_after: str = ""
+
+
+class ListedObject(NamedTuple):
+    key: str
+    size: int
+    modified: str
+    etag: str
+
+
+class ListPage(NamedTuple):
+    objects: Sequence[ListedObject] = ()
+    folders: Sequence[str] = ()
+    token: str | None = None
+    """Where the next page begins, if there is one."""
+
+
+class Backend(ABC):
+    web_prefix = ""
+    """The http(s) URLs that are this store's too, if any."""
+    has_token = False
+    """Whether it has credentials that it sends only when `FetchState.privileged` is set."""
+
+    @abstractmethod
+    async def read(self, request: Request) -> Reply:
+        """The caller closes the reply's body."""
+
+    async def list(self, request: Request, query: ListQuery) -> ListPage:
+        """Called only for a scheme that is `listable`. The request's replica is the bucket."""
+        raise NotImplementedError
+
+    def expand(self, url: str) -> str:
+        """The URL or prefix that one of its own spellings stands for."""
+        return url
+
+    def endpoint(self, site: Site) -> str:
+        """The server that the settings give a site whose URL does not name one."""
+        return site.endpoint or ""
+
+    def scope(self, site: Site) -> str:
+        """What tells apart two objects with the same URL. It is part of every cache key, so it must not change."""
+        return ""
+
+    def forget(self, replica: Replica, state: FetchState) -> None:  # noqa: B027
+        """Drop what is remembered of the way to a replica, which may have led to a login page or an old version."""
+
+
+async def receive_all(body: Body, most: int) -> bytes:
+    """A whole body, cut off a little after `most` bytes."""
+    received = bytearray()
+    while len(received) <= most and (data := await body.receive()):
+        received += data
+    return bytes(received)

@@ -1,0 +1,1 @@
+"""Reading from servers that speak HTTP: connections, redirects, and what a response means."""

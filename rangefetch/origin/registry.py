@@ -1,0 +1,89 @@
+"""What the daemon keeps about each origin between reads: its backend, its limiter and its counters."""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from rangefetch import urls
+from rangefetch.clock import Clock
+from rangefetch.origin.backend import Backend, Reply
+from rangefetch.origin.backends import Backends
+from rangefetch.origin.faults import Fault
+from rangefetch.origin.limiter import OriginLimiter
+from rangefetch.origin.target import Replica, Target
+from rangefetch.stats import OriginStats, Stats
+
+log = logging.getLogger(__name__)
+
+_MAX_REMEMBERED = 4096
+_KEPT_OPEN_FOR = 10.0
+
+
+@dataclass
+class Rangeless:
+    """An object whose origin ignores Range. Its transfers take turns, and each leaves its reply open for the next."""
+
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _kept: tuple[Reply, int] | None = None
+    _timer: asyncio.TimerHandle | None = None
+
+    def keep(self, reply: Reply, read_to: int) -> None:
+        self.close()
+        self._kept = reply, read_to
+        self._timer = asyncio.get_running_loop().call_later(_KEPT_OPEN_FOR, self.close)
+
+    def take(self, start: int) -> tuple[Reply, int] | None:
+        """The open reply and how far it has been read, unless that is past `start`."""
+        if self._kept is None or self._kept[1] > start:
+            return None
+        kept, self._kept = self._kept, None
+        return kept
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._kept is not None:
+            self._kept[0].body.close()
+        self._kept = self._timer = None
+
+
+class OriginRegistry:
+    def __init__(self, backends: Backends, clock: Clock, stats: Stats, concurrency: int) -> None:
+        self.clock = clock
+        self.rangeless: OrderedDict[str, Rangeless] = OrderedDict()
+        """By the object's key."""
+        self._backends = backends
+        self._stats = stats
+        self._concurrency = concurrency
+        self._limiters: dict[tuple[str, str | None], OriginLimiter] = {}
+
+    def backend(self, replica: Replica) -> Backend:
+        return self._backends.of(replica.url)
+
+    def limiter(self, replica: Replica) -> OriginLimiter:
+        key = (urls.origin_of(replica.url), replica.site.endpoint)
+        limiter = self._limiters.get(key)
+        if limiter is None:
+            if len(self._limiters) >= _MAX_REMEMBERED:
+                self._limiters = {key: other for key, other in self._limiters.items() if not other.idle}
+            limiter = self._limiters[key] = OriginLimiter(key[0], self._concurrency, self.clock)
+            self.counts(limiter)
+        return limiter
+
+    def counts(self, limiter: OriginLimiter) -> OriginStats:
+        return self._stats.origin(limiter.label)
+
+    def down(self) -> set[str]:
+        return {limiter.label for limiter in self._limiters.values() if limiter.down}
+
+    def mark_rangeless(self, target: Target) -> None:
+        if len(self.rangeless) >= _MAX_REMEMBERED:
+            self.rangeless.popitem(last=False)
+        self.rangeless.setdefault(target.key, Rangeless())
+
+    def report(self, replica: Replica, fault: Fault) -> None:
+        limiter, url = self.limiter(replica), urls.redact(replica.url)
+        limiter.failed(fault)
+        self._stats.fail(limiter.label, self.clock.wall(), url, fault.reason, fault.detail)
+        log.warning("%s: %s", url, fault.detail, extra={"event": "origin_failure", "reason": fault.reason})

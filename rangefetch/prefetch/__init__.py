@@ -1,0 +1,1 @@
+"""Fetching before anybody reads: jobs, plans and pins."""

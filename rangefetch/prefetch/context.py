@@ -1,0 +1,24 @@
+"""What jobs and plans work with."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rangefetch.cache.cache import Cache
+from rangefetch.clock import Clock
+from rangefetch.engine.engine import Engine
+from rangefetch.engine.versions import Versions
+from rangefetch.origin.target import Target
+from rangefetch.stats import Stats
+from rangefetch.tasks import Tasks
+
+
+class PrefetchContext(NamedTuple):
+    cache: Cache
+    versions: Versions
+    engine: Engine
+    resolve: Callable[[str], Target]
+    origin_is_down: Callable[[Target], bool]
+    clock: Clock
+    stats: Stats
+    tasks: Tasks
+    deadline: float

@@ -1,0 +1,52 @@
+"""What a job's spans take in the cache. No I/O."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rangefetch.ranges import PAGE, SEGMENT, Span, merge, page_ceil, page_floor, segment_end
+
+_BLOCK = 4096
+_COVERED = _BLOCK // 8 * PAGE  # By one block of a segment's table.
+
+
+def by_segment(reads: Iterable[tuple[int, int]], size: int) -> Iterator[list[Span]]:
+    """The pages of sorted (offset, length) reads of one object: merged spans, a list for each segment."""
+    spans: list[Span] = []
+    for offset, length in reads:
+        start, end = page_floor(offset), min(page_ceil(offset + length), size)
+        while length and start < end:
+            if spans and (spans[0][0] // SEGMENT != start // SEGMENT or len(spans) >= SEGMENT // PAGE):
+                yield merge(spans)
+                spans = []
+            spans.append((start, min(end, segment_end(start))))
+            start = spans[-1][1]
+    if spans:
+        yield merge(spans)
+
+
+def length(spans: Iterable[Span]) -> int:
+    return sum(end - start for start, end in spans)
+
+
+def on_disk(spans: Sequence[Span]) -> int:
+    """The space for spans of one segment, with its header, its folder and the blocks of its table."""
+    tables = {n for start, end in spans for n in range(start // _COVERED, (end - 1) // _COVERED + 1)}
+    blocks = sum(-((start - end) // _BLOCK) for start, end in spans)
+    # A file system needs blocks of its own to map a file of many holes.
+    return (blocks + len(tables) + 2 + (len(spans) + 252) // 256) * _BLOCK if spans else 0
+
+
+def without(spans: Sequence[Span], others: Sequence[Span]) -> list[Span]:
+    """The parts of merged spans that are in none of the merged others."""
+    left, index = [], 0
+    for start, end in spans:
+        while index < len(others) and others[index][0] < end:
+            first, last = others[index]
+            if start < first:
+                left.append((start, first))
+            start = max(start, last)
+            if last > end:
+                break
+            index += 1
+        if start < end:
+            left.append((start, end))
+    return left

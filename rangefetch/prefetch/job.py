@@ -1,0 +1,281 @@
+"""One job's life, and its stored form.
+
+receiving -> sizing -> fetching -> done, or failed if anything is missing
+                    -> refused, if it cannot fit
+Any of the first three can be cancelled. A dry run ends after sizing, in the state that it foresees.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple, cast
+
+from rangefetch import urls
+from rangefetch.cache.saved import SavedFile, SavedFolder
+from rangefetch.errors import Invalid
+from rangefetch.prefetch.context import PrefetchContext
+from rangefetch.prefetch.pins import Pins
+from rangefetch.prefetch.read_list import ReadList
+from rangefetch.prefetch.work import JobProgress, JobWork
+from rangefetch.protocol.messages import JobInfo
+from rangefetch.protocol.pieces import Columns, Piece
+from rangefetch.units import format_size
+
+log = logging.getLogger(__name__)
+
+_ROUNDS = 3
+_LIVE = ("receiving", "sizing", "fetching")
+
+
+@dataclass(frozen=True, slots=True)
+class JobOrder:
+    name: str = ""
+    pin: str | None = None
+    pin_seconds: float | None = None
+    rate: int | None = None
+    dry_run: bool = False
+
+
+class JobContext(NamedTuple):
+    """What all jobs have in common."""
+
+    prefetch: PrefetchContext
+    folder: SavedFolder
+    pins: Pins
+    promised: Callable[["Job"], Mapping[str, int]]
+    """What the other jobs have yet to fetch, by key."""
+
+
+class Job:
+    def __init__(self, shared: JobContext, id: str, order: JobOrder) -> None:
+        self.id = id
+        self.order = order
+        self.state = "receiving"
+        self.reason = ""
+        self.created = self.touched = shared.prefetch.clock.wall()
+        self.read_list = ReadList()
+        self.progress = JobProgress()
+        self.task: asyncio.Task[None] | None = None
+        self._shared = shared
+        self._context = shared.prefetch
+        self._cache = shared.prefetch.cache
+        self._work: JobWork | None = None
+        self._held: set[str] = set()
+        self._withheld = 0
+        """How many URLs were lost in a restart, because they had secrets and were not stored."""
+
+    @property
+    def live(self) -> bool:
+        return self.state in _LIVE
+
+    def outstanding(self) -> dict[str, int]:
+        items = self._work.items.values() if self._work and self.state == "fetching" else ()
+        return {item.key: item.missing for item in items if item.missing}
+
+    def describe(self) -> JobInfo:
+        fields = {
+            "id": self.id,
+            "kind": "job",
+            "name": self.order.name,
+            "state": "running" if self.live else self.state,
+            "phase": self.state if self.live else None,
+            "reason": self.reason,
+            "created": self.created,
+            "pin": self.order.pin,
+            "dry_run": self.order.dry_run,
+            "urls_lost": self._withheld,
+            **vars(self.progress),
+            "failures": len(self.progress.failures),
+        }
+        return cast(JobInfo, fields)
+
+    async def receive(self, piece: Piece) -> None:
+        self.touched = self._context.clock.wall()
+        if not await self.read_list.add(piece) or self.state != "receiving":
+            return
+        self.progress.files = len(self.read_list.urls)
+        if self.read_list.complete:
+            self.state = "sizing"
+            self.task = self._context.tasks.spawn("job", self._run(saved=False))
+
+    def resume(self) -> None:
+        self.task = self._context.tasks.spawn("job", self._run(saved=True))
+
+    async def cancel(self) -> None:
+        if self.live:
+            if self.task is not None:
+                self.task.cancel()
+            await self._end("cancelled")
+
+    async def _run(self, *, saved: bool) -> None:
+        try:
+            if not saved:
+                await self.save()
+            await self._end(await self._prefetch())
+        except Exception as bug:
+            self.reason = f"internal error ({type(bug).__name__}); see the daemon's log"
+            await self._end("failed")
+            raise
+
+    async def _prefetch(self) -> str:
+        cache, progress = self._cache, self.progress
+        work = self._work = JobWork(self._context, self.read_list, progress, self.order.rate)
+        if cache.state == "sick" or self._held:
+            await work.await_cache()
+        if cache.state != "ok":
+            self.reason = f"nothing can be cached, because {cache.reason.rstrip('.')}."
+            return "refused"
+        await work.size()
+        missing = await work.count(first=True)
+        probed = sum(item.probed for item in work.items.values() if item.space)
+        progress.cached_bytes = max(progress.total_bytes - missing - probed, 0)
+        if not work.fits(self._shared.promised(self)):
+            self.reason = self._refusal()
+            return "refused"
+        if self.order.dry_run:
+            return "failed" if progress.failures else "done"
+        await self._admit(work)
+        for round in range(_ROUNDS):
+            await work.fetch(verify=round == 0)
+            if replaced := await work.replaced():
+                await work.size()
+            await cache.settle()  # While its pages are held, so that its records displace other pages.
+            if not await work.count() and not replaced:
+                break
+        # Versions are fixed only now, because one that the origin has dropped could never be completed.
+        fixed = self._held if self.order.pin else set()
+        self._context.versions.pin(fixed, +1)
+        try:
+            return await self._conclude(work)
+        finally:
+            self._context.versions.pin(fixed, -1)
+
+    async def _conclude(self, work: JobWork) -> str:
+        progress = self.progress
+        await work.fail_incomplete()
+        if not progress.failures:
+            progress.done_bytes = progress.total_bytes
+        sound = [item.key for number, item in work.items.items() if number not in progress.failures]
+        pin = self.order.pin
+        progress.pinned = bool(pin and sound)
+        if pin and sound and not await self._shared.pins.add(pin, sound, self.order.pin_seconds):
+            self.reason = "the pin could not be saved, and lasts only until the daemon stops. See its log."
+        return "failed" if progress.failures or self.reason else "done"
+
+    async def _admit(self, work: JobWork) -> None:
+        # Nothing waits between `fits` and the hold, or two jobs could be promised the same room.
+        excess = self.progress.needed_bytes + work.surplus() - self.progress.available_bytes
+        keys = {item.key for item in work.items.values()}
+        free = {key for key in keys if not self._cache.is_held(key)} if excess > 0 else set()
+        self._hold(keys)
+        self.state = "fetching"
+        if excess > 0:
+            await work.evict_surplus(excess, free.__contains__)
+        await self._save_state()
+
+    def _refusal(self) -> str:
+        progress, usage, capacity = self.progress, self._cache.usage(), self._cache.capacity
+        by_disk = usage.limited_by_disk
+        limit = (
+            f"its disk has {format_size(usage.free)} free, and --min-free keeps {format_size(usage.floor)}"
+            if by_disk
+            else f"--max-size is {format_size(usage.max_size)}"
+        )
+        if (others := capacity - progress.available_bytes) > capacity / 100 + 65536:
+            limit += f"; pins and other jobs take {format_size(others)}"
+        return (
+            f"it does not fit: {format_size(progress.total_bytes)} ({progress.total_bytes:,} bytes) need "
+            f"{format_size(progress.needed_bytes)} of cache, and there is room for "
+            f"{format_size(progress.available_bytes)} ({limit}). "
+            f"{'Free some space' if by_disk else 'Raise --max-size'}, end a pin, or prefetch a part of it."
+        )
+
+    def _hold(self, keys: set[str]) -> None:
+        for key in keys ^ self._held:
+            self._cache.hold(key, +1 if key in keys else -1)
+        self._held = keys
+
+    async def _end(self, state: str) -> None:
+        self._hold(set())
+        self.touched = self._context.clock.wall()
+        self.state, self.read_list, self._work = state, ReadList(), None
+        if not self.order.dry_run:
+            log.info("job %s has ended: %s", self.id, self.reason or state, extra={"event": f"job_{state}"})
+            await asyncio.shield(self._context.tasks.spawn("job", self._save_end(), must_finish=True))
+
+    async def _save_end(self) -> None:
+        await self._save_state()
+        await self._shared.folder.remove(f"{self.id}.reads.saved")
+
+    async def save(self) -> None:
+        if self.order.dry_run or self.state == "receiving":
+            return
+        if self.live:
+            listed = self.read_list.urls
+            secret = {number for number, url in enumerate(listed) if urls.has_secrets(url)}
+            pieces = [columns for _, columns in self.read_list.pieces]
+            fields = {
+                "urls": [urls.redact(url) if n in secret else url for n, url in enumerate(listed)],
+                "withheld": list(secret),
+                "sizes": list(self.read_list.sizes.items()),
+                "pieces": [(columns.count, len(columns.deflated)) for columns in pieces],
+            }
+            await self._shared.folder.save(f"{self.id}.reads.saved", fields, [c.deflated for c in pieces])
+        await self._save_state()
+
+    async def _save_state(self) -> None:
+        fields = {
+            "id": self.id,
+            "order": asdict(self.order),
+            "state": self.state,
+            "reason": self.reason,
+            "created": self.created,
+            "held": list(self._held),
+            "urls_lost": self._withheld,
+            "tally": vars(self.progress) | {"failures": list(self.progress.failures.items())},
+        }
+        await self._shared.folder.save(f"{self.id}.saved", fields)
+
+    async def forget(self) -> None:
+        await self._shared.folder.remove(f"{self.id}.saved")
+
+    @classmethod
+    def restore(cls, shared: JobContext, fields: Any, reads: SavedFile | None) -> "Job":
+        """One that had not ended holds its objects at once, and is resumed from sizing."""
+        job = cls(shared, fields["id"], JobOrder(**fields["order"]))
+        job.state, job.reason, job.created = fields["state"], fields["reason"], fields["created"]
+        job.progress = JobProgress(**fields["tally"] | {"failures": dict(fields["tally"]["failures"])})
+        job._withheld, job.touched = fields["urls_lost"], job.created
+        if job.live and reads is None:
+            job.state, job.reason = "failed", "its list of files was lost in a restart. Run it again."
+        elif job.live and reads is not None:
+            job.state = "sizing"
+            job._hold(set(fields["held"]))
+            job._restore_reads(reads)
+        return job
+
+    def _restore_reads(self, reads: SavedFile) -> None:
+        read_list, (fields, data) = self.read_list, reads
+        read_list.urls, read_list.sizes = fields["urls"], dict(fields["sizes"])
+        for count, size in fields["pieces"]:
+            read_list.append(Columns(count, bytes(data[:size])))
+            data = data[size:]
+        self._withheld = len(fields["withheld"])
+        why = "the daemon restarted, and it never stores a URL's query or password. Run the prefetch again."
+        lost = {number: f"{read_list.urls[number]}: {why}" for number in fields["withheld"]}
+        self.progress = JobProgress(files=len(read_list.urls), failures=lost)
+
+
+def read_order(fields: Mapping[str, Any]) -> JobOrder:
+    """From a request's JSON."""
+    order = JobOrder(**{name: fields[name] for name in JobOrder.__match_args__ if name in fields})
+    if not (
+        isinstance(order.name, str)
+        and isinstance(order.pin, str | None)
+        and isinstance(order.dry_run, bool)
+        and (order.rate is None or (type(order.rate) is int and 0 < order.rate < 2**63))
+        and (order.pin_seconds is None or (type(order.pin_seconds) in (int, float) and 0 < order.pin_seconds < 1e12))
+    ):
+        raise Invalid("a job takes a name and a pin (text), a rate and pin_seconds (above 0), and dry_run")
+    return order

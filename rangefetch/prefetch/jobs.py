@@ -1,0 +1,146 @@
+"""The daemon's prefetch jobs, plans and pins."""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from rangefetch.errors import Invalid, NotFound, printable
+from rangefetch.prefetch.context import PrefetchContext
+from rangefetch.prefetch.job import Job, JobContext, read_order
+from rangefetch.prefetch.pins import Pins
+from rangefetch.prefetch.plans import FollowedPlan
+from rangefetch.protocol.messages import JobInfo, PinInfo
+from rangefetch.protocol.pieces import MAX_READS, Piece
+
+_MAX_JOBS = 64
+_MAX_PLANS = 64
+_ENDED_KEPT = 50
+_FAILURES_KEPT = 100_000  # Of the ended jobs other than the newest.
+_MAX_WEIGHT = 96 * 1024 * 1024  # Of a job's reads, and of all plans' together: some 20 million at random.
+_MAX_UNREACHED = 16_000_000
+_ABANDONED = 600.0
+
+
+class Jobs:
+    def __init__(self, context: PrefetchContext) -> None:
+        self.pins = Pins(context.cache, context.versions, context.clock)
+        self._context = context
+        self._shared = JobContext(context, context.cache.saved_folder("jobs"), self.pins, self._promised)
+        self._jobs: dict[str, Job] = {}
+        self._plans: dict[str, FollowedPlan] = {}
+
+    async def load(self) -> None:
+        """Add the pins and jobs on disk to those known, and resume the jobs that had not ended."""
+        self._generation = self._context.cache.generation
+        await self.pins.load()
+        folder = self._shared.folder
+        saved = await folder.load()
+        states = [found.fields for name, found in saved.items() if not name.endswith(".reads.saved")]
+        for fields in sorted(states, key=lambda fields: fields["created"]):
+            reads = f"{fields['id']}.reads.saved"
+            if fields["id"] not in self._jobs and reads not in folder.newer:
+                job = self._jobs[fields["id"]] = Job.restore(self._shared, fields, saved.get(reads))
+                if job.live:
+                    job.resume()
+        for name in saved:  # A crash can come between a job's two files.
+            id, _, kind = name.partition(".")
+            unwanted = id not in self._jobs or not self._jobs[id].live
+            if kind == "reads.saved" and unwanted and f"{id}.saved" not in folder.newer:
+                await folder.remove(name)
+
+    async def keep_up(self) -> None:
+        """Expire pins, forget old jobs, and save everything again into a new folder, for ever."""
+        while True:
+            await asyncio.sleep(0.25)
+            await self.pins.expire()
+            if self._generation != self._context.cache.generation:
+                await self.load()
+                await self.pins.save_all()
+                for job in list(self._jobs.values()):
+                    await job.save()
+            await self._prune()
+
+    async def _prune(self) -> None:
+        for plan in [plan for plan in self._plans.values() if not plan.live][:-_ENDED_KEPT]:
+            del self._plans[plan.id]
+        ended = failures = 0
+        for job in sorted(self._jobs.values(), key=lambda job: -job.touched):
+            if job.state == "receiving" and self._context.clock.wall() - job.touched > _ABANDONED:
+                await job.cancel()
+            elif not job.live:
+                if ended >= _ENDED_KEPT or failures > _FAILURES_KEPT:
+                    del self._jobs[job.id]
+                    await job.forget()
+                ended, failures = ended + 1, failures + len(job.progress.failures)
+
+    def _promised(self, asking: Job) -> Mapping[str, int]:
+        promised: Counter[str] = Counter()
+        for job in self._jobs.values():
+            if job is not asking:
+                promised |= Counter(job.outstanding())
+        return promised
+
+    def _live_plans(self) -> list[FollowedPlan]:
+        return [plan for plan in self._plans.values() if plan.live]
+
+    def create(self, fields: Any) -> Job | FollowedPlan:
+        """An empty job or plan, which then receives its reads."""
+        if not isinstance(fields, dict) or fields.get("kind") not in ("job", "plan"):
+            raise Invalid('the body must be a JSON object whose "kind" is "job" or "plan"')
+        order, id = read_order(fields), secrets.token_hex(4)
+        order = replace(order, name=printable(order.name, 200))
+        if fields["kind"] == "plan":
+            if len(plans := self._live_plans()) >= _MAX_PLANS:  # Most likely they were abandoned.
+                min(plans, key=lambda plan: plan.followed_at).cancel()
+            self._plans[id] = FollowedPlan(self._context, id, order.name, lambda: len(self._live_plans()))
+            return self._plans[id]
+        if order.pin is not None:
+            self.pins.check(order.pin)
+        if sum(job.live for job in self._jobs.values()) >= _MAX_JOBS:
+            raise Invalid(f"{_MAX_JOBS} jobs are running, which is the limit. Wait for one, or cancel one.")
+        self._jobs[id] = Job(self._shared, id, order)
+        return self._jobs[id]
+
+    def find(self, id: str) -> Job | FollowedPlan:
+        if entry := self._jobs.get(id) or self._plans.get(id):
+            return entry
+        raise NotFound(f"there is no job '{printable(id, 40)}'. `rangefetch jobs` lists them.")
+
+    async def receive(self, entry: Job | FollowedPlan, piece: Piece) -> bool:
+        """False if a plan has no room for the piece yet."""
+        if not entry.live:
+            return True
+        if isinstance(entry, FollowedPlan):
+            crowded = sum(plan.read_list.weight for plan in self._live_plans()) > _MAX_WEIGHT
+            if entry.unreached >= (MAX_READS if crowded else _MAX_UNREACHED):
+                return False
+        elif entry.read_list.weight > _MAX_WEIGHT:
+            await entry.cancel()
+            raise Invalid(f"{entry.read_list.count:,} ranges are too many for one job. Split it, or use --follow.")
+        await entry.receive(piece)
+        return True
+
+    async def cancel(self, entry: Job | FollowedPlan) -> None:
+        if isinstance(entry, FollowedPlan):
+            entry.cancel()
+        else:
+            await entry.cancel()
+
+    async def unpin(self, name: str) -> PinInfo:
+        for job in self._jobs.values():
+            if job.live and job.order.pin == name and not job.order.dry_run:
+                raise Invalid(
+                    f"job {job.id} is still making the pin '{name}'. Wait for it, or cancel it with "
+                    f"`rangefetch jobs --cancel {job.id}`."
+                )
+        return await self.pins.remove(name)
+
+    def summaries(self) -> list[JobInfo]:
+        """The jobs, oldest first."""
+        return [job.describe() for job in self._jobs.values() if not job.order.dry_run]
+
+    def plans(self) -> list[JobInfo]:
+        return [plan.describe() for plan in self._live_plans()]

@@ -1,0 +1,102 @@
+"""Named sets of objects that are neither evicted nor revalidated. Only keys are stored, never URLs."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rangefetch.cache.cache import Cache
+from rangefetch.clock import Clock
+from rangefetch.engine.versions import Versions
+from rangefetch.errors import Invalid, NotFound, Unavailable, printable
+from rangefetch.protocol.messages import PinInfo
+
+log = logging.getLogger(__name__)
+
+_MAX_NAME = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Pin:
+    name: str
+    keys: frozenset[str]
+    expires: float | None
+    """By the wall clock."""
+
+
+def _file(name: str) -> str:
+    return hashlib.blake2b(name.encode(), digest_size=12).hexdigest() + ".saved"
+
+
+class Pins:
+    def __init__(self, cache: Cache, versions: Versions, clock: Clock) -> None:
+        self._cache = cache
+        self._versions = versions
+        self._clock = clock
+        self._folder = cache.saved_folder("pins")
+        self._pins: dict[str, Pin] = {}
+        self._changing = asyncio.Lock()
+
+    async def load(self) -> None:
+        """Add those on disk to those known."""
+        async with self._changing:
+            for fields, _ in (await self._folder.load()).values():
+                if fields["name"] not in self._pins:
+                    self._set(Pin(fields["name"], frozenset(fields["keys"]), fields["expires"]))
+        await self.expire()
+
+    def check(self, name: str) -> None:
+        if not (0 < len(name) <= _MAX_NAME and name.isprintable() and name == name.strip()):
+            raise Invalid(f"'{printable(name)}' cannot name a pin. Use 1 to {_MAX_NAME} printable characters.")
+        if _file(name) in self._folder.newer:
+            raise Invalid(f"the pin '{name}' was made by a newer rangefetch. Upgrade, or use another name.")
+
+    async def add(self, name: str, keys: Iterable[str], lifetime: float | None) -> bool:
+        """Objects join those that the name has already, and all get the new lifetime. False if not saved."""
+        async with self._changing:
+            before = self._pins[name].keys if name in self._pins else frozenset()
+            pin = Pin(name, before.union(keys), None if lifetime is None else self._clock.wall() + lifetime)
+            self._set(pin)
+            return await self._save(pin)
+
+    def _set(self, pin: Pin) -> None:
+        old = self._pins.get(pin.name)
+        self._versions.pin(pin.keys - old.keys if old else pin.keys, +1)
+        self._pins[pin.name] = pin
+
+    async def _save(self, pin: Pin) -> bool:
+        fields = {"name": pin.name, "keys": list(pin.keys), "expires": pin.expires}
+        return await self._folder.save(_file(pin.name), fields)
+
+    async def save_all(self) -> None:
+        async with self._changing:
+            for pin in self._pins.values():
+                await self._save(pin)
+
+    async def remove(self, name: str) -> PinInfo:
+        async with self._changing:
+            self.check(name)
+            if name not in self._pins:
+                others = f"The pins are: {printable(', '.join(self._pins))}." if self._pins else "There are none."
+                raise NotFound(f"there is no pin called '{name}'. {others}")
+            if not await self._folder.remove(_file(name)):
+                raise Unavailable(f"the pin '{name}' cannot be removed from the cache's disk. See the daemon's log.")
+            pin = self._pins.pop(name)
+            self._versions.pin(pin.keys, -1)
+            return self._describe(pin)
+
+    async def expire(self) -> None:
+        async with self._changing:
+            for pin in list(self._pins.values()):
+                if pin.expires is not None and pin.expires <= self._clock.wall():
+                    log.info("the pin '%s' has expired", pin.name, extra={"event": "pin_expired"})
+                    self._versions.pin(self._pins.pop(pin.name).keys, -1)
+                    await self._folder.remove(_file(pin.name))
+
+    def summaries(self) -> list[PinInfo]:
+        return [self._describe(pin) for pin in self._pins.values()]
+
+    def _describe(self, pin: Pin) -> PinInfo:
+        size = sum(map(self._cache.size_of, pin.keys))
+        return {"name": pin.name, "files": len(pin.keys), "bytes": size, "expires": pin.expires}

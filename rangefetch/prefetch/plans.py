@@ -1,0 +1,233 @@
+"""Fetching just ahead of a reader whose reads are known. A plan is only a hint, and is not stored."""
+
+import asyncio
+import contextlib
+import logging
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Literal
+
+from rangefetch.engine.reader import Reader
+from rangefetch.errors import Denied, Error, Invalid, NotFound
+from rangefetch.prefetch.context import PrefetchContext
+from rangefetch.prefetch.pool import Pool
+from rangefetch.prefetch.read_list import ReadList, locate
+from rangefetch.prefetch.window import STEP, Step, Window
+from rangefetch.protocol.messages import JobInfo
+from rangefetch.protocol.pieces import Piece
+from rangefetch.ranges import MAX_OFFSET, PAGE
+
+log = logging.getLogger(__name__)
+
+IDLE = 3600.0
+"""A plan that no read has followed for this long expires."""
+
+_MOST_REACH = 512 * 1024 * 1024  # For all plans together.
+_FETCHES = 96
+_LOOKAHEAD = 250_000  # Reads that a lazy sender is asked for in advance. As many are kept behind.
+_STRAYS = 3  # After so many reads in a row outside the window, the plan is searched for the reader's place.
+_LOST_AFTER = 1.0  # The window does not jump while any worker has read within it this recently.
+_STRAGGLERS = 5.0  # How long a finished plan waits for slower workers.
+
+
+class FollowedPlan:
+    def __init__(self, context: PrefetchContext, id: str, name: str, count_plans: Callable[[], int]) -> None:
+        """`count_plans` gives the number of live plans, which share the cache."""
+        self.id = id
+        self.name = name
+        self.state: Literal["running", "done", "cancelled", "expired"] = "running"
+        self.created = context.clock.wall()
+        self.read_list = ReadList()
+        self._context = context
+        self._now = context.clock.now
+        self._count_plans = count_plans
+        self._reader = Reader(context.deadline, urgent=False)
+        self._window = Window()
+        self._keys: list[str] = []
+        self._numbers: dict[str, int] = {}
+        self._limits: dict[int, int] = {}
+        """The sizes of objects, once known; 0 for one that cannot be read."""
+        self._next = 0
+        """The first read that no step has been made of."""
+        self._steps: Iterator[Step] = iter(())
+        self._strays: deque[tuple[int, int]] = deque(maxlen=_STRAYS)
+        self._lost = False
+        self._search_after = 0.0
+        self.followed_at = self._now()
+        self._fetched = self._failures = 0
+        self._wake = asyncio.Event()
+        self._receiving = asyncio.Lock()
+        self._stop_observing = context.engine.observe(self._note_read)
+        self._stop_sparing = context.cache.spare(self._window.covers)
+        self.task = context.tasks.spawn("plan", self._run())
+        self.task.add_done_callback(self._ended)
+
+    @property
+    def live(self) -> bool:
+        return self.state == "running"
+
+    @property
+    def unreached(self) -> int:
+        return self.read_list.count - self._next
+
+    def describe(self) -> JobInfo:
+        return {
+            "id": self.id,
+            "kind": "plan",
+            "name": self.name,
+            "state": self.state,
+            "created": self.created,
+            "reads": self.read_list.count,
+            "position": self.read_list.count if self.state == "done" else self._window.position,
+            "fetched_bytes": self._fetched,
+            "failures": self._failures,
+            "wants_more": self._lost or self.unreached < _LOOKAHEAD,
+        }
+
+    async def receive(self, piece: Piece) -> None:
+        async with self._receiving:
+            if not await self.read_list.add(piece) or not self.live:
+                return
+            try:
+                for url in self.read_list.urls[len(self._keys) :]:
+                    key = self._context.resolve(url).key
+                    self._numbers.setdefault(key, len(self._keys))
+                    self._keys.append(key)
+            except Error:
+                self.cancel()
+                raise
+            self._wake.set()
+
+    def cancel(self) -> None:
+        if self.live:
+            self.state = "cancelled"
+            self.task.cancel()
+
+    def _note_read(self, key: str, start: int, end: int) -> None:
+        if self._window.note(key, start, end):
+            self.followed_at = self._now()
+            self._strays.clear()
+            self._lost = False
+        elif (number := self._numbers.get(key)) is None:
+            return
+        elif (number, start) not in self._strays:
+            # A reader of whole shards makes few reads, so one long read outside the window is enough.
+            self._strays.extend([(number, start)] * (_STRAYS if end - start >= 4 * STEP else 1))
+        self._wake.set()
+
+    async def _run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            pool = Pool(group, _FETCHES, self._context.clock)
+            while self.live:
+                self._wake.clear()
+                await self._advance(pool)
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(1):
+                        await self._wake.wait()
+            self.task.cancel()  # Ends what is still being fetched.
+
+    async def _advance(self, pool: Pool) -> None:
+        window, cache = self._window, self._context.cache
+        while True:
+            room = max(cache.capacity - cache.usage().held, 0)
+            window.reach = min(room // 2, _MOST_REACH) // max(self._count_plans(), 1)
+            self._spend()
+            if len(self._strays) == _STRAYS and self._now() >= max(self._search_after, self.followed_at + _LOST_AFTER):
+                await self._search()
+            if not window.has_room or (step := await self._next_step()) is None:
+                break
+            window.add(step)
+            await pool.start(step.end - step.start, self._fetch, step)
+        quiet = self._now() - self.followed_at
+        ended = self.read_list.complete and not self.unreached and window.at_end
+        if ended and (quiet > _STRAGGLERS or window.all_read):
+            self.state = "done"
+        elif quiet > IDLE:
+            log.info("plan %s has expired: no read has followed it for an hour", self.id)
+            self.state = "expired"
+
+    async def _next_step(self) -> Step | None:
+        while (step := next(self._steps, None)) is None:
+            self.read_list.forget_before(self._window.position - _LOOKAHEAD)
+            if not self.unreached:
+                return None
+            await asyncio.sleep(0)  # A whole piece may make one step, or none.
+            self._steps = self._cut(0)
+        return step
+
+    def _cut(self, from_offset: int) -> Iterator[Step]:
+        """The steps of the rest of a piece. Long reads are split, and neighbours joined."""
+        first, columns = self.read_list.piece_with(self._next)
+        longest = STEP
+        while longest > max(self._window.reach // 8, PAGE):
+            longest //= 2
+        step = None
+        for position, (number, start, length) in enumerate(columns.reads(self._next - first), self._next):
+            end, start, from_offset = min(start + length, MAX_OFFSET), max(start, from_offset), 0
+            while start < min(end, self._limits.get(number, end)):
+                stop = min(end, start - start % longest + longest)
+                joins = step and step.number == number and 0 <= start - step.end < PAGE
+                if step and joins and step.start // longest == start // longest:
+                    step.end = stop
+                else:
+                    if step:
+                        yield step
+                    step = Step(position, number, self._keys[number], start, stop)
+                start = stop
+        self._next = first + columns.count
+        if step:
+            yield step
+
+    async def _search(self) -> None:
+        """The reader has resumed elsewhere, skipped a stretch, or outrun the window."""
+        began, strays = self._now(), list(dict.fromkeys(self._strays))
+        self._strays.clear()
+        pieces = list(self.read_list.pieces)
+        found = await asyncio.to_thread(locate, pieces, self._window.position, strays)
+        now = self._now()
+        self._search_after = now + 4 * (now - began) * (found is None)
+        if self.followed_at > began:
+            return
+        self._lost = found is None
+        if found is not None:
+            self._spend(everything=True)
+            self._next = self._window.position = found
+            self._steps = self._cut(strays[-1][1])
+            self.followed_at = now
+            if step := await self._next_step():  # It is the read that was found.
+                self._window.add(step)
+                self._window.note(step.key, step.start, step.start + 1)
+
+    async def _fetch(self, step: Step) -> None:
+        context = self._context
+        if context.cache.state != "ok" or step.start >= self._limits.get(step.number, MAX_OFFSET):
+            return
+        try:
+            if self._window.wants(step):
+                target = context.resolve(self.read_list.urls[step.number])
+                handle = await context.versions.open(target, self._reader, step.start, step.end)
+                self._limits[step.number] = handle.record.size
+                if step.unread < min(step.end, handle.record.size):
+                    fetched = await context.engine.fill(handle, self._reader, step.unread, step.end)
+                    self._fetched += fetched
+        except Error as error:
+            if isinstance(error, NotFound | Denied | Invalid):
+                self._limits[step.number] = 0
+            self._failures += 1
+            if self._failures == 1:
+                log.warning("plan %s could not fetch ahead: %s", self.id, error, extra={"event": "plan"})
+
+    def _spend(self, *, everything: bool = False) -> None:
+        for key, start, end in self._window.retire(everything=everything):
+            if handle := self._context.versions.known(key):
+                self._context.cache.spend(handle.record, start, end)
+
+    def _ended(self, _: object) -> None:
+        self._stop_observing()
+        self._stop_sparing()
+        if self.live:
+            self.state = "cancelled"
+        self._spend(everything=True)
+        self.read_list.forget_before(self.read_list.count)
+        self.read_list.urls, self._keys, self._numbers, self._limits = [], [], {}, {}
+        self._steps = iter(())

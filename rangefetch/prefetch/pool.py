@@ -1,0 +1,60 @@
+"""How much background fetching runs at once, and how fast."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from rangefetch.clock import Clock
+
+_MOST_BYTES = 32 * 1024 * 1024
+_WHILE_READERS_WAIT = 4
+_READERS_REMEMBERED = 0.5  # Readers still count as waiting in the short gaps between their misses.
+
+
+class Pool:
+    """Starts tasks in a group, no more than `most` at once, and only a few while `contended` is true."""
+
+    def __init__(
+        self, group: asyncio.TaskGroup, most: int, clock: Clock, contended: Callable[[], object] = bool
+    ) -> None:
+        self._group = group
+        self._most = most
+        self._clock = clock
+        self._contended = contended
+        self._yield_until = 0.0
+        self._running = self._bytes = 0
+        self._freed = asyncio.Event()
+
+    async def start(self, size: int, work: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:
+        while self._running and (self._running >= self._limit() or self._bytes + size > _MOST_BYTES):
+            self._freed.clear()
+            await self._freed.wait()
+        self._running += 1
+        self._bytes += size
+        self._group.create_task(work(*arguments)).add_done_callback(lambda _: self._ended(size))
+
+    def _limit(self) -> int:
+        now = self._clock.now()
+        if self._contended():
+            self._yield_until = now + _READERS_REMEMBERED
+        return _WHILE_READERS_WAIT if now < self._yield_until else self._most
+
+    def _ended(self, size: int) -> None:
+        self._running -= 1
+        self._bytes -= size
+        self._freed.set()
+
+
+class RateLimit:
+    """A cap in bytes a second. The wait comes before the fetch, and idle time allows no burst."""
+
+    def __init__(self, rate: int | None, clock: Clock) -> None:
+        self._clock = clock
+        self._rate = rate
+        self._busy_until = 0.0
+
+    async def wait_for(self, count: int) -> None:
+        if self._rate and count:
+            now = self._clock.now()
+            self._busy_until = max(self._busy_until, now) + count / self._rate
+            await asyncio.sleep(self._busy_until - now)

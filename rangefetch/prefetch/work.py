@@ -1,0 +1,292 @@
+"""The work of one job: size it, see that it fits, fetch what is missing, and make sure that all is there."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, groupby
+from operator import itemgetter
+
+from rangefetch.cache.record import Record
+from rangefetch.engine.engine import CacheRefused
+from rangefetch.engine.fetches import LARGE
+from rangefetch.engine.handle import ObjectHandle
+from rangefetch.engine.reader import GaveUp, Reader
+from rangefetch.errors import Error, ObjectChanged, OutOfRange, Unavailable
+from rangefetch.origin.target import Target
+from rangefetch.prefetch.context import PrefetchContext
+from rangefetch.prefetch.footprint import by_segment, length, on_disk, without
+from rangefetch.prefetch.pool import Pool, RateLimit
+from rangefetch.prefetch.read_list import ReadList
+from rangefetch.protocol.pieces import WHOLE
+from rangefetch.ranges import PAGE, SEGMENT, Span, page_floor
+from rangefetch.urls import origin_of
+
+_REQUESTS = 64
+_TABLE_READS = 32
+_AFTER_GIVING_UP = 2.0  # The deadline at an origin that is still down after a whole deadline.
+_CACHE_PATIENCE = 30.0  # A disk that stalls for a moment is marked sick, and soon recovers.
+_TRIES = 3
+_SLACK = 64 * 1024  # A write reserves a little more than it takes.
+
+
+@dataclass
+class JobProgress:
+    """Bytes are those of whole pages."""
+
+    files: int = 0
+    sized_files: int = 0
+    total_bytes: int = 0
+    cached_bytes: int = 0
+    """What was there at the start."""
+    done_bytes: int = 0
+    fetched_bytes: int = 0
+    needed_bytes: int = 0
+    """The cache space that it takes, beyond what is pinned or held by other jobs."""
+    available_bytes: int = 0
+    pinned: bool = False
+    failures: dict[int, str] = field(default_factory=dict)
+    """By the object's number."""
+
+
+@dataclass(slots=True)
+class SizedObject:
+    """What sizing found out about an object."""
+
+    etag: str
+    key: str
+    size: int
+    probed: int
+    """The bytes fetched to learn its size; 0 if it was on record."""
+    whole: bool = False
+    total: int = 0
+    space: int = 0
+    missing: int = 0
+
+
+class JobWork:
+    def __init__(self, context: PrefetchContext, read_list: ReadList, progress: JobProgress, rate: int | None) -> None:
+        self.items: dict[int, SizedObject] = {}
+        self._context = context
+        self._cache = context.cache
+        self._versions = context.versions
+        self._read_list = read_list
+        self._progress = progress
+        self._rate = rate
+        self._limit = RateLimit(rate, context.clock)
+        self._chunk = min(max(page_floor(rate // 8), PAGE), LARGE) if rate else LARGE
+        self._given_up: set[str] = set()
+        self._unusable_since: float | None = None
+
+    def _objects(self) -> Iterator[tuple[int, Iterator[tuple[int, int]]]]:
+        """Each object that has not failed, with its reads."""
+        for number, reads in groupby(self._read_list.reads(), itemgetter(0)):
+            if number not in self._progress.failures:
+                yield number, map(itemgetter(1, 2), reads)
+
+    def _target(self, number: int) -> Target:
+        return self._context.resolve(self._read_list.urls[number])
+
+    def _reader(self, target: Target) -> Reader:
+        deadline = self._context.deadline
+        if origin_of(target.url) in self._given_up and self._context.origin_is_down(target):
+            deadline = min(deadline, _AFTER_GIVING_UP)
+        return Reader(deadline, urgent=False)
+
+    def _fail(self, number: int, error: Error) -> None:
+        self._progress.failures.setdefault(number, str(error))
+        if isinstance(error, GaveUp):
+            self._given_up.add(origin_of(self._target(number).url))
+        if item := self.items.get(number):
+            item.missing = 0
+
+    def _pool(self, group: asyncio.TaskGroup) -> Pool:
+        return Pool(group, _REQUESTS, self._context.clock, lambda: self._context.stats.waiting)
+
+    async def await_cache(self) -> bool:
+        """Wait until the cache is usable. False if that takes too long."""
+        patience = min(self._context.deadline, _CACHE_PATIENCE)
+        while self._cache.state != "ok":
+            self._unusable_since = self._unusable_since or self._context.clock.now()
+            if self._context.clock.now() - self._unusable_since > patience:
+                return False
+            await asyncio.sleep(0.1)
+        self._unusable_since = None
+        return True
+
+    async def size(self) -> None:
+        """Learn each object's version, with a request for the first page that is wanted of it."""
+        self._progress.sized_files = 0
+        await self._cache.count_all()
+        async with asyncio.TaskGroup() as group:
+            pool = self._pool(group)
+            for number, reads in self._objects():
+                await pool.start(PAGE, self._size, number, next(reads)[0])
+
+    async def _size(self, number: int, offset: int) -> None:
+        try:
+            target, start = self._target(number), page_floor(offset)
+            known = await self._versions.stored(target)
+            await self._limit.wait_for(0 if known else PAGE)
+            record = (await self._versions.open(target, self._reader(target), start, start + PAGE)).record
+            allowed = self._read_list.sizes.get(number)
+            if allowed and record.size not in allowed:
+                raise Unavailable(
+                    f"{target}: it has {record.size:,} bytes, but its index says {allowed[0]:,}. Run rangefetch check."
+                )
+            probed = 0 if known else min(max(record.size - start, 0), PAGE)
+            self._progress.fetched_bytes += probed
+            self.items[number] = SizedObject(record.etag, target.key, record.size, probed)
+        except Error as error:
+            self._fail(number, error)
+        self._progress.sized_files += 1
+
+    def _spans(self, number: int, reads: Iterator[tuple[int, int]]) -> Iterator[list[Span]]:
+        item = self.items[number]
+
+        def checked() -> Iterator[tuple[int, int]]:
+            for offset, count in reads:
+                item.whole |= count == WHOLE
+                if count != WHOLE and offset + count > item.size:
+                    asked = f"{self._target(number)} bytes {offset}-{offset + count - 1}"
+                    self._fail(number, OutOfRange(f"{asked}: the object has only {item.size} bytes."))
+                yield offset, count
+
+        return by_segment(checked(), item.size)
+
+    async def _absent(self, item: SizedObject, spans: list[Span]) -> list[Span]:
+        await self.await_cache()
+        extent = spans[0][0], spans[-1][1]
+        gaps = await self._cache.gaps(Record(item.etag, item.size, "", ""), *extent)
+        return without(spans, without([extent], gaps))
+
+    async def count(self, *, first: bool = False) -> int:
+        """Compare what is wanted with what is cached. Returns the bytes that are missing."""
+        async with asyncio.TaskGroup() as group:
+            pool = Pool(group, _TABLE_READS, self._context.clock)
+            for number, reads in self._objects():
+                item = self.items[number]
+                new = first and item.probed > 0
+                item.total = item.space = item.missing = 0
+                for spans in self._spans(number, reads):
+                    item.total += length(spans)
+                    item.space += on_disk(spans)
+                    await pool.start(0, self._count, item, spans, new)
+        for item in self.items.values() if first else ():
+            item.missing = max(item.missing - item.probed, 0)
+        self._progress.total_bytes = sum(item.total for item in self.items.values())
+        return sum(item.missing for number, item in self.items.items() if number not in self._progress.failures)
+
+    async def _count(self, item: SizedObject, spans: list[Span], new: bool) -> None:
+        absent = spans if new else await self._absent(item, spans)
+        item.missing += length(absent)
+
+    def fits(self, promised: Mapping[str, int]) -> bool:
+        """`promised` is what other jobs have yet to fetch, by key."""
+        progress = self._progress
+        items = {item.key: item for item in self.items.values()}
+        progress.needed_bytes = sum(self._space_needed(item) for item in items.values())
+        taken = sum(count for key, count in promised.items() if not (key in items and items[key].whole))
+        progress.available_bytes = max(self._cache.capacity - self._cache.usage().held - taken - _SLACK, 0)
+        return progress.needed_bytes <= progress.available_bytes
+
+    def _space_needed(self, item: SizedObject) -> int:
+        stored = self._cache.find(item.etag)
+        if stored is None or not stored.held:
+            return item.space
+        return item.missing and max(item.space - stored.allocated, item.missing)
+
+    def surplus(self) -> int:
+        """The cached bytes of its objects that it does not want, and which holding them would keep too."""
+        return sum(
+            max(stored.allocated - (item.space - item.missing), 0)
+            for item in self.items.values()
+            if not item.whole and (stored := self._cache.find(item.etag)) and not stored.held
+        )
+
+    async def evict_surplus(self, excess: int, may_evict: Callable[[str], bool]) -> None:
+        """Evict about `excess` bytes of the surplus, such as the steps that a run has left behind."""
+        for number, reads in self._objects():
+            item = self.items[number]
+            stored = self._cache.find(item.etag)
+            if stored is None or item.whole or not may_evict(item.key):
+                continue
+            wanted = chain(self._spans(number, reads), [[(WHOLE, WHOLE)]])
+            spans = next(wanted)
+            for segment in sorted(stored.segments):
+                while spans[0][0] // SEGMENT < segment:
+                    spans = next(wanted)
+                extent = segment * SEGMENT, min(segment * SEGMENT + SEGMENT, item.size)
+                gaps = await self._cache.gaps(stored.record, *extent)
+                for start, end in without(without([extent], gaps), spans):
+                    if excess <= 0:
+                        return
+                    await self._cache.evict(stored.record, start, end)
+                    excess -= end - start
+
+    async def fetch(self, *, verify: bool) -> None:
+        """`verify` reads the pages that were there before, since a table may claim a damaged page."""
+        self._progress.done_bytes = 0 if verify else self._progress.done_bytes
+        async with asyncio.TaskGroup() as group:
+            pool = self._pool(group)
+            for number, reads in self._objects():
+                item = self.items[number]
+                for spans in self._spans(number, reads) if verify or item.missing else ():
+                    for start, end in self._chunks(spans):
+                        if number in self._progress.failures:
+                            break
+                        await pool.start(end - start, self._fetch, number, start, end, verify)
+
+    def _chunks(self, spans: list[Span]) -> Iterator[Span]:
+        for start, end in spans:
+            for at in range(start, end, self._chunk):
+                yield at, min(at + self._chunk, end)
+
+    async def _handle(self, number: int) -> ObjectHandle | None:
+        """The version that was sized, unless it has been replaced."""
+        item = self.items[number]
+        handle = self._versions.known(item.key) or await self._versions.stored(self._target(number))
+        return handle if handle and handle.record.etag == item.etag else None
+
+    async def _fetch(self, number: int, start: int, end: int, verify: bool) -> None:
+        item = self.items[number]
+        try:
+            if (handle := await self._handle(number)) is None:
+                return
+            if verify and not item.probed and self._cache.may_have(handle.record, start):
+                await self._cache.inspect(handle.record, start, end)
+            if self._rate:
+                await self._limit.wait_for(length(await self._absent(item, [(start, end)])))
+            if number not in self._progress.failures:
+                fetched = await self._fill(handle, start, end)
+                item.missing = max(item.missing - fetched, 0)
+                self._progress.fetched_bytes += fetched
+                self._progress.done_bytes += end - start if verify else 0
+        except ObjectChanged as error:
+            if await self._handle(number):  # The old version is still in use, so no later round can have the new one.
+                pinned = self._versions.is_pinned(item.key)
+                advice = " A pin keeps the old version: see `rangefetch cache unpin`." if pinned else ""
+                self._fail(number, ObjectChanged(f"{error}{advice}"))
+        except Error as error:
+            self._fail(number, error)
+
+    async def _fill(self, handle: ObjectHandle, start: int, end: int) -> int:
+        for _ in range(_TRIES - 1):
+            with contextlib.suppress(CacheRefused):
+                return await self._context.engine.fill(handle, self._reader(handle.target), start, end)
+            if not await self.await_cache():
+                break
+        return await self._context.engine.fill(handle, self._reader(handle.target), start, end)
+
+    async def replaced(self) -> bool:
+        """Whether any object has changed, or been removed from the cache, since it was sized."""
+        for number in list(self.items):
+            if number not in self._progress.failures and await self._handle(number) is None:
+                return True
+        return False
+
+    async def fail_incomplete(self) -> None:
+        for number, item in self.items.items():
+            if item.missing or await self._handle(number) is None:
+                why = self._cache.reason or "it keeps changing at the origin, or being removed"
+                self._fail(number, Unavailable(f"{self._target(number)}: it did not stay in the cache: {why}."))

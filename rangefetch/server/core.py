@@ -1,0 +1,73 @@
+"""The daemon without its listeners. This is the one place where its parts are made and given to each other."""
+
+import resource
+import secrets
+from collections.abc import Mapping
+from functools import partial
+
+from rangefetch.cache.cache import Cache
+from rangefetch.cache.disk import Disk
+from rangefetch.cache.scrub import scrub
+from rangefetch.clock import Clock
+from rangefetch.config import Settings
+from rangefetch.engine.engine import Engine
+from rangefetch.engine.fetches import Fetches
+from rangefetch.engine.repair import repair_damage
+from rangefetch.engine.versions import Versions
+from rangefetch.origin.backends import Backends
+from rangefetch.origin.http.backend import BackendSetup
+from rangefetch.origin.http.network import Network
+from rangefetch.origin.origins import Origins
+from rangefetch.origin.registry import OriginRegistry
+from rangefetch.origin.resolver import TargetResolver
+from rangefetch.origin.stores.parent import Parent, ParentBackend
+from rangefetch.prefetch.context import PrefetchContext
+from rangefetch.prefetch.jobs import Jobs
+from rangefetch.stats import Stats
+from rangefetch.tasks import Tasks
+
+
+class Core:
+    def __init__(
+        self,
+        settings: Settings,
+        network: Network,
+        disk: Disk,
+        clock: Clock,
+        environ: Mapping[str, str],
+        group: int | None = None,
+        own_addresses: tuple[str, ...] = (),
+    ) -> None:
+        descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.settings, self.clock, self.identity = settings, clock, secrets.token_hex(8)
+        self.stats = stats = Stats()
+        self.tasks = tasks = Tasks(stats)
+        setup = BackendSetup(network, clock, environ, self.identity)
+        backends, parent = Backends(setup), None
+        if settings.parent:
+            parent = Parent(ParentBackend(setup, settings.parent, settings.token, stats), clock, stats)
+        registry = OriginRegistry(backends, clock, stats, concurrency=min(max(descriptors // 16, 2), 128))
+        self.resolver = TargetResolver(settings.sources, backends, own_addresses)
+        self.origins = origins = Origins(registry, parent)
+        self.cache = cache = Cache(settings, group, disk, clock, stats, tasks, min(max(descriptors // 8, 2), 4096))
+        self.fetches = fetches = Fetches(origins, cache, clock, stats, tasks)
+        self.versions = versions = Versions(origins, cache, fetches, clock, stats, tasks, settings.revalidate)
+        self.engine = engine = Engine(origins, cache, fetches, versions, clock, stats, tasks)
+        resolve, deadline = self.resolver.resolve, settings.deadline
+        self.jobs = Jobs(
+            PrefetchContext(cache, versions, engine, resolve, origins.is_down, clock, stats, tasks, deadline)
+        )
+        self._repair = partial(repair_damage, cache, versions, engine, self.resolver, tasks, deadline)
+
+    async def start(self, *, share: bool = False) -> None:
+        """Raises if another daemon has the cache, unless `share` says to do without it then."""
+        await self.cache.open(share=share)
+        await self.jobs.load()
+        self.tasks.keep_running("upkeep", self.jobs.keep_up)
+        self.tasks.keep_running("watcher", self.cache.watch)
+        self.tasks.keep_running("scrub", partial(scrub, self.cache, self.clock, self.stats))
+        self.tasks.keep_running("repair", self._repair)
+
+    async def stop(self) -> None:
+        """Jobs stay on disk as they are, and go on at the next start."""
+        await self.tasks.stop()

@@ -1,0 +1,66 @@
+"""The owner of the daemon's background tasks. Every crash is logged and counted.
+
+A standing task is then restarted. A one-off task fails the operation that it belongs to, and nothing else.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from rangefetch.stats import Stats
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+TaskName = Literal["watcher", "scrub", "repair", "upkeep", "disk", "probe", "fetch", "listing", "job", "plan"]
+Expected = tuple[type[Exception], ...]
+
+_RESTART_PAUSE = 1.0
+_STOP_TIMEOUT = 4.0
+
+
+class Tasks:
+    def __init__(self, stats: Stats) -> None:
+        self._stats = stats
+        self._must_finish: dict[asyncio.Task[Any], bool] = {}
+
+    def spawn(
+        self, name: TaskName, work: Coroutine[Any, Any, T], *, expected: Expected = (), must_finish: bool = False
+    ) -> asyncio.Task[T]:
+        """An `expected` exception is a result, not a crash. `stop` waits for a task that `must_finish`."""
+        task = asyncio.create_task(work)
+        self._must_finish[task] = must_finish
+        task.add_done_callback(partial(self._ended, name, expected))
+        return task
+
+    def keep_running(self, name: TaskName, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        async def run_again_and_again() -> None:
+            while True:
+                try:
+                    await work()
+                except Exception as error:
+                    self._report(name, error)
+                await asyncio.sleep(_RESTART_PAUSE)
+
+        self.spawn(name, run_again_and_again())
+
+    async def stop(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STOP_TIMEOUT):
+                while self._must_finish:  # A cancelled fetch still starts a write of what it has received.
+                    for task, must_finish in self._must_finish.items():
+                        if not must_finish:
+                            task.cancel()
+                    await asyncio.wait(self._must_finish)
+
+    def _ended(self, name: TaskName, expected: Expected, task: asyncio.Task[Any]) -> None:
+        del self._must_finish[task]
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, expected):
+            self._report(name, error)
+
+    def _report(self, name: TaskName, error: BaseException) -> None:
+        self._stats.task_failures[name] += 1
+        log.error("the task '%s' crashed", name, exc_info=error, extra={"event": "crash", "reason": name})

@@ -1,0 +1,164 @@
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import rangefetch
+from rangefetch.cache.ledger import Ledger
+from rangefetch.cache.record import Record
+from rangefetch.prefetch.window import Step, Window
+from rangefetch.ranges import PAGE
+from tests.formats.archives import archive
+from tests.support.jobs import MiB, call, ended, shards
+from tests.support.waiting import wait_until
+
+
+class Run:
+    """Random pages of four shards, and a record of which of them the origin has been asked for."""
+
+    def __init__(self, origin, daemon, count):
+        self.origin, self.daemon, self.files = origin, daemon, shards(origin, 4, 32 * MiB)
+        every = [(url, at, PAGE) for url in self.files for at in range(0, 32 * MiB, PAGE)]
+        self.reads = random.Random(5).sample(every, count)
+        self._asked, self._seen = set(), 0
+
+    def asked(self):
+        for request in self.origin.requests[self._seen :]:
+            self._seen += 1
+            self._asked |= {(self.origin.url(request.key), at, PAGE) for at in range(*request.span(1 << 40), PAGE)}
+        return self._asked
+
+    def await_ahead(self, number):
+        wait_until(lambda: self.reads[number] in self.asked(), f"read {number} to be fetched", interval=0.002)
+
+    def read(self, number, client=None):
+        url, at, count = self.reads[number]
+        header = {"Range": f"bytes={at}-{at + count - 1}"}
+        data = client.read(url, at, count) if client else self.daemon.get(url, header).body
+        assert data == self.files[url][at : at + count]
+
+
+@pytest.fixture
+def small(start_daemon):
+    return start_daemon("--max-size", "4MiB")
+
+
+@pytest.mark.parametrize("by", ["http", "client", "workers out of order"])
+def test_a_plan_twice_the_cache_stays_ahead_of_its_reader(origin, small, by):
+    run, client = Run(origin, small, 512), small.client()
+    plan = client.prefetch(iter(run.reads))
+    run.await_ahead(60)
+    assert not run.asked() & set(run.reads[100:])
+    chance = random.Random(6)
+    for number in sorted(range(512), key=lambda n: n + chance.uniform(0, 20) * by.startswith("workers")):
+        run.await_ahead(number)
+        run.read(number, client if by == "client" else None)
+    assert ended(small, plan.id)["state"] == "done"
+    assert origin.bytes_sent <= 1.2 * 512 * PAGE
+
+
+def test_a_spent_page_that_repeats_in_the_plan_is_not_the_next_to_go():
+    ledger, window, record = Ledger(), Window(), Record("a" * 40, MiB, "http://origin/part", "")
+    ledger.wanted.append(window.covers)
+    ledger.resize(record, 0, MiB)
+    for position, page in enumerate((0, 2)):
+        window.add(Step(position, 0, record.key, page * PAGE, page * PAGE + PAGE))
+    for _, start, end in window.retire(everything=True):
+        ledger.spend(record, start, end)
+    window.add(Step(2, 0, record.key, 10, 20))
+    assert ledger.victim(PAGE, MiB, None)[1:3] == (2 * PAGE, 3 * PAGE)
+
+
+def test_a_plan_finds_a_reader_that_starts_far_into_it_and_is_not_misled_by_one_read(origin, small):
+    run = Run(origin, small, 6000)
+    plan = small.client().prefetch(run.reads)
+    run.await_ahead(60)
+    for number in 5000, 0, 60, 1, 2:
+        run.read(number)
+    assert call(small, "GET", f"/-/jobs/{plan.id}")["position"] == 2
+
+    for number in range(3000, 3003):
+        run.read(number)
+    for number in range(3003, 3200):
+        run.await_ahead(number)
+        run.read(number)
+    assert not run.asked() & set(run.reads[300:3000])
+
+    for number in range(1000, 1003):
+        run.read(number)
+    run.await_ahead(1040)
+
+
+def test_a_plan_follows_whole_shards_that_are_each_larger_than_its_window(origin, start_daemon):
+    daemon, files = start_daemon("--max-size", "24MiB"), shards(origin, 4, 20 * MiB)
+    plan = daemon.client().prefetch([(url, 0, len(content)) for url, content in files.items()])
+    for number, (url, content) in enumerate(files.items()):
+        wait_until(lambda key=f"part-{number}": any(request.key == key for request in origin.requests))
+        assert daemon.get(url).body == content[:]
+    assert ended(daemon, plan.id)["state"] == "done"
+
+
+def test_an_endless_plan_is_taken_lazily_and_ends_when_cancelled(origin, small):
+    run, taken = Run(origin, small, 2000), itertools.count()
+    endless = (read for read, _ in zip(itertools.cycle(run.reads), taken))
+    with small.client().prefetch(endless) as plan:
+        wait_until(lambda: not call(small, "GET", f"/-/jobs/{plan.id}")["wants_more"])
+    plan.wait()
+    assert next(taken) < 400_000
+    assert ended(small, plan.id)["state"] == "cancelled"
+    assert call(small, "GET", "/-/jobs")["plans"] == []
+
+
+def test_a_plan_that_nobody_follows_expires(origin, start_daemon):
+    program = (
+        "import runpy, rangefetch.prefetch.plans as p; p.IDLE = 0.2; runpy.run_module('rangefetch', None, '__main__')"
+    )
+    daemon = start_daemon(launcher=("-c", program))
+    plan = daemon.client().prefetch(Run(origin, daemon, 10).reads)
+    assert ended(daemon, plan.id)["state"] == "expired"
+
+
+def test_what_cannot_be_fetched_is_passed_over_and_what_is_no_read_is_an_error(origin, daemon):
+    url, client = origin.add("a", bytes(100)), daemon.client()
+    client.prefetch([(origin.url("missing"), 0, 10), (url, 1 << 40, 1 << 60), (url, 5, 0)])
+    good = origin.add("b", b"data")
+    client.prefetch([(origin.url("missing"), 0, 10), (good, np.int64(0), np.uint8(4))])
+    wait_until(lambda: any(request.key == "b" for request in origin.requests))
+    assert ended(daemon, client.prefetch([]).id)["state"] == "done"
+
+    for bad in (url, -1, 1), (url, 0, 1.5), (url, 0), url + "?secret", (None, 0, 1), (url, 1 << 63, 1):
+        with pytest.raises(rangefetch.Invalid, match="is not a read") as caught:
+            client.prefetch([bad])
+        assert "secret" not in str(caught.value)
+    with pytest.raises(rangefetch.Invalid, match="no source called 'typo'"):
+        client.prefetch([("typo://a", 0, 1)])
+    late = client.prefetch(itertools.chain([(url, 0, 1)] * 5000, [(url, -1, 1)]))
+    with pytest.raises(rangefetch.Invalid, match="is not a read"):
+        late.wait()
+
+
+def test_a_dataset_prefetches_in_a_samplers_order(origin, daemon):
+    shard = origin.add_virtual("tokens.npy", 64 * MiB)
+    dataset = rangefetch.TokenDataset([origin.url("tokens.npy")], 4096, "uint32", client=daemon.client())
+    order = random.Random(7).sample(range(1, len(dataset)), 50)
+    plan = dataset.prefetch(order)
+    wait_until(lambda: call(daemon, "GET", f"/-/jobs/{plan.id}")["fetched_bytes"] == 50 * PAGE)
+    origin.stop()
+    assert all(dataset[n].tobytes() == shard[n * PAGE : n * PAGE + PAGE] for n in order)
+
+
+def test_a_tar_dataset_prefetches_a_batch_samplers_order_and_no_more(origin, daemon):
+    chance = random.Random(8)
+    samples = [chance.randbytes(20 * PAGE) for _ in range(40)]
+    urls = [origin.add(f"{at}.tar", archive({f"{n}.bin": samples[n] for n in range(at, at + 20)})) for at in (0, 20)]
+    dataset = rangefetch.TarDataset(urls, client=daemon.client())
+    assert daemon.cli("cache", "rm", "--all").returncode == 0  # Indexing has read them.
+    origin.clear_log()
+    batches = [[31, 4], [17, 22], [39, 0]]
+    plan = dataset.prefetch(iter(batches))
+    wait_until(lambda: daemon.metric("rangefetch_cache_size_bytes") >= 6 * 20 * PAGE and not origin.active)
+    assert origin.bytes_sent <= 1.2 * 6 * 20 * PAGE
+    assert all(dataset[n]["bin"] == samples[n] for batch in batches for n in batch)
+    assert origin.bytes_sent <= 1.2 * 6 * 20 * PAGE
+    assert ended(daemon, plan.id)["state"] == "done"
