@@ -1,5 +1,6 @@
 """Fixtures for every test, and an environment that keeps them away from the user's settings."""
 
+import gc
 import os
 import shutil
 import signal
@@ -16,6 +17,8 @@ from tests.support.environment import is_inherited_setting, safe_settings
 from tests.support.minio import Minio
 from tests.support.origin import Origin
 from tests.support.programs import require
+
+_SLOWEST_FOLDERS = ["cluster", "supervisor", "faults", "cli", "engine", "prefetch", "service", "release"]
 
 with suppress(ImportError):  # The loaders' environment has no Hypothesis.
     from hypothesis import HealthCheck, settings
@@ -42,6 +45,29 @@ def pytest_configure(config):
     # Or every worker, daemon and command would compile its modules again, and start threads that nothing uses.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    with suppress(ImportError):
+        import trustme
+
+        # Importing aiohttp loads the trusted authorities twice, which takes 0.1 s for the system's.
+        os.environ["SSL_CERT_FILE"] = f"{folder}/unused-authority.pem"
+        trustme.CA().cert_pem.write_to_path(os.environ["SSL_CERT_FILE"])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What collection loads stays to the end, so the garbage collector need never walk it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """Long files start first, so that none is left to run alone at the end."""
+    ranks = {folder: rank for rank, folder in enumerate(_SLOWEST_FOLDERS)}
+    items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,7 +8,6 @@ DELETE /-/jobs/ID         cancels it
 POST   /-/unpin           ends a pin
 """
 
-
 from rangefetch.prefetch.job import Job
 from rangefetch.prefetch.jobs import Jobs
 from rangefetch.prefetch.plans import FollowedPlan

@@ -3,11 +3,12 @@
 import hashlib
 import random
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 _BLOCK = 4096
 _WINDOWS = 1_048_573  # A prime, so that neighbouring blocks never share a window.
-_POOL = random.Random(0).randbytes(_WINDOWS + _BLOCK)
+_POOL = memoryview(random.Random(0).randbytes(_WINDOWS + _BLOCK))
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,12 @@ class Virtual:
     def __getitem__(self, span):
         start, end, _ = span.indices(self.size)
         seed = int(self.tag[:15], 16)
-        first = start // _BLOCK
-        windows = ((seed + n * (n + seed % 999_983)) % _WINDOWS for n in range(first, -(-end // _BLOCK)))
-        blocks = b"".join(_POOL[window : window + _BLOCK] for window in windows)
+        base, step, first = seed % _WINDOWS, seed % 999_983, start // _BLOCK
+        windows = [(base + n * (n + step)) % _WINDOWS for n in range(first, -(-end // _BLOCK))]
+        blocks = b"".join([_POOL[window : window + _BLOCK] for window in windows])
         return blocks[start - first * _BLOCK : max(start, end) - first * _BLOCK]
 
-    @property
+    @cached_property
     def tag(self):
         return hashlib.md5(repr((self.key, self.size, self.version)).encode()).hexdigest()
 

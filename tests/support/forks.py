@@ -74,7 +74,7 @@ class Fork:
         return self.returncode
 
     def wait(self, timeout=None):
-        began, pause = time.monotonic(), 0.001
+        began, pause = time.monotonic(), 0.004
         while self.poll() is None:
             if timeout is not None and time.monotonic() - began > timeout:
                 raise subprocess.TimeoutExpired(self.args, timeout)
