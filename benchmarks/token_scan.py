@@ -20,6 +20,7 @@ import numpy as np
 from rangefetch.check import Options, check_corpus
 from rangefetch.client.threads import concurrently
 from rangefetch.corpus import Store, read_corpus
+from rangefetch.formats.table import FORMATS
 from rangefetch.units import format_size, parse_size
 from tests.support.daemon import Daemon
 from tests.support.origin import Origin
@@ -58,7 +59,7 @@ def measure(shard_size=128 * MiB, rounds=21):
         urls, small = write_shards(origin, "full", size), write_shards(origin, "small", SMALL)
         client = daemon.client()
         store = Store(lambda: contextlib.nullcontext(client))
-        corpus = read_corpus(urls, store)
+        corpus = read_corpus(urls, store, FORMATS)
 
         def by_stream(url):
             assert sum(map(len, store.stream(url, 0, size))) == size
@@ -67,7 +68,7 @@ def measure(shard_size=128 * MiB, rounds=21):
             assert sum(len(client.read(url, offset, MiB)) for offset in range(0, size, MiB)) == size
 
         def scan():
-            report = check_corpus(corpus, store, Options(np.dtype("uint32"), VOCABULARY))
+            report = check_corpus(corpus, store, FORMATS, Options(np.dtype("uint32"), VOCABULARY))
             assert report.ok and report.tokens == SHARDS * size // 4
 
         ways = {

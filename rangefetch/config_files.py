@@ -1,6 +1,6 @@
 """Reading the config file and the token file into settings."""
 
-import codecs
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,7 +20,7 @@ def _read_text(path: Path) -> str:
             raw = file.read(_MAX_FILE + 1)
         if len(raw) > _MAX_FILE:
             raise Invalid(f"it is over the limit of {_MAX_FILE} bytes")
-        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeError:
         raise Invalid("it is not UTF-8 text") from None
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Recognising, by its first bytes, what servers send in place of data."""
+"""Recognising, by its first bytes, what stands in place of data: a server's message, or a compressed stream."""
 
 import re
 
@@ -6,19 +6,33 @@ LENGTH = 512
 """How many bytes decide."""
 
 HTML = "html"
+HTML_FRAGMENT = "html_fragment"
 LFS_POINTER = "lfs_pointer"
 XML_ERROR = "xml_error"
 JSON_ERROR = "json_error"
 
+_PROLOGUE = rb"(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?"
 _PATTERNS = {
     LFS_POINTER: re.compile(rb"version https://(?:git-lfs\.|hawser\.github\.com/spec/)"),
-    HTML: re.compile(
-        rb"(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?(?:<!--.*?-->\s*)?<(?:!doctype\s+html|html|head|body|title|h1)[\s>]",
-        re.IGNORECASE | re.DOTALL,
+    HTML: re.compile(_PROLOGUE + rb"<(?:!doctype\s+html|html[\s>]|head>|body>)", re.I),
+    HTML_FRAGMENT: re.compile(
+        _PROLOGUE + rb"(?:<!--.*?-->\s*)?<(?:!doctype\s+html|html|head|body|title|h1)[\s>]", re.I | re.S
     ),
     XML_ERROR: re.compile(rb"\s*(?:<\?xml[^>]*>\s*)?<Error>\s*<Code>"),
     JSON_ERROR: re.compile(rb'\s*\{(?:[^{}\n]*,)?\s*"(?:errors?|message|detail)"\s*:'),
 }
+_COMPRESSIONS = {  # Four bytes or more, since any two are also a token.
+    "gzip": re.compile(rb"\x1f\x8b\x08[\x00-\x1f]"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
+    "bzip2": re.compile(rb"BZh[1-9]1AY"),
+    "xz": re.compile(rb"\xfd7zXZ\x00"),
+    "lz4": re.compile(rb"\x04\x22\x4d\x18"),
+    "zip": re.compile(rb"PK\x03\x04"),
+}
+
+
+def compression(first: bytes) -> str | None:
+    return next((name for name, magic in _COMPRESSIONS.items() if magic.match(first)), None)
 
 
 def recognise(first: bytes) -> str | None:

@@ -1,7 +1,7 @@
-"""Finding what is wrong with a corpus before a run does. Each format is one module in `formats/`."""
+"""Finding what is wrong with a corpus before a run does."""
 
+from rangefetch.check.file import Options
 from rangefetch.check.findings import Finding, Report, Severity
 from rangefetch.check.run import check_corpus, verify_corpus
-from rangefetch.check.subject import Options
 
 __all__ = ["Finding", "Options", "Report", "Severity", "check_corpus", "verify_corpus"]

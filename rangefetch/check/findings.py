@@ -14,6 +14,11 @@ JSON_FORMAT = 1
 REPLACE = "Upload or write the file again, or leave it out of the corpus."
 
 
+def cause(error: Error, location: str) -> str:
+    """The error's message without the name of the file."""
+    return str(error).removeprefix(show(location)).lstrip(",: ")
+
+
 class Severity(enum.StrEnum):
     ERROR = "error"
     WARNING = "warning"
@@ -34,10 +39,9 @@ class Finding:
 
     @classmethod
     def bad_index(cls, location: str, error: Error) -> "Finding":
-        file = show(location)
-        found = str(error).removeprefix(file).lstrip(",: ")
+        found = printable(cause(error, location), 600)
         advice = "Restore the index, or write it again. None of its shards was checked."
-        return cls(Severity.ERROR, "bad-index", file, "", "a usable index", printable(found, 600), advice)
+        return cls(Severity.ERROR, "bad-index", show(location), "", "a usable index", found, advice)
 
     @property
     def where(self) -> str:

@@ -3,24 +3,23 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
-from rangefetch.check import formats, wids_cache
-from rangefetch.check.findings import REPLACE, Finding, Report, Severity
-from rangefetch.check.subject import Context, Damaged, Options, Subject
+from rangefetch.check.file import CheckedFile, Context, Damaged, Options
+from rangefetch.check.findings import REPLACE, Finding, Report, Severity, cause
+from rangefetch.check.format import Format
 from rangefetch.client.threads import concurrently
 from rangefetch.corpus import Corpus, Shard, Store
 from rangefetch.corpus.locations import show
-from rangefetch.corpus.meter import Meter, Silent, measure
-from rangefetch.corpus.shards import LevanterPart
-from rangefetch.corpus.store import ERROR_REPLY, HTML_PAGE, LFS_POINTER, impostor, refusal
+from rangefetch.corpus.meter import Meter, SilentMeter, measure
+from rangefetch.corpus.store import ERROR_REPLY, HTML_PAGE, LFS_POINTER, refusal, saved_instead
 from rangefetch.errors import Denied, Error, NotFound, ObjectChanged
 
 _THREADS = 8
 
 _MARKER = re.compile(r"(\.(lock|done|success|keep|gitkeep)|^_success|_\$folder\$)$")
 """Names of files that are empty on purpose."""
-_IMPOSTORS = {
+_NOT_DATA = {
     HTML_PAGE: (
         "html-page",
         "It is an error or sign-in page, not the data. Check the URL and your access, and fetch it again.",
@@ -43,13 +42,14 @@ _FAILURES: tuple[tuple[type[Error], str, str], ...] = (
 
 
 def files_to_check(corpus: Corpus) -> list[Shard]:
-    """Reading an index has checked it, unless it describes more than a list of files."""
+    """An index with no facts was checked when it was read."""
     return [*corpus.shards, *(index for index in corpus.indexes if index.facts is not None)]
 
 
 def check_corpus(
     corpus: Corpus,
     store: Store,
+    formats: Sequence[Format],
     options: Options | None = None,
     meter: Meter | None = None,
     earlier: Iterable[Finding] = (),
@@ -58,141 +58,146 @@ def check_corpus(
 
     `earlier` findings, about indexes that could not be read, lead the report.
     """
-    context = _context(corpus, store, options or Options(), meter)
-    cache = wids_cache.Cache(corpus, context)
+    context = Context(store, options or Options(), meter or SilentMeter())
+    steps = [one.after_check(corpus, context) for one in formats if one.after_check]
 
-    def examine(subject: Subject) -> None:
-        _each_description(subject, _examine)
-        cache.check(subject)
+    def examine(file: CheckedFile) -> None:
+        _each_description(file, lambda one: _examine(one, formats))
+        for step in steps:
+            step(file)
 
-    return _run(files_to_check(corpus), context, examine, earlier)
+    return _run(files_to_check(corpus), context, examine, earlier, {index.location for index in corpus.indexes})
 
 
 def verify_corpus(corpus: Corpus, store: Store, meter: Meter | None = None) -> Report:
     """Compares only the sizes and digests that an index gives, and touches no other file."""
 
-    def compare(subject: Subject) -> None:
-        if _size_agrees(subject):
-            _compare_digests(subject)
+    def compare(file: CheckedFile) -> None:
+        if _size_agrees(file):
+            _compare_digests(file)
 
     files = [shard for shard in corpus.shards if any(one.sizes or one.digests for one in (shard, *shard.others))]
-    return _run(files, _context(corpus, store, Options(), meter), lambda one: _each_description(one, compare), ())
-
-
-def _context(corpus: Corpus, store: Store, options: Options, meter: Meter | None) -> Context:
-    listed_by = collections.defaultdict(list)
-    for shard in corpus.shards:
-        listed_by[shard.source].append(shard)
-    return Context(store, options, meter or Silent(), dict(listed_by))
+    context = Context(store, Options(), meter or SilentMeter())
+    return _run(files, context, lambda one: _each_description(one, compare), (), set())
 
 
 def _run(
-    files: list[Shard], context: Context, examine: Callable[[Subject], None], earlier: Iterable[Finding]
+    files: list[Shard],
+    context: Context,
+    examine: Callable[[CheckedFile], None],
+    earlier: Iterable[Finding],
+    indexes: set[str],
 ) -> Report:
     sizes = measure(files, context.store, context.meter)
 
-    def one(number: int) -> tuple[list[Finding], str, int]:
+    def one(number: int) -> CheckedFile:
         size = sizes[number]
-        subject = Subject(files[number], size if isinstance(size, int) else 0, context)
+        file = CheckedFile(files[number], size if isinstance(size, int) else 0, context)
         if isinstance(size, Error):
-            _failure(subject, size)
-        examine(subject)
-        subject.done()
-        return subject.findings, subject.format, subject.tokens
+            _failure(file, size)
+        examine(file)
+        file.close()
+        return file
 
-    results = concurrently(one, range(len(files)), _THREADS)
-    doubted = {
-        file.location
-        for file, (findings, _, _) in zip(files, results, strict=True)
-        if any(finding.severity in (Severity.ERROR, Severity.UNCHECKED) for finding in findings)
-    }
-    # A part of an array is only as sound as the ledger through which it was checked.
-    doubted |= {file.location for file in files if isinstance(file.facts, LevanterPart) and file.source in doubted}
+    checked = concurrently(one, range(len(files)), _THREADS)
+    doubts = (Severity.ERROR, Severity.UNCHECKED)
+    doubted = {file.shard.location for file in checked if any(one.severity in doubts for one in file.findings)}
+    # The files of an index that is itself checked were checked through it, so they share its verdict.
+    doubted |= {shard.location for shard in files if shard.source in indexes and shard.source in doubted}
     return Report(
-        findings=(*earlier, *(finding for findings, _, _ in results for finding in findings)),
+        findings=(*earlier, *(finding for file in checked for finding in file.findings)),
         files=len(files),
         sound=len(files) - len(doubted),
-        size=sum(size for size in sizes if isinstance(size, int)),
-        tokens=sum(tokens for _, _, tokens in results),
-        formats=collections.Counter(name for _, name, _ in results),
+        size=sum(file.size for file in checked),
+        tokens=sum(file.tokens for file in checked),
+        formats=collections.Counter(file.format for file in checked),
     )
 
 
-def _each_description(subject: Subject, examine: Callable[[Subject], None]) -> None:
+def _each_description(file: CheckedFile, examine: Callable[[CheckedFile], None]) -> None:
     """A file that several indexes or configs describe has to satisfy them all."""
-    _guarded(subject, examine)
-    first = subject.shard
-    done = {(first.size, first.digests, first.facts)} if first.others else set()
+    _guarded(file, examine)
+    first = file.shard
+    done = {(first.sizes, first.digests, first.facts)} if first.others else set()
     for shard in first.others:
-        if subject.failed or (description := (shard.size, shard.digests, shard.facts)) in done:
+        if file.failed or (description := (shard.sizes, shard.digests, shard.facts)) in done:
             continue
         done.add(description)
-        again = Subject(shard, subject.size, dataclasses.replace(subject.context, meter=Silent()))
+        again = CheckedFile(shard, file.size, dataclasses.replace(file.context, meter=SilentMeter()))
         _guarded(again, examine)
-        subject.tokens = max(subject.tokens, again.tokens)
+        file.tokens = max(file.tokens, again.tokens)
         for finding in again.findings:
-            if finding not in subject.findings:
+            if finding not in file.findings:
                 source = show(shard.source) or "standard input"
                 advice = f"{finding.advice} It is described more than once, and this is by {source}."
-                subject.findings.append(dataclasses.replace(finding, advice=advice))
+                file.findings.append(dataclasses.replace(finding, advice=advice))
 
 
-def _guarded(subject: Subject, examine: Callable[[Subject], None]) -> None:
+def _guarded(file: CheckedFile, examine: Callable[[CheckedFile], None]) -> None:
     try:
-        if not subject.failed:
-            examine(subject)
+        if not file.failed:
+            examine(file)
     except Error as error:
-        _failure(subject, error)
+        _failure(file, error)
 
 
-def _examine(subject: Subject) -> None:
-    if what := impostor(subject.head, subject.name):
-        return _impostor(subject, what)
-    if not subject.size:
-        if _MARKER.search(subject.name):
-            subject.format = "marker"
+def _examine(file: CheckedFile, formats: Sequence[Format]) -> None:
+    if what := saved_instead(file.head, file.name):
+        return _not_data(file, what)
+    if not file.size:
+        if _MARKER.search(file.name):
+            file.format = "marker"
         else:
-            expected = f"{subject.shard.sizes[0]:,} bytes" if subject.shard.sizes else "data"
-            subject.error("empty", "", expected, "an empty file")
+            expected = f"{file.shard.sizes[0]:,} bytes" if file.shard.sizes else "data"
+            file.error("empty", "", expected, "an empty file")
         return None
-    whole = _size_agrees(subject)
+    whole = _size_agrees(file)
     try:
-        formats.check(subject)
+        _check_contents(file, formats)
     except Damaged as damage:
-        subject.error(*damage.args)
+        file.error(*damage.args)
     if whole:
-        _compare_digests(subject)
+        _compare_digests(file)
     return None
 
 
-def _size_agrees(subject: Subject) -> bool:
-    sizes = subject.shard.sizes
-    if not sizes or subject.size in sizes:
+def _check_contents(file: CheckedFile, formats: Sequence[Format]) -> None:
+    for one in formats:
+        if check := one.check_listed.get(type(file.shard.facts)):
+            return check(file, file.shard.facts)
+    claim, winner = max(((one.claim(file), one) for one in formats), key=lambda pair: pair[0])
+    if claim:
+        return winner.check(file)
+    advice = "Nothing inside it was checked. If it holds bare tokens, pass --dtype."
+    return file.unchecked("tokens, a tar or a shard that an index lists", "another format", advice)
+
+
+def _size_agrees(file: CheckedFile) -> bool:
+    sizes = file.shard.sizes
+    if not sizes or file.size in sizes:
         return True
-    cause = "It is truncated" if subject.size < sizes[0] else "It is not the file that was indexed"
+    cause = "It is truncated" if file.size < sizes[0] else "It is not the file that was indexed"
     expected = f"{sizes[0]:,} bytes, as its index says"
-    subject.error("wrong-size", "", expected, subject.size, f"{cause}, or the index is out of date. {REPLACE}")
+    file.error("wrong-size", "", expected, file.size, f"{cause}, or the index is out of date. {REPLACE}")
     return False
 
 
-def _compare_digests(subject: Subject) -> None:
-    if subject.digests:
-        subject.finish_digests()
-        if wrong := subject.digests.mismatch():
+def _compare_digests(file: CheckedFile) -> None:
+    if file.digests:
+        if wrong := file.wrong_digest():
             expected = f"the {wrong.algorithm} digest {wrong.expected}, as its index says"
-            subject.error("wrong-digest", "", expected, wrong.found, f"It changed after it was indexed. {REPLACE}")
-    elif unknown := subject.digests.unknown:
-        subject.unchecked("a known kind of digest", ", ".join(unknown), "Its contents were not compared.")
+            file.error("wrong-digest", "", expected, wrong.found, f"It changed after it was indexed. {REPLACE}")
+    elif unknown := file.digests.unknown:
+        file.unchecked("a known kind of digest", ", ".join(unknown), "Its contents were not compared.")
 
 
-def _impostor(subject: Subject, what: str) -> None:
-    code, advice = _IMPOSTORS[what]
-    subject.error(code, "", "data", f"{'a' if what == LFS_POINTER else 'an'} {what}", advice)
+def _not_data(file: CheckedFile, what: str) -> None:
+    code, advice = _NOT_DATA[what]
+    file.error(code, "", "data", f"{'a' if what == LFS_POINTER else 'an'} {what}", advice)
 
 
-def _failure(subject: Subject, error: Error) -> None:
+def _failure(file: CheckedFile, error: Error) -> None:
     if what := refusal(error):
-        return _impostor(subject, what)
+        return _not_data(file, what)
     code, advice = next((code, advice) for kind, code, advice in _FAILURES if isinstance(error, kind))
-    found = str(error).removeprefix(subject.shard.shown).lstrip(",: ")
-    return subject.error(code, "", "a readable file", found, advice)
+    return file.error(code, "", "a readable file", cause(error, file.shard.location), advice)

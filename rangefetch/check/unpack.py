@@ -1,4 +1,4 @@
-"""A file's bytes in order, decompressed if need be, in memory that no length field can inflate."""
+"""A file's bytes in order, decompressed if need be, with memory bounded whatever a length field says."""
 
 import bz2
 import gzip
@@ -10,7 +10,7 @@ from typing import Any
 
 import zstandard
 
-from rangefetch.check.subject import Damaged
+from rangefetch.check.file import Damaged
 from rangefetch.corpus.store import PIECE
 from rangefetch.errors import Error
 
@@ -25,8 +25,8 @@ _OPENERS: dict[str, Callable[[Any], Any]] = {
 CODECS = frozenset(_OPENERS)
 
 
-class Cursor:
-    """Reads forwards. It holds only bytes that have really arrived."""
+class ForwardReader:
+    """Holds only bytes that have arrived, however many are asked for."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces = pieces
@@ -61,22 +61,19 @@ class Cursor:
             pass
 
 
-class _File(io.RawIOBase):
+class _PiecesFile(io.RawIOBase):
     def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._cursor = Cursor(pieces)
-
-    def readable(self) -> bool:
-        return True
+        self._reader = ForwardReader(pieces)
 
     def read(self, size: int = -1) -> bytes:
-        return bytes(self._cursor.read(size if size >= 0 else PIECE))
+        return bytes(self._reader.read(size if size >= 0 else PIECE))
 
 
 def unpack(codec: str, pieces: Iterator[bytes]) -> Iterator[bytes]:
     """zstd ends quietly where its input is cut short, so count what comes out."""
     length = 0
     try:
-        with _OPENERS[codec](_File(pieces)) as file:
+        with _OPENERS[codec](_PiecesFile(pieces)) as file:
             while piece := file.read(PIECE):
                 length += len(piece)
                 yield piece

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rangefetch.check.file import CheckedFile
 from rangefetch.check.findings import Severity
-from rangefetch.check.subject import Subject
 
 TOKEN_NAMES = ("tokens", "input_ids", "token_ids")
 
@@ -58,23 +58,23 @@ class Outliers:
         self.count += int(np.count_nonzero(outside))
         self._largest = max(self._largest, int(values.max()))
 
-    def report(self, subject: Subject, severity: Severity = Severity.ERROR, advice: str = OUTSIDE) -> None:
-        subject.tokens += self.seen
+    def report(self, file: CheckedFile, severity: Severity = Severity.ERROR, advice: str = OUTSIDE) -> None:
+        file.tokens += self.seen
         if self.count:
             found = str(self._first)
             if self.count > 1:
                 largest = f" (the largest is {self._largest})" if self._largest >= self.limit else ""
                 found += f", the first of {self.count:,} such ids{largest}"
             expected = f"token ids from 0 to {self.limit - 1}, for a vocabulary of {self.limit}"
-            subject.report(severity, "id-outside-vocabulary", self._place, expected, found, advice)
+            file.report(severity, "id-outside-vocabulary", self._place, expected, found, advice)
 
 
-class Samples:
+class SampleScan:
     """The checks that the options ask of each sample. A context manager, which reports at its end."""
 
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
-        vocab_size, self._max_length = subject.options.vocab_size, subject.options.max_length
+    def __init__(self, file: CheckedFile) -> None:
+        self._file = file
+        vocab_size, self._max_length = file.options.vocab_size, file.options.max_length
         self._outliers = None if vocab_size is None else Outliers(vocab_size)
         self._long = self._longest = 0
         self._first = (0, 0)
@@ -87,16 +87,16 @@ class Samples:
             self._long += 1
             self._longest = max(self._longest, len(values))
 
-    def __enter__(self) -> "Samples":
+    def __enter__(self) -> "SampleScan":
         return self
 
     def __exit__(self, *details: object) -> None:
         if self._outliers is not None:
-            self._outliers.report(self._subject)
+            self._outliers.report(self._file)
         if self._long:
             sample, length = self._first
             more = f", the first of {self._long:,} such samples (the longest has {self._longest})"
-            self._subject.error(
+            self._file.error(
                 "sample-too-long",
                 f"sample {sample:,}",
                 f"at most {self._max_length} tokens",

@@ -16,6 +16,7 @@ from rangefetch.cli.phrases import counted
 from rangefetch.cli.progress import Progress
 from rangefetch.corpus import read_corpus
 from rangefetch.errors import printable
+from rangefetch.formats.table import FORMATS
 from rangefetch.units import format_size
 
 _SHOWN = 20
@@ -45,6 +46,7 @@ def parse_token_dtype(context: click.Context, option: click.Parameter, value: st
 @click.option("--structure-only", is_flag=True, help="Skip an index's digests and an OLMo config's token scan.")
 @click.option(
     "--wids-cache",
+    "loader_cache",
     metavar="DIR",
     type=click.Path(exists=True, file_okay=False),
     help="wids' cache folder.  [default: $WIDS_CACHE, or /tmp/_wids_cache]",
@@ -72,12 +74,13 @@ def check(
         found = read_corpus(
             corpus,
             store,
+            FORMATS,
             mix_base=mix_base,
             tokenizer=tokenizer,
             on_bad_index=lambda location, error: bad_indexes.append(Finding.bad_index(location, error)),
         )
         with Progress("Checking", files=len(files_to_check(found))) as progress:
-            report = check_corpus(found, store, options, progress, bad_indexes)
+            report = check_corpus(found, store, FORMATS, options, progress, bad_indexes)
     click.echo(json.dumps(report.as_json(), indent=2) if as_json else "\n".join(summary(report)))
     if not report.ok:
         raise SystemExit(1)

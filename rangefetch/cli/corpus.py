@@ -1,15 +1,12 @@
 """The arguments and options that prefetch, get and check share."""
 
-import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
 
 from rangefetch.corpus import Store
-
-if TYPE_CHECKING:
-    from rangefetch.client.client import Client
+from rangefetch.supervisor.temporary import connected
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -49,10 +46,4 @@ def scan_options(command: Command) -> Command:
 
 def open_store(socket: str | None) -> Store:
     """A context manager that reaches the daemon, or starts a temporary one, only once a URL is touched."""
-
-    def connect() -> "contextlib.AbstractContextManager[Client]":
-        from rangefetch.supervisor.temporary import connected
-
-        return connected(socket)
-
-    return Store(connect)
+    return Store(lambda: connected(socket))

@@ -9,6 +9,7 @@ from rangefetch.cli.progress import Progress
 from rangefetch.corpus import read_corpus
 from rangefetch.corpus.download import download_corpus
 from rangefetch.corpus.locations import show
+from rangefetch.formats.table import FORMATS
 from rangefetch.units import format_size
 
 
@@ -28,6 +29,7 @@ def get(corpus: tuple[str, ...], mix_base: str | None, tokenizer: str | None, ou
         found = read_corpus(
             corpus,
             store,
+            FORMATS,
             mix_base=mix_base,
             tokenizer=tokenizer,
             on_bad_index=lambda _, error: failures.append(str(error)),

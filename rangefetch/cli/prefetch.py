@@ -14,7 +14,7 @@ from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import counted
 from rangefetch.cli.progress import Progress
 from rangefetch.cli.ray import prefetch_everywhere
-from rangefetch.cli.steps import Steps, planned_reads, step_options
+from rangefetch.cli.steps import planned_reads, step_options
 from rangefetch.cli.watch import as_json_lines, report, with_progress
 from rangefetch.client.control import hello
 from rangefetch.client.jobs import Watch, run_job, run_plan
@@ -23,6 +23,8 @@ from rangefetch.cluster.share import Share, is_auto, own_part, parse_share
 from rangefetch.corpus import Corpus, Store, read_corpus
 from rangefetch.corpus.locations import is_remote, show
 from rangefetch.errors import Invalid, Unavailable
+from rangefetch.formats.olmo.plan import Steps
+from rangefetch.formats.table import FORMATS
 from rangefetch.protocol.messages import JobInfo, JobRequest
 from rangefetch.protocol.pieces import WHOLE
 from rangefetch.protocol.sockets import socket_path
@@ -218,6 +220,7 @@ def _whole_files(
     found = read_corpus(
         corpus,
         store,
+        FORMATS,
         mix_base=mix_base,
         tokenizer=tokenizer,
         on_bad_index=lambda _, error: errors.append(str(error)),
@@ -267,6 +270,6 @@ def _verify(found: Corpus, store: Store, job: JobInfo, scan: _Scan | None) -> "t
             advice = " End its pin first, which keeps this version." if job["pinned"] else ""
             return [f"{finding}{advice}" for finding in findings if finding.severity is Severity.ERROR], None
         options = Options(np.dtype(scan.dtype) if scan.dtype else None, scan.vocab_size, scan.max_length)
-        checked = check_corpus(arrived, store, options, progress)
+        checked = check_corpus(arrived, store, FORMATS, options, progress)
     job["state"] = job["state"] if checked.ok else "failed"
     return [], checked

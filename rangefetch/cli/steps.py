@@ -1,49 +1,23 @@
-"""The options with which prefetch fetches only what an OLMo or OLMo-core run will read.
-
-    @step_options                      # passes one parameter, `steps: Steps | None`
-    def prefetch(corpus, mix_base, tokenizer, steps, share, ...):
-        reads = planned_reads(steps, corpus, store, mix_base=mix_base, tokenizer=tokenizer, share=share)
-        if reads is None: ...          # no such option was given: read_corpus, and fetch whole files
-        elif steps.follow: ...         # keep a window ahead of the reader
-        else: ...                      # fetch them all now
-
-`corpus` is the raw CORPUS arguments, because OLMo-core's config.json is understood only here. `reads`
-yields (url, offset, length) lazily, in reading order, and can be iterated more than once. It already is this
-node's share.
-"""
+"""The options with which prefetch fetches only what an OLMo or OLMo-core run will read."""
 
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
 from rangefetch.cluster.share import Share
-from rangefetch.corpus import Store, locations, read_corpus
+from rangefetch.corpus import Store, locations
 from rangefetch.errors import Invalid, printable
-from rangefetch.formats.olmo import ITEM_SIZES
+from rangefetch.formats.olmo.plan import RunReads, Steps, find_run
+from rangefetch.formats.olmo.run import ITEM_SIZES
+from rangefetch.formats.table import FORMATS
 
 _MAX_WORLD = 1 << 20
 _SPAN = re.compile(r"\s*([0-9]{1,15})\s*(?:(-)\s*([0-9]{1,15})?\s*)?")
 _POSITIVE, _NATURAL = click.IntRange(1, 1 << 40), click.IntRange(min=0)
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Steps:
-    """The options as given."""
-
-    steps: tuple[int, int | None] | None = None
-    ranks: tuple[int, ...] | None = None
-    world_size: int | None = None
-    epoch: int | None = None
-    global_indices: str | None = None
-    follow: bool = False
-    sequence_length: int | None = None
-    batch_tokens: int | None = None
-    dtype: str | None = None
-    seed: int | None = None
 
 
 def _steps(context: click.Context, option: click.Parameter, text: str | None) -> tuple[int, int | None] | None:
@@ -112,63 +86,27 @@ def step_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def planned_reads(
-    steps: Steps | None,
-    corpus: Sequence[str],
-    store: Store,
-    *,
-    mix_base: str | None = None,
-    tokenizer: str | None = None,
-    share: Share | None = None,
-) -> Iterable[tuple[str, int, int]] | None:
-    """Asks the files' sizes and settles the order now, so that a mistake is an error before any fetch."""
+    steps: Steps | None, corpus: Sequence[str], store: Store, *, share: Share | None = None, **mix: str | None
+) -> RunReads | None:
+    """This node's reads, or None if no such option was given. A mistake is an error now, before any fetch."""
     if steps is None:
         return None
-    from rangefetch.corpus import olmo_plan, olmo_runs  # They load NumPy.
-
-    ranks = _own_ranks(steps, share)
+    steps = dataclasses.replace(steps, ranks=_own_ranks(steps, share))
     if steps.global_indices is not None and locations.is_remote(steps.global_indices):
         raise Invalid("--global-indices takes a local file. Download it first, with rangefetch get.")
-    flags = {
-        "--sequence-length": steps.sequence_length,
-        "--batch-tokens": steps.batch_tokens,
-        "--dtype": steps.dtype,
-        "--seed": steps.seed,
-    }
-    given = [flag for flag, value in flags.items() if value is not None]
-    paths: tuple[str, ...] = ()
-    run = olmo_runs.from_core(corpus, store, mix_base, tokenizer)
-    if run is None:
-        found = read_corpus(corpus, store, mix_base=mix_base, tokenizer=tokenizer)
-        paths = found.sequence
-        if found.configs and paths != found.configs[0].train.paths:
-            raise Invalid("steps belong to one run: give its config and nothing else")
-        run = olmo_runs.from_olmo(found.configs[0]) if found.configs else None
-    if run is not None:
-        if given:
-            raise Invalid(f"{given[0]} is for a corpus without a config. Change the config instead.")
-    elif steps.sequence_length and steps.batch_tokens and steps.dtype and steps.seed is not None:
-        batch = olmo_runs.sequences(steps.batch_tokens, steps.sequence_length, "--batch-tokens")
-        run = olmo_runs.Run(True, paths, ITEM_SIZES[steps.dtype], steps.sequence_length, batch, steps.seed)
-    else:
-        raise Invalid(
-            "a run's reads are worked out from an OLMo config or OLMo-core's config.json, and the corpus is "
-            f"neither. For OLMo-core, you can add {', '.join(flag for flag in flags if flag not in given)}."
-        )
-    first, last = steps.steps or (1, None)
-    selection = olmo_plan.Selection(first, last, ranks, steps.world_size or 1, steps.epoch, steps.global_indices)
-    return olmo_plan.Plan(run, store, selection)
+    return RunReads(find_run(steps, corpus, store, FORMATS, **mix), store, steps)
 
 
-def _own_ranks(steps: Steps, share: Share | None) -> tuple[int, ...]:
+def _own_ranks(steps: Steps, share: Share | None) -> tuple[int, ...] | None:
     world = steps.world_size
     if steps.ranks is not None and share is not None:
         raise Invalid("--ranks and --share both choose this node's ranks. Give one of them.")
     if world is None:
         if steps.ranks is not None or share is not None:
             raise Invalid("this node's reads depend on the number of data-parallel ranks. Add --world-size.")
-        return (0,)
+        return None
     if share is not None:
         return share.ranks(world)
     if steps.ranks is not None and steps.ranks[-1] >= world:
         raise Invalid(f"there is no rank {steps.ranks[-1]} in a world of {world}: ranks count from 0")
-    return steps.ranks or tuple(range(world))
+    return steps.ranks

@@ -1,8 +1,4 @@
-"""From a corpus as its owner says it to the files that it consists of.
-
-with Store(connect) as store:
-    corpus = read_corpus(["s3://bucket/part-{000..127}.npy", "index.json"], store)
-"""
+"""Turning CORPUS arguments into the files that they name, and copying those into a folder."""
 
 from rangefetch.corpus.reader import read_corpus
 from rangefetch.corpus.shards import Corpus, Shard

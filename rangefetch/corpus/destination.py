@@ -1,8 +1,8 @@
 """Writing files below one folder, whatever their names say, so that each is whole or absent.
 
 Every step of a name is opened relative to the one before and never through a symbolic link. A file grows as a
-hidden part beside its place. A record next to the part says which version it is of, how long it is and what
-it sums to, so a part that a crash tore, or that belongs to another version, is simply started again.
+hidden part file in the same folder. A record beside it holds its version, length and sum, so a part that a crash
+damaged, or that belongs to another version, is started again.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ def part_name(name: str) -> str:
 
 
 @contextlib.contextmanager
-def place(root: str, name: str) -> Iterator["Place"]:
+def output_path(root: str, name: str) -> Iterator["OutputPath"]:
     """Makes the folders on the way to `name`."""
     check_name(name)
     *folders, base = name.split("/")
@@ -51,12 +51,12 @@ def place(root: str, name: str) -> Iterator["Place"]:
             inner = os.open(step, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
             os.close(parent)
             parent = inner
-        yield Place(parent, base)
+        yield OutputPath(parent, base)
     finally:
         os.close(parent)
 
 
-class Place:
+class OutputPath:
     """One name in an open folder."""
 
     def __init__(self, folder: int, name: str) -> None:
@@ -76,11 +76,11 @@ class Place:
             yield from iter(lambda: file.read(PIECE), b"")
 
     @contextlib.contextmanager
-    def part(self, version: str) -> Iterator["Part"]:
+    def part(self, version: str) -> Iterator["PartFile"]:
         """Waits for any other process that is writing this file."""
         name = part_name(self.name)
         with self._locked(name) as data, self._locked(name + "-record") as record:
-            part = Part(self, data, record, version)
+            part = PartFile(self, data, record, version)
             try:
                 yield part
             finally:
@@ -115,11 +115,11 @@ class Place:
                 os.close(file)
 
 
-class Part:
+class PartFile:
     """A file being written, from its start to its end."""
 
-    def __init__(self, place: Place, data: int, record: int, version: str) -> None:
-        self._place = place
+    def __init__(self, path: OutputPath, data: int, record: int, version: str) -> None:
+        self._path = path
         self._data = data
         self._record = record
         self._version = version
@@ -128,7 +128,7 @@ class Part:
         self.finished = False
 
     def resume(self, see: Callable[[bytes], None]) -> bool:
-        """Keeps what the record vouches for, showing it to `see`. False if that was not to be trusted."""
+        """Passes the recorded bytes to `see`, and keeps them. False if they did not match and were discarded."""
         stored = os.pread(self._record, _RECORD_SIZE, 0)
         try:
             length = min(int(json.loads(stored)["length"]), self.length)
@@ -162,7 +162,7 @@ class Part:
         with contextlib.suppress(OSError):  # Without the stamp, the next run just fetches the file again.
             os.utime(self._data, ns=(status.st_atime_ns, stamp(status, self._version)))
         os.fsync(self._data)
-        folder, name = self._place.folder, self._place.name
+        folder, name = self._path.folder, self._path.name
         os.rename(part_name(name), name, src_dir_fd=folder, dst_dir_fd=folder)
         self.finished = True
 
@@ -177,7 +177,7 @@ class Part:
 def stamp(status: os.stat_result, version: str) -> int:
     """The modification time that marks a file as a finished copy of `version`.
 
-    The mark is the fraction of the second. Any later write erases it, and the folder holds nothing but data.
+    The mark is the fraction of the second. Any later write erases it, and it needs no extra file in the folder.
     """
     second = status.st_mtime_ns // _SECOND
     mark = xxhash.xxh3_64_intdigest(f"{_RECORD_FORMAT} {version} {status.st_size} {second}".encode())
@@ -188,9 +188,5 @@ def lock(file: int) -> None:
     try:
         fcntl.flock(file, fcntl.LOCK_EX)
     except OSError as error:
-        if error.errno not in (
-            errno.ENOSYS,
-            errno.ENOLCK,
-            errno.ENOTSUP,
-        ):  # Some cluster mounts have no locks.
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):  # Some cluster mounts have no locks.
             raise

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from rangefetch.client.threads import concurrently
 from rangefetch.corpus import destination
 from rangefetch.corpus.digests import Digests
-from rangefetch.corpus.kinds import HEAD
 from rangefetch.corpus.locations import show
 from rangefetch.corpus.meter import Meter, measure
 from rangefetch.corpus.shards import Corpus, Shard
-from rangefetch.corpus.store import Store, impostor
+from rangefetch.corpus.store import Store, saved_instead
 from rangefetch.errors import Error, Invalid, ObjectChanged, Unavailable, printable
+from rangefetch.ranges import PAGE
 from rangefetch.units import format_size
 
 _THREADS = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class Copied:
     file: Shard
     size: int = 0
     written: bool = False
@@ -27,7 +27,7 @@ class Outcome:
     failure: str | None = None
 
 
-def download_corpus(corpus: Corpus, store: Store, folder: str, meter: Meter) -> list[Outcome]:
+def download_corpus(corpus: Corpus, store: Store, folder: str, meter: Meter) -> list[Copied]:
     """One failure does not stop the rest. An index comes last, and only if all its shards are there."""
     files = [*corpus.shards, *corpus.indexes]
     sizes = measure(files, store, meter)
@@ -40,7 +40,7 @@ def download_corpus(corpus: Corpus, store: Store, folder: str, meter: Meter) -> 
     incomplete: set[str] = set()
     count = len(corpus.shards)
 
-    def one(number: int) -> Outcome:
+    def one(number: int) -> Copied:
         file, size = files[number], sizes[number]
         try:
             if isinstance(size, Error):
@@ -49,13 +49,13 @@ def download_corpus(corpus: Corpus, store: Store, folder: str, meter: Meter) -> 
                 raise Invalid(clashes[number])
             if number >= count and (file.location in incomplete or (file.source and file.source in incomplete)):
                 raise Unavailable("held back, because some of its dataset's files are not there")
-            return Outcome(file, size, download(file, store, folder, file.name, meter))
+            return Copied(file, size, download(file, store, folder, file.name, meter))
         except OSError as error:
             incomplete.update(mention.source for mention in (file, *file.others))
             cause = str(error)
             if not isinstance(error, Error):
                 cause = f"cannot write {show(os.path.join(folder, file.name))}: {error.strerror}"
-            return Outcome(file, failure=cause if cause.startswith(file.shown) else f"{file.shown}: {cause}")
+            return Copied(file, failure=cause if cause.startswith(file.shown) else f"{file.shown}: {cause}")
         finally:
             meter.advance(files=1)
 
@@ -70,14 +70,14 @@ def download(file: Shard, store: Store, folder: str, name: str, meter: Meter, re
     for sizes in (mention.sizes for mention in (file, *file.others)):
         if sizes and size not in sizes:
             raise Unavailable(f"it has {size:,} bytes, but its index says {sizes[0]:,}. Run rangefetch check.")
-    # The daemon has done the same for a remote file.
-    if not file.remote and (what := impostor(store.read(file.location, 0, min(size, HEAD)), file.location)):
+    # The daemon refuses such a remote file itself.
+    if not file.remote and (what := saved_instead(store.read(file.location, 0, min(size, PAGE)), file.location)):
         raise Unavailable(f"it holds no data, only the {what} that was saved in its place. Run rangefetch check.")
-    with destination.place(folder, name) as place:
+    with destination.output_path(folder, name) as path:
         # Asked twice: a finished folder need not be writable, and another process may finish while we wait.
-        if replace or not _is_there(place, file, size, version):
-            with place.part(version) as part:
-                if replace or not _is_there(place, file, size, version):
+        if replace or not _is_there(path, file, size, version):
+            with path.part(version) as part:
+                if replace or not _is_there(path, file, size, version):
                     _fill(part, file, store, size, version, meter)
                     return True
                 part.discard()
@@ -89,19 +89,19 @@ def _digests(file: Shard) -> Digests:
     return Digests(dict.fromkeys(digest for mention in (file, *file.others) for digest in mention.digests))
 
 
-def _is_there(place: destination.Place, file: Shard, size: int, version: str) -> bool:
-    status = place.status()
+def _is_there(path: destination.OutputPath, file: Shard, size: int, version: str) -> bool:
+    status = path.status()
     if status is None or status.st_size != size:
         return False
     if digests := _digests(file):
-        for piece in place.pieces():
+        for piece in path.pieces():
             digests.update(piece)
         return digests.mismatch() is None
     is_the_source = not file.remote and os.path.samestat(status, os.stat(file.location))
     return is_the_source or status.st_mtime_ns == destination.stamp(status, version)
 
 
-def _fill(part: destination.Part, file: Shard, store: Store, size: int, version: str, meter: Meter) -> None:
+def _fill(part: destination.PartFile, file: Shard, store: Store, size: int, version: str, meter: Meter) -> None:
     digests = _digests(file)
     if not part.resume(digests.update):
         digests = _digests(file)

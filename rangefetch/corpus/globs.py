@@ -1,4 +1,4 @@
-"""Globs, over local folders and S3 listings."""
+"""Globs, over local folders and buckets."""
 
 import glob
 import os
@@ -15,9 +15,9 @@ _WILD = re.compile(r"[*?\[]")
 
 
 def is_glob(location: str, marks: str) -> bool:
-    if locations.is_remote(location) and not location.startswith("s3://"):
+    if locations.is_remote(location) and not locations.is_bucket(location):
         starred = "*" in location.partition("?")[0]
-        if starred and not locations.is_named(location):
+        if starred and not locations.is_source(location):
             raise Invalid(
                 f"'{redact(location)}' has a '*', but only S3 and local folders can be listed. "
                 "Use a brace range such as {000..127}, or a list."

@@ -5,19 +5,31 @@ import re
 from collections.abc import Iterable, Sequence
 from urllib.parse import quote, unquote
 
-from rangefetch import urls
+from rangefetch import schemes, urls
 from rangefetch.errors import Invalid, printable
 
+ANY_SCHEME = f"({'|'.join(schemes.SCHEMES)})"
+
 _SCHEME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*://")
-_MISTYPED = re.compile(r"(https?|s3|hf)(:|//)", re.IGNORECASE)
-_LITERAL = ("s3://", "hf://")
+_URL = re.compile(rf"{_SCHEME.pattern}\S|pipe:")
+_MISTYPED = re.compile(f"{ANY_SCHEME}(:|//)", re.IGNORECASE)
+_LITERAL = tuple(f"{one.name}://" for one in schemes.SCHEMES.values() if one.literal)
+
+
+def is_url(line: str) -> bool:
+    """Whether a line of a list is meant as a URL, valid or not."""
+    return _URL.match(line) is not None
 
 
 def is_remote(location: str) -> bool:
     return _SCHEME.match(location) is not None
 
 
-def is_named(location: str) -> bool:
+def is_bucket(location: str) -> bool:
+    return is_remote(location) and schemes.of(location).listable
+
+
+def is_source(location: str) -> bool:
     """Whether it is a source's NAME://PATH. Only the daemon knows whether that source can be listed."""
     return is_remote(location) and location.partition("://")[0] not in urls.RESERVED
 
@@ -53,8 +65,7 @@ def locate(text: str, named_by: str = "") -> str:
     return os.path.expanduser(text)
 
 
-def _bare(location: str) -> str:
-    """Without the query, which is no part of a name."""
+def _without_query(location: str) -> str:
     return location.partition("?")[0] if _is_encoded(location) else location
 
 
@@ -63,16 +74,16 @@ def _is_encoded(location: str) -> bool:
 
 
 def base_name(location: str) -> str:
-    return _bare(location).rpartition("/")[2]
+    return _without_query(location).rpartition("/")[2]
 
 
 def is_folder_url(location: str) -> bool:
-    return is_remote(location) and (location.endswith("/") or (location[:5] == "s3://" and "/" not in location[5:]))
+    return is_remote(location) and (location.endswith("/") or (location.count("/") == 2 and is_bucket(location)))
 
 
 def folder_of(location: str) -> str:
     """With its final slash; empty for the current folder."""
-    return "".join(_bare(location).rpartition("/")[:2])
+    return "".join(_without_query(location).rpartition("/")[:2])
 
 
 def inside(folder: str, name: str) -> str:
@@ -89,8 +100,8 @@ def steps(location: str) -> list[str]:
     """The host, bucket or source, if any, and each decoded step of the path."""
     if not is_remote(location):
         return os.path.abspath(location).split("/")
-    scheme, _, rest = _bare(location).partition("://")
-    host, *path = (f"{scheme}/{rest}" if is_named(location) else rest).split("/")
+    scheme, _, rest = _without_query(location).partition("://")
+    host, *path = (f"{scheme}/{rest}" if is_source(location) else rest).split("/")
     if _is_encoded(location):
         # An encoded slash stays encoded: it is part of one name, not a step into a folder.
         path = [unquote(step, errors="surrogateescape").replace("/", "%2F") for step in path]

@@ -16,7 +16,7 @@ class Meter(Protocol):
     def update(self, done: int | None = None, total: int | None = None, *, files: int | None = None) -> None: ...
 
 
-class Silent:
+class SilentMeter:
     def advance(self, count: int = 0, *, files: int = 0, skipped: int = 0) -> None:
         pass
 

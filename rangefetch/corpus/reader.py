@@ -1,81 +1,83 @@
 """The CORPUS arguments of prefetch, get and check.
 
-An argument is expanded to locations. One that is named on its own is told by its first page. The members of a
-pattern, a folder or a list are data unless their names suggest otherwise, so that they cost no request.
+An argument is expanded to locations. One that is named on its own is identified by its first page. The members of
+a pattern, a folder or a list count as data unless their names suggest otherwise, so that they cost no request.
 """
 
 import os
 import stat
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from rangefetch import urls
-from rangefetch.corpus import globs, kinds, locations
+from rangefetch.corpus import globs, locations
+from rangefetch.corpus.builder import require_room
 from rangefetch.corpus.documents import BadIndex, Documents
-from rangefetch.corpus.gathered import Gathered, limit
-from rangefetch.corpus.shards import MAX_SHARDS, Corpus, Shard
+from rangefetch.corpus.first_page import named_as_data
+from rangefetch.corpus.format import DocumentFormat
+from rangefetch.corpus.shards import Corpus, Shard
 from rangefetch.corpus.store import Store
 from rangefetch.errors import Denied, Invalid
 from rangefetch.parsers import braces
 
 _FEW = 64
-"""Among more files than this, which a shell may have expanded, a name is trusted to save a request."""
+"""Among more files than this, which a shell may have expanded, a data file's name is trusted, to save a request."""
 _DOCUMENT_NAMES = (".json", ".yaml", ".yml", ".txt")
 
 
 def read_corpus(
     arguments: Sequence[str],
     store: Store,
-    *,
-    mix_base: str | None = None,
-    tokenizer: str | None = None,
+    formats: Sequence[DocumentFormat],
     on_bad_index: BadIndex | None = None,
+    **options: str | None,
 ) -> Corpus:
     """Raises Invalid, naming the file and the line or key, for whatever cannot be understood.
 
     A shard that is missing is no error here. With `on_bad_index`, nor is a damaged index: its location and
-    the error go there, and the rest is read.
+    the error go there, and the rest is read. `options` are for the formats.
     """
-    return _Reader(store, (mix_base, tokenizer), on_bad_index).read(arguments)
+    return _CorpusReader(store, formats, options, on_bad_index).read(arguments)
 
 
-class _Reader:
-    def __init__(self, store: Store, mix: tuple[str | None, str | None], on_bad_index: BadIndex | None) -> None:
+class _CorpusReader:
+    def __init__(
+        self, store: Store, formats: Sequence[DocumentFormat], options: Mapping[str, str | None], bad: BadIndex | None
+    ) -> None:
         self._store = store
-        self._gathered = Gathered()
-        self._documents = Documents(store, self._gathered, self._entry, mix, on_bad_index)
+        self._documents = Documents(store, formats, options, self._entry, bad)
+        self._builder = self._documents.builder
         self._schemes = {"", *urls.RESERVED}
 
     def read(self, arguments: Sequence[str]) -> Corpus:
         named: list[tuple[str, bool]] = []
         for argument in arguments:
             literal = os.path.lexists(argument)
-            names = [argument] if literal else braces.expand(argument.strip(), MAX_SHARDS - len(named))
+            names = [argument] if literal else braces.expand(argument.strip(), braces.MAX_NAMES - len(named))
             alone = literal or "{" not in argument
             named += ((locations.locate(name), alone) for name in names)
         self._store.prepare(location for location, _ in named)
         few = len(named) <= _FEW
-        looks = [
-            (alone and (few or not kinds.named_as_data(locations.base_name(location))))
-            or _suggests_document(location, few)
-            for location, alone in named
-        ]
-        self._documents.tell_all(
-            [location for (location, _), look in zip(named, looks, strict=True) if look and _is_object(location)]
-        )
-        for (location, _), look in zip(named, looks, strict=True):
+        named = [(location, self._may_be_document(location, few, alone)) for location, alone in named]
+        self._documents.identify_all([location for location, look in named if look and _is_object(location)])
+        for location, look in named:
             if location == "-":
                 self._documents.read_stream(sys.stdin.buffer, "standard input")
             else:
                 self._add(location, "", look)
-        return self._gathered.corpus()
+        return self._builder.corpus()
+
+    def _may_be_document(self, location: str, few: bool = False, alone: bool = False) -> bool:
+        name = locations.base_name(location)
+        endings = _DOCUMENT_NAMES if few else self._documents.index_names
+        return (alone and (few or not named_as_data(name))) or name.lower().endswith(endings)
 
     def _entry(self, location: str, source: str) -> None:
         scheme = location.partition("://")[0] if locations.is_remote(location) else ""
-        if scheme not in self._schemes:  # A source or a typing error: only the daemon can tell.
+        if scheme not in self._schemes:  # Only the daemon can tell a source from a typing error.
             self._schemes.add(scheme)
             self._store.check_source(location)
-        self._add(location, source, _suggests_document(location, few=False))
+        self._add(location, source, self._may_be_document(location))
 
     def _add(self, location: str, source: str, look: bool) -> None:
         remote = locations.is_remote(location)
@@ -87,14 +89,14 @@ class _Reader:
         if locations.is_folder_url(location) or (not remote and os.path.isdir(location)):
             self._folder(location, source)
         elif not look:
-            self._gathered.add([Shard(location, source=source)])
+            self._builder.add([Shard(location, source=source)])
         elif not remote and _is_pipe(location):
             with open(location, "rb") as pipe:
                 self._documents.read_stream(pipe, locations.show(location))
-        elif not source and not kinds.named_as_data(location) and self._documents.tell(location) is None:
+        elif not source and not named_as_data(location) and self._documents.identify(location) is None:
             self._absent(location)
         elif not self._documents.read(location, named=True):
-            self._gathered.add([Shard(location, source=source)])
+            self._builder.add([Shard(location, source=source)])
         return None
 
     def _absent(self, location: str) -> None:
@@ -102,17 +104,17 @@ class _Reader:
         if not locations.is_remote(location):
             raise Invalid(f"'{locations.show(location)}' is neither a URL nor a file that exists")
         try:
-            if "." not in locations.base_name(location) or location.startswith("s3://"):
+            if "." not in locations.base_name(location) or locations.is_bucket(location):
                 return self._folder(location + "/", "")
         except (_EmptyFolder, Denied):
             pass
-        return self._gathered.add([Shard(location)])
+        return self._builder.add([Shard(location)])
 
     def _folder(self, folder: str, source: str) -> None:
         files = self._listing(folder)
         if files is None:
-            candidates = (locations.inside(folder, name) for name in kinds.INDEX_NAMES if "?" not in folder)
-            files = [file for file in candidates if self._documents.tell(file) is not None]
+            candidates = (locations.inside(folder, name) for name in self._documents.index_names if "?" not in folder)
+            files = [file for file in candidates if self._documents.identify(file) is not None]
             if not files:
                 raise _EmptyFolder(
                     f"'{locations.show(folder)}' has no index.json, and only S3 and local folders can be "
@@ -120,18 +122,18 @@ class _Reader:
                 )
         elif not files:
             raise _EmptyFolder(f"there is no file under '{locations.show(folder)}'")
-        self._gathered.folders.append(folder)
+        self._builder.folders.append(folder)
         self._members(files, source, few=False)
 
     def _listing(self, folder: str) -> list[str] | None:
         """None if the folder's origin has no listings."""
-        named, files = locations.is_named(folder), list[str]()
-        if locations.is_remote(folder) and not (named or folder.startswith("s3://")):
+        named, files = locations.is_source(folder), list[str]()
+        if locations.is_remote(folder) and not (named or locations.is_bucket(folder)):
             return None
         try:
             for file in self._store.walk(folder if folder.endswith("/") else folder + "/"):
                 files.append(file)
-                limit(len(files))
+                require_room(len(files))
         except (Invalid, Denied):
             if files or not named:
                 raise
@@ -140,21 +142,16 @@ class _Reader:
 
     def _members(self, files: list[str], source: str, few: bool) -> None:
         """Indexes come first, since they know more about the other files."""
-        gathered = self._gathered
-        named = [file for file in files if _suggests_document(file, few)]
-        self._documents.tell_all(named)
-        named.sort(key=lambda file: file.count("/"))  # A ledger speaks for the ledgers below it.
-        read = {file for file in named if file not in gathered and self._documents.read(file)}
-        rest = (file for file in files if not read or (file not in read and file not in gathered))
-        gathered.add(Shard(file, source=source) for file in rest)
+        named = [file for file in files if self._may_be_document(file, few)]
+        self._documents.identify_all(named)
+        named.sort(key=lambda file: file.count("/"))  # An index that lists another keeps it from being read.
+        read = {file for file in named if file not in self._builder and self._documents.read(file)}
+        rest = (file for file in files if not read or (file not in read and file not in self._builder))
+        self._builder.add(Shard(file, source=source) for file in rest)
 
 
 class _EmptyFolder(Invalid):
     pass
-
-
-def _suggests_document(location: str, few: bool) -> bool:
-    return locations.base_name(location).lower().endswith(_DOCUMENT_NAMES if few else kinds.INDEX_NAMES)
 
 
 def _is_object(location: str) -> bool:

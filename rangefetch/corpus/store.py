@@ -2,34 +2,26 @@
 
 import contextlib
 import os
-import re
 import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
+from rangefetch import sniff
+from rangefetch.client.client import Client
 from rangefetch.corpus.locations import is_remote, show
 from rangefetch.errors import Denied, Error, Invalid, NotFound, ObjectChanged, Unavailable
 
-if TYPE_CHECKING:
-    from rangefetch.client.client import Client
-
 PIECE = 1 << 20
-HTML_PAGE = "HTML page"
-LFS_POINTER = "Git LFS pointer"
-ERROR_REPLY = "XML error reply"
+HTML_PAGE, LFS_POINTER, ERROR_REPLY = "HTML page", "Git LFS pointer", "XML error reply"
 
-_IMPOSTORS = {
-    HTML_PAGE: re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<(!doctype\s+html|html[\s>]|head>|body>)", re.I),
-    LFS_POINTER: re.compile(rb"version https://git-lfs\."),
-    ERROR_REPLY: re.compile(rb"(<\?xml[^>]*>\s*)?<Error>\s*<Code>"),
-}
+_NOT_DATA: dict[str | None, str] = {sniff.HTML: HTML_PAGE, sniff.LFS_POINTER: LFS_POINTER, sniff.XML_ERROR: ERROR_REPLY}
 
 
 class Store:
     """Calls `connect` when the first URL is touched, so that local files need no daemon. Thread-safe."""
 
-    def __init__(self, connect: "Callable[[], contextlib.AbstractContextManager[Client]]") -> None:
+    def __init__(self, connect: Callable[[], contextlib.AbstractContextManager[Client]]) -> None:
         self._connect = connect
         self._client: Client | None = None
         self._lock = threading.Lock()
@@ -43,14 +35,14 @@ class Store:
         self._stack.close()
 
     @property
-    def client(self) -> "Client":
+    def client(self) -> Client:
         with self._lock:
             if self._client is None:
                 self._client = self._stack.enter_context(self._connect())
             return self._client
 
     def prepare(self, locations: Iterable[str]) -> None:
-        """Connects now if any of these needs it, so that failing to is one error and not one for each."""
+        """Connects now if any of these needs it, so that a failure is reported once and not for each file."""
         if any(map(is_remote, locations)):
             _ = self.client
 
@@ -105,13 +97,12 @@ class Store:
         """Raises Invalid unless the daemon knows the NAME in NAME://PATH."""
         try:
             self.size(url)
-        except Invalid:
-            raise
-        except Error:
-            pass
+        except Error as error:
+            if isinstance(error, Invalid):
+                raise
 
     def walk(self, prefix: str, recursive: bool = True) -> Iterator[str]:
-        """The files under a local folder, hidden ones aside, or those whose s3:// URL has this prefix."""
+        """The files under a local folder, except hidden ones, or those in a bucket whose URL has this prefix."""
         if is_remote(prefix):
             for entry in self.client.listing(prefix, recursive=recursive):
                 if entry.size is not None and not entry.url.endswith("/"):
@@ -134,18 +125,16 @@ class Store:
                     yield os.path.join(folder, name)
 
 
-def impostor(head: bytes, name: str) -> str | None:
-    """What a file that starts with `head` holds in place of data, unless its name says that it should."""
+def saved_instead(head: bytes, name: str) -> str | None:
+    """What a file holds in place of data, unless its name says that it should."""
     if name.lower().endswith((".html", ".htm", ".xml")):
         return None
-    return next((what for what, pattern in _IMPOSTORS.items() if pattern.match(head)), None)
+    return _NOT_DATA.get(sniff.recognise(head.lstrip()))
 
 
 def refusal(error: Error) -> str | None:
-    """What the daemon found in place of an object's bytes, if that is why it failed."""
-    if not isinstance(error, Unavailable):
-        return None
-    return next((what for what in (HTML_PAGE, LFS_POINTER) if what in str(error)), None)
+    """What the daemon was sent in place of data, if that is why it failed."""
+    return _NOT_DATA.get(error.reason)
 
 
 def _status(path: str) -> os.stat_result:

@@ -14,13 +14,13 @@ from rangefetch.client import tars
 from rangefetch.client.client import Client
 from rangefetch.client.indexes import index_of
 from rangefetch.errors import Invalid, NotFound
-from rangefetch.formats import wids
+from rangefetch.formats.wids import index as wids
 
 _RECORD = b"rangefetch-wids 1 xxh3-128 "
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
-def load_index(client: Client, url: str) -> tuple[wids.Shard, ...]:
+def load_index(client: Client, url: str) -> tuple[wids.WidsShard, ...]:
     """The shards of a wids index. They are looked for beside it, as wids does, and then under its `base`."""
 
     def load(url: str) -> bytes:

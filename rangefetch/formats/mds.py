@@ -4,37 +4,32 @@ A shard is a u32 count n, n + 1 absolute u32 offsets, a JSON config and the samp
 for each column of variable size, then the columns.
 """
 
+import json
 import math
+import os
 import struct
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rangefetch.check.file import CheckedFile, Damaged
+from rangefetch.check.format import Format
+from rangefetch.check.unpack import CODECS, ForwardReader, unpack
+from rangefetch.check.vocabulary import TOKEN_NAMES, SampleScan, token_columns
+from rangefetch.corpus import Shard, locations
+from rangefetch.corpus.digests import Digests
+from rangefetch.corpus.format import Claim, Document
 from rangefetch.errors import Invalid, printable
+from rangefetch.formats import offsets
 from rangefetch.parsers import fields
 
-_VALUE_TYPES = {
-    8: "uint8",
-    9: "int8",
-    16: "uint16",
-    17: "int16",
-    18: "float16",
-    32: "uint32",
-    33: "int32",
-    34: "float32",
-    64: "uint64",
-    65: "int64",
-    66: "float64",
+_MAX_CONFIG = 16 << 20
+_VALUE_TYPES = {8: "uint8", 9: "int8"} | {
+    bits + at: f"{kind}{bits}" for bits in (16, 32, 64) for at, kind in enumerate(("uint", "int", "float"))
 }
-
-
-@dataclass(frozen=True, slots=True)
-class File:
-    name: str
-    size: int
-    digests: tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,39 +40,39 @@ class Column:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
-    """One file of a dataset. Where `packed` is set, that is the file that the writer uploaded."""
-
+class MdsShard:
     format: str
     samples: int
     columns: tuple[Column, ...]
-    compression: str | None
-    raw: File
-    packed: File | None
+    raw: Shard
+    """The file once unpacked."""
+    codec: str | None = None
 
 
-def parse_index(document: dict[str, Any]) -> list[Entry]:
-    if document.get("version") != 2:
-        raise Invalid(f"version is {printable(repr(document.get('version')), 40)}; expected 2")
-    entries = []
-    for number, item in enumerate(fields.items(document.get("shards"), "shards")):
+def _read(document: Document) -> None:
+    if (version := document.json.get("version")) != 2:
+        raise Invalid(f"version is {printable(repr(version), 40)}; expected 2")
+    shards = []
+    for number, item in enumerate(fields.items(document.json.get("shards"), "shards")):
         place = f"shards[{number}]"
-        shard = fields.table(item, place)
-        kind = fields.text(shard.get("format"), f"{place}.format")
-        samples = fields.count(shard.get("samples"), f"{place}.samples")
-        columns = parse_columns(shard, place) if kind == "mds" else ()
-        compression = None
-        if shard.get("compression"):
-            compression = fields.text(shard["compression"], f"{place}.compression").partition(":")[0]
+        entry = fields.table(item, place)
+        kind = fields.text(entry.get("format"), f"{place}.format")
+        samples = fields.count(entry.get("samples"), f"{place}.samples")
+        columns = _columns(entry, place) if kind == "mds" else ()
+        codec = entry.get("compression") and fields.text(entry["compression"], f"{place}.compression").partition(":")[0]
         # The JSON and CSV formats keep each shard's offsets in a second file.
-        for part in ("data", "meta") if shard.get("raw_meta") else ("data",):
-            raw = _file(shard.get(f"raw_{part}"), f"{place}.raw_{part}")
-            packed = _file(shard.get(f"zip_{part}"), f"{place}.zip_{part}") if compression else None
-            entries.append(Entry(kind, samples, columns, compression, raw, packed))
-    return entries
+        for part in ("data", "meta") if entry.get("raw_meta") else ("data",):
+            raw = _file(entry.get(f"raw_{part}"), f"{place}.raw_{part}", document.location)
+            forms = [replace(raw, facts=MdsShard(kind, samples, columns, raw))]
+            if codec:
+                packed = _file(entry.get(f"zip_{part}"), f"{place}.zip_{part}", document.location)
+                forms.insert(0, replace(packed, facts=MdsShard(kind, samples, columns, raw, codec)))
+            # Streaming unpacks a local copy in place, and then keeps the packed file only if asked to.
+            shards += [form for form in forms if not form.remote and os.path.exists(form.location)] or forms[:1]
+    document.add_as_index(shards)
 
 
-def parse_columns(config: dict[str, Any], place: str) -> tuple[Column, ...]:
+def _columns(config: dict[str, Any], place: str) -> tuple[Column, ...]:
     names, encodings, sizes = (
         fields.items(config.get(key), f"{place}.{key}") for key in ("column_names", "column_encodings", "column_sizes")
     )
@@ -93,17 +88,106 @@ def parse_columns(config: dict[str, Any], place: str) -> tuple[Column, ...]:
     )
 
 
-def _file(value: object, place: str) -> File:
+def _file(value: object, place: str, index: str) -> Shard:
     info = fields.table(value, place)
     hashes = fields.table(info.get("hashes") or {}, f"{place}.hashes")
-    return File(
-        fields.file_name(info.get("basename"), f"{place}.basename"),
-        fields.count(info.get("bytes"), f"{place}.bytes"),
+    return Shard(
+        locations.inside(locations.folder_of(index), fields.file_name(info.get("basename"), f"{place}.basename")),
+        (fields.count(info.get("bytes"), f"{place}.bytes"),),
         tuple((name, fields.text(digest, f"{place}.hashes").strip().lower()) for name, digest in hashes.items()),
+        source=index,
     )
 
 
-def split_sample(sample: memoryview, columns: tuple[Column, ...]) -> list[memoryview]:
+def _check_unlisted(file: CheckedFile) -> None:
+    file.format = "MDS"
+    file.unchecked("an index that lists it", "none", "Check the dataset's index.json.")
+
+
+def _check(file: CheckedFile, entry: MdsShard) -> None:
+    file.format, codec = "MDS", entry.codec
+    if entry.format != "mds" or (codec and codec not in CODECS):
+        found = f"the format '{entry.format}'" if entry.format != "mds" else f"the compression '{codec}'"
+        return file.unchecked("MDS, plain or in zstd, gz or bz2", found, "Its samples were not checked.")
+    if offsets.too_many(file, entry.samples):
+        return None
+    if codec is None:
+        pieces = file.stream() if file.options.scans_samples else file.lazily()
+        return _check_samples(file, entry, ForwardReader(pieces), file.size)
+    file.format = f"MDS ({codec})"
+    digests = Digests(() if file.options.structure_only else entry.raw.digests)
+
+    def unpacked() -> Iterator[bytes]:
+        for piece in unpack(codec, file.stream()):
+            digests.update(piece)
+            yield piece
+
+    reader = ForwardReader(unpacked())
+    _check_samples(file, entry, reader, entry.raw.sizes[0])
+    offsets.require_length(reader, entry.raw.sizes[0])
+    if wrong := digests.mismatch():
+        expected = f"the {wrong.algorithm} digest {wrong.expected}, as its index says"
+        file.error("wrong-digest", "once unpacked", expected, wrong.found)
+    return None
+
+
+def _check_samples(file: CheckedFile, entry: MdsShard, reader: ForwardReader, size: int) -> None:
+    table = offsets.read_table(reader, entry.samples)
+    length = int(table[0]) - reader.position
+    if not 0 < length <= _MAX_CONFIG:
+        raise Damaged("bad-offsets", "sample 0", f"a start soon after byte {reader.position:,}", int(table[0]))
+    _compare_config(reader.take(length, "its config"), entry.columns)
+    offsets.require_end(table, size)
+    with SampleScan(file) as scan:
+        if not file.options.scans_samples:
+            return
+        columns = _token_columns(file, entry.columns)
+        for number, sample in offsets.samples(file, reader, table):
+            try:
+                values = _split_sample(sample, entry.columns)
+                for at in columns:
+                    scan.feed(number, _tokens(file, values[at], entry.columns[at].encoding))
+            except Invalid as error:
+                raise Damaged("bad-sample", f"sample {number:,}", "a valid sample", f"that {error}") from None
+
+
+def _compare_config(text: memoryview, columns: tuple[Column, ...]) -> None:
+    try:
+        own = _columns(fields.table(json.loads(bytes(text)), "the config"), "the config")
+    except (ValueError, RecursionError):
+        raise Damaged("bad-header", "its config", "JSON that names its columns", bytes(text[:40])) from None
+    if own != columns:
+        said, found = (", ".join(f"{one.name} ({one.encoding})" for one in side) for side in (columns, own))
+        advice = "The index belongs to other shards. Restore it, or write the dataset again."
+        raise Damaged("bad-header", "its config", f"the index's columns: {said}", found, advice)
+
+
+def _token_columns(file: CheckedFile, columns: tuple[Column, ...]) -> list[int]:
+    integers = [
+        at for at, one in enumerate(columns) if one.encoding.startswith("ndarray") and "float" not in one.encoding
+    ]
+    chosen = token_columns([column.name for column in columns], integers)
+    if readable := [at for at in chosen if at in integers or columns[at].encoding == "bytes"]:
+        return readable
+    found = ", ".join(f"{column.name} ({column.encoding})" for column in columns)
+    expected = f"an ndarray or bytes column called {' or '.join(TOKEN_NAMES)}"
+    file.unchecked(expected, found, "No token was scanned.")
+    return []
+
+
+def _tokens(file: CheckedFile, value: memoryview, encoding: str) -> NDArray[Any]:
+    if encoding != "bytes":
+        values = _decode_array(value, encoding)
+        if values.dtype.kind == "f":
+            raise Invalid(f"its tokens are {values.dtype.name}")
+        return values
+    dtype = np.dtype("<i8") if file.options.dtype is None else file.options.dtype
+    if len(value) % dtype.itemsize:
+        raise Invalid(f"its {len(value)} bytes of tokens are no whole number of {dtype.name}; see --dtype")
+    return np.frombuffer(value, dtype)
+
+
+def _split_sample(sample: memoryview, columns: tuple[Column, ...]) -> list[memoryview]:
     """The bytes of each column. Raises Invalid unless their sizes add up to the sample's."""
     variable = sum(column.size is None for column in columns)
     position = 4 * variable
@@ -120,7 +204,7 @@ def split_sample(sample: memoryview, columns: tuple[Column, ...]) -> list[memory
     return values
 
 
-def decode_array(value: memoryview, encoding: str) -> NDArray[Any]:
+def _decode_array(value: memoryview, encoding: str) -> NDArray[Any]:
     """A column of encoding `ndarray[:DTYPE[:SHAPE]]`, flattened and not copied."""
     _, name, shape = (*encoding.split(":"), "", "")[:3]
     position = 0
@@ -141,3 +225,15 @@ def decode_array(value: memoryview, encoding: str) -> NDArray[Any]:
     if length * dtype.itemsize != len(value) - position:
         raise Invalid(f"its array's shape does not fit its {len(value) - position} bytes of {name}")
     return np.frombuffer(value, dtype, offset=position)
+
+
+FORMAT = Format(
+    index_name="index.json",
+    index_key="shards (MDS)",
+    json_keys=r'"shards"\s*:\s*\[',
+    recognise_json=lambda root, name: "shards" in root and (name == "index.json" or "version" in root),
+    read=_read,
+    check_listed={MdsShard: _check},
+    claim=lambda file: Claim.NAME if ".mds" in file.name else Claim.NONE,
+    check=_check_unlisted,
+)

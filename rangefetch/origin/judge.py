@@ -51,7 +51,9 @@ def first_bytes(reply: Head, first: bytes, url: str) -> None:
     short = len(first) < sniff.LENGTH
     if generated and short and kind in (sniff.XML_ERROR, sniff.JSON_ERROR) and not name.endswith(_MAY_BE_DOCUMENTS):
         raise Fault(sniff.HTML, f"200 with an error document{size} instead of the data. Check the URL", limit=6)
-    page = (suspect and kind == sniff.HTML) or (generated and reply.html and _MARKUP.fullmatch(first))
+    page = (suspect and kind in (sniff.HTML, sniff.HTML_FRAGMENT)) or (
+        generated and reply.html and _MARKUP.fullmatch(first)
+    )
     if page and not name.endswith(_MAY_BE_HTML):
         raise Fault(
             sniff.HTML,

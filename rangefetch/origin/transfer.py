@@ -1,4 +1,4 @@
-"""Moving one span of one version from an origin to a sink. This is the one replica where bytes become trusted.
+"""Moving one span of one version from an origin to a sink. This is the one place where bytes become trusted.
 
 Concurrent attempts share `position`. Each passes on only the bytes beyond it, so the sink gets every byte once.
 """

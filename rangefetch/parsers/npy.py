@@ -23,6 +23,10 @@ FIRST_READ = 256
 _LENGTH_BYTES = {(1, 0): 2, (2, 0): 4, (3, 0): 4}
 
 
+class PickledArray(Invalid):
+    """The file may be sound, but reading it would run code."""
+
+
 @dataclass(frozen=True)
 class Layout:
     """An array's place in a file. `offset` is where the numbers begin, so 0 means that there is no header."""
@@ -66,7 +70,7 @@ def read_header(read: Callable[[int, int], bytes], size: int) -> Layout | None:
     text = start[text_start:offset] if offset <= len(start) else read(text_start, length)
     shape, fortran_order, dtype = _parse(text, "utf-8" if version == (3, 0) else "latin-1")
     if dtype.hasobject:
-        raise Invalid("the .npy file holds pickled Python objects, which rangefetch never loads")
+        raise PickledArray("the .npy file holds pickled Python objects, which rangefetch never loads")
     if any(axis < 0 for axis in shape):
         raise Invalid(f"the .npy header declares a negative shape, {printable(str(shape))}")
     return Layout(dtype, tuple(map(int, shape)), fortran_order, offset)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rangefetch import sniff
 from rangefetch.errors import printable
 
 BLOCK = 512
@@ -23,14 +24,6 @@ _LARGEST_PIECE = 8 * 1024 * 1024
 _BIG = 2 * 1024 * 1024
 
 _ZEROS = bytes(BLOCK)
-_COMPRESSIONS = {
-    b"\x1f\x8b": "gzip",
-    b"\x28\xb5\x2f\xfd": "zstd",
-    b"BZh": "bzip2",
-    b"\xfd7zXZ\x00": "xz",
-    b"\x04\x22\x4d\x18": "lz4",
-    b"PK\x03\x04": "zip",
-}
 
 
 class Kind(enum.IntEnum):
@@ -107,18 +100,18 @@ def scan(read: Callable[[int, int], bytes], size: int) -> Listing:
     """Every whole member, in order. Only what `read` raises is raised."""
     members: list[Member] = []
     try:
-        for member in _walk(_Window(read, size)):
+        for member in _walk(_Buffer(read, size)):
             members.append(member)
-    except _Stop as stop:
-        return Listing(members, Defect(*stop.args))
+    except _ScanEnded as ended:
+        return Listing(members, Defect(*ended.args))
     return Listing(members, None)
 
 
-class _Stop(Exception):
+class _ScanEnded(Exception):
     """Carries the fields of a Defect out of the walk."""
 
 
-class _Window:
+class _Buffer:
     """Serves small reads, at rising offsets, out of large ones."""
 
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
@@ -146,26 +139,26 @@ class _Window:
     def require(self, offset: int, length: int, what: str) -> None:
         if offset + length > self.size:
             found = f"the end of the file after {self.size - offset}"
-            raise _Stop(Flaw.TRUNCATED, offset, f"{length} bytes of {what}", found)
+            raise _ScanEnded(Flaw.TRUNCATED, offset, f"{length} bytes of {what}", found)
 
 
-def _walk(window: _Window) -> Iterator[Member]:
+def _walk(buffer: _Buffer) -> Iterator[Member]:
     position = extended = 0
     shared: dict[bytes, bytes] = {}
     own: dict[bytes, bytes] = {}
     while True:
-        block = window.take(position, BLOCK)
+        block = buffer.take(position, BLOCK)
         if not extended and _ZEROS.startswith(block):
-            _check_end(window, position)
+            _check_end(buffer, position)
             return
-        header = _parse_header(window, position, block)
+        header = _parse_header(buffer, position, block)
         flag, offset = block[156:157], position + BLOCK
         if flag in _EXTENDED:
             if (total := extended + BLOCK + header.size) > MAX_EXTENDED:
                 expected = f"at most {MAX_EXTENDED} bytes of extended headers"
-                raise _Stop(Flaw.BAD_HEADER, position, expected, str(total))
-            window.require(offset, _padded(header.size), "an extended header")
-            body = window.take(offset, header.size)
+                raise _ScanEnded(Flaw.BAD_HEADER, position, expected, str(total))
+            buffer.require(offset, _padded(header.size), "an extended header")
+            body = buffer.take(offset, header.size)
             if flag == b"g":
                 shared.update(_parse_pax(body, offset))
             else:
@@ -176,30 +169,29 @@ def _walk(window: _Window) -> Iterator[Member]:
             continue
         more_sparse_map = flag == b"S" and block[482]
         while more_sparse_map:
-            window.require(offset, BLOCK, "a sparse map")
-            more_sparse_map = window.take(offset, BLOCK)[504]
+            buffer.require(offset, BLOCK, "a sparse map")
+            more_sparse_map = buffer.take(offset, BLOCK)[504]
             offset += BLOCK
         member = _member(header, flag, offset, shared | own)
-        if offset + _padded(member.size) > window.size:
-            window.require(offset, member.size, f"'{printable(member.name)}'")
-            window.require(offset, _padded(member.size), f"'{printable(member.name)}' with its padding")
+        if offset + _padded(member.size) > buffer.size:
+            buffer.require(offset, member.size, f"'{printable(member.name)}'")
+            buffer.require(offset, _padded(member.size), f"'{printable(member.name)}' with its padding")
         yield member
-        window.skip(member.size)
+        buffer.skip(member.size)
         position, extended, own = offset + _padded(member.size), 0, {}
 
 
-def _parse_header(window: _Window, position: int, block: bytes) -> tarfile.TarInfo:
+def _parse_header(buffer: _Buffer, position: int, block: bytes) -> tarfile.TarInfo:
     try:
         header = tarfile.TarInfo.frombuf(block, "utf-8", "surrogateescape")
     except tarfile.HeaderError as error:
-        for magic, name in _COMPRESSIONS.items():
-            if position == 0 and block.startswith(magic):
-                found = f"{name} data. Compressed shards have no random access"
-                raise _Stop(Flaw.COMPRESSED, 0, "an uncompressed tar", found) from None
-        window.require(position, BLOCK, "a header")
-        raise _Stop(Flaw.BAD_HEADER, position, "a tar header", f"{block[:24]!r} ({error})") from None
+        if position == 0 and (name := sniff.compression(block)):
+            found = f"{name} data. Compressed shards have no random access"
+            raise _ScanEnded(Flaw.COMPRESSED, 0, "an uncompressed tar", found) from None
+        buffer.require(position, BLOCK, "a header")
+        raise _ScanEnded(Flaw.BAD_HEADER, position, "a tar header", f"{block[:24]!r} ({error})") from None
     if header.size < 0:
-        raise _Stop(Flaw.BAD_HEADER, position, "a member's size", str(header.size))
+        raise _ScanEnded(Flaw.BAD_HEADER, position, "a member's size", str(header.size))
     return header
 
 
@@ -214,7 +206,7 @@ def _parse_pax(body: bytes, offset: int) -> dict[bytes, bytes]:
         sound = equals and end <= len(body) and value.endswith(b"\n")
         value = value[:-1]
         if not sound or (key == b"size" and not (value.isdigit() and len(value) <= 20)):
-            raise _Stop(Flaw.BAD_HEADER, offset + start, "a pax record", repr(body[start : start + 24]))
+            raise _ScanEnded(Flaw.BAD_HEADER, offset + start, "a pax record", repr(body[start : start + 24]))
         if key in _PAX_FIELDS or key in _PAX_SPARSE:
             fields[key] = value.partition(b"\0")[0]  # As for GNU tar, a name ends at a NUL.
         start = end
@@ -238,23 +230,23 @@ def _member(header: tarfile.TarInfo, flag: bytes, offset: int, fields: dict[byte
     return Member(name, kind, offset, 0 if flag in _WITHOUT_DATA else size, link)
 
 
-def _check_end(window: _Window, position: int) -> None:
+def _check_end(buffer: _Buffer, position: int) -> None:
     expected = f"an end marker of {2 * BLOCK} zero bytes"
-    left = window.size - position
-    if window.size == 0:
-        raise _Stop(Flaw.TRUNCATED, 0, "a tar", "an empty file")
+    left = buffer.size - position
+    if buffer.size == 0:
+        raise _ScanEnded(Flaw.TRUNCATED, 0, "a tar", "an empty file")
     if left == 0:
-        raise _Stop(Flaw.NO_END_MARKER, position, f"another member or {expected}", "the end of the file")
-    for offset in range(position, window.size, _SMALLEST_PIECE):
-        piece = window.take(offset, _SMALLEST_PIECE)
+        raise _ScanEnded(Flaw.NO_END_MARKER, position, f"another member or {expected}", "the end of the file")
+    for offset in range(position, buffer.size, _SMALLEST_PIECE):
+        piece = buffer.take(offset, _SMALLEST_PIECE)
         if piece.count(0) == len(piece):
             continue
         data = offset + len(piece) - len(piece.lstrip(b"\0"))
         if data < position + 2 * BLOCK:
-            raise _Stop(Flaw.BAD_HEADER, position, f"a tar header or {expected}", "one zeroed block, then data")
-        raise _Stop(Flaw.DATA_AFTER_END, data, "only zeros", f"{window.size - data} more bytes")
+            raise _ScanEnded(Flaw.BAD_HEADER, position, f"a tar header or {expected}", "one zeroed block, then data")
+        raise _ScanEnded(Flaw.DATA_AFTER_END, data, "only zeros", f"{buffer.size - data} more bytes")
     if left < 2 * BLOCK:
-        raise _Stop(Flaw.HALF_END_MARKER, position, expected, f"only {left}")
+        raise _ScanEnded(Flaw.HALF_END_MARKER, position, expected, f"only {left}")
 
 
 def _padded(size: int) -> int:

@@ -10,6 +10,7 @@ import zstandard
 
 from rangefetch.check import Finding, Options, check_corpus
 from rangefetch.corpus import Store, read_corpus
+from rangefetch.formats.table import FORMATS
 from tests.formats.archives import archive
 
 VOCABULARY = 50_000
@@ -25,9 +26,12 @@ def check(*arguments, connect=no_daemon, dtype=None, **options):
         corpus = read_corpus(
             [str(argument) for argument in arguments],
             store,
+            FORMATS,
             on_bad_index=lambda *bad: earlier.append(Finding.bad_index(*bad)),
         )
-        return check_corpus(corpus, store, Options(dtype=dtype and np.dtype(dtype), **options), earlier=earlier)
+        return check_corpus(
+            corpus, store, FORMATS, Options(dtype=dtype and np.dtype(dtype), **options), earlier=earlier
+        )
 
 
 def codes(report):

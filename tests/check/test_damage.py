@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from rangefetch import Invalid
 from rangefetch.corpus import Store, read_corpus
+from rangefetch.formats.table import FORMATS
 from tests.check import datasets
 from tests.check.damage import damaged
 from tests.check.datasets import VOCABULARY, check, codes, edit_json, patch, tar_of, tokens
@@ -113,7 +114,7 @@ def test_a_damaged_list_or_config_is_read_or_refused(tmp_path, name):
     def run(data):
         (tmp_path / name).write_bytes(data)
         with contextlib.suppress(Invalid):
-            assert read_corpus([str(tmp_path / name)], Store(connect), mix_base="s3://b", tokenizer="t").shards
+            assert read_corpus([str(tmp_path / name)], Store(connect), FORMATS, mix_base="s3://b", tokenizer="t").shards
 
     run()
 

@@ -9,6 +9,7 @@ import pytest
 
 from rangefetch.check import verify_corpus
 from rangefetch.corpus import Store, read_corpus
+from rangefetch.formats.table import FORMATS
 from tests.check.datasets import VOCABULARY, check, codes, patch, tokens, write_mds, write_wids
 from tests.support import faults
 from tests.support.environment import clean_environment
@@ -98,7 +99,7 @@ def test_verifying_compares_only_what_an_index_gives(tmp_path):
     index = write_wids(tmp_path, counts=[9, 9])
     patch(tmp_path / "0.tar", 600, b"x")
     store = Store(None)
-    report = verify_corpus(read_corpus([str(index), "gone.npy"], store), store)
+    report = verify_corpus(read_corpus([str(index), "gone.npy"], store, FORMATS), store)
     assert (codes(report), report.files) == (["error wrong-digest"], 2)
 
 

@@ -8,7 +8,7 @@ import pytest
 from rangefetch.corpus import Corpus, Shard, Store
 from rangefetch.corpus.destination import part_name
 from rangefetch.corpus.download import download_corpus
-from rangefetch.corpus.meter import Silent
+from rangefetch.corpus.meter import SilentMeter
 from rangefetch.corpus.store import PIECE
 from tests.check.datasets import no_daemon, patch
 from tests.support.content import Virtual
@@ -16,7 +16,7 @@ from tests.support.content import Virtual
 DATA = Virtual("data", 3 * PIECE + 5)[:]
 
 
-class Counting(Silent):
+class Counting(SilentMeter):
     """Fails like a broken disk after `limit` bytes."""
 
     def __init__(self, limit=None):
@@ -41,7 +41,7 @@ def source(tmp_path, monkeypatch):
 
 def get(*names, meter=None):
     corpus = Corpus(tuple(Shard("source", name=name) for name in names))
-    return [outcome.failure for outcome in download_corpus(corpus, Store(no_daemon), "out", meter or Silent())]
+    return [outcome.failure for outcome in download_corpus(corpus, Store(no_daemon), "out", meter or SilentMeter())]
 
 
 def copied(name="a"):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rangefetch import Invalid
-from rangefetch.corpus.shards import OlmoTokens
+from rangefetch.formats.olmo.files import OlmoTokens
 from tests.formats.archives import archive
 
 URLS = ["https://host/a/0.npy", "s3://bucket/café 1.npy", "http://host:81/b.tar?key=1"]

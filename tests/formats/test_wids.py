@@ -3,7 +3,8 @@ import json
 import pytest
 
 from rangefetch import Invalid
-from rangefetch.formats import wids
+from rangefetch.formats.wids import index as wids
+from rangefetch.formats.wids.shards import count_samples
 from rangefetch.parsers.tar import Kind, Member
 
 URL = "https://example.org/set/index.json?signature=secret"
@@ -20,7 +21,7 @@ def parse(others=None, **document):
 
 def test_a_shard_keeps_what_the_index_promises():
     index = parse(name="set", shardlist=[shard("a.tar", 5, filesize=10240, md5sum="AB" * 16)])
-    assert index == wids.Index("set", (wids.Shard("https://example.org/set/a.tar", 5, 10240, "ab" * 16),))
+    assert index == wids.WidsIndex("set", (wids.WidsShard("https://example.org/set/a.tar", 5, 10240, "ab" * 16),))
 
 
 def test_nested_datasets_follow_the_top_level_shards():
@@ -65,7 +66,7 @@ def test_references_resolve(folder, reference, url):
 
 def test_a_byte_order_mark_and_crlf_are_accepted():
     text = json.dumps({"wids_version": 1, "shardlist": [shard("a.tar", 2.0)]}, indent=1).replace("\n", "\r\n")
-    assert wids.parse_index(text.encode("utf-8-sig"), "index.json", None).shards == (wids.Shard("a.tar", 2),)
+    assert wids.parse_index(text.encode("utf-8-sig"), "index.json", None).shards == (wids.WidsShard("a.tar", 2),)
 
 
 @pytest.mark.parametrize(
@@ -97,4 +98,4 @@ def test_what_is_not_json_is_refused(data):
 
 def test_wids_counts_hidden_files_and_each_name_once():
     names = ["a.jpg", "._a.txt", "a.txt", "README", "b.jpg", "a.jpg"]
-    assert wids.count_samples(Member(name, Kind.FILE, 0, 0) for name in names) == 4
+    assert count_samples(Member(name, Kind.FILE, 0, 0) for name in names) == 4

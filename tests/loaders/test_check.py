@@ -53,11 +53,12 @@ def test_every_published_mix_gives_olmo_core_s_own_urls(tokenizer):
     import olmo_core.data.mixes as mixes
 
     from rangefetch.corpus import Store, read_corpus
+    from rangefetch.formats.table import FORMATS
     from rangefetch.urls import normalize
 
     for mix in mixes.DataMix:
         path = f"{mixes.__path__[0]}/{mix}.txt"
-        corpus = read_corpus([path], Store(None), mix_base="s3://base", tokenizer=tokenizer)
+        corpus = read_corpus([path], Store(None), FORMATS, mix_base="s3://base", tokenizer=tokenizer)
         assert list(corpus.sequence) == [normalize(url) for url in mix.build("s3://base", tokenizer)[0]], mix
 
 

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 import yaml
 
-from rangefetch.cli.steps import Steps, planned_reads
-from rangefetch.corpus import Store, olmo_plan
+from rangefetch.cli.steps import planned_reads
+from rangefetch.corpus import Store
+from rangefetch.formats.olmo import plan as olmo_plan
+from rangefetch.formats.olmo.plan import Steps
 from tests.loaders.corpora import SEQUENCE, tokens
 from tests.loaders.processes import run
 
@@ -97,7 +99,7 @@ def test_the_plan_is_what_olmo_asks_for(origin, daemon, files, tmp_path, monkeyp
 
     saved = tmp_path / "run/train_data/global_indices.npy"
     with monkeypatch.context() as patch:
-        patch.delattr(olmo_plan, "Shuffled")  # The run's own file is found, and recognized.
+        patch.delattr(olmo_plan, "ShuffledOrder")  # The run's own file is found, and recognized.
         assert planned(daemon, config, **rank) == expected
     moved = saved.rename(tmp_path / "order.npy")
     assert planned(daemon, config, **rank, global_indices=str(moved)) == expected
@@ -118,7 +120,7 @@ def test_the_plan_is_what_olmo_core_asks_for(origin, daemon, files, tmp_path, mo
     assert len(expected) > 60
 
     with monkeypatch.context() as patch:
-        patch.delattr(olmo_plan, "Shuffled")
+        patch.delattr(olmo_plan, "ShuffledOrder")
         assert planned(daemon, config, **chosen) == expected
     for saved in tmp_path.glob("global_indices*"):
         saved.unlink()

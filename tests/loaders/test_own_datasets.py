@@ -5,7 +5,7 @@ import io
 import pytest
 
 import rangefetch
-from rangefetch.formats import wids
+from rangefetch.formats.wids import shards as wids
 from rangefetch.parsers import samples, tar
 from tests.formats.archives import archive
 from tests.loaders import readers

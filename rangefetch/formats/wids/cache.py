@@ -5,55 +5,55 @@ import contextlib
 import dataclasses
 import os
 import re
+from collections.abc import Callable
+from typing import Any
 from urllib.parse import unquote
 
 from rangefetch import urls
-from rangefetch.check import formats
-from rangefetch.check.findings import Severity
-from rangefetch.check.subject import Context, Damaged, Subject
+from rangefetch.check.file import CheckedFile, Context, Damaged
+from rangefetch.check.findings import Severity, cause
 from rangefetch.corpus import Corpus, Shard, destination, locations
 from rangefetch.corpus.download import download
-from rangefetch.corpus.meter import Silent
-from rangefetch.corpus.shards import WidsShard
+from rangefetch.corpus.meter import SilentMeter
 from rangefetch.errors import Error, Invalid
-
-DEFAULT = "/tmp/_wids_cache"
+from rangefetch.formats.wids.index import WidsShard
 
 _THROUGH_DAEMON = re.compile(r"https?://[^/]+(/.+)")
 _CRASH = "wids never fetches it again, and fails with 'list index out of range' or returns bad samples."
 
 
-class Cache:
-    def __init__(self, corpus: Corpus, context: Context) -> None:
-        self._context = dataclasses.replace(context, meter=Silent())
-        self._folder = context.options.wids_cache or os.environ.get("WIDS_CACHE") or DEFAULT
+class WidsCache:
+    def __init__(self, corpus: Corpus, context: Context, check_tar: Callable[[CheckedFile, Any], None]) -> None:
+        self._check_tar = check_tar
+        self._context = dataclasses.replace(context, meter=SilentMeter())
+        self._folder = context.options.loader_cache or os.environ.get("WIDS_CACHE") or "/tmp/_wids_cache"
         self._copies: dict[str, list[str]] = collections.defaultdict(list)
         shards = [shard for shard in corpus.shards if isinstance(shard.facts, WidsShard)]
         if not shards:
-            if context.options.wids_cache or context.options.repair:
+            if context.options.loader_cache or context.options.repair:
                 raise Invalid("wids' cache can only be compared with a wids index, and the corpus has none")
             return
         try:
             names = sorted(os.listdir(self._folder))
         except OSError as error:
-            if context.options.wids_cache:
+            if context.options.loader_cache:
                 raise Invalid(f"cannot list {locations.show(self._folder)}: {error.strerror}") from None
             return
         # With `cache_dir=`, wids keeps only the last step of a URL. Such a name could be anyone's file, so it
-        # counts only in a folder that was named to us, and only if one shard has it.
+        # counts only in a folder that the user named, and only if one shard has it.
         bases = collections.Counter(locations.base_name(shard.location) for shard in shards)
         known = {locations.identity(shard.location): shard for shard in shards}
         by_base = {
             base: shard
             for shard in shards
-            if context.options.wids_cache and bases[base := locations.base_name(shard.location)] == 1
+            if context.options.loader_cache and bases[base := locations.base_name(shard.location)] == 1
         }
         for name in names:
             owner = by_base.get(name) or next((known[one] for one in _spellings(name) if one in known), None)
             if owner is not None:
                 self._copies[owner.location].append(name)
 
-    def check(self, origin: Subject) -> None:
+    def check(self, origin: CheckedFile) -> None:
         """Adds what is wrong with the shard's copies to its findings."""
         sound = not origin.failed
         for name in self._copies.get(origin.shard.location, ()):
@@ -77,33 +77,32 @@ class Cache:
 
     def _difference(self, path: str, shard: Shard, size: int | None) -> tuple[str, str] | None:
         """What was expected and what was found, if the copy is not the shard."""
-        size = size if shard.size is None else shard.size
+        size = shard.sizes[0] if shard.sizes else size
         try:
-            copy = Subject(dataclasses.replace(shard, location=path), self._context.store.size(path), self._context)
+            copy = CheckedFile(dataclasses.replace(shard, location=path), self._context.store.size(path), self._context)
             if size is not None and copy.size != size:
                 return f"{size:,} bytes", f"{copy.size:,}"
             if copy.digests:
-                copy.finish_digests()
-                wrong = copy.digests.mismatch()
+                wrong = copy.wrong_digest()
                 return None if wrong is None else (f"the {wrong.algorithm} digest {wrong.expected}", wrong.found)
-            formats.check(copy)
+            self._check_tar(copy, shard.facts)
         except Damaged as damage:
             copy.error(*damage.args)
         except Error as error:
-            return "a readable file", str(error).rpartition(": ")[2]
+            return "a readable file", cause(error, path)
         errors = (finding for finding in copy.findings if finding.severity is Severity.ERROR)
         return next(((finding.expected, finding.found) for finding in errors), None)
 
     def _replace(self, shard: Shard, name: str) -> None:
         lock = os.path.join(self._folder, name + ".lock")  # The lock that wids holds while it downloads.
-        file = os.open(lock, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+        descriptor = os.open(lock, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
         try:
-            destination.lock(file)
-            download(shard, self._context.store, self._folder, name, Silent(), replace=True)
+            destination.lock(descriptor)
+            download(shard, self._context.store, self._folder, name, SilentMeter(), replace=True)
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(lock)
-            os.close(file)
+            os.close(descriptor)
 
 
 def _spellings(name: str) -> list[str]:

@@ -1,6 +1,6 @@
 """One file under check: what a format reads from, and reports to."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +8,11 @@ import numpy as np
 
 from rangefetch.check.findings import REPLACE, Finding, Severity
 from rangefetch.corpus import Shard, Store, locations
-from rangefetch.corpus.digests import Digests
-from rangefetch.corpus.kinds import HEAD
+from rangefetch.corpus.digests import Digests, Mismatch
 from rangefetch.corpus.meter import Meter
 from rangefetch.corpus.store import PIECE
 from rangefetch.errors import printable
+from rangefetch.ranges import PAGE
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,8 @@ class Options:
     max_length: int | None = None
     structure_only: bool = False
     """Neither verify digests nor scan with the vocabulary of a config."""
-    wids_cache: str | None = None
-    """None for the folder that wids uses by default."""
+    loader_cache: str | None = None
+    """Where a loader keeps its own copies of shards, if not in its default folder."""
     repair: bool = False
 
     @property
@@ -36,11 +36,9 @@ class Context:
     store: Store
     options: Options
     meter: Meter
-    listed_by: Mapping[str, Sequence[Shard]]
-    """The shards of each index, by its location."""
 
 
-class Subject:
+class CheckedFile:
     """Bytes that are read in order also feed the index's digests, so that no file is fetched twice."""
 
     def __init__(self, shard: Shard, size: int, context: Context) -> None:
@@ -60,7 +58,7 @@ class Subject:
     def head(self) -> bytes:
         """The first page."""
         if self._head is None:
-            self._head = self.read(0, min(self.size, HEAD))
+            self._head = self.read(0, min(self.size, PAGE))
         return self._head
 
     def read(self, offset: int, length: int) -> bytes:
@@ -88,11 +86,15 @@ class Subject:
             yield (piece := self.read(offset, min(offset, PIECE, self.size - offset)))
             offset += len(piece)
 
-    def finish_digests(self) -> None:
+    def wrong_digest(self) -> Mismatch | None:
+        """Reads the rest of the file."""
         for _ in self.stream(self._digested):
             pass
+        return self.digests.mismatch()
 
-    def done(self) -> None:
+    def close(self) -> None:
+        self._head = None  # The findings outlive the check, and a corpus can have a million files.
+        self.digests = Digests(())
         self.context.meter.advance(files=1, skipped=self.size - self._metered)
 
     def error(self, code: str, place: str, expected: object, found: object, advice: str = REPLACE) -> None:
@@ -114,4 +116,4 @@ class Subject:
 
 
 class Damaged(Exception):
-    """Ends the check of a file that cannot be followed further. Takes the arguments of `Subject.error`."""
+    """Ends the check of a file that cannot be followed further. Takes the arguments of `CheckedFile.error`."""

@@ -2,24 +2,23 @@
 
 Both cut their files into instances of one sequence each, number them through all files, and shuffle the
 numbers once for each epoch. A step takes the next global batch, and deals it out to the ranks in turn.
-
-    plan = Plan(run, store, Selection(first=1, last=20, ranks=(1,), world_size=2))
-    for url, offset, length in plan: ...
 """
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rangefetch.client.threads import concurrently
+from rangefetch.corpus import Store, read_corpus
+from rangefetch.corpus.format import DocumentFormat
 from rangefetch.corpus.locations import is_remote, show
-from rangefetch.corpus.olmo_order import MAX_INSTANCES, Order, Saved, Shuffled
-from rangefetch.corpus.olmo_runs import Run
-from rangefetch.corpus.store import Store
 from rangefetch.errors import Invalid
+from rangefetch.formats.olmo.core import find_core_run
+from rangefetch.formats.olmo.order import MAX_INSTANCES, SavedOrder, ShuffledOrder
+from rangefetch.formats.olmo.run import ITEM_SIZES, TrainingRun, sequences
 
 MAX_EPOCHS = 1000
 _THREADS = 32
@@ -27,31 +26,64 @@ _BLOCK = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
-class Selection:
-    first: int = 1
-    """Steps count from 1, as in the trainers' logs, and run on through later epochs."""
-    last: int | None = None
-    """Included. None is the end of the first step's epoch."""
-    ranks: tuple[int, ...] = (0,)
-    world_size: int = 1
+class Steps:
+    """Which of a run's reads are wanted. Each field is the flag of the same name."""
+
+    steps: tuple[int, int | None] | None = None
+    """The first and the last, counted from 1 and on through later epochs. With no last, to the epoch's end."""
+    ranks: tuple[int, ...] | None = None
+    world_size: int | None = None
     epoch: int | None = None
-    """The epoch of step 1, if not the run's own."""
     global_indices: str | None = None
-    """The order of the first step's epoch."""
+    follow: bool = False
+    sequence_length: int | None = None
+    batch_tokens: int | None = None
+    dtype: str | None = None
+    seed: int | None = None
 
 
-class Plan:
+def find_run(
+    steps: Steps, arguments: Sequence[str], store: Store, formats: Sequence[DocumentFormat], **mix: str | None
+) -> TrainingRun:
+    """From a config among the CORPUS arguments, or else from the flags."""
+    flags = {
+        "--sequence-length": steps.sequence_length,
+        "--batch-tokens": steps.batch_tokens,
+        "--dtype": steps.dtype,
+        "--seed": steps.seed,
+    }
+    given = [flag for flag, value in flags.items() if value is not None]
+    if (run := find_core_run(arguments, store, formats, mix)) is None:
+        found = read_corpus(arguments, store, formats, None, **mix)
+        run = next((one for one in found.configs if isinstance(one, TrainingRun)), None)
+        if run and run.paths != found.sequence:
+            raise Invalid("steps belong to one run: give its config and nothing else")
+    if run:
+        if given:
+            raise Invalid(f"{given[0]} is for a corpus without a config. Change the config instead.")
+        return run
+    if steps.sequence_length and steps.batch_tokens and steps.dtype and steps.seed is not None:
+        batch = sequences(steps.batch_tokens, steps.sequence_length, "--batch-tokens")
+        return TrainingRun(True, found.sequence, ITEM_SIZES[steps.dtype], steps.sequence_length, batch, steps.seed)
+    raise Invalid(
+        "a run's reads are worked out from an OLMo config or OLMo-core's config.json, and the corpus is "
+        f"neither. For OLMo-core, you can add {', '.join(flag for flag in flags if flag not in given)}."
+    )
+
+
+class RunReads:
     """Yields (url, offset, length) in reading order, lazily and as often as asked. Local files are left out.
 
     Building one asks every file's size, and raises Invalid where the trainer would refuse the run.
     """
 
-    def __init__(self, run: Run, store: Store, selection: Selection) -> None:
-        self._run, self._selection = run, selection
-        world = selection.world_size
+    def __init__(self, run: TrainingRun, store: Store, wanted: Steps) -> None:
+        self._world = world = wanted.world_size or 1
+        self._run, self._ranks = run, wanted.ranks or tuple(range(world))
+        first, last = wanted.steps or (1, None)
         if run.batch % world:
             raise Invalid(f"a global batch of {run.batch:,} sequences cannot be split among {world:,} ranks")
-        self._epoch = run.epoch if selection.epoch is None else selection.epoch
+        self._epoch = run.epoch if wanted.epoch is None else wanted.epoch
         if run.core and self._epoch < 1:
             raise Invalid("OLMo-core counts epochs from 1")
         files = list(dict.fromkeys(run.paths + run.masks))
@@ -71,29 +103,29 @@ class Plan:
                 f"the data has {instances:,} sequences of {run.sequence_length:,} tokens, "
                 f"too few for one batch of {run.batch:,}"
             )
-        self._first = selection.first - 1 + run.skipped
+        self._first = first - 1 + run.skipped
         whole_epoch = (self._first // self._steps + 1) * self._steps
-        self._end = whole_epoch if selection.last is None else selection.last + run.skipped
+        self._end = whole_epoch if last is None else last + run.skipped
         if self._end - self._first > MAX_EPOCHS * self._steps:
             raise Invalid(
                 f"those steps span over {MAX_EPOCHS:,} epochs of {self._steps:,} steps. "
                 "Prefetch the whole corpus instead."
             )
-        self._opening = self._order(self._first // self._steps, selection.global_indices)
+        self._first_order = self._order(self._first // self._steps, wanted.global_indices)
 
     def __iter__(self) -> Iterator[tuple[str, int, int]]:
         run, steps = self._run, self._steps
-        for passed in range(self._first // steps, (self._end - 1) // steps + 1):
-            first, end = self._first - passed * steps, self._end - passed * steps
-            order = self._opening if first >= 0 else self._order(passed, None)
+        for epochs_done in range(self._first // steps, (self._end - 1) // steps + 1):
+            first, end = self._first - epochs_done * steps, self._end - epochs_done * steps
+            order = self._first_order if first >= 0 else self._order(epochs_done, None)
             # OLMo reads an epoch's incomplete last batch even where it then drops it.
             stop = self._used if end >= steps else end * run.batch
             for start in range(max(first, 0) * run.batch, stop, _BLOCK):
                 yield from self._reads(order, start, min(start + _BLOCK, stop))
 
-    def _reads(self, order: Order, start: int, end: int) -> Iterator[tuple[str, int, int]]:
-        run, selection = self._run, self._selection
-        ours = np.isin(np.arange(start, end) % selection.world_size, selection.ranks)
+    def _reads(self, order: SavedOrder | ShuffledOrder, start: int, end: int) -> Iterator[tuple[str, int, int]]:
+        run = self._run
+        ours = np.isin(np.arange(start, end) % self._world, self._ranks)
         instances = order.between(start, end)[ours]
         files = np.searchsorted(self._starts, instances, side="right") - 1
         kinds = [(run.paths, run.sequence_length * run.item_size), (run.masks, run.sequence_length)]
@@ -102,10 +134,10 @@ class Plan:
                 if paths and is_remote(paths[file]):
                     yield paths[file], place * length, length
 
-    def _order(self, passed: int, path: str | None) -> Order:
+    def _order(self, epochs_done: int, path: str | None) -> SavedOrder | ShuffledOrder:
         if path is not None:
-            return Saved(path, self._instances, self._length)
-        run, epoch = self._run, self._epoch + passed
+            return SavedOrder(path, self._instances, self._length)
+        run, epoch = self._run, self._epoch + epochs_done
         seed = run.seed + epoch
         if run.order_folder is not None:
             chunk = f"_chunk{run.chunk}" if run.chunk > 1 else ""
@@ -113,12 +145,12 @@ class Plan:
             path = os.path.join(run.order_folder, f"global_indices{fields if run.core else ''}.npy")
             # The file is only a short cut, and may be missing, half written or left from another epoch.
             with contextlib.suppress(ValueError):
-                if (saved := Saved(path, self._instances, self._length)).is_shuffle(seed, run.chunk):
+                if (saved := SavedOrder(path, self._instances, self._length)).is_shuffle(seed, run.chunk):
                     return saved
-        return Shuffled(self._instances, seed, run.chunk)
+        return ShuffledOrder(self._instances, seed, run.chunk)
 
 
-def _counts(run: Run, sizes: dict[str, int]) -> list[int]:
+def _counts(run: TrainingRun, sizes: dict[str, int]) -> list[int]:
     """The instances in each file."""
     unit = run.sequence_length * run.chunk
     for path, mask in zip(run.paths, run.masks, strict=False):

@@ -1,9 +1,12 @@
 """OmegaConf's `${...}`, resolved one key at a time, so that a key that nobody asks for cannot fail."""
 
+import glob
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from rangefetch.corpus import locations
 from rangefetch.errors import Invalid, printable
 
 Resolver = Callable[[list[str]], object]
@@ -16,7 +19,7 @@ _CALL = re.compile(r"([\w.-]+)\s*:(.*)", re.DOTALL)
 _ARGUMENT = re.compile(r"""\s*(?:'([^']*)'\s*|"([^"]*)"\s*|([^,]*))(?:,|$)""")
 
 
-class Document:
+class LazyConfig:
     """A parsed config. `resolvers` are the only `${name:...}` calls that it may make."""
 
     def __init__(self, root: dict[Any, Any], resolvers: Mapping[str, Resolver]) -> None:
@@ -101,3 +104,29 @@ class Document:
 def spell(key: Key) -> str:
     """`data.paths[3]`."""
     return printable("".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in key).lstrip("."))
+
+
+def _variable(arguments: list[str]) -> str:
+    name, *default = arguments
+    if name not in os.environ and not default:
+        raise Invalid(f"the environment variable {printable(name, 80)} is not set")
+    return os.environ[name] if name in os.environ else default[0]
+
+
+def _glob(patterns: list[str]) -> list[str]:
+    paths = []
+    for pattern in patterns:
+        if "\0" in pattern or not (found := sorted(glob.glob(pattern))):
+            raise Invalid(f"no file matches '{locations.show(pattern)}'")
+        paths += found
+    return paths
+
+
+def _choose(paths: list[str]) -> str:
+    for path in paths:
+        if locations.is_remote(path) or os.path.exists(path):
+            return path
+    raise Invalid(f"none of {printable(', '.join(paths))} exists")
+
+
+LOCAL_RESOLVERS: dict[str, Resolver] = {"oc.env": _variable, "path.glob": _glob, "path.choose": _choose}

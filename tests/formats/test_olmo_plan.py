@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 
 from rangefetch.cli.steps import planned_reads, step_options
 from rangefetch.cluster.share import Share
-from rangefetch.corpus import Store, olmo_plan
-from rangefetch.corpus.olmo_plan import Plan, Selection
-from rangefetch.corpus.olmo_runs import Run
+from rangefetch.corpus import Store
 from rangefetch.errors import Invalid
+from rangefetch.formats.olmo import plan as olmo_plan
+from rangefetch.formats.olmo.plan import RunReads, Steps
+from rangefetch.formats.olmo.run import TrainingRun
 
 A, B, MASK = (f"http://origin.test/{name}.npy" for name in ("a", "b", "mask"))
-RUN = Run(False, (A, B, A), item_size=2, sequence_length=8, batch=4, seed=7, epoch=0, drop_last=False)
+RUN = TrainingRun(False, (A, B, A), item_size=2, sequence_length=8, batch=4, seed=7, epoch=0, drop_last=False)
 SIZES = {A: 16 * 50 + 3, B: 16 * 101, MASK: 8 * 50}
 
 
@@ -37,8 +38,12 @@ class Sized(Store):
         return self.sizes[location] if location in self.sizes else super().size(location)
 
 
+def select(first=1, last=None, **others):
+    return Steps((first, last), **others)
+
+
 def plan(run=RUN, sizes=SIZES, **selection):
-    return list(Plan(run, Sized(sizes), Selection(**selection)))
+    return list(RunReads(run, Sized(sizes), select(**selection)))
 
 
 def shuffled(count, seed):
@@ -81,7 +86,7 @@ def test_any_steps_of_any_ranks_are_those_of_a_plain_model(sizes, world, each, d
 def test_a_plan_is_the_same_in_small_blocks_and_a_second_time(monkeypatch):
     whole = plan(ranks=(1,), world_size=2, last=120)
     monkeypatch.setattr(olmo_plan, "_BLOCK", 7)
-    again = Plan(RUN, Sized(), Selection(ranks=(1,), world_size=2, last=120))
+    again = RunReads(RUN, Sized(), select(ranks=(1,), world_size=2, last=120))
     assert list(again) == list(again) == whole
 
 
@@ -109,7 +114,7 @@ def test_sizes_are_asked_together():
             both.wait(60)
             return super().size(location)
 
-    assert len(list(Plan(RUN, Meeting(), Selection()))) == 201
+    assert len(list(RunReads(RUN, Meeting(), select()))) == 201
 
 
 @pytest.mark.parametrize(
@@ -162,7 +167,7 @@ def test_a_damaged_order_is_refused(tmp_path, message):
 
 def test_an_order_that_is_rewritten_under_the_map_is_an_error_and_no_crash(tmp_path):
     shuffled(201, 7).tofile(path := tmp_path / "order.npy")
-    reads = Plan(RUN, Sized(), Selection(global_indices=str(path)))
+    reads = RunReads(RUN, Sized(), select(global_indices=str(path)))
     os.truncate(path, 0)
     with pytest.raises(Invalid, match="changed while it was being read"):
         list(reads)
@@ -171,7 +176,7 @@ def test_an_order_that_is_rewritten_under_the_map_is_an_error_and_no_crash(tmp_p
 def test_the_runs_own_file_saves_the_shuffle(tmp_path, monkeypatch):
     expected = plan()
     shuffled(201, 7).tofile(tmp_path / "global_indices.npy")
-    monkeypatch.delattr(olmo_plan, "Shuffled")
+    monkeypatch.delattr(olmo_plan, "ShuffledOrder")
     assert plan(dataclasses.replace(RUN, order_folder=str(tmp_path))) == expected
 
 

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rangefetch.check.subject import Damaged, Subject
-from rangefetch.check.unpack import Cursor
+from rangefetch.check.file import CheckedFile, Damaged
+from rangefetch.check.unpack import ForwardReader
 
 MAX_SAMPLES = 1 << 24
 MAX_SAMPLE = 256 << 20
 """Bytes. A sample is the most that is ever held at once."""
 
 
-def too_many(subject: Subject, samples: int) -> bool:
+def too_many(file: CheckedFile, samples: int) -> bool:
     if samples > MAX_SAMPLES:
-        subject.unchecked(f"at most {MAX_SAMPLES:,} samples", f"{samples:,}", "Only its size was checked.")
+        file.unchecked(f"at most {MAX_SAMPLES:,} samples", f"{samples:,}", "Only its size was checked.")
     return samples > MAX_SAMPLES
 
 
@@ -25,8 +25,8 @@ def require_count(found: int, expected: int) -> None:
         raise Damaged("wrong-count", "its header", f"{expected:,} samples, as its index says", found)
 
 
-def read_offsets(cursor: Cursor, count: int) -> NDArray[Any]:
-    offsets = np.frombuffer(cursor.take(4 * (count + 1), "offsets"), "<u4")
+def read_offsets(reader: ForwardReader, count: int) -> NDArray[Any]:
+    offsets = np.frombuffer(reader.take(4 * (count + 1), "offsets"), "<u4")
     falls = offsets[1:] < offsets[:-1]
     if falls.any():
         at = int(falls.argmax())
@@ -34,9 +34,9 @@ def read_offsets(cursor: Cursor, count: int) -> NDArray[Any]:
     return offsets
 
 
-def read_table(cursor: Cursor, count: int) -> NDArray[Any]:
-    require_count(int.from_bytes(cursor.take(4, "the sample count"), "little"), count)
-    return read_offsets(cursor, count)
+def read_table(reader: ForwardReader, count: int) -> NDArray[Any]:
+    require_count(int.from_bytes(reader.take(4, "the sample count"), "little"), count)
+    return read_offsets(reader, count)
 
 
 def require_end(offsets: NDArray[Any], size: int, start: int = 0) -> None:
@@ -49,20 +49,20 @@ def require_end(offsets: NDArray[Any], size: int, start: int = 0) -> None:
         raise Damaged("bad-offsets", "the last offset", f"the size, {size:,}", end)
 
 
-def samples(subject: Subject, cursor: Cursor, offsets: NDArray[Any]) -> Iterator[tuple[int, memoryview]]:
-    """Each sample and its number. The cursor must stand at the first."""
+def samples(file: CheckedFile, reader: ForwardReader, offsets: NDArray[Any]) -> Iterator[tuple[int, memoryview]]:
+    """Each sample and its number. The reader must be at the start of the first."""
     for number, length in enumerate(map(int, np.diff(offsets))):
         if length > MAX_SAMPLE:
             found = f"{length:,} in sample {number:,}"
-            subject.unchecked(f"samples of at most {MAX_SAMPLE:,} bytes", found, "The rest was not scanned.")
+            file.unchecked(f"samples of at most {MAX_SAMPLE:,} bytes", found, "The rest was not scanned.")
             return
-        yield number, cursor.take(length, f"sample {number:,}")
+        yield number, reader.take(length, f"sample {number:,}")
 
 
-def require_length(cursor: Cursor, size: int) -> None:
+def require_length(reader: ForwardReader, size: int) -> None:
     """Reads an unpacked stream to its end, which must be at `size`."""
-    cursor.skip(size + 1 - cursor.position)
-    if cursor.position != size:
-        short = cursor.position < size
-        found = cursor.position if short else "more"
+    reader.skip(size + 1 - reader.position)
+    if reader.position != size:
+        short = reader.position < size
+        found = reader.position if short else "more"
         raise Damaged("truncated" if short else "wrong-size", "", f"{size:,} bytes once unpacked", found)

@@ -4,24 +4,24 @@ import dataclasses
 from collections.abc import Iterable
 
 from rangefetch.corpus.locations import identity, relative_names
-from rangefetch.corpus.shards import MAX_SHARDS, Corpus, Shard
+from rangefetch.corpus.shards import Corpus, Shard
 from rangefetch.errors import Invalid
-from rangefetch.formats import olmo
+from rangefetch.parsers import braces
 
 
-def limit(count: int) -> None:
-    if count > MAX_SHARDS:
-        raise Invalid(f"the corpus is over the limit of {MAX_SHARDS:,} files. Work on it in parts.")
+def require_room(count: int) -> None:
+    if count > braces.MAX_NAMES:
+        raise Invalid(f"the corpus is over the limit of {braces.MAX_NAMES:,} files. Work on it in parts.")
 
 
-class Gathered:
+class CorpusBuilder:
     def __init__(self) -> None:
         self._shards: dict[str, Shard] = {}
         self._others: dict[str, dict[Shard, None]] = {}
         self._indexes: dict[str, Shard] = {}
         self._lists: dict[str, Shard] = {}
-        self._sequence: list[str] = []
-        self._configs: list[olmo.Config] = []
+        self.sequence: list[str] = []
+        self.configs: list[object] = []
         self.folders: list[str] = []
         self.mentions = 0
         """How often a shard or an index has been named, sound or not."""
@@ -30,7 +30,7 @@ class Gathered:
         return identity(location) in self._shards
 
     def add(self, shards: Iterable[Shard], in_sequence: bool = True) -> None:
-        """A file named twice keeps its place, and every mention that knows something about it."""
+        """A file named twice keeps its first position, and every mention that has facts."""
         for shard in shards:
             known = self._shards.setdefault(key := identity(shard.location), shard)
             if known.facts is None and shard.facts is not None:
@@ -38,21 +38,17 @@ class Gathered:
             elif shard.facts is not None and shard != known:
                 self._others.setdefault(key, {})[shard] = None
             if in_sequence:
-                self._sequence.append(shard.location)
+                self.sequence.append(shard.location)
             self.mentions += 1
-            limit(max(len(self._shards), len(self._sequence)))
-
-    def add_config(self, config: olmo.Config, shards: Iterable[Shard]) -> None:
-        self._configs.append(config)
-        self._sequence += config.train.paths
-        self.add(shards, in_sequence=False)
+            require_room(max(len(self._shards), len(self.sequence)))
 
     def add_index(self, index: Shard) -> None:
         self._indexes[identity(index.location)] = index
         self.mentions += 1
 
     def add_list(self, location: str) -> None:
-        self._lists[identity(location)] = Shard(location)
+        if location:
+            self._lists[identity(location)] = Shard(location)
 
     def corpus(self) -> Corpus:
         if not self.mentions:
@@ -69,6 +65,6 @@ class Gathered:
             tuple(files[: len(shards)]),
             tuple(files[len(shards) :]),
             tuple(self._lists.values()),
-            tuple(self._sequence),
-            tuple(self._configs),
+            tuple(self.sequence),
+            tuple(self.configs),
         )

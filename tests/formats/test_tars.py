@@ -102,14 +102,14 @@ def test_repair_replaces_just_the_bad_copies(tmp_path, cache, digests, damage):
 def test_bare_names_count_in_a_folder_that_is_named(tmp_path, cache):
     index = write_wids(tmp_path / "data")
     (cache / "1.tar").write_bytes(b"<html>")
-    assert codes(check(index, wids_cache=str(cache))) == ["error wids-cache"]
+    assert codes(check(index, loader_cache=str(cache))) == ["error wids-cache"]
 
 
 def test_a_bad_shard_is_never_used_for_a_repair(tmp_path, cache):
     index = write_wids(tmp_path / "data")
     patch(index.with_name("1.tar"), 600, b"x")
     (cache / "1.tar").write_bytes(b"cut")
-    assert codes(check(index, wids_cache=str(cache), repair=True)) == [
+    assert codes(check(index, loader_cache=str(cache), repair=True)) == [
         "error wrong-digest",
         "error wids-cache",
     ]

@@ -1,78 +1,35 @@
-"""What decides a run's reads, from an OLMo config or from the config.json that OLMo-core saves."""
+"""The run that OLMo-core's config.json describes."""
 
 import importlib.util
 import os
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from rangefetch.corpus import globs, kinds, locations
-from rangefetch.corpus.reader import read_corpus
-from rangefetch.corpus.store import Store
+from rangefetch.corpus import Store, globs, locations, read_corpus
+from rangefetch.corpus.format import DocumentFormat
+from rangefetch.corpus.text import parse_json, read_text
 from rangefetch.errors import Invalid, printable
-from rangefetch.formats import olmo
+from rangefetch.formats.olmo.run import ITEM_SIZES, MAX_CONFIG, TrainingRun, sequences
 from rangefetch.parsers import fields
 
 _FIXED_LENGTH = "NumpyFSLDatasetConfig"
 
 
-@dataclass(frozen=True, slots=True)
-class Run:
-    core: bool
-    """OLMo-core, or else OLMo."""
-    paths: tuple[str, ...]
-    item_size: int
-    sequence_length: int
-    batch: int
-    """Sequences in one step, over all ranks."""
-    seed: int
-    masks: tuple[str, ...] = ()
-    epoch: int = 1
-    drop_last: bool = True
-    skipped: int = 0
-    """Batches that are passed over before step 1."""
-    chunk: int = 1
-    """Consecutive instances that are shuffled as one."""
-    order_folder: str | None = None
-    """Where the trainer saves its order."""
-
-
-def from_olmo(config: olmo.Config) -> Run:
-    return Run(
-        core=False,
-        paths=config.train.paths,
-        item_size=config.train.item_size,
-        sequence_length=config.sequence_length,
-        batch=config.global_batch_size,
-        seed=config.seed,
-        masks=config.train.label_masks,
-        epoch=config.epoch,
-        drop_last=config.drop_last,
-        skipped=config.fast_forward_batches,
-        order_folder=config.save_folder and os.path.join(config.save_folder, "train_data"),
-    )
-
-
-def sequences(tokens: int, sequence_length: int, what: str) -> int:
-    if not tokens or not sequence_length or tokens % sequence_length:
-        raise Invalid(f"{what} is {tokens:,}; expected a multiple of the sequence length, {sequence_length:,}")
-    return tokens // sequence_length
-
-
-def from_core(arguments: Sequence[str], store: Store, mix_base: str | None, tokenizer: str | None) -> Run | None:
-    """None unless an argument is an OLMo-core config. The other arguments then stand in for its files."""
+def find_core_run(
+    arguments: Sequence[str], store: Store, formats: Sequence[DocumentFormat], mix: dict[str, str | None]
+) -> TrainingRun | None:
+    """None unless an argument is an OLMo-core config. The other arguments then replace its files."""
     for at, argument in enumerate(arguments):
         if not locations.base_name(argument.strip()).lower().endswith(".json") or "*" in argument:
             continue
         location = locations.locate(argument.strip())
-        if (size := store.size(location)) > kinds.MAX_CONFIG:
+        if store.size(location) > MAX_CONFIG:
             continue
         try:
-            root = kinds.parse_json(kinds.decode(store.read(location, 0, size)))
+            root = parse_json(read_text(store, location))
             if isinstance(root, dict) and "dataset" in root and "data_loader" in root:
-                others = [*arguments[:at], *arguments[at + 1 :]]
-                return _CoreConfig(root, location, store).run(others, mix_base, tokenizer)
+                return _CoreConfig(root, location, store).run([*arguments[:at], *arguments[at + 1 :]], formats, mix)
         except Invalid as error:
             raise Invalid(f"{locations.show(location)}: {error}") from None
     return None
@@ -85,7 +42,7 @@ class _CoreConfig:
         self._tokenizer = fields.table(self._dataset.get("tokenizer") or {}, "dataset.tokenizer")
         self._location, self._store = location, store
 
-    def run(self, others: Sequence[str], mix_base: str | None, tokenizer: str | None) -> Run:
+    def run(self, others: Sequence[str], formats: Sequence[DocumentFormat], mix: dict[str, str | None]) -> TrainingRun:
         dataset, loader = self._dataset, self._loader
         kind = str(dataset.get("_CLASS_", _FIXED_LENGTH)).rpartition(".")[2]
         if kind == "NumpyDatasetConfig":  # Before each dataset had a class of its own.
@@ -101,14 +58,14 @@ class _CoreConfig:
         tokens, longest = "data_loader.global_batch_size", "dataset.max_target_sequence_length"
         batch = sequences(fields.count(loader.get("global_batch_size"), tokens), length, tokens)
         target = fields.count(dataset.get("max_target_sequence_length") or length, longest)
-        paths, masks = self._paths(others, mix_base, tokenizer), self._listed("label_mask_paths")
+        paths, masks = self._paths(others, formats, mix), self._listed("label_mask_paths")
         if masks and len(masks) != len(paths):
             raise Invalid(f"there are {len(paths)} paths but {len(masks)} label_mask_paths")
         if (seed := dataset.get("source_permutation_seed")) is not None:
             for files in (paths, masks):
                 random.Random(fields.count(seed, "dataset.source_permutation_seed")).shuffle(files)
         folder = loader.get("work_dir") or dataset.get("work_dir")
-        return Run(
+        return TrainingRun(
             core=True,
             paths=tuple(paths),
             item_size=self._item_size(),
@@ -124,21 +81,21 @@ class _CoreConfig:
         if (dtype := self._dataset.get("dtype")) is None:
             vocabulary = fields.count(self._tokenizer.get("vocab_size"), "dataset.tokenizer.vocab_size")
             return next(size for size in (1, 2, 4, 8) if vocabulary <= 256**size)
-        if (name := fields.text(dtype, "dataset.dtype")) not in olmo.ITEM_SIZES:
+        if (name := fields.text(dtype, "dataset.dtype")) not in ITEM_SIZES:
             raise Invalid(f"dataset.dtype is '{printable(name, 40)}'; expected a type such as uint32")
-        return olmo.ITEM_SIZES[name]
+        return ITEM_SIZES[name]
 
-    def _paths(self, others: Sequence[str], mix_base: str | None, tokenizer: str | None) -> list[str]:
+    def _paths(self, others: Sequence[str], formats: Sequence[DocumentFormat], mix: dict[str, str | None]) -> list[str]:
         if self._dataset.get("mix") is None and not others:
             if paths := self._listed("paths"):
                 return paths
             raise Invalid("neither dataset.paths nor dataset.mix names a file")
-        if mix_base is None and (base := self._dataset.get("mix_base_dir")) is not None:
-            mix_base = locations.locate(fields.text(base, "dataset.mix_base_dir"), self._location)
-        if tokenizer is None and (name := self._tokenizer.get("identifier")) is not None:
-            tokenizer = fields.text(name, "dataset.tokenizer.identifier")
+        if mix.get("mix_base") is None and (base := self._dataset.get("mix_base_dir")) is not None:
+            mix["mix_base"] = locations.locate(fields.text(base, "dataset.mix_base_dir"), self._location)
+        if mix.get("tokenizer") is None and (name := self._tokenizer.get("identifier")) is not None:
+            mix["tokenizer"] = fields.text(name, "dataset.tokenizer.identifier")
         others = others or [_installed_mix(fields.text(self._dataset["mix"], "dataset.mix"))]
-        return list(read_corpus(others, self._store, mix_base=mix_base, tokenizer=tokenizer).sequence)
+        return list(read_corpus(others, self._store, formats, None, **mix).sequence)
 
     def _listed(self, key: str) -> list[str]:
         paths: list[str] = []

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from rangefetch import Invalid
-from rangefetch.corpus.shards import OlmoMask, OlmoTokens
+from rangefetch.formats.olmo.files import OlmoMask, OlmoTokens
 
 CONFIG = """\
 run_name: tiny
@@ -32,10 +32,10 @@ def test_an_olmo_config_gives_its_files_and_settings(read):
     corpus = read("run")
     (config,) = corpus.configs
     paths = ("https://host/tiny/a.npy", "https://host/b.npy", "https://host/tiny/a.npy")
-    assert config.train.paths == corpus.sequence == paths
+    assert config.paths == corpus.sequence == paths
     assert corpus.urls == [*paths[:2], "s3://bucket/a.npy", "s3://bucket/z.npy"]
-    assert (config.seed, config.global_batch_size, config.drop_last) == (7, 1024, True)
-    assert config.save_folder == "/scratch/tiny"
+    assert (config.seed, config.batch, config.drop_last) == (7, 1024, True)
+    assert config.order_folder == "/scratch/tiny/train_data"
     assert corpus.shards[0].facts == OlmoTokens("uint32", 4096, 100278, 100352)
     assert corpus.shards[-1].facts.dtype == "uint16"
 
@@ -49,7 +49,7 @@ def test_masks_globs_and_the_data_seed(read):
     )
     corpus = read("c.yaml")
     (config,) = corpus.configs
-    assert (config.seed, config.save_folder, config.embedding_size) == (0, None, 9)
+    assert (config.seed, config.order_folder, corpus.shards[0].facts.embedding_size) == (0, None, 9)
     assert corpus.sequence == ("a.npy", "b.npy")
     assert corpus.shards[-1].facts == OlmoMask("b.npy", 2, 1024)
 

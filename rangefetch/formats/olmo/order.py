@@ -3,7 +3,6 @@
 import mmap
 import os
 from collections.abc import Iterator
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +16,7 @@ MAX_INSTANCES = 2**32 - 2
 _PROBE = 64
 
 
-class Order(Protocol):
-    def between(self, start: int, end: int) -> Indices: ...
-
-
-class Shuffled:
+class ShuffledOrder:
     """Takes 4 bytes of memory for each run of `run` instances. Past its end, it starts again."""
 
     def __init__(self, instances: int, seed: int, run: int) -> None:
@@ -40,13 +35,13 @@ class Shuffled:
         return indices
 
 
-class Saved:
+class SavedOrder:
     """A `global_indices` file of `length` entries below `instances`. Only the entries asked for are read."""
 
     def __init__(self, path: str, instances: int, length: int) -> None:
         self._path, self._instances, self._length = path, instances, length
         try:
-            self._stamp = self._look()
+            self._stamp = self._stat()
             if self._stamp[0] != 4 * length:
                 raise self._bad(
                     f"it has {self._stamp[0]:,} bytes, where this run's order has {length:,} entries of 4. "
@@ -58,11 +53,11 @@ class Saved:
             raise
         except OSError as error:
             raise self._bad(str(error.strerror)) from None
-        self.between(max(length - _PROBE, 0), length)  # It is written from the front.
+        self.between(max(length - _PROBE, 0), length)  # An incomplete file lacks its end.
 
     def between(self, start: int, end: int) -> Indices:
         # OLMo truncates and rewrites the file for each epoch, and a mapped page past the end is a SIGBUS.
-        if not os.path.exists(self._path) or self._look() != self._stamp:
+        if not os.path.exists(self._path) or self._stat() != self._stamp:
             raise self._bad("it changed while it was being read. Run the prefetch again")
         indices = np.frombuffer(self._map[4 * start : 4 * end], "<u4")
         if len(indices) - np.count_nonzero(indices) > -(-self._length // self._instances):
@@ -87,7 +82,7 @@ class Saved:
                     break
         return compared > 0
 
-    def _look(self) -> tuple[int, int]:
+    def _stat(self) -> tuple[int, int]:
         status = os.stat(self._path)
         return status.st_size, status.st_mtime_ns
 
@@ -98,7 +93,7 @@ class Saved:
 def _shuffle_backwards(count: int, seed: int) -> Iterator[tuple[int, int]]:
     """(place, value) from the end of NumPy's shuffle, which settles the last place first.
 
-    Were NumPy to change its draws, a saved order would merely go unrecognized and be computed instead.
+    If NumPy changes its draws, a saved order goes unrecognised and is computed instead.
     """
     bits = np.random.PCG64(seed)
     words = (int(raw) >> shift & 0xFFFFFFFF for raw in iter(bits.random_raw, None) for shift in (0, 32))

@@ -1,15 +1,14 @@
 """The JSON index of a wids dataset: which shards it has, where they are, and what they should hold."""
 
-import itertools
 import json
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from rangefetch import schemes
 from rangefetch.errors import Invalid, printable
-from rangefetch.parsers.tar import Kind, Member
 from rangefetch.urls import redact
 
 MAX_INDEX = 256 * 1024 * 1024
@@ -21,7 +20,7 @@ _JSON_TYPES: dict[type, str] = {dict: "an object", list: "a list", str: "a strin
 
 
 @dataclass(frozen=True, slots=True)
-class Shard:
+class WidsShard:
     url: str
     nsamples: int
     filesize: int | None = None
@@ -29,19 +28,18 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Index:
+class WidsIndex:
     """`base` is what the index declares at its top level. wids ignores it, and so do `shards`."""
 
     name: str | None
-    shards: tuple[Shard, ...]
+    shards: tuple[WidsShard, ...]
     base: str | None = None
 
 
-def parse_index(data: bytes, url: str, load: Callable[[str], bytes], base: str | None = None) -> Index:
+def parse_index(data: bytes, url: str, load: Callable[[str], bytes], base: str | None = None) -> WidsIndex:
     """The index that was read from `url` (or a local path), with its shards in wids' order.
 
-    Relative shards lie beside the index, or under `base`. `load(url)` fetches each index that this one refers
-    to.
+    Relative shards lie beside the index, or under `base`. `load(url)` fetches each index that it refers to.
     """
     document = _document(data, url)
     if (version := document.get("wids_version")) != 1:
@@ -61,7 +59,7 @@ def parse_index(data: bytes, url: str, load: Callable[[str], bytes], base: str |
     if not shards:
         raise Invalid(f"{redact(url)}: the wids index lists no shards")
     name, declared = document.get("name"), document.get("base")
-    return Index(
+    return WidsIndex(
         name if isinstance(name, str) else None,
         tuple(shards),
         resolve(folder, declared) if isinstance(declared, str) and declared else None,
@@ -76,29 +74,14 @@ def resolve(folder: str, reference: str) -> str:
     if not separator:
         return posixpath.normpath(posixpath.join(folder, reference))
     path, mark, query = (reference, "", "") if _is_literal(folder) else reference.partition("?")
-    if scheme.lower() not in ("http", "https", "s3", "hf", "gs", "file"):  # A source has no host to keep.
+    if scheme.lower() not in (*schemes.SCHEMES, "gs", "file"):  # A source has no host to keep.
         return f"{scheme}://{posixpath.normpath(posixpath.join('/', rest, path)).lstrip('/')}{mark}{query}"
     host, _, inside = rest.partition("/")
     return f"{scheme}://{host}{posixpath.normpath(posixpath.join('/' + inside, path))}{mark}{query}"
 
 
-def count_samples(members: Iterable[Member]) -> int:
-    """How many samples wids itself finds, as `widsindex` does for `nsamples`.
-
-    Unlike webdataset, wids counts hidden and `__name__` files, and sees a repeated name only once. It also
-    cuts names at 100 bytes, which this does not imitate.
-    """
-    names = dict.fromkeys(member.name for member in members if member.kind is Kind.FILE)
-    return sum(1 for _ in itertools.groupby(_key(name) for name in names if "." in name))
-
-
-def _key(name: str) -> str:
-    last_dot = name.rindex(".")
-    return name[: name.index(".", name.rfind("/", 0, last_dot) + 1)]
-
-
 def _is_literal(url: str) -> bool:
-    return "://" not in url or url.lower().startswith(("s3://", "hf://"))
+    return "://" not in url or schemes.of(url).literal
 
 
 def _folder(url: str) -> str:
@@ -114,7 +97,7 @@ def _document(data: bytes, url: str) -> dict[str, Any]:
     return dict(_expect(document, dict, url, "the top level"))
 
 
-def _shards(entries: object, folder: str, url: str, place: str) -> Iterator[Shard]:
+def _shards(entries: object, folder: str, url: str, place: str) -> Iterator[WidsShard]:
     for number, entry in enumerate(_expect(entries, list, url, place)):
         at = f"{place}[{number}]"
         reference = _expect(_expect(entry, dict, url, at).get("url"), str, url, f"{at}.url").strip()
@@ -123,7 +106,7 @@ def _shards(entries: object, folder: str, url: str, place: str) -> Iterator[Shar
         filesize, md5sum = entry.get("filesize"), entry.get("md5sum") or None
         if md5sum is not None and not _MD5.fullmatch(md5sum := str(md5sum).strip().lower()):
             raise _malformed(url, f"{at}.md5sum", "32 hex digits", md5sum)
-        yield Shard(
+        yield WidsShard(
             resolve(folder, reference),
             _count(entry.get("nsamples"), url, f"{at}.nsamples"),
             None if filesize is None else _count(filesize, url, f"{at}.filesize"),

@@ -1,0 +1,72 @@
+"""Text, lines and JSON as people save them."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+
+from rangefetch.corpus.store import Store
+from rangefetch.errors import Error, Invalid
+from rangefetch.units import format_size
+
+MAX_DOCUMENT = 256 << 20
+
+_INVISIBLE = " \t\u00a0\u200b\ufeff\x1a"
+_QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
+_COMMENT = re.compile(r"(^|\s)#.*")
+_NOTHING_OR_OPEN_STRING = re.compile(r'\s*|"(?:[^"\\]++|\\.)*+\\?')
+
+
+class BadLine(Invalid):
+    """Its message starts with the number of the line."""
+
+
+def decode(data: bytes) -> str:
+    """Bytes that are not valid UTF-8 are kept, as they are in file names."""
+    try:
+        return data.decode(json.detect_encoding(data), "surrogateescape")
+    except UnicodeDecodeError as error:
+        raise Invalid(f"byte {error.start:,} is not valid {error.encoding}") from None
+
+
+def read_text(store: Store, location: str, limit: int = MAX_DOCUMENT) -> str:
+    if (size := store.size(location)) > limit:
+        raise Invalid(f"it has {format_size(size)}, over the limit of {format_size(limit)}")
+    return decode(b"".join(store.stream(location, 0, size)))
+
+
+def lines(text: str) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, with its number, and without its comment, padding and quotes."""
+    for number, line in enumerate(re.split(r"\r{0,4}\n|\r", text), 1):
+        if "#" in line:
+            line = _COMMENT.sub("", line)
+        line = line.strip(_INVISIBLE).rstrip(",;" + _INVISIBLE)
+        if len(line) > 1 and _QUOTES.get(line[0]) == line[-1] and line[0] not in line[1:-1]:
+            line = line[1:-1].strip(_INVISIBLE)
+        if line:
+            yield number, line
+
+
+@contextlib.contextmanager
+def at_line(number: int) -> Iterator[None]:
+    try:
+        yield
+    except Invalid as error:
+        raise BadLine(f"line {number}: {error}") from None
+
+
+def parse_json(text: str) -> object:
+    try:
+        return json.loads(text.rstrip(_INVISIBLE + "\r\n"))
+    except json.JSONDecodeError as error:
+        cut = " The file seems to be cut short." if _NOTHING_OR_OPEN_STRING.fullmatch(text, error.pos) else ""
+        raise BadLine(f"line {error.lineno}, column {error.colno} is not valid JSON ({error.msg}).{cut}") from None
+    except (ValueError, RecursionError):
+        raise Invalid("its JSON nests too deeply or holds too long a number") from None
+
+
+def in_file(shown: str, error: Error) -> Invalid:
+    """The error, with the file's name in front of it once."""
+    if str(error).startswith(shown):
+        return Invalid(str(error))
+    return Invalid(f"{shown}{', ' if isinstance(error, BadLine) else ': '}{error}")

@@ -1,0 +1,1 @@
+"""OLMo and OLMo-core: configs, mixes, token files, and the exact reads of a run."""

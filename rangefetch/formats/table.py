@@ -1,0 +1,17 @@
+"""The formats that `read_corpus` and `check_corpus` are given."""
+
+from rangefetch.formats import litdata, mds, tars, tokens
+from rangefetch.formats.levanter import ledger
+from rangefetch.formats.olmo import config, mix
+from rangefetch.formats.wids import shards
+
+FORMATS = (
+    config.FORMAT,
+    mix.FORMAT,
+    shards.FORMAT,
+    mds.FORMAT,
+    litdata.FORMAT,
+    ledger.FORMAT,
+    tars.FORMAT,
+    tokens.FORMAT,
+)

@@ -1,0 +1,1 @@
+"""wids: indexed WebDataset tars."""

@@ -1,0 +1,3 @@
+from tests.corpus.conftest import read
+
+__all__ = ["read"]
