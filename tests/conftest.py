@@ -1,6 +1,7 @@
 """Fixtures for every test, and an environment that keeps them away from the user's settings."""
 
 import gc
+import inspect
 import os
 import shutil
 import signal
@@ -68,6 +69,22 @@ def pytest_collection_modifyitems(items):
     """Long files start first, so that none is left to run alone at the end."""
     ranks = {folder: rank for rank, folder in enumerate(_SLOWEST_FOLDERS)}
     items.sort(key=lambda item: ranks.get(item.path.parent.name, len(ranks)))
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs an `async def` test in its `world`."""
+    if not inspect.iscoroutinefunction(test := pyfuncitem.obj):
+        return None
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters}
+    arguments["world"].run(test(**arguments))
+    return True
+
+
+@pytest.fixture
+def world(tmp_path):
+    from tests.simulation.world import World
+
+    return World(tmp_path)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -90,6 +90,15 @@ class Shard:
             assert client.size(self.url) == self.size
 
 
+def scattered(count):
+    """Offsets that are neither adjacent nor ascending, so that each is one request."""
+    return [page * 4 * PAGE for page in reversed(range(count))]
+
+
+def corpus(origin, name, count, size):
+    return [Shard(origin, size, f"{name}/part-{number:03}.bin") for number in range(count)]
+
+
 def in_parallel(work, items, threads=None):
     items = list(items)
     with ThreadPoolExecutor(threads or len(items)) as pool:

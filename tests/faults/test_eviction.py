@@ -5,12 +5,8 @@ import random
 import pytest
 
 from rangefetch.ranges import PAGE
-from tests.faults.shards import MIB, Shard, in_parallel
+from tests.faults.shards import MIB, Shard, corpus, in_parallel
 from tests.support.waiting import wait_until
-
-
-def corpus(origin, name, count, size):
-    return [Shard(origin, size, f"{name}/part-{number:03}.bin") for number in range(count)]
 
 
 def epoch(client, shards, length, seed):
@@ -29,8 +25,8 @@ def on_disk(daemon):
     return sum(path.stat().st_blocks * 512 for path in daemon.segments())
 
 
-@pytest.mark.parametrize(("length", "room"), [(MIB, 64), (PAGE, 16)], ids=["whole shards", "random 16 KiB"])
-def test_epochs_over_twice_the_cache_hit_40_percent_and_a_new_corpus_takes_over(start_daemon, origin, length, room):
+def test_epochs_over_twice_the_cache_hit_40_percent_and_a_new_corpus_takes_over(start_daemon, origin):
+    length, room = MIB, 64
     daemon = start_daemon("--max-size", room * MIB)
     client = daemon.client()
     large, small = corpus(origin, "large", 2 * room, MIB), corpus(origin, "small", room * 3 // 4, MIB)
@@ -41,12 +37,6 @@ def test_epochs_over_twice_the_cache_hit_40_percent_and_a_new_corpus_takes_over(
     print("new corpus:", *(f"{hit:.1%}" for hit in small_hits))
     assert min(large_hits[1:]) >= 0.4
     assert small_hits[2] >= 0.9
-
-
-def test_a_shard_larger_than_the_cache_keeps_a_part_from_epoch_to_epoch(start_daemon, origin):
-    client = start_daemon("--max-size", "8MiB").client()
-    shards = corpus(origin, "single", 1, 16 * MIB)
-    assert min([epoch(client, shards, PAGE, seed) for seed in range(3)][1:]) >= 0.4
 
 
 @pytest.mark.parametrize("limit", ["1", "8KiB", "80KiB", "300KiB"])

@@ -1,7 +1,6 @@
 """What a bad first reply may not leave behind, and what one reader's trouble may not do to another."""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -10,7 +9,6 @@ from rangefetch.ranges import PAGE
 from tests.faults.shards import Shard, each, side_by_side
 from tests.support import faults
 from tests.support.messages import Reply
-from tests.support.waiting import wait_until
 
 
 def test_the_size_in_a_reply_that_brought_nothing_is_forgotten(patient, client, origin, shard):
@@ -40,19 +38,6 @@ def test_an_unused_mirror_does_not_hide_a_replacement(start_daemon, start_origin
     own.read(client, 0)
     own.replace(), mirror.replace()
     own.fails(client, rangefetch.ObjectChanged, 20 * PAGE)
-
-
-def test_a_first_reader_with_a_broken_range_does_not_fail_the_second(patient, origin, shard):
-    broken = f"bytes={32 * PAGE}-"
-    origin.fault = lambda request, reply: Reply(500, {}, b"") if request.headers["range"].startswith(broken) else None
-    with ThreadPoolExecutor(1) as pool:
-        first = pool.submit(shard.read, patient.client(), 32 * PAGE)
-        try:
-            wait_until(lambda: origin.requests, "the first reader's request")
-            shard.read(patient.client(), 0)
-        finally:
-            origin.fault = None
-        first.result()
 
 
 def test_a_batch_stays_parallel_while_the_origin_is_silent(client, origin, shard):

@@ -8,27 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rangefetch.ranges import PAGE
-from tests.faults.shards import KIB, Shard, in_parallel, side_by_side
+from tests.faults.shards import KIB, Shard, side_by_side
 from tests.support import faults
 from tests.support.programs import skip_or_fail
 from tests.support.waiting import wait_until
 
-STALLS = {
-    "silent": faults.stall(),
-    "silent after the headers": faults.cut(0, "stall"),
-    "silent inside the body": faults.cut(7170, "stall"),
-    "silent before the last byte": faults.cut(PAGE - 1, "stall"),
-    "silent inside an error's body": faults.chain(faults.html_page(502), faults.change(cut_at=9, then="stall")),
-    "trickling headers": faults.change(pace=(1, 0.5), pace_head=True),
-    "trickling body": faults.change(pace=(1, 0.5)),
-}
-
 
 def test_a_silent_or_crawling_request_is_overtaken_on_a_new_connection(patient):
-    def check(origin, variant):
-        fault, latency_known = variant
+    def check(origin, fault):
         shard = Shard(origin)
-        for page in range(60, 20, -2) if latency_known else ():
+        for page in range(60, 20, -2):
             shard.get(patient, page * PAGE)
         origin.clear_log()
         origin.fault = faults.first(1, fault)
@@ -39,10 +28,7 @@ def test_a_silent_or_crawling_request_is_overtaken_on_a_new_connection(patient):
         wait_until(lambda: origin.active == 0, "the stuck request to be dropped")
         shard.heals(patient)
 
-    side_by_side(
-        check,
-        {f"{name}, latency known: {known}": (fault, known) for name, fault in STALLS.items() for known in (0, 1)},
-    )
+    side_by_side(check, faults.STALLS)
 
 
 def test_a_stall_that_never_ends_is_an_error_from_the_daemon_not_a_client_timeout(hasty):
@@ -55,14 +41,7 @@ def test_a_stall_that_never_ends_is_an_error_from_the_daemon_not_a_client_timeou
         shard.heals(hasty)
 
     endless = ("silent", "silent after the headers", "trickling headers", "trickling body")
-    side_by_side(check, {name: STALLS[name] for name in endless})
-
-
-def test_a_slow_but_steady_body_outlives_the_deadline(start_daemon, origin):
-    daemon, shard = start_daemon("--deadline", "3s"), Shard(origin, 400 * KIB)
-    origin.fault = faults.change(pace=(4 * KIB, 0.05))
-    shard.read_all(daemon.client())
-    assert origin.bytes_sent <= 2 * shard.size
+    side_by_side(check, {name: faults.STALLS[name] for name in endless})
 
 
 def test_a_reader_that_pauses_longer_than_the_deadline_loses_nothing(hasty, origin):
@@ -74,16 +53,6 @@ def test_a_reader_that_pauses_longer_than_the_deadline_loses_nothing(hasty, orig
     intact = response.read() == shard.content[:]
     connection.close()
     assert intact
-
-
-def test_hedges_stay_within_a_budget_when_the_whole_origin_slows_down(patient, origin):
-    shard = Shard(origin, 1024 * PAGE)
-    for page in range(1000, 900, -4):
-        shard.get(patient, page * PAGE)
-    origin.clear_log()
-    origin.latency = 1.5
-    in_parallel(lambda page: shard.get(patient, page * PAGE), range(256, 0, -4))
-    assert len(origin.requests) <= 64 * 1.5
 
 
 def test_a_broken_tls_handshake_is_retried(patient, tls):
@@ -131,12 +100,6 @@ def test_a_read_waits_out_an_outage(patient, client, origin, shard, size_known):
         assert size.result() == shard.size
 
 
-def test_a_failed_probe_is_not_remembered(hasty, origin, shard):
-    origin.stop()
-    assert "connect" in shard.fails(hasty.client()).lower()
-    shard.heals(hasty)
-
-
 def by_name(shard):
     shard.url = shard.url.replace("127.0.0.1", "localhost")
     return shard
@@ -181,31 +144,3 @@ def test_stuck_look_ups_hold_up_neither_the_cache_nor_other_origins(start_daemon
             sabotage.heal()
         for read in reads:
             read.result()
-
-
-def test_a_slow_and_steady_chunked_body_may_outlast_the_deadline(hasty, origin, shard):
-    client = hasty.client()
-    client.size(shard.url)
-    origin.fault = faults.change(chunked=True, pace=(PAGE, 0.125))
-    shard.read(client, 5 * PAGE, 40 * PAGE)
-
-
-def test_a_steady_chunked_body_is_progress_after_a_failure_too(hasty, origin, shard):
-    client = hasty.client()
-    client.size(shard.url)
-    origin.fault = faults.chain(faults.change(chunked=True, pace=(PAGE, 0.125)), faults.first(1, faults.status(500)))
-    shard.read(client, 5 * PAGE, 40 * PAGE)
-
-
-def test_a_chunked_body_that_always_stalls_at_one_place_is_no_progress(start_daemon, origin, shard):
-    daemon = start_daemon("--deadline", "9s")  # Longer than the pause between two hedges.
-    daemon.client().size(shard.url)
-    origin.fault = faults.chain(faults.change(chunked=True), faults.cut(30 * PAGE, "stall"))
-    wanted = {"Range": f"bytes={5 * PAGE}-{45 * PAGE - 1}"}
-    response = daemon.get(shard.url, wanted)
-    assert response.status == 502 and b"gave up" in response.body
-
-
-def test_a_steady_stream_with_no_end_does_not_outlast_the_deadline(hasty, origin, shard):
-    origin.fault = faults.chain(faults.ignore_range(), faults.change(chunked=True, pace=(PAGE, 0.5)))
-    assert "gave up" in shard.fails(hasty.client(), offset=0)

@@ -3,7 +3,7 @@ from base64 import b64encode
 
 import pytest
 
-from rangefetch import Denied, config
+from rangefetch import Denied, config, schemes
 from rangefetch.clock import Clock
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.http.backend import BackendSetup
@@ -90,3 +90,13 @@ def test_another_host_needs_the_token_unless_that_is_waived():
             access().may_read(listener, headers)
     with pytest.raises(Denied):
         access(open_reads=True).may_control(listener, {})
+
+
+def test_a_new_scheme_is_closed_on_tcp_until_it_is_listed(monkeypatch):
+    monkeypatch.setitem(schemes.SCHEMES, "new", schemes.Scheme("new", "http.backend:HttpBackend"))
+    resolver = TargetResolver((), Backends(BackendSetup(None, Clock(), {}, "")))
+    target, tcp = resolver.resolve("new://bucket/key"), ListenerInfo("tcp")
+    closed, listed = (Access(config.build(flags, {}, {}), resolver) for flags in ({}, {"allow": ["new://bucket/"]}))
+    with pytest.raises(Denied, match="--allow new://bucket/"):
+        closed.privilege(tcp, target)
+    assert closed.privilege(ListenerInfo("socket"), target) and listed.privilege(tcp, target)

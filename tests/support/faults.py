@@ -173,6 +173,18 @@ def hold(event):
     return fault
 
 
+SLOW_DOWN = s3_error(503, "SlowDown", "Please reduce your request rate.")
+STALLS = {
+    "silent": stall(),
+    "silent after the headers": cut(0, "stall"),
+    "silent inside the body": cut(7170, "stall"),
+    "silent before the last byte": cut(16383, "stall"),
+    "silent inside an error's body": chain(html_page(502), change(cut_at=9, then="stall")),
+    "trickling headers": change(pace=(1, 0.5), pace_head=True),
+    "trickling body": change(pace=(1, 0.5)),
+}
+
+
 # A mix
 
 KINDS = {

@@ -1,0 +1,36 @@
+"""Second requests beside silent or crawling ones."""
+
+import pytest
+
+from rangefetch.ranges import PAGE
+from tests.faults.shards import Shard, each
+from tests.simulation.loop import until
+from tests.support import faults
+
+
+@pytest.mark.parametrize("latency_known", [False, True])
+@each("fault", faults.STALLS)
+async def test_a_silent_or_crawling_request_is_overtaken_on_a_new_connection(world, fault, latency_known):
+    origin, node = world.origin(), await world.node(deadline="60s")
+    shard = Shard(origin)
+    for page in range(60, 20, -2) if latency_known else ():
+        await node.read(shard, page * PAGE)
+    origin.clear_log()
+    origin.fault = faults.first(1, fault)
+    await node.read(shard)
+    stuck, rescue, *_ = origin.requests
+    assert rescue.connection != stuck.connection
+    assert rescue.time - stuck.time < (0.5 if latency_known else 5)
+    await until(lambda: origin.active == 0, 1)
+    await node.heals(shard)
+
+
+async def test_hedges_stay_within_a_budget_when_the_whole_origin_slows_down(world):
+    origin, node = world.origin(), await world.node()
+    shard = Shard(origin, 1024 * PAGE)
+    for page in range(1000, 900, -4):
+        await node.read(shard, page * PAGE)
+    origin.clear_log()
+    origin.latency = 1.5
+    await node.read_together(shard, range(256 * PAGE, 0, -4 * PAGE))
+    assert len(origin.requests) <= 64 * 1.5

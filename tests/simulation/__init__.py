@@ -1,0 +1,1 @@
+"""The daemon's core on a fake network and disk, in virtual time. An `async def` test gets it as `world`."""

@@ -1,0 +1,104 @@
+"""Origins and daemon cores that share one network and one clock.
+
+async def test_something(world):
+    shard, node = Shard(world.origin()), await world.node(deadline="3s")
+    await node.read(shard, 0, 100)      # Fails the test unless the bytes are the origin's.
+"""
+
+import asyncio
+import contextlib
+import random
+
+import pytest
+
+import rangefetch
+from rangefetch import config
+from rangefetch.client.plans import pack
+from rangefetch.engine.reader import Reader
+from rangefetch.ranges import PAGE
+from rangefetch.server.core import Core
+from rangefetch.server.data import gather
+from tests.faults.shards import MIB, assert_same
+from tests.simulation.disk import FakeDisk
+from tests.simulation.loop import VirtualLoop
+from tests.simulation.network import FakeNetwork
+
+
+class World:
+    def __init__(self, folder):
+        self.folder = folder
+        self.loop = VirtualLoop()
+        self.clock = self.loop.clock
+        self.network = FakeNetwork()
+        self._nodes = []
+
+    def origin(self, **options):
+        return self.network.add(**options)
+
+    async def node(self, **flags):
+        """`flags` are those of `rangefetch serve`."""
+        given = {"cache_dir": str(self.folder / f"cache-{len(self._nodes)}"), "min_free": "0"} | flags
+        disk = FakeDisk(self.clock)
+        self._nodes.append(node := Node(Core(config.build(given, {}, {}), self.network, disk, self.clock, {}), disk))
+        await node.core.start()
+        return node
+
+    def run(self, test):
+        """Fails if a background task crashed, too."""
+        random.seed(0)  # Of the back-off.
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            try:
+                runner.run(test)
+            finally:
+                for node in self._nodes:
+                    runner.run(node.core.stop())
+        assert not any(node.stats.task_failures for node in self._nodes)
+
+
+class Node:
+    def __init__(self, core, disk):
+        self.core, self.disk, self.stats = core, disk, core.stats
+        self._reader = Reader(core.settings.deadline)
+
+    async def open(self, url, start=0, end=PAGE):
+        return await self.core.versions.open(self.core.resolver.resolve(url), self._reader, start, end)
+
+    async def fetch(self, url, offset, length):
+        handle, engine = await self.open(url, offset, offset + length), self.core.engine
+        engine.note_request(handle, offset, offset + length)
+        with contextlib.closing(engine.read(handle, self._reader, offset, offset + length)) as cursor:
+            return b"".join(await gather(cursor))
+
+    async def read(self, shard, offset=5 * PAGE, length=PAGE):
+        assert_same(await self.fetch(shard.url, offset, length), shard.content[offset : offset + length])
+
+    async def read_together(self, shard, offsets):
+        await asyncio.gather(*(self.read(shard, offset) for offset in offsets))
+
+    async def fails(self, shard, kind=rangefetch.Unavailable, offset=5 * PAGE, length=PAGE):
+        """The message of the error that the read must raise."""
+        with pytest.raises(kind) as caught:
+            await self.fetch(shard.url, offset, length)
+        return str(caught.value)
+
+    async def heals(self, shard):
+        """With the fault gone, a reader gets the true size and every true byte: nothing bad stayed."""
+        shard.origin.fault = None
+        shard.origin.start()
+        for tries_left in reversed(range(20)):  # A short deadline can pass once more while the back-off runs out.
+            try:
+                await self.read(shard, 0, min(shard.size, 2 * MIB))
+                break
+            except rangefetch.Unavailable:
+                assert tries_left
+        assert (await self.open(shard.url)).record.size == shard.size
+
+    async def submit(self, reads, kind="job", **order):
+        """Start a job or a plan of (url, offset, length) reads, and return it."""
+        entry = self.core.jobs.create({"kind": kind, **order})
+        for piece in pack(reads):
+            assert await self.core.jobs.receive(entry, piece)
+        return entry
+
+    def on_disk(self):
+        return sum(path.stat().st_blocks * 512 for path in self.core.settings.cache_dir.glob("*/objects/*/*/*.seg"))
