@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
@@ -32,24 +32,17 @@ class CacheRefused(Unavailable):
     """The bytes arrived, but the cache is full, sick or off."""
 
 
+@dataclass(eq=False)
 class Engine:
-    def __init__(
-        self,
-        origins: Origins,
-        cache: Cache,
-        fetches: Fetches,
-        versions: Versions,
-        clock: Clock,
-        stats: Stats,
-        tasks: Tasks,
-    ) -> None:
-        self._origins = origins
-        self._cache = cache
-        self._fetches = fetches
-        self._versions = versions
-        self._clock = clock
-        self._stats = stats
-        self._tasks = tasks
+    _origins: Origins
+    _cache: Cache
+    _fetches: Fetches
+    _versions: Versions
+    _clock: Clock
+    _stats: Stats
+    _tasks: Tasks
+
+    def __post_init__(self) -> None:
         self._observers: list[ReadObserver] = []
 
     def read(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> Cursor:

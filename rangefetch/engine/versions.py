@@ -5,7 +5,7 @@ import json
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Coroutine, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -40,25 +40,17 @@ _FLAP_MEMORY = 600.0
 _Work = Callable[[FetchState], Coroutine[Any, Any, ObjectHandle]]
 
 
+@dataclass(eq=False)
 class Versions:
-    def __init__(
-        self,
-        origins: Origins,
-        cache: Cache,
-        fetches: Fetches,
-        clock: Clock,
-        stats: Stats,
-        tasks: Tasks,
-        revalidate: float,
-    ) -> None:
-        self._origins = origins
-        self._cache = cache
-        self._fetches = fetches
-        self._clock = clock
-        self._now = clock.now
-        self._stats = stats
-        self._tasks = tasks
-        self._revalidate = revalidate
+    _origins: Origins
+    _cache: Cache
+    _fetches: Fetches
+    _clock: Clock
+    _stats: Stats
+    _tasks: Tasks
+    _revalidate: float
+
+    def __post_init__(self) -> None:
         self._open: OrderedDict[str, ObjectHandle] = OrderedDict()
         self._pinned: Counter[str] = Counter()
         self._probes: dict[tuple[str, bool, int | None], SharedTask[ObjectHandle]] = {}
@@ -70,7 +62,7 @@ class Versions:
         handle = self._open.get(target.key)
         if handle is None or (handle.version.private and not privileged):
             return None
-        if self._now() >= handle.fresh_until and target.key not in self._pinned:
+        if self._clock.now() >= handle.fresh_until and target.key not in self._pinned:
             return None
         self._open.move_to_end(target.key)
         return handle
@@ -78,7 +70,7 @@ class Versions:
     def fresh_for(self, handle: ObjectHandle) -> float:
         if handle.target.key in self._pinned:
             return max(self._revalidate, 60.0)
-        return min(max(handle.fresh_until - self._now(), 0.0), 86400.0)
+        return min(max(handle.fresh_until - self._clock.now(), 0.0), 86400.0)
 
     def pin(self, keys: Iterable[str], change: int) -> None:
         """Begin (+1) or end (-1) keeping objects from eviction, and their versions as they are."""
@@ -118,11 +110,13 @@ class Versions:
         return self.current(target, reader.privileged) or await self._revalidated(handle, reader)
 
     async def _revalidated(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle:
-        target, since = handle.target, self._now()
+        target, since = handle.target, self._clock.now()
         shared = self._share(target, reader, partial(self._recheck, handle))
 
         def enough() -> bool:
-            return bool(shared.state.faults and shared.state.tries >= 4) or self._now() - since >= _REVALIDATION_WAIT
+            return (
+                bool(shared.state.faults and shared.state.tries >= 4) or self._clock.now() - since >= _REVALIDATION_WAIT
+            )
 
         if not self._origins.is_down(target):
             with contextlib.suppress(GaveUp):
@@ -133,7 +127,7 @@ class Versions:
             if isinstance(error, NotFound) or not isinstance(error, Error):
                 raise error
         # With no definite answer, the cached version stays in use, for longer than the check took.
-        self._refresh(handle, max(min(self._revalidate, _RECHECK_AFTER), 3 * (self._now() - since)))
+        self._refresh(handle, max(min(self._revalidate, _RECHECK_AFTER), 3 * (self._clock.now() - since)))
         return self._open.get(target.key, handle)
 
     async def recheck_after_error(self, handle: ObjectHandle, reader: Reader, error: Error) -> bool:
@@ -169,7 +163,7 @@ class Versions:
     async def _await(self, target: Target, reader: Reader, work: _Work, page: int | None = None) -> ObjectHandle:
         """`page` is where this reader's own probe would begin."""
         joined = page is not None and self._running(target, reader) is not None
-        shared, since = self._share(target, reader, work), self._now()
+        shared, since = self._share(target, reader, work), self._clock.now()
 
         def range_fails() -> bool:
             reasons = {fault.reason for fault in shared.state.faults.values()}
@@ -180,7 +174,7 @@ class Versions:
             shared = self._share(target, reader, work, page)
             await shared.finish(reader, since, str(target))
         if reader.urgent:
-            self._stats.wait.observe(self._now() - since)
+            self._stats.wait.observe(self._clock.now() - since)
         if shared.task.cancelled():
             raise Unavailable(f"{target}: the daemon is stopping")
         return shared.task.result()
@@ -226,7 +220,7 @@ class Versions:
             seen.append(result.version)
             if len(seen) >= _AGREEING and all(version.admits(result.version) for version in seen[-_AGREEING:]):
                 returns = self._replaced_at.get(target.key + result.version.fingerprint, [])
-                if sum(self._now() - left < _FLAP_MEMORY for left in returns) < 2:
+                if sum(self._clock.now() - left < _FLAP_MEMORY for left in returns) < 2:
                     return self._adopt(target, result, state)
                 break
         raise Unavailable(f"{target}: it was {handle.version}, then {seen[-1]}. {FLAPPING}")
@@ -248,7 +242,7 @@ class Versions:
                 return old
             log.warning("%s changed from %s to %s", target, old.version, version, extra={"event": "changed"})
             self._stats.changed += 1
-            self._replaced_at.setdefault(old.record.etag, []).append(self._now())
+            self._replaced_at.setdefault(old.record.etag, []).append(self._clock.now())
             if len(self._replaced_at) > 10_000:
                 self._replaced_at.popitem(last=False)
             self._drop(old)
@@ -282,4 +276,4 @@ class Versions:
         return handle
 
     def _refresh(self, handle: ObjectHandle, seconds: float) -> None:
-        handle.fresh_until = float("inf") if handle.target.immutable else self._now() + seconds
+        handle.fresh_until = float("inf") if handle.target.immutable else self._clock.now() + seconds
