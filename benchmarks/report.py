@@ -86,7 +86,6 @@ def rewrite(page, results):
     """The page with new text between each `<!-- begin NAME -->` and `<!-- end NAME -->`."""
     sections = [f"### {row.title}\n\n{details(row, samples)}" for row, samples in measured(results)]
     parts = {
-        "targets": f"![The median and spread of each contestant](performance.svg)\n\n{verdicts(results)}",
         "faults": _faults(results[FAULTS.name]["samples"]),
         "figures": "\n\n".join(sections),
         "machine": machines(results),

@@ -10,7 +10,8 @@ from rangefetch.cache.catalog import Catalog
 from rangefetch.cache.changes import Changes
 from rangefetch.cache.disk import PATIENCE, Disk
 from rangefetch.cache.files import SegmentFiles
-from rangefetch.cache.health import CacheState, Health
+from rangefetch.cache.health import CacheState as CacheState
+from rangefetch.cache.health import Health
 from rangefetch.cache.ledger import Ledger, Victim
 from rangefetch.cache.pages import Pages
 from rangefetch.cache.record import Record

@@ -78,7 +78,7 @@ def locate(pieces: Sequence[tuple[int, Columns]], position: int, bytes_read: Seq
     """The number of the read with the last of these (object, offset) bytes. Blocks.
 
     The other bytes must be in reads close by, since another epoch has the same reads in another order. Of
-    several such replicas it is one nearest to `position`.
+    several such places it is one nearest to `position`.
     """
     import numpy as np  # Most daemons never need it.
 

@@ -10,8 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from rangefetch import release
-from rangefetch.cache.cache import Cache
-from rangefetch.cache.health import CacheState
+from rangefetch.cache.cache import Cache, CacheState
 from rangefetch.prefetch.jobs import Jobs
 from rangefetch.protocol import codes
 from rangefetch.server.status import Status

@@ -26,6 +26,7 @@ async def test_epochs_over_twice_the_cache_hit_40_percent_and_a_new_corpus_takes
     large_hits = [await epoch(node, large, length, seed) for seed in range(4)]
     assert node.on_disk() <= room * MIB
     small_hits = [await epoch(node, small, length, seed) for seed in range(3)]
+    print(f"bytes hit in each epoch: {large_hits}, then for the new corpus: {small_hits}")
     assert min(large_hits[1:]) >= 0.4
     assert small_hits[2] >= 0.9
 
