@@ -19,6 +19,8 @@ from tests.support.minio import Minio
 from tests.support.origin import Origin
 from tests.support.programs import require
 
+pytest.register_assert_rewrite("tests.faults.shards")
+
 _SLOWEST_FOLDERS = ["cluster", "supervisor", "faults", "cli", "engine", "prefetch", "service", "release"]
 
 with suppress(ImportError):  # The loaders' environment has no Hypothesis.

@@ -1,12 +1,9 @@
 import pytest
 
 import rangefetch
+from tests.faults.shards import Shard
 from tests.support.daemon import Daemon
 from tests.support.sabotage import Sabotage
-
-pytest.register_assert_rewrite("tests.faults.shards")
-
-from tests.faults.shards import Shard  # noqa: E402
 
 
 @pytest.fixture(scope="session")
