@@ -20,7 +20,8 @@ def run(*command, **options):
 def test_importing_loads_only_the_standard_library_and_xxhash():
     script = "import sys; before = set(sys.modules); import rangefetch; print(*set(sys.modules) - before)"
     loaded = {name.partition(".")[0] for name in run(sys.executable, "-c", script, text=True).split()}
-    assert loaded - sys.stdlib_module_names == {"rangefetch", "xxhash"}
+    generated = {"_missing_stdlib_info"}  # Python 3.15 builds it into its standard library, but does not list it.
+    assert loaded - sys.stdlib_module_names - generated == {"rangefetch", "xxhash"}
 
 
 @pytest.mark.parametrize(
