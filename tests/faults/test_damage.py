@@ -173,7 +173,8 @@ def test_no_wreck_stops_a_running_daemon_and_what_it_caches_afterwards_lasts(dae
         old = Shard(origin)
         old.cache(daemon)
         old.read_all(client)
-        WRECKS[name](daemon.cache_dir / "rangefetch-store")
+        with daemon.paused():  # Or it mends the folder while the wreck is still being made.
+            WRECKS[name](daemon.cache_dir / "rangefetch-store")
         old.read_all(client)
         old.get(daemon, 0, old.size)
         wait_until(lambda: Shard(origin).cache(daemon), "new segment files")

@@ -1,7 +1,5 @@
 import http.client
 import itertools
-import os
-import signal
 import socket
 
 import pytest
@@ -53,12 +51,9 @@ def test_hits_arrive_whole_and_in_order_on_a_new_connection_with_a_small_buffer(
     for turn in range(6):
         with socket.socket() as raw:
             raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
-            os.kill(daemon.pid, signal.SIGSTOP)  # So that the request is there when the connection is accepted.
-            try:
+            with daemon.paused():  # So that the request is there when the connection is accepted.
                 raw.connect(("127.0.0.1", daemon.port))
                 raw.sendall(f"GET {route} HTTP/1.1\r\nHost: localhost\r\nRange: bytes=0-131071\r\n\r\n".encode())
-            finally:
-                os.kill(daemon.pid, signal.SIGCONT)
             for first in 0, 7 + turn:
                 if first:
                     raw.sendall(

@@ -15,6 +15,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +48,13 @@ class UnixConnection(http.client.HTTPConnection):
         self.sock = socket.socket(socket.AF_UNIX)
         self.sock.settimeout(self.timeout)
         self.sock.connect(self.path)
+
+
+def _is_running(status):
+    try:
+        return "State:\tT" not in status.read_text()
+    except OSError:  # The thread has ended.
+        return False
 
 
 class Daemon:
@@ -151,6 +159,17 @@ class Daemon:
     def restart(self):
         self.stop()
         return self.start()
+
+    @contextmanager
+    def paused(self):
+        """Inside, the process does nothing."""
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            threads = list(Path(f"/proc/{self.pid}/task").glob("*/status"))
+            wait_until(lambda: not any(map(_is_running, threads)), "every thread to stop")
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def close(self):
         """End the process and remove its folder. Fails if the log has a traceback."""
