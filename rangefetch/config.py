@@ -20,6 +20,9 @@ from rangefetch.protocol import sockets
 from rangefetch.sources import Source
 from rangefetch.units import parse_duration, parse_size
 
+_USUAL_WORKERS = 16
+_MAX_WORKERS = 128
+
 
 class Address(NamedTuple):
     host: str
@@ -56,6 +59,7 @@ class Settings:
     deadline: float
     revalidate: float
     log_format: str
+    workers: int
     sources: tuple[Source, ...] = field(default=(), repr=False)
     allow: tuple[str, ...] = ()
     parent: str | None = field(default=None, repr=False)
@@ -94,6 +98,17 @@ def _deadline(text: str) -> float:
     if (seconds := parse_duration(text)) <= 0:
         raise Invalid("it must be more than 0")
     return seconds
+
+
+def _workers(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 4 and int(text) <= _MAX_WORKERS):
+        raise Invalid(f"'{printable(text)}' is not a whole number from 0 to {_MAX_WORKERS}")
+    return int(text)
+
+
+def _usual_workers() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cpus, _USUAL_WORKERS) if cpus > 1 else 0
 
 
 def _switch(text: str) -> bool:
@@ -143,6 +158,7 @@ OPTIONS = {
     "min_free": Option(_floor, "SIZE|N%", "Free space to leave on the cache's disk.", "5%"),
     "deadline": Option(_deadline, "TIME", "Give a read up after this long without progress.", "10m"),
     "revalidate": Option(parse_duration, "TIME", "Ask whether an object changed after this long.", "5m"),
+    "workers": Option(_workers, "N", "Processes for large fetches. [default: the usable CPUs, up to 16]"),
     "parent": Option(sources.web_base, "URL", "Fetch through another daemon, or a router in front of some."),
     "token_file": Option(_path, "FILE", "A file with the token for TCP and the parent, or set RANGEFETCH_TOKEN."),
     "open_reads": Option(_switch, "", "Let reads from other hosts in without the token."),
@@ -184,6 +200,7 @@ def parse_file(text: str) -> dict[str, Any]:
 def build(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[str, Any]) -> Settings:
     """`flags` has text for each flag that was given, and sequences for `source` and `allow`."""
     defaults = {"socket": sockets.default_socket(), "cache_dir": platformdirs.user_cache_dir("rangefetch")}
+    defaults["workers"] = str(_usual_workers())
     values: dict[str, Any] = {}
     if _parse("RANGEFETCH_NO_LISTEN", _switch, environ.get("RANGEFETCH_NO_LISTEN", "").strip() or "no"):
         environ = {**environ, "RANGEFETCH_LISTEN": "off"}

@@ -43,6 +43,10 @@ class Stats:
     corruptions: int = 0
     changed: int = 0
     evicted: int = 0
+    not_admitted: int = 0
+    """Bytes that a full cache did not write."""
+    workers: int = 0
+    workers_lost: int = 0
     scrubbed: int = 0
     disk_errors: int = 0
     failed_reads: Counter[str] = field(default_factory=Counter)

@@ -15,7 +15,9 @@ from rangefetch.stats import Stats
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-TaskName = Literal["watcher", "scrub", "repair", "upkeep", "disk", "probe", "fetch", "listing", "job", "plan"]
+TaskName = Literal[
+    "watcher", "scrub", "repair", "upkeep", "disk", "probe", "fetch", "listing", "job", "plan", "workers"
+]
 Expected = tuple[type[Exception], ...]
 
 _RESTART_PAUSE = 1.0

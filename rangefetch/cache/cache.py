@@ -2,35 +2,41 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from rangefetch.cache.catalog import Catalog
 from rangefetch.cache.changes import Changes
-from rangefetch.cache.disk import PATIENCE, Disk
+from rangefetch.cache.disk import PATIENCE, Disk, PageWriter
 from rangefetch.cache.files import SegmentFiles
 from rangefetch.cache.health import CacheState as CacheState
 from rangefetch.cache.health import Health
-from rangefetch.cache.ledger import Ledger, Victim
+from rangefetch.cache.holds import page_set as page_set
+from rangefetch.cache.ledger import Ledger
 from rangefetch.cache.pages import Pages
-from rangefetch.cache.record import Record
+from rangefetch.cache.policy import Claim as Claim
+from rangefetch.cache.policy import Policy
+from rangefetch.cache.record import KEY_LENGTH, Record
 from rangefetch.cache.saved import SavedFolder
+from rangefetch.cache.space import Space
 from rangefetch.cache.store import StoreFolder
 from rangefetch.cache.watcher import Watcher
 from rangefetch.clock import Clock
 from rangefetch.config import Settings
-from rangefetch.ranges import SEGMENT, Span, merge, segment_end
+from rangefetch.ranges import PAGE, SEGMENT, Span, merge, page_floor, segment_end
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
 _NOTHING = memoryview(b"")
+_INDEX_SHARE = 16  # Tar indexes may take one part in this many.
+_LISTED_AT_ONCE = 256
 
 
 class CacheUsage(NamedTuple):
     size: int
     held: int
-    """The part of `size` that pins and running jobs hold."""
+    """What pins and running jobs hold."""
     files: int
     max_size: int
     free: int
@@ -53,6 +59,7 @@ class Cache:
         settings: Settings,
         group: int | None,
         disk: Disk,
+        workers: PageWriter,
         clock: Clock,
         stats: Stats,
         tasks: Tasks,
@@ -61,12 +68,17 @@ class Cache:
         self._stats = stats
         self._store = store = StoreFolder(settings.cache_dir, group)
         self._catalog = catalog = Catalog(store.root / "catalog", disk.queue(1), tasks)
+        self._indexes = Catalog(store.root / "indexes", disk.queue(1), tasks, settings.max_size // _INDEX_SHARE)
         self._health = health = Health(settings.max_size, settings.min_free, clock, stats)
-        self._ledger = ledger = Ledger()
+        self._ledger = ledger = Ledger(clock.now)
+        self._policy = policy = Policy(ledger, lambda: health.capacity, clock.now)
         self._pages = pages = Pages(store.objects, most_open, disk, clock)
-        self._files = SegmentFiles(store)
-        self._changes = Changes(self._files, catalog, health, ledger, pages, disk, stats, tasks)
-        self._watcher = Watcher(store, catalog, health, ledger, pages, self._changes, disk, clock, tasks)
+        self._files = files = SegmentFiles(store)
+        self._changes = changes = Changes(files, health, ledger, pages, disk, workers, stats)
+        self._space = space = Space(files, catalog, health, ledger, policy, changes, stats, tasks)
+        self._watcher = Watcher(
+            store, catalog, self._indexes, health, ledger, pages, changes, space, disk, clock, tasks
+        )
         self._saving = disk.queue(1)
         self.objects_path = store.objects
         """Where clients find the segment files."""
@@ -106,7 +118,8 @@ class Cache:
     def usage(self) -> CacheUsage:
         health, ledger = self._health, self._ledger
         by_disk = health.disk_limit < health.max_size - health.overhead
-        sizes = ledger.allocated, ledger.held_bytes, ledger.files, health.max_size, health.free, health.floor
+        held = ledger.held_bytes + ledger.holds.page_space
+        sizes = ledger.allocated, held, ledger.files, health.max_size, health.free, health.floor
         return CacheUsage(*sizes, by_disk)
 
     # Records, tar indexes and saved files
@@ -121,30 +134,35 @@ class Cache:
                 record = await self._catalog.get_record(key)
                 if record is None and not self._changes.queue_for(key).stuck:
                     await self._changes.scan(key[:2])
-        stored = self._ledger.newest.get(key)
-        if record is None and stored is not None and stored.allocated and stored.record.facts:
-            record = stored.record
-        if record is not None and (stored := self._ledger.versions.get(record.etag)):
-            stored.record = record
-        return record
+                for etag in [v.etag for v in self._ledger.versions_of(key) if v.allocated and not v.forgotten]:
+                    record = record or await self._pages.queue.soon(self._files.record, etag, self._segments(etag))
+        return record if record and record.facts else None
 
     def remember(self, record: Record) -> None:
-        self._catalog.put_record(record)
-        if stored := self._ledger.versions.get(record.etag):
-            stored.record = record
-            self._ledger.newest[record.key] = stored
+        """A record that gets no page is not stored, or a full cache would collect one for every object read."""
+        if version := self._ledger.version(record.etag):
+            version.forgotten = False
+        if (version and version.allocated) or not record.size or self._space.has_room or self._changes.unscanned:
+            self._catalog.put_record(record)
 
     def forget(self, record: Record) -> None:
         """Delete a version's record and tar index. `remove` deletes its pages."""
         self._catalog.drop_record(record)
-        if stored := self._ledger.versions.get(record.etag):
-            stored.record = replace(stored.record, facts="")
+        for catalog in (self._catalog, self._indexes):
+            catalog.put_soon(f"index:{record.etag}", None)
+        if version := self._ledger.version(record.etag):
+            version.forgotten = True
 
     async def get_index(self, etag: str) -> bytes | None:
-        return await self._catalog.get(f"index:{etag}")
+        """One that an earlier release left among the records is moved."""
+        name = f"index:{etag}"
+        index = await self._indexes.get(name)
+        if index is None and (index := await self._catalog.get(name)) and await self._indexes.put(name, index):
+            self._catalog.put_soon(name, None)
+        return index
 
     async def put_index(self, etag: str, index: bytes) -> None:
-        await self._catalog.put(f"index:{etag}", index)
+        await self._indexes.put(f"index:{etag}", index)
 
     def saved_folder(self, name: str) -> SavedFolder:
         return SavedFolder(self._store.root / name, self._health, self._saving)
@@ -197,15 +215,20 @@ class Cache:
             start = stop
         return merge(gaps)
 
+    async def lacks(self, record: Record, offset: int) -> bool:
+        """Whether the page with this offset is certainly not cached."""
+        page = page_floor(offset)
+        if not self.may_have(record, page):
+            return True
+        found = self.read_now(record, page, min(page + PAGE, record.size))
+        return not found if found is not None else self._is_readable() and bool(await self.gaps(record, page, page + 1))
+
     def _is_readable(self) -> bool:
         return self._health.state != "sick" and not self._pages.queue.stuck
 
-    def write(self, record: Record, start: int, data: bytes, *, ahead: bool = False) -> asyncio.Task[bool] | None:
-        """Begin to store whole pages within one segment. None if they will not be.
-
-        `ahead` marks what was fetched for later, which outlasts what readers have consumed already.
-        """
-        return self._changes.write(record, start, data, ahead)
+    def write(self, record: Record, start: int, data: bytes | memoryview, claim: Claim) -> asyncio.Task[bool] | None:
+        """Begin to store whole pages within one segment. None if they will not be."""
+        return self._space.write(record, start, data, claim)
 
     async def inspect(self, record: Record, start: int, end: int) -> bool:
         """Verify a span within one segment, and drop and count what is damaged. True if anything was."""
@@ -215,18 +238,11 @@ class Cache:
         """Wait until pages have been dropped as damaged, and say which."""
         return await self._changes.damage.get()
 
-    async def evict(self, record: Record, start: int, end: int) -> None:
-        """Give up these whole pages of one segment."""
-        await self._changes.evict(Victim(self._ledger.segment(record, start // SEGMENT), start, end, end - start))
-        self._stats.evicted += end - start
-
     async def remove(self, record: Record) -> None:
         """Delete all of a version's pages."""
         await self._changes.scan(record.etag[:2])
-        stored = self._ledger.versions.get(record.etag)
-        for part in list(stored.segments.values()) if stored else ():
-            start = part.number * SEGMENT
-            await self._changes.evict(Victim(part, start, start + SEGMENT, 2 * SEGMENT))
+        for number in self._segments(record.etag):
+            await self._changes.evict(record, number * SEGMENT, number * SEGMENT + SEGMENT, 2 * SEGMENT)
 
     # What it holds
 
@@ -234,41 +250,69 @@ class Cache:
         """After a start, the files are counted in the background. This waits for the rest."""
         await self._changes.scan_all()
 
-    def etags(self) -> list[str]:
-        return list(self._ledger.versions)
+    async def contents(self) -> AsyncIterator[CachedVersion]:
+        """Every version that has pages."""
+        etags = (version.etag for version in self._ledger.versions() if version.allocated)
+        while some := list(islice(etags, _LISTED_AT_ONCE)):
+            for found in await self.describe(some):
+                yield found
 
-    def find(self, etag: str) -> CachedVersion | None:
-        if (stored := self._ledger.versions.get(etag)) is None:
-            return None
-        segments = {number: part.allocated for number, part in stored.segments.items()}
-        return CachedVersion(stored.record, segments, stored.allocated, self.is_held(stored.record.key))
+    async def describe(self, etags: Sequence[str]) -> list[CachedVersion]:
+        """Those of these versions that have pages. One whose record is lost everywhere has no URL and no facts."""
+        segments = {etag: sizes for etag in etags if (sizes := self._segments(etag))}
+        records = await self._pages.queue.run(lambda: [self._files.record(*item) for item in segments.items()])
+        found = []
+        for (etag, sizes), record in zip(segments.items(), records, strict=True):
+            if record is None or not record.facts:
+                record = await self._catalog.get_record(etag[:KEY_LENGTH])
+            if record is None or record.etag != etag:
+                record = Record(etag, 0, "", "")
+            found.append(CachedVersion(record, sizes, sum(sizes.values()), self.is_needed(record)))
+        return found
+
+    def _segments(self, etag: str) -> dict[int, int]:
+        version = self._ledger.version(etag)
+        parts = self._ledger.segments(version) if version else []
+        return {part.number: part.allocated for part in reversed(parts) if part.allocated}
 
     def size_of(self, key: str) -> int:
-        """The bytes that an object's newest version takes on disk."""
-        return self._ledger.newest[key].allocated if key in self._ledger.newest else 0
+        """The bytes that an object takes on disk."""
+        return sum(version.allocated for version in self._ledger.versions_of(key))
 
     # What guides eviction
 
     def touch(self, record: Record, number: int, count: int) -> None:
         """A reader got this many bytes of a segment."""
-        self._ledger.touch(record, number, count)
+        self._policy.touch(self._ledger.segment(record, number), record.size, count)
 
     def touch_by_etag(self, etag: str, number: int, count: int) -> None:
         if part := self._ledger.find(etag, number):
-            self._ledger.touch(part.owner.record, number, count)
+            self._policy.touch(part, self._ledger.owner(part).size, count)
 
     def spend(self, record: Record, start: int, end: int) -> None:
         """These whole pages, within one segment, will not be read again soon."""
-        self._ledger.spend(record, start, end)
+        self._policy.spend(record, start, end)
 
     def hold(self, key: str, change: int) -> None:
         """Add 1 to keep an object from eviction, and -1 to end that."""
-        self._ledger.hold(key, change)
+        self._ledger.hold_object(key, change)
 
     def is_held(self, key: str) -> bool:
-        return self._ledger.is_held(key)
+        return key in self._ledger.holds.keys
+
+    def is_needed(self, record: Record) -> bool:
+        """Whether the version, or any page of it, is held."""
+        return self.is_held(record.key) or record.etag in self._ledger.holds.etags
+
+    def hold_pages(self, etag: str, number: int, pages: int, change: int) -> None:
+        """As `hold`, for a `page_set` of one segment."""
+        self._ledger.hold_pages((etag, number), pages, change)
+
+    def space_to_hold(self, etag: str, number: int, pages: int) -> int:
+        """What `hold_pages` would add to the held space."""
+        return self._ledger.holds.space_to_hold((etag, number), pages)
 
     def spare(self, wanted: Callable[[str, int, int], bool]) -> Callable[[], None]:
         """Evict last what `wanted(key, start, end)` says is about to be read. Call the result to end that."""
-        self._ledger.wanted.append(wanted)
-        return lambda: self._ledger.wanted.remove(wanted)
+        self._policy.wanted.append(wanted)
+        return lambda: self._policy.wanted.remove(wanted)

@@ -1,4 +1,4 @@
-"""Records and tar indexes, by name. Values are checksummed bytes, and never pickled.
+"""Records or tar indexes, by name. Values are checksummed bytes, and never pickled.
 
 The catalog is allowed to fail. A damaged one is set aside and begun again, and records come back from the segments'
 headers. No method raises: a value that cannot be read is absent, and `put` says whether it worked.
@@ -12,6 +12,7 @@ import shutil
 import sqlite3
 import stat
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -61,8 +62,10 @@ def _digest(name: str, value: bytes) -> bytes:
 
 
 class Catalog:
-    def __init__(self, folder: Path, queue: DiskQueue, tasks: Tasks) -> None:
+    def __init__(self, folder: Path, queue: DiskQueue, tasks: Tasks, budget: int | None = None) -> None:
+        """Beyond a `budget` in bytes, the values that were used longest ago go."""
         self.folder = folder
+        self._budget = budget
         self.generation = 0
         """It grows whenever the catalog is begun again."""
         self._queue = queue
@@ -94,13 +97,12 @@ class Catalog:
         return None if self._queue.stuck else Record.decode(await self.get(f"object:{key}"))
 
     def put_record(self, record: Record) -> None:
-        self._put_soon(f"object:{record.key}", record.encode())
+        self.put_soon(f"object:{record.key}", record.encode())
 
     def drop_record(self, record: Record) -> None:
-        self._put_soon(f"object:{record.key}", None)
-        self._put_soon(f"index:{record.etag}", None)
+        self.put_soon(f"object:{record.key}", None)
 
-    def _put_soon(self, name: str, value: bytes | None) -> None:
+    def put_soon(self, name: str, value: bytes | None) -> None:
         """Records change often and can be learnt again, so they are written in batches, in the background."""
         if self._enabled and len(self._unsaved) < 100_000:
             self._unsaved[name] = value
@@ -115,9 +117,8 @@ class Catalog:
         try:
             while self._unsaved:
                 batch, self._unsaved = self._unsaved, {}
-                await self._run(lambda batch=batch: self._write(batch))  # type: ignore[misc]
-                if self._unsaved:
-                    await asyncio.sleep(0.05)
+                await self._run(partial(self._write, batch))
+                await asyncio.sleep(0.05 if self._unsaved else 0)
         finally:
             self._saving = None
 
@@ -172,8 +173,9 @@ class Catalog:
             timeout=1,
             disk=_PlainDisk,
             disk_min_file_size=2**31,
-            eviction_policy="none",
-            cull_limit=0,
+            eviction_policy="none" if self._budget is None else "least-recently-used",
+            cull_limit=0 if self._budget is None else 4,
+            size_limit=self._budget or 0,
             # With WAL or mmap, a file that is truncated under the daemon would kill it with SIGBUS.
             sqlite_journal_mode="truncate",
             sqlite_mmap_size=0,
@@ -189,7 +191,7 @@ class Catalog:
             self._database = None
 
     def _begin_again(self, error: Exception) -> None:
-        aside = self.folder.with_name("catalog.damaged")
+        aside = self.folder.with_suffix(".damaged")
         log.warning(
             "the catalog is damaged (%s). It is set aside as %s and rebuilt.",
             type(error).__name__,

@@ -11,9 +11,10 @@ import os
 import re
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from rangefetch.cache.disk import PageWrite
 from rangefetch.cache.record import Record
 from rangefetch.cache.store import StoreFolder, set_aside
 from rangefetch.protocol import segment
@@ -23,8 +24,9 @@ from rangefetch.ranges import PAGE, SEGMENT, Span, merge
 _FLAGS = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
 _IN_THE_WAY = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES, errno.ENXIO)
 _ETAG = re.compile(r"[0-9a-f]{40}")
-_NAME = re.compile(r"(0|[1-9][0-9]{0,11})\.seg")
+_NAME = re.compile(r"(0|[1-9][0-9]{0,8})\.seg")
 _FOLDER_COST = 4096
+_WRITE_STEP = 1024 * 1024  # What has just been summed is still in the processor's cache.
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 _fallocate = getattr(ctypes.CDLL(None), "fallocate", None) if sys.platform == "linux" else None
@@ -75,17 +77,33 @@ def runs(table: bytes, first_page: int, size: int) -> list[Span]:
     )
 
 
+def write_pages(order: PageWrite, data: memoryview) -> int:
+    """Sum and store pages in a file that is in good order. Returns what it then takes on disk."""
+    descriptor = os.open(order.path, _FLAGS)
+    try:
+        if os.fstat(descriptor).st_size != order.length:
+            raise OSError(errno.EIO, "the file has the wrong length")
+        for at in range(0, len(data), _WRITE_STEP):
+            piece, pages = data[at : at + _WRITE_STEP], at // PAGE
+            sums = segment.sums(piece, order.seed + pages)
+            _write_all(descriptor, piece, segment.data_offset(order.page + pages))
+            _write_all(descriptor, sums, segment.table_offset(order.page + pages))
+        return _allocated(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 class SegmentFiles:
     def __init__(self, store: StoreFolder) -> None:
         self._store = store
 
-    def _path(self, record: Record, number: int) -> str:
+    def path(self, record: Record, number: int) -> str:
         return segment.path(self._store.objects, record.etag, number)
 
     @contextlib.contextmanager
     def _open(self, record: Record, number: int) -> Iterator[int | None]:
         try:
-            descriptor = os.open(self._path(record, number), _FLAGS)
+            descriptor = os.open(self.path(record, number), _FLAGS)
         except OSError as error:
             if error.errno not in _IN_THE_WAY:
                 raise
@@ -97,7 +115,7 @@ class SegmentFiles:
             os.close(descriptor)
 
     def _create(self, record: Record, number: int) -> None:
-        path = self._path(record, number)
+        path = self.path(record, number)
         folder = os.path.dirname(path)
         self._store.make_folder(os.path.dirname(folder))
         self._store.make_folder(folder)
@@ -140,7 +158,7 @@ class SegmentFiles:
                 raise OSError(errno.EIO, "a new cache file cannot be opened")
         except OSError:
             with contextlib.suppress(OSError):  # It holds no page, and the disk may be short of room.
-                os.unlink(self._path(record, number))
+                os.unlink(self.path(record, number))
             self._remove_leftovers(record)
             raise
         return change
@@ -148,7 +166,7 @@ class SegmentFiles:
     def after_error(self, error: OSError, record: Record, number: int) -> SegmentChange:
         """What a failed operation left, which may be more than before. Raises `error` if that cannot be found out."""
         try:
-            return SegmentChange(_allocated(self._path(record, number)), error=error)
+            return SegmentChange(_allocated(self.path(record, number)), error=error)
         except OSError:
             raise error from None
 
@@ -189,9 +207,12 @@ class SegmentFiles:
             change.allocated = _allocated(descriptor)
         return change
 
-    def _claimed(self, descriptor: int, record: Record, start: int, end: int) -> list[Span]:
+    def _claimed(self, descriptor: int, record: Record, start: int, end: int, but: int = 0) -> list[Span]:
         page = start // PAGE
-        return runs(os.pread(descriptor, (-(-end // PAGE) - page) * 8, segment.table_offset(page)), page, record.size)
+        table = os.pread(descriptor, (-(-end // PAGE) - page) * 8, segment.table_offset(page))
+        if but := but >> page % PAGES:
+            table = b"".join(bytes(8) if but >> n & 1 else table[n * 8 : n * 8 + 8] for n in range(len(table) // 8))
+        return runs(table, page, record.size)
 
     def claimed(self, record: Record, start: int, end: int) -> list[Span]:
         """The pages of a span within one segment that have sums. Safe on any thread."""
@@ -200,24 +221,25 @@ class SegmentFiles:
                 return []
             return self._claimed(descriptor, record, start, end)
 
-    def evict(self, record: Record, start: int, end: int, most: int) -> SegmentChange:
-        """Free up to about `most` bytes of a span within one segment, from its end."""
+    def evict(self, record: Record, start: int, end: int, most: int, keep: int) -> SegmentChange:
+        """Free up to about `most` bytes of a span within one segment, from its end, but not the set of pages `keep`."""
         number = start // SEGMENT
         with self._open(record, number) as descriptor:
-            if descriptor is not None and self._punch(descriptor, record, start, end, most):
+            if descriptor is not None and (self._punch(descriptor, record, start, end, most, keep) or keep):
                 return SegmentChange(_allocated(descriptor))
             if descriptor is not None:
                 with contextlib.suppress(OSError):  # A client may keep the file open, and with it the space.
                     os.ftruncate(descriptor, 0)
-                os.unlink(self._path(record, number))
+                os.unlink(self.path(record, number))
         self._remove_leftovers(record)
         return SegmentChange()
 
-    def _punch(self, descriptor: int, record: Record, start: int, end: int, most: int) -> bool:
+    def _punch(self, descriptor: int, record: Record, start: int, end: int, most: int, keep: int) -> bool:
         """False if the whole file should go instead: nothing would be left, or holes cannot be made here."""
-        if _fallocate is None or not record.size or (end - start >= SEGMENT and most >= _allocated(descriptor)):
+        whole = end - start >= SEGMENT and most >= _allocated(descriptor) and not keep
+        if _fallocate is None or not record.size or whole:
             return False
-        claimed = self._claimed(descriptor, record, start, end)
+        claimed = self._claimed(descriptor, record, start, end, keep)
         if not claimed and end - start >= SEGMENT:
             return False
         for first, last in reversed(claimed):
@@ -259,15 +281,21 @@ class SegmentFiles:
         return [version for version in found if version.allocated]
 
     def _scan_version(self, folder: str, etag: str) -> ScannedVersion:
-        record, allocated, modified = None, {}, 0.0
+        allocated, modified = {}, 0.0
         for entry in list(os.scandir(folder)):
             if (name := _NAME.fullmatch(entry.name)) and entry.is_file(follow_symlinks=False):
                 status = entry.stat(follow_symlinks=False)
                 allocated[int(name[1])] = status.st_blocks * 512 + _FOLDER_COST
                 modified = max(modified, status.st_mtime)
-                if record is None or record.etag != etag:
-                    with contextlib.suppress(OSError), open(entry.path, "rb", buffering=0) as file:
-                        record = Record.decode(segment.parse_header(file.read(TABLE_AT)))
-        if record is None or record.etag != etag:
-            record = Record(etag, 0, "", "")  # Only its space is known, until the catalog says more.
-        return ScannedVersion(record, allocated, modified)
+        # Without a header only its space is known, until the catalog says more.
+        return ScannedVersion(self.record(etag, allocated) or Record(etag, 0, "", ""), allocated, modified)
+
+    def record(self, etag: str, numbers: Iterable[int]) -> Record | None:
+        """The record in the first sound header of these segments. Safe on any thread."""
+        for number in numbers:
+            with contextlib.suppress(OSError):
+                file = segment.Descriptor(segment.path(self._store.objects, etag, number), etag)
+                record = Record.decode(segment.parse_header(os.pread(file.number, TABLE_AT, 0)))
+                if record is not None and record.etag == etag:
+                    return record
+        return None

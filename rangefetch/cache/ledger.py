@@ -1,249 +1,247 @@
-"""What the cache holds, and what should go next. No I/O. `Cache` documents the operations that it passes on.
+"""What the cache holds: the size and the read history of each segment, in order of use. No I/O.
 
-An epoch reads everything once in a new order, so LRU would evict each page just before its turn. Keeping what is
-cached does better. Space is therefore taken, in this order, from:
-
-1. pages that a plan has consumed;
-2. the corpus idle longest, if it is idle, and segments that the busy corpus has stopped reading;
-3. the pages fetched most recently, which a reader has just consumed (the latest twentieth of the cache is kept for
-   repeats, such as a neighbouring sample or another node);
-4. the segment unused longest;
-5. what was fetched ahead and not read yet;
-6. pins and running jobs, but only for the free-space floor.
-
-Time is counted in bytes read, so that a pause in training ages nothing.
+`policy.py` decides from it what is written and what goes. A row must not be kept across an `await`.
 """
 
 import re
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import zlib
+from collections.abc import Callable, Iterator
+from ctypes import Array, c_bool, c_double, c_float, c_uint8, c_uint16, c_uint32, c_uint64
+from dataclasses import dataclass
 
+from rangefetch.cache.holds import Holds, SegmentName
 from rangefetch.cache.record import KEY_LENGTH, Record
-from rangefetch.ranges import SEGMENT
+from rangefetch.cache.rows import QueuedRow, Row, RowQueue, Rows
 
-_RECENT_SHARE = 1 / 20
-_IDLE_SHARE = 1 / 4
-_MAX_EXTENTS = 65536
-_MAX_EVICTED = 65536
-_NUMBERING = re.compile(r"[0-9a-f]{8,}|[0-9]{2,}|[0-9](?=[^0-9]*$)")
+_MAX_ABSENT = 262_144  # Segments that are remembered for their history alone: 16 TiB.
+_MAX_FOUND = 16_384
+_CORPORA = 4096
+_FOLDER_NUMBERING = re.compile(r"[0-9a-f]{8,}(?:-[0-9a-f]{4,})*|[0-9]{2,}|(?<=/)[0-9a-f]{1,2}(?=/)")
+_NAME_NUMBERING = re.compile(r"[0-9a-f]{8,}(?:-[0-9a-f]{4,})*|[0-9]{2,}|[0-9](?=[^0-9]*$)")
+
+ABSENT, EVICTABLE, AHEAD, PARTLY_HELD, HELD = range(5)
+"""The queues. PARTLY_HELD has the segments in which only held pages are left."""
 
 
 def corpus_of(url: str) -> str:
-    """Shards belong together if they share a folder and, but for their numbers, a name."""
+    """Shards are taken to belong together if their URLs differ only in numbers, hashes and extensions."""
     folder, _, name = url.rpartition("/")
-    return f"{folder}/{_NUMBERING.sub('#', name.partition('.')[0])}"
+    *origin, path = f"{folder}/".split("/", 3)
+    return "/".join(origin) + _FOLDER_NUMBERING.sub("#", f"/{path}") + _NAME_NUMBERING.sub("#", name.partition(".")[0])
 
 
-@dataclass(eq=False, slots=True)
-class ShardGroup:
-    """The cached shards of one corpus."""
+@dataclass(slots=True)
+class CorpusUse:
+    used_at: float
+    """In seconds. `used` is by the policy's clock."""
+    used: float = 0
+    longest_rest: float = 0
+    longest_rest_seconds: float = 0
+    allocated: int = 0
+    most_allocated: int = 0
 
-    name: str
-    used: int = 0
-    members: int = 0
-    evictable: OrderedDict["Segment", None] = field(default_factory=OrderedDict)
 
+class VersionRow(Row):
+    size: int
+    allocated: int
+    digits: "Array[c_uint8]"
+    first_segment: int
+    corpus: int
+    held: bool
+    forgotten: bool
+    """Whether the origin has replaced it, so that its headers must not bring its record back."""
 
-@dataclass(eq=False, slots=True)
-class LedgerVersion:
-    record: Record
-    corpus: ShardGroup
-    segments: dict[int, "Segment"] = field(default_factory=dict)
+    _fields_ = (
+        ("size", c_uint64),
+        ("allocated", c_uint64),
+        ("digits", c_uint8 * 20),
+        ("first_segment", c_uint32),
+        ("corpus", c_uint16),
+        ("held", c_bool),
+        ("forgotten", c_bool),
+    )
 
     @property
-    def allocated(self) -> int:
-        return sum(part.allocated for part in self.segments.values())
+    def etag(self) -> str:
+        return bytes(self.digits).hex()
 
 
-@dataclass(eq=False, slots=True)
-class Segment:
-    """A segment's size and read history. The entry outlives eviction, to keep that history."""
+class SegmentRow(QueuedRow):
+    """A lap is one reading of as many bytes as the segment has. Times are by the policy's clock, and 0 is never."""
 
-    owner: LedgerVersion
+    used: float
+    lap_began: float
+    last_lap: float
+    """How long before `lap_began` the lap before it began."""
+    lap_before: float
+    lap_read: int
+    version: int
     number: int
-    allocated: int = 0
-    used: int = 0
-    ahead: bool = False
-    removed: bool = False
-    """Set by the disk's thread, which knows before the ledger does."""
-    queue: OrderedDict["Segment", None] | None = None
-    lap_read: int = 0
-    laps: tuple[int, int, int] = (0, 0, 0)
-    """When the current and the last two passes over all of its bytes began."""
+    allocated: int
+    previous: int
+    following: int
+    """Links among its version's segments."""
+    queue: int
+    ahead: bool
+    only_held: bool
 
-
-class Victim(NamedTuple):
-    segment: Segment
-    start: int
-    end: int
-    most: int
+    _fields_ = (
+        ("used", c_double),
+        ("lap_began", c_double),
+        ("last_lap", c_float),
+        ("lap_before", c_float),
+        *((name, c_uint32) for name in ("lap_read", "version", "number", "allocated", "previous", "following")),
+        ("queue", c_uint8),
+        ("ahead", c_bool),
+        ("only_held", c_bool),
+    )
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, now: Callable[[], float]) -> None:
         self.allocated = 0
-        self.held_bytes = 0
         self.files = 0
-        self.versions: dict[str, LedgerVersion] = {}
-        self.newest: dict[str, LedgerVersion] = {}
-        """By object key."""
-        self.wanted: list[Callable[[str, int, int], bool]] = []
-        """Asked whether a span of an object is about to be read."""
-        self._clock = 1
-        self._holds: Counter[str] = Counter()
-        self._corpora: dict[str, ShardGroup] = {}
-        self._by_idleness: OrderedDict[ShardGroup, None] = OrderedDict()
-        self._ahead: OrderedDict[Segment, None] = OrderedDict()
-        self._held: OrderedDict[Segment, None] = OrderedDict()
-        self._evicted: OrderedDict[Segment, None] = OrderedDict()
-        self._spent: deque[Victim] = deque(maxlen=_MAX_EXTENTS)
-        self._recent: deque[Victim] = deque()
-        self._recent_bytes = 0
+        self.held_bytes = 0
+        """What the objects that are held whole take."""
+        self.holds = Holds()
+        self._now = now
+        self._versions = Rows(VersionRow)
+        self._segments = Rows(SegmentRow)
+        self._queues = [RowQueue(self._segments) for _ in range(HELD + 1)]
+        self._corpora: dict[int, CorpusUse] = {}
+        self._found: dict[SegmentName, SegmentRow] = {}
 
-    def find(self, etag: str, number: int) -> Segment | None:
-        stored = self.versions.get(etag)
-        return stored.segments.get(number) if stored else None
+    def versions(self) -> Iterator[VersionRow]:
+        return iter(self._versions)
 
-    def segment(self, record: Record, number: int) -> Segment:
-        stored = self.versions.get(record.etag)
-        if stored is None:
-            name = corpus_of(record.url)
-            corpus = self._corpora.get(name) or self._corpora.setdefault(name, ShardGroup(name))
-            corpus.members += 1
-            stored = self.versions[record.etag] = self.newest[record.key] = LedgerVersion(record, corpus)
-        part = stored.segments.get(number)
-        if part is None:
-            part = stored.segments[number] = Segment(stored, number)
-            self._enqueue(part)
-        return part
+    def versions_of(self, key: str) -> list[VersionRow]:
+        """Newest first."""
+        return [version for version in self._versions.bucket(hash(key)) if version.etag.startswith(key)]
 
-    def touch(self, record: Record, number: int, count: int) -> None:
-        stored = self.versions.get(record.etag)
-        part = (stored.segments.get(number) if stored else None) or self.segment(record, number)
-        if not part.lap_read:
-            part.laps = (self._clock, *part.laps[:2])
-        part.lap_read += count
-        if part.lap_read >= min(record.size - number * SEGMENT, SEGMENT):
-            part.lap_read = 0
-        corpus = part.owner.corpus
-        part.used = corpus.used = self._clock = self._clock + count
-        if part.ahead:
-            part.ahead = False
-            self._enqueue(part)
-        elif part.queue is not None:
-            part.queue.move_to_end(part)
-        if corpus.evictable:
-            self._by_idleness.move_to_end(corpus)
+    def version(self, etag: str) -> VersionRow | None:
+        for version in self._versions.bucket(hash(etag[:KEY_LENGTH])):
+            if version.etag == etag:
+                return version
+        return None
+
+    def segments(self, version: VersionRow) -> list[SegmentRow]:
+        found, id = [], version.first_segment
+        while id:
+            found.append(part := self._segments[id])
+            id = part.following
+        return found
+
+    def owner(self, part: SegmentRow) -> VersionRow:
+        return self._versions[part.version]
+
+    def corpus(self, part: SegmentRow) -> CorpusUse:
+        return self._corpora[self._versions[part.version].corpus]
+
+    def oldest(self, queue: int) -> SegmentRow | None:
+        return self._queues[queue].oldest
+
+    def find(self, etag: str, number: int) -> SegmentRow | None:
+        if (part := self._found.get((etag, number))) is not None:
+            return part
+        if (version := self.version(etag)) is None:
+            return None
+        for part in self._segments.bucket(hash((version.id, number))):
+            if part.version == version.id and part.number == number:
+                if len(self._found) >= _MAX_FOUND:
+                    self._found.clear()
+                self._found[etag, number] = part
+                return part
+        return None
+
+    def segment(self, record: Record, number: int) -> SegmentRow:
+        """Its row, which is made if there is none."""
+        return self.find(record.etag, number) or self._add_segment(record, number)
 
     def resize(self, record: Record, number: int, allocated: int) -> None:
+        """This is no use of the segment, so it keeps its place."""
         part = self.segment(record, number)
-        self._dequeue(part)
-        self.allocated += allocated - part.allocated
+        version, corpus, growth = self.owner(part), self.corpus(part), allocated - part.allocated
+        self.allocated += growth
         self.files += bool(allocated) - bool(part.allocated)
+        self.held_bytes += growth * version.held
+        version.allocated += growth
+        version.size = version.size or record.size
+        corpus.allocated += growth
+        corpus.most_allocated = max(corpus.most_allocated, corpus.allocated)
         part.allocated = allocated
-        self._enqueue(part)
+        if not allocated:
+            part.ahead = part.only_held = False
+        self.place(part)
 
-    def wrote(self, record: Record, start: int, end: int, capacity: int, ahead: bool) -> None:
-        part = self.segment(record, start // SEGMENT)
-        part.used = part.owner.corpus.used = self._clock
-        if ahead:
-            part.ahead = True
-            self._enqueue(part)
-            return
-        self._recent.append(Victim(part, start, end, end - start))
-        self._recent_bytes += end - start
-        while len(self._recent) > _MAX_EXTENTS or self._recent_bytes - self._recent[0].most > capacity * _RECENT_SHARE:
-            self._recent_bytes -= self._recent.popleft().most
+    def clear(self) -> None:
+        """Take every file to be gone."""
+        for version in self._versions:
+            record = Record(version.etag, version.size, "", "")
+            for number in [part.number for part in self.segments(version) if part.allocated]:
+                self.resize(record, number, 0)
 
-    def spend(self, record: Record, start: int, end: int) -> None:
-        if part := self.find(record.etag, start // SEGMENT):
-            self._spent.append(Victim(part, start, end, end - start))
+    def hold_object(self, key: str, change: int) -> None:
+        self.holds.hold_object(key, change)
+        held = key in self.holds.keys
+        for version in self.versions_of(key):
+            if version.held != held:
+                version.held = held
+                self.held_bytes += version.allocated if held else -version.allocated
+                for part in reversed(self.segments(version)):
+                    self.place(part)
 
-    def hold(self, key: str, change: int) -> None:
-        self._holds[key] += change
-        if self._holds[key] <= 0:
-            del self._holds[key]
-        if stored := self.newest.get(key):
-            for part in list(stored.segments.values()):
-                self._enqueue(part)
+    def hold_pages(self, name: SegmentName, pages: int, change: int) -> None:
+        self.holds.hold_pages(name, pages, change)
+        if change < 0 and (part := self.find(*name)):
+            part.only_held = False
+            self.place(part)
 
-    def is_held(self, key: str) -> bool:
-        return key in self._holds
-
-    def victim(self, needed: int, capacity: int, wanted: Segment | None, *, floor: bool = False) -> Victim | None:
-        """What to evict to free `needed` bytes, which are for `wanted`. One victim may not be enough."""
-        while self._spent:
-            extent = self._spent.popleft()
-            if self._may_go(extent):
-                return extent
-        idlest = next(iter(self._by_idleness), None)
-        oldest = next(iter(idlest.evictable)) if idlest else None
-        part = self._stale(oldest, wanted, capacity)
-        while part is None and self._recent and (self._recent_bytes > capacity * _RECENT_SHARE / 2 or oldest is None):
-            extent = self._recent.popleft()
-            self._recent_bytes -= extent.most
-            if self._may_go(extent):
-                return extent
-        part = part or oldest or next(iter(self._ahead), None) or (next(iter(self._held), None) if floor else None)
-        if part is None:
-            return None
-        start = part.number * SEGMENT
-        return Victim(part, start, start + SEGMENT, max(needed, capacity // 64))
-
-    def _may_go(self, extent: Victim) -> bool:
-        part = extent.segment
-        if not part.allocated or part.queue is self._held:
-            return False
-        return not any(wants(part.owner.record.key, extent.start, extent.end) for wants in self.wanted)
-
-    def _stale(self, oldest: Segment | None, wanted: Segment | None, capacity: int) -> Segment | None:
-        if oldest is None:
-            return None
-        corpus = oldest.owner.corpus
-        if wanted is None:
-            return oldest
-        _, last_lap, lap_before = wanted.laps if wanted.lap_read else (0, *wanted.laps[:2])
-        own = wanted.owner.corpus
-        if corpus is not own and (wanted.ahead or corpus.used < max(self._clock - capacity * _IDLE_SHARE, last_lap)):
-            return oldest
-        # Every shard in use is read at least once in any two epochs.
-        return next((part for part in (oldest, next(iter(own.evictable), oldest)) if part.used < lap_before), None)
-
-    def _dequeue(self, part: Segment) -> None:
-        if part.queue is not None:
-            del part.queue[part]
-            self.held_bytes -= part.allocated if part.queue is self._held else 0
-            part.queue = None
-
-    def _enqueue(self, part: Segment) -> None:
-        """Put a segment at the newest end of the queue where it belongs."""
-        self._dequeue(part)
-        corpus = part.owner.corpus
+    def place(self, part: SegmentRow, *, as_newest: bool = False) -> None:
+        """Move a segment to the queue where it now belongs."""
         if not part.allocated:
-            part.queue = self._evicted
-        elif part.owner.record.etag[:KEY_LENGTH] in self._holds:
-            part.queue = self._held
-            self.held_bytes += part.allocated
+            queue = ABSENT
+        elif self._versions[part.version].held:
+            queue = HELD
         else:
-            part.queue = self._ahead if part.ahead else corpus.evictable
-        part.queue[part] = None
-        if corpus.evictable:
-            self._by_idleness.setdefault(corpus)
-        else:
-            self._by_idleness.pop(corpus, None)
-        if len(self._evicted) > _MAX_EVICTED:
-            self._discard(next(iter(self._evicted)))
+            queue = PARTLY_HELD if part.only_held else AHEAD if part.ahead else EVICTABLE
+        if as_newest or queue != part.queue:
+            self._queues[part.queue].remove(part)
+            self._queues[queue].append(part)
+            part.queue = queue
 
-    def _discard(self, part: Segment) -> None:
-        self._dequeue(part)
-        stored = part.owner
-        del stored.segments[part.number]
-        if not stored.segments:
-            del self.versions[stored.record.etag]
-            if self.newest.get(stored.record.key) is stored:
-                del self.newest[stored.record.key]
-            stored.corpus.members -= 1
-            if not stored.corpus.members:
-                del self._corpora[stored.corpus.name]
+    def _add_version(self, record: Record) -> VersionRow:
+        version = self._versions.add(hash(record.key))
+        version.digits[:] = list(bytes.fromhex(record.etag))
+        version.size, version.held = record.size, record.key in self.holds.keys
+        # A corpus is only a hint, so two may share their entry.
+        version.corpus = zlib.crc32(corpus_of(record.url).encode(errors="replace")) % _CORPORA
+        if version.corpus not in self._corpora:
+            self._corpora[version.corpus] = CorpusUse(self._now())
+        return version
+
+    def _add_segment(self, record: Record, number: int) -> SegmentRow:
+        absent = self._queues[ABSENT]
+        while absent.length >= _MAX_ABSENT and (oldest := absent.oldest):
+            self._discard(oldest)
+        version = self.version(record.etag) or self._add_version(record)
+        part = self._segments.add(hash((version.id, number)))
+        part.version, part.number, part.following = version.id, number, version.first_segment
+        if part.following:
+            self._segments[part.following].previous = part.id
+        version.first_segment = part.id
+        absent.append(part)
+        return part
+
+    def _discard(self, part: SegmentRow) -> None:
+        version = self.owner(part)
+        self._found.pop((version.etag, part.number), None)
+        self._queues[part.queue].remove(part)
+        if part.following:
+            self._segments[part.following].previous = part.previous
+        if part.previous:
+            self._segments[part.previous].following = part.following
+        else:
+            version.first_segment = part.following
+        self._segments.remove(part, hash((version.id, part.number)))
+        if not version.first_segment:
+            self._versions.remove(version, hash(version.etag[:KEY_LENGTH]))

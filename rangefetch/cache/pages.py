@@ -1,7 +1,9 @@
 """Reading verified pages: at once if they are in memory, else on a thread."""
 
+import contextlib
 import errno
 import os
+from collections import OrderedDict
 
 from rangefetch.cache.disk import Disk
 from rangefetch.cache.record import Record
@@ -23,7 +25,7 @@ class Pages:
         self._now = clock.now
         self._objects = objects
         self._most_open = most_open
-        self._open: dict[tuple[str, int], Descriptor] = {}
+        self._open: OrderedDict[tuple[str, int], Descriptor] = OrderedDict()
         self._blocking_until = 0.0 if disk.reads_without_waiting else float("inf")
 
     def forget(self, etag: str, number: int) -> None:
@@ -31,6 +33,13 @@ class Pages:
 
     def forget_all(self) -> None:
         self._open.clear()
+
+    async def close_deleted(self) -> None:
+        """A file that somebody else has deleted takes space for as long as it is open."""
+        opened = list(self._open.items())
+        for at in range(0, len(opened), 1024):
+            for name in await self.queue.run(_deleted, opened[at : at + 1024]):
+                self._open.pop(name, None)
 
     def read_now(self, record: Record, start: int, end: int) -> memoryview | None:
         """Pages from `start` up to `end`, within one segment, without blocking. None if `read` must be used."""
@@ -68,7 +77,7 @@ class Pages:
         data, suspect, descriptor = await self.queue.soon(self._read, record, start, end, insist=insist)
         if descriptor is not None:
             if len(self._open) >= self._most_open:
-                del self._open[next(iter(self._open))]
+                self._open.popitem(last=False)
             self._open[record.etag, start // SEGMENT] = descriptor
         return data, suspect
 
@@ -88,3 +97,13 @@ class Pages:
             raise
         count = segment.sound(table, data, descriptor.seed + page)
         return memoryview(data)[: count * PAGE], bool(length and not count), descriptor
+
+
+def _deleted(opened: list[tuple[tuple[str, int], Descriptor]]) -> list[tuple[str, int]]:
+    found = []
+    for name, descriptor in opened:
+        with contextlib.suppress(OSError):
+            if os.fstat(descriptor.number).st_nlink:
+                continue
+        found.append(name)
+    return found

@@ -3,7 +3,7 @@
 import asyncio
 from typing import NamedTuple
 
-from rangefetch.cache.cache import Cache
+from rangefetch.cache.cache import Cache, CachedVersion
 from rangefetch.clock import Clock
 from rangefetch.ranges import SEGMENT
 from rangefetch.stats import Stats
@@ -18,15 +18,13 @@ class Verified(NamedTuple):
     damaged_url: str | None = None
 
 
-async def verify(cache: Cache, stats: Stats, etag: str, rate: float | None = None) -> Verified:
+async def verify(cache: Cache, stats: Stats, version: CachedVersion, rate: float | None = None) -> Verified:
     """Check every page of a version. The cache drops, counts and reports the damaged ones."""
-    if (version := cache.find(etag)) is None or not version.allocated:
-        return Verified(0)
-    record = version.record if version.record.size else await cache.lookup(version.record.key)
-    if record is None or record.etag != etag:  # Its headers and its record are all gone.
-        await cache.remove(version.record)
+    record = version.record
+    if not record.size:  # Its headers and its record are all gone.
+        await cache.remove(record)
         stats.corruptions += 1
-        return Verified(0, version.record.url)
+        return Verified(0, record.url)
     checked, damaged = 0, False
     for number, allocated in version.segments.items():
         first, last = number * SEGMENT, min(number * SEGMENT + SEGMENT, record.size)
@@ -50,7 +48,9 @@ async def scrub(cache: Cache, clock: Clock, stats: Stats) -> None:
     while True:
         await asyncio.sleep(5 + 3 * took)
         began = clock.now()
-        for etag in cache.etags():
-            if cache.state == "ok":
-                await verify(cache, stats, etag, _RATE)
+        async for version in cache.contents():
+            if cache.state != "ok":
+                break
+            for current in await cache.describe([version.record.etag]):  # The listing may be hours old.
+                await verify(cache, stats, current, _RATE)
         took = clock.now() - began

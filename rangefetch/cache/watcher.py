@@ -12,6 +12,7 @@ from rangefetch.cache.disk import PATIENCE, Disk
 from rangefetch.cache.health import Health
 from rangefetch.cache.ledger import Ledger
 from rangefetch.cache.pages import Pages
+from rangefetch.cache.space import Space
 from rangefetch.cache.store import InUse, StoreFolder
 from rangefetch.clock import Clock
 from rangefetch.ranges import SEGMENT
@@ -22,17 +23,19 @@ log = logging.getLogger(__name__)
 
 _LOGGED_EXCESS = 256 * 1024
 _INTERVAL = 0.25
-_DESCRIPTOR_AGE = 30.0
+_SWEEP_EVERY = 30.0
 
 
 @dataclass
 class Watcher:
     _store: StoreFolder
     _catalog: Catalog
+    _indexes: Catalog
     _health: Health
     _ledger: Ledger
     _pages: Pages
     _changes: Changes
+    _space: Space
     _disk: Disk
     _clock: Clock
     _tasks: Tasks
@@ -43,11 +46,9 @@ class Watcher:
 
     async def open(self, *, share: bool = False) -> None:
         self._health.state = "off"
-        self._catalog.enable(False)
+        self._enable_catalogs(False)
         self._pages.forget_all()
-        for stored in list(self._ledger.versions.values()):
-            for number in list(stored.segments):
-                self._ledger.resize(stored.record, number, 0)
+        self._ledger.clear()
         try:
             await self._queue.run(self._store.open)
             await self._measure()
@@ -56,12 +57,16 @@ class Watcher:
             if isinstance(error, InUse) and not share:
                 raise
             return self._health.set("off", f"{self._store.root} cannot be used: {error.strerror or error}")
-        self._catalog.enable(True)
+        self._enable_catalogs(True)
         self._changes.unscanned = set(PREFIXES).intersection(folders)
         self._health.set("ok")
         self._note_shortage()
         self._scanning = self._tasks.spawn("disk", self._changes.scan_all())
         await asyncio.wait([self._scanning], timeout=0.2)  # A large cache serves while it is still being counted.
+
+    def _enable_catalogs(self, enabled: bool) -> None:
+        self._catalog.enable(enabled)
+        self._indexes.enable(enabled)
 
     async def run(self) -> None:
         swept = self._clock.now()
@@ -71,8 +76,8 @@ class Watcher:
                 await self._check()
             except OSError as error:
                 self._health.failed(error)
-            if self._clock.now() - swept > _DESCRIPTOR_AGE:
-                self._pages.forget_all()
+            if self._clock.now() - swept > _SWEEP_EVERY:
+                await self._pages.close_deleted()
                 swept = self._clock.now()
 
     async def _check(self) -> None:
@@ -83,7 +88,7 @@ class Watcher:
             return
         if self._changes.unscanned and self._scanning.done():
             self._scanning = self._tasks.spawn("disk", self._changes.scan_all())
-        if any(queue.busy_for > 3 * PATIENCE for queue in (self._pages.queue, *self._changes.queues)):
+        if max(self._pages.queue.busy_for, self._changes.busy_for) > 3 * PATIENCE:
             raise TimeoutError  # Even a busy disk does not take this long over one call.
         await self._measure()
         if self._ledger.allocated > max(health.disk_limit, 0) + _LOGGED_EXCESS:
@@ -93,15 +98,14 @@ class Watcher:
                 format_size(health.floor),
                 extra={"event": "low_disk"},
             )
-        await self._changes.make_room(0, None)
+        await self._space.shrink()
         await self._free_inodes()
         if self._note_shortage() or health.state == "ok":
             return
         if health.state == "full" and not self._gave_back:
             # A quota can refuse writes while the disk shows room. Give a little back, but only once each time.
             self._gave_back = True
-            if victim := self._ledger.victim(self._ledger.allocated // 16, 0, None):
-                await self._changes.evict(victim, counted=True)
+            await self._space.evict_oldest(self._ledger.allocated // 16)
         began = self._clock.now()
         await self._queue.run(self._store.test_write)
         if self._clock.now() - began < PATIENCE and not self._pages.queue.stuck:
@@ -113,20 +117,20 @@ class Watcher:
             async with asyncio.timeout(PATIENCE):
                 await self._catalog.flush()
                 await self._measure()
-                await self._changes.make_room(0, None)
+                await self._space.shrink()
 
     async def _measure(self) -> None:
         before = self._ledger.allocated
         disk, self._health.overhead = await self._queue.run(
-            lambda: (self._disk.space(self._store.root), self._catalog.size())
+            lambda: (self._disk.space(self._store.root), self._catalog.size() + self._indexes.size())
         )
         self._health.measured(disk, min(before, self._ledger.allocated))
 
     async def _free_inodes(self) -> None:
         ledger = self._ledger
         target = ledger.files - -(-self._health.inodes_short // 2)  # Each file usually has a folder too.
-        while ledger.files > target and (victim := ledger.victim(2 * SEGMENT, 0, None, floor=True)):
-            if not await self._changes.evict(victim, counted=True):
+        while ledger.files > target:
+            if not await self._space.evict_oldest(2 * SEGMENT, floor=True):
                 return
 
     def _note_shortage(self) -> bool:

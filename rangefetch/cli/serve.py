@@ -19,7 +19,7 @@ def serve_options(command: F) -> F:
         kind: dict[str, Any] = {"metavar": option.metavar} if option.metavar else {"is_flag": True, "default": None}
         options.append(click.option(f"--{name.replace('_', '-')}", help=text, **kind))
     options[2:2] = [click.option("--no-listen", is_flag=True, help="Serve the Unix socket only.")]
-    options[8:8] = [
+    options[9:9] = [
         click.option(
             "--source",
             multiple=True,

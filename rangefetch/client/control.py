@@ -61,7 +61,8 @@ class ControlClient:
         return cast(messages.PinInfo, self._channel.call("POST", routes.UNPIN, {"name": name}))
 
     def cached(self, prefixes: Sequence[str]) -> list[messages.CachedObject]:
-        return list(self._channel.call("POST", routes.CACHE_LS, {"prefixes": prefixes})["objects"])
+        objects = self._channel.call("POST", routes.CACHE_LS, {"prefixes": prefixes})["objects"]
+        return sorted(objects, key=lambda found: found["url"])
 
     def remove(self, prefixes: Sequence[str]) -> messages.RemovalInfo:
         return cast(messages.RemovalInfo, self._channel.call("POST", routes.CACHE_RM, {"prefixes": prefixes}))

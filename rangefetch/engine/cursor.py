@@ -4,7 +4,8 @@ from collections import deque
 
 from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
-from rangefetch.engine.fetches import LARGE, Fetch, Fetches
+from rangefetch.engine.fetch import Fetch
+from rangefetch.engine.fetches import LARGE, Fetches
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
 from rangefetch.engine.versions import Versions
@@ -13,7 +14,7 @@ from rangefetch.ranges import PAGE, SEGMENT, page_ceil, page_floor, segment_end
 from rangefetch.stats import Stats
 
 _LEAST_SPLIT = 1024 * 1024
-_MOST_SPLIT = 2 * 1024 * 1024  # About forty requests to a window: more cost CPU, fewer leave a far origin idle.
+_SPLITS = 38  # Requests to a window: more cost CPU, fewer leave a far origin idle.
 _TAPER = 32
 _LONG = 48 * 1024 * 1024
 _RETRY_DISK_AFTER = 2.0
@@ -63,8 +64,7 @@ class Cursor:
         while True:
             fetch = self._fetches.at(handle, start)
             if fetch is not None and self._has(fetch):
-                data = fetch.take(start, end)
-                self._stats.from_origin += len(data)
+                data = self._fetches.take(fetch, start, end)
                 break
             if fetch is None or insist:
                 stop = min(page_ceil(end), self._last, segment_end(page))
@@ -131,7 +131,7 @@ class Cursor:
             gaps.insert(0, (missed, min(gaps[0][0] if gaps else stop, missed + unreadable)))
 
         def launch(at: int, end: int) -> Fetch | None:
-            self._planned, step = at, self._step(at)
+            self._planned, step = at, self._step(at, window)
             if at != missed and end == stop < self._last and end - at < min(step, window // 2):
                 return None  # A sliver at the window's edge would cost a request of its own.
             return self._fetches.launch(handle, at, min(at + step, end), self._reader, optional=at != missed)
@@ -142,9 +142,10 @@ class Cursor:
             self._lease(fetch)
         self._planned = stop
 
-    def _step(self, at: int) -> int:
+    def _step(self, at: int, window: int) -> int:
         """Requests are short near both ends of a read, so that the first finish in order and the last together."""
-        return min(_LEAST_SPLIT + page_floor(min(at - self._start, self._last - at) // _TAPER), _MOST_SPLIT)
+        tapered = _LEAST_SPLIT + min(at - self._start, self._last - at) // _TAPER
+        return page_floor(min(tapered, max(window // _SPLITS, 2 * _LEAST_SPLIT)))
 
     def close(self) -> None:
         self._fetches.streams -= self._streaming

@@ -8,7 +8,8 @@ from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
 from rangefetch.engine import readahead
 from rangefetch.engine.cursor import Cursor
-from rangefetch.engine.fetches import LARGE, PROBED_KEPT, Fetch, Fetches
+from rangefetch.engine.fetch import Fetch
+from rangefetch.engine.fetches import LARGE, Fetches
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader, SharedTask
 from rangefetch.engine.versions import Versions
@@ -26,6 +27,7 @@ ReadObserver = Callable[[str, int, int], None]
 _READAHEAD = 32 * 1024 * 1024
 _READAHEAD_SHARE = 1 / 40  # Of the cache: eviction spares that much of what was fetched last.
 _FILL_ROUNDS = 4  # A fetch that was joined may have been abandoned, or its write skipped.
+_FILL_PAUSE = 0.25
 
 
 class CacheRefused(Unavailable):
@@ -68,19 +70,30 @@ class Engine:
             handle.streams = []
         if (stream := readahead.follow(handle.streams, start, end)) is None or self._cache.state != "ok":
             return
-        most = min(_READAHEAD, int(self._cache.capacity * _READAHEAD_SHARE))
+        handle.read_at = self._clock.now()
+        spare = max((self._fetches.room_ahead - self._fetches.bytes) // 2, LARGE // 4)
+        most = min(_READAHEAD, spare, int(self._cache.capacity * _READAHEAD_SHARE))
         if (span := readahead.advise(stream, most)) and span[0] < handle.record.size:
             start, end = page_ceil(span[0]), min(page_ceil(span[1]), handle.record.size)
-            self._tasks.spawn("fetch", self._read_ahead(handle, start, end))
+            self._tasks.spawn("fetch", self._read_ahead(handle, stream, start, end))
 
-    async def _read_ahead(self, handle: ObjectHandle, start: int, end: int) -> None:
+    async def _read_ahead(self, handle: ObjectHandle, stream: readahead.ReadStream, start: int, end: int) -> None:
         def launch(at: int, stop: int) -> Fetch | None:
             reader = Reader(deadline=0, urgent=False)  # Nobody waits.
-            return self._fetches.launch(handle, at, min(at + LARGE // 2, stop), reader, optional=True)
+            if fetch := self._fetches.launch(handle, at, min(at + LARGE // 2, stop), reader, optional=True):
+                fetch.awaits_reader = True
+            else:  # Memory is short. A later read goes on from here.
+                stream.ahead = min(stream.ahead, at)
+            return fetch
 
         gaps = await self._cache.gaps(handle.record, start, end)
         if not handle.gone:
-            all(self._fetches.cover(handle, gaps, launch))  # Stops when memory is short.
+            all(self._fetches.cover(handle, gaps, launch))
+
+    @property
+    def fill_limits(self) -> tuple[int, int]:
+        """The bytes that one `fill` should ask for, and that a job's fills should together."""
+        return self._fetches.largest, (self._fetches.room_ahead - 8 * LARGE) * 3 // 4
 
     async def fill(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> int:
         """Have a span cached, as fetched ahead. Returns the bytes that had to be fetched."""
@@ -106,14 +119,14 @@ class Engine:
                 await fetch.finish(reader, self._clock.now(), f"{handle} bytes {fetch.start}-{fetch.end - 1}")
                 if fetch.error and not await self._versions.recheck_after_error(fetch.handle, reader, fetch.error):
                     raise fetch.error
-                if fetch.ahead and not fetch.cached:
+                if not fetch.cached and fetch.pieces and not handle.gone and not await self._fetches.store(fetch):
                     why = cache.reason or "pins and other jobs fill it"
                     raise CacheRefused(f"{handle}: the cache has no room for it: {why}.")
                 complete &= fetch.cached and fetch.ready == fetch.end and not fetch.writes
                 error = fetch.error or error
             if complete:
                 return fetched
-            await asyncio.sleep(PROBED_KEPT)
+            await asyncio.sleep(_FILL_PAUSE)
         raise error or CacheRefused(f"{handle}: the cache did not take it.")
 
     async def listing(self, target: Target, reader: Reader, query: ListQuery) -> ListPage:

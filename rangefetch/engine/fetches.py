@@ -1,98 +1,90 @@
 """Fetches of pages, shared by everyone who wants them, within one budget of memory.
 
-A fetch keeps its bytes while it runs and while a reader has a lease on it, so reads work with no cache at all. Memory
-is never waited for: when the budget is spent, finished fetches are dropped, and new ones are small.
+A fetch keeps its bytes while it runs and while a reader has a lease on it, so reads work with no cache at all. What
+the cache does not take stays a little longer, for a neighbouring read or another rank. Memory is never waited for:
+when the budget is spent, finished fetches are dropped, and new ones are small.
 """
 
 import asyncio
-import math
-from bisect import bisect_right, insort
+from bisect import bisect_left, bisect_right, insort
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from operator import attrgetter
 
-from rangefetch.cache.cache import Cache
-from rangefetch.cache.disk import PATIENCE
+from rangefetch.cache.cache import Cache, Claim
+from rangefetch.cache.disk import PATIENCE, PageWriter
 from rangefetch.clock import Clock
+from rangefetch.engine.fetch import Fetch
 from rangefetch.engine.handle import ObjectHandle
-from rangefetch.engine.reader import Reader, SharedTask
+from rangefetch.engine.reader import Reader
 from rangefetch.errors import Error, Unavailable
 from rangefetch.origin.origins import Origins
 from rangefetch.origin.probe import ProbeResult
-from rangefetch.ranges import Span, page_floor, segment_end
+from rangefetch.ranges import PAGE, Span, segment_end
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
-BUDGET = 96 * 1024 * 1024
+_BUDGET = 96 * 1024 * 1024
+_PER_WORKER = 64 * 1024 * 1024
 _RESERVE = 16 * 1024 * 1024  # Never used for fetching ahead.
+_MOST_AHEAD = 256 * 1024 * 1024
 SMALL = 64 * 1024
 """A fetch of this size is always allowed. The number of connections bounds these."""
 LARGE = 4 * 1024 * 1024
-PROBED_KEPT = 0.25
-"""How long a probe's bytes stay in memory for those who waited for it, if the cache does not take them."""
 
+_KEPT = 32 * 1024 * 1024
+_KEPT_SECONDS = 5.0
 _PIECE = 1024 * 1024
 _PIECE_AGE = 0.1
+_UNAWAITED_PIECE_AGE = 0.5
 _IDLE = 1.0  # A reader that has not moved for this long may lose its finished fetches.
 _START = attrgetter("start")
 
 
-class Fetch(SharedTask[None]):
-    def __init__(
-        self, handle: ObjectHandle, start: int, end: int, reader: Reader, ahead: bool, clock: Clock, stats: Stats
-    ) -> None:
-        super().__init__(reader, clock, stats)
-        self.handle = handle
-        self.start = start
-        self.end = end
-        self.ahead = ahead
-        self.ready = start
-        """Up to here its bytes may be taken: they have arrived, and been offered to the cache."""
-        self.error: Error | None = None
-        self.cached = True
-        self.finished = False
-        self.read_at = self._now()
-        """When a reader with a lease on it last moved."""
-        self.dropped = False
-        self.moved: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.pieces: list[tuple[int, bytes]] = []
-        self.writes: list[tuple[int, asyncio.Task[bool] | None]] = []
-        self.pending: list[memoryview] = []
-        self.assembled = self.received = start
-        """Up to `assembled` its bytes are in `pieces`. The rest of what it has received is in `pending`."""
-        self.assembled_at = self._now()
-
-    def take(self, start: int, end: int) -> memoryview:
-        """Ready bytes from `start` on, perhaps not all the way to `end`."""
-        first, data = next(piece for piece in reversed(self.pieces) if piece[0] <= start)
-        return memoryview(data)[start - first : end - first]
-
-    def time_left(self, reader: Reader, since: float) -> float:
-        """A deadline is for the origin. It does not end a wait for the disk."""
-        return math.inf if self.received == self.end else super().time_left(reader, since)
-
-    def announce(self) -> None:
-        self.moved.set_result(None)
-        self.moved = self.moved.get_loop().create_future()
-
-
 class Fetches:
-    def __init__(self, origins: Origins, cache: Cache, clock: Clock, stats: Stats, tasks: Tasks) -> None:
+    def __init__(
+        self,
+        origins: Origins,
+        cache: Cache,
+        workers: PageWriter,
+        clock: Clock,
+        stats: Stats,
+        tasks: Tasks,
+        revalidate: float,
+    ) -> None:
         self.bytes = 0
         self.streams = 0
         """How many long reads share the budget."""
         self._origins = origins
         self._cache = cache
+        self._workers = workers
         self._clock = clock
         self._stats = stats
         self._tasks = tasks
+        self._revalidate = revalidate
         self._by_version: dict[str, list[Fetch]] = {}
         self._finished: dict[Fetch, None] = {}
+        """Those that a reader has still to come to."""
+        self._kept: OrderedDict[Fetch, None] = OrderedDict()
+        """Those that have been read and are not cached. They are outside the budget."""
+        self._kept_bytes = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def room_ahead(self) -> int:
+        """What all fetches together may take before none is started ahead of its reader."""
+        return _BUDGET - _RESERVE + _PER_WORKER * self._workers.running
 
     @property
     def share(self) -> int:
         """What one long read may have fetched ahead of it."""
-        return max((BUDGET - _RESERVE - LARGE) // max(self.streams, 1), _PIECE)
+        return min(max((self.room_ahead - LARGE) // max(self.streams, 1), _PIECE), _MOST_AHEAD)
+
+    @property
+    def largest(self) -> int:
+        """The most that one fetch asks for. The main process's work grows with the number of requests."""
+        return 2 * LARGE if self._workers.running else LARGE
 
     def at(self, handle: ObjectHandle, offset: int) -> Fetch | None:
         fetches = self._by_version.get(handle.record.etag)
@@ -117,11 +109,7 @@ class Fetches:
         if not result.data or self.at(handle, result.start) is not None:
             return
         reader, end = Reader(deadline=0, urgent=urgent), result.start + len(result.data)
-        if fetch := self.launch(handle, result.start, end, reader, ahead=not urgent, data=result.data):
-            fetch.leases += 1
-            fetch.task.add_done_callback(
-                lambda task: task.get_loop().call_later(0 if fetch.cached else PROBED_KEPT, self.release, fetch)
-            )
+        self.launch(handle, result.start, end, reader, ahead=not urgent, data=result.data)
 
     def launch(
         self,
@@ -135,22 +123,26 @@ class Fetches:
         data: bytes | None = None,
     ) -> Fetch | None:
         """Fetch from a page that no fetch has, towards `end`. None if it is optional and memory is short."""
-        fetches = self._by_version.get(handle.record.etag, [])
-        index = bisect_right(fetches, start, key=_START)
-        end = min(end, start + LARGE, segment_end(start), fetches[index].start if index < len(fetches) else end)
+        if end - start > PAGE:
+            fetches = self._by_version.get(handle.record.etag, [])
+            index = bisect_right(fetches, start, key=_START)
+            following = fetches[index].start if index < len(fetches) else end
+            end = min(end, start + self.largest, segment_end(start), following)
         if data is None and not self._afford(end - start, optional):
             if optional:
                 return None
             end = min(end, start + SMALL)
-        fetch = Fetch(handle, start, end, reader, ahead, self._clock, self._stats)
-        insort(self._by_version.setdefault(handle.record.etag, fetches), fetch, key=_START)
+        # A child's siblings will soon ask for the same bytes.
+        claim = Claim.AHEAD if ahead else Claim.REPEAT if reader.via else Claim.READ
+        fetch = Fetch(handle, start, end, reader, claim, self._clock, self._stats)
+        insort(self._by_version.setdefault(handle.record.etag, []), fetch, key=_START)
         self.bytes += end - start
         fetch.attach(self._tasks.spawn("fetch", self._run(fetch, data)))
-        fetch.task.add_done_callback(lambda _: self._finish(fetch))
+        fetch.task.add_done_callback(partial(self._finish, fetch))
         return fetch
 
     def _afford(self, count: int, optional: bool) -> bool:
-        room = BUDGET - _RESERVE if optional else BUDGET
+        room = self.room_ahead + (0 if optional else _RESERVE)
         while self.bytes + count > room and self._finished:
             now = self._clock.now()
             idle = (f for f in self._finished if now - f.read_at > _IDLE and (f.cached or not optional))
@@ -159,12 +151,37 @@ class Fetches:
             self._drop(fetch)
         return self.bytes + count <= room
 
+    def take(self, fetch: Fetch, start: int, end: int) -> memoryview:
+        """As `Fetch.take`, for a reader."""
+        data = fetch.take(start, end)
+        self._stats.from_origin += len(data)
+        if fetch.awaits_reader and start + len(data) == fetch.end:
+            fetch.awaits_reader = False
+            self._settle(fetch)
+        return data
+
     def release(self, fetch: Fetch, *, abandon: bool = False) -> None:
         fetch.leases -= 1
-        if not fetch.leases and fetch.finished:
-            self._drop(fetch)
+        if fetch.finished:
+            self._settle(fetch)
         elif not fetch.leases and abandon and not fetch.ahead:
             fetch.task.cancel()
+
+    async def store(self, fetch: Fetch) -> bool:
+        """Offer the cache a finished fetch again, as fetched ahead. False if it still does not take it all."""
+        writes = [self._cache.write(fetch.handle.record, *piece, Claim.AHEAD) for piece in fetch.pieces]
+        if begun := [write for write in writes if write is not None]:
+            await asyncio.wait(begun)
+        fetch.cached = bool(writes) and all(write is not None and write.result() for write in writes)
+        if not fetch.leases:
+            self._drop(fetch)
+        return fetch.cached
+
+    def forget(self, handle: ObjectHandle) -> None:
+        """Drop what is in memory of a version and is not being read."""
+        for fetch in list(self._by_version.get(handle.record.etag, ())):
+            if fetch.finished and not fetch.leases:
+                self._drop(fetch)
 
     async def _run(self, fetch: Fetch, data: bytes | None) -> None:
         handle = fetch.handle
@@ -174,77 +191,90 @@ class Fetches:
                 sink = partial(self._receive, fetch)
                 await self._origins.fetch(handle.target, fetch.state, handle.version, fetch.start, fetch.end, sink)
             else:
-                self._receive(fetch, memoryview(data)[: fetch.end - fetch.start])
+                fetch.receive(memoryview(data)[: fetch.end - fetch.start])
         except Error as error:
             fetch.error = error
         finally:
-            self._assemble(fetch)
+            self._offer(fetch)
         if handle.version.validators != validators and not handle.gone:
             handle.save(self._cache)
         if writes := [write for _, write in fetch.writes if write is not None]:
             await asyncio.wait(writes, timeout=None if fetch.ahead else PATIENCE)
 
     def _receive(self, fetch: Fetch, data: memoryview) -> None:
-        fetch.pending.append(data)
-        fetch.received += len(data)
-        if (
-            (
-                fetch.waiters and fetch.received - fetch.assembled >= _PIECE
-            )  # Each piece costs a trip to the disk's thread.
-            or fetch.received == fetch.end
-            or self._clock.now() - fetch.assembled_at > _PIECE_AGE
+        if fetch.received == fetch.start:
+            self._note_confirmation(fetch)
+        fetch.receive(data)
+        age = _PIECE_AGE if fetch.waiters and fetch.state.urgent else _UNAWAITED_PIECE_AGE
+        if (  # Each piece costs a trip to the disk.
+            fetch.received == fetch.end
+            or (age == _PIECE_AGE and fetch.received - fetch.assembled >= _PIECE)
+            or self._clock.now() - fetch.assembled_at > age
         ):
-            self._assemble(fetch)
+            self._offer(fetch)
 
-    def _assemble(self, fetch: Fetch) -> None:
-        """Make a piece of the whole pages received so far, and offer it to the cache."""
-        end = fetch.received if fetch.received == fetch.end else page_floor(fetch.received)
-        if end <= fetch.assembled:
-            return
-        rest: list[memoryview] = []
-        excess = fetch.received - end
-        while excess:
-            last = fetch.pending.pop()
-            keep = max(len(last) - excess, 0)
-            rest.insert(0, last[keep:])
-            excess -= len(last) - keep
-            if keep:
-                fetch.pending.append(last[:keep])
-        data = b"".join(fetch.pending)
-        fetch.pieces.append((fetch.assembled, data))
+    def _note_confirmation(self, fetch: Fetch) -> None:
+        """A reply of the version does what a revalidation would. The catalog hears of it once in each period."""
         handle = fetch.handle
-        write = None if handle.gone else self._cache.write(handle.record, fetch.assembled, data, ahead=fetch.ahead)
-        fetch.pending, fetch.assembled, fetch.assembled_at = rest, end, self._clock.now()
-        fetch.writes.append((end, write))
-        self._publish(fetch)
+        handle.fetches_confirm = fetch.state.confirms and not handle.version.sample
+        if handle.fetches_confirm and not handle.gone:
+            handle.fresh_until = max(handle.fresh_until, fetch.launched_at + self._revalidate)
+            if (now := self._clock.wall()) - handle.record.checked > max(self._revalidate, 60.0):
+                handle.save(self._cache, now)
+
+    def _offer(self, fetch: Fetch) -> None:
+        """Offer the cache the whole pages that have been received."""
+        if (piece := fetch.assemble()) is None:
+            return
+        write = None if fetch.handle.gone else self._cache.write(fetch.handle.record, *piece, fetch.claim)
+        fetch.writes.append((fetch.assembled, write))
+        fetch.publish()
         if write is not None:
-            write.add_done_callback(lambda _: self._publish(fetch))
+            write.add_done_callback(fetch.publish)
 
-    def _publish(self, fetch: Fetch) -> None:
-        """Readers get a piece once the cache has it, so that what has been read is there for the next reader."""
-        while fetch.writes and ((write := fetch.writes[0][1]) is None or write.done()):
-            fetch.ready = max(fetch.ready, fetch.writes.pop(0)[0])
-            fetch.cached &= write is not None and not write.cancelled() and write.result()
-        fetch.announce()
-
-    def _finish(self, fetch: Fetch) -> None:
-        self._publish(fetch)
+    def _finish(self, fetch: Fetch, task: asyncio.Task[None]) -> None:
+        fetch.publish()
         fetch.ready, fetch.finished = fetch.assembled, True
-        if not fetch.task.cancelled() and (bug := fetch.task.exception()) is not None:
+        if not task.cancelled() and (bug := task.exception()) is not None:
             fetch.error = Unavailable(f"{fetch.handle}: internal error ({type(bug).__name__}); see the daemon's log")
-        if fetch.leases and fetch.ready == fetch.end:
+        self._settle(fetch)
+
+    def _settle(self, fetch: Fetch) -> None:
+        """Decide what becomes of a fetch's memory, once it has finished."""
+        if not fetch.finished or fetch.dropped or fetch in self._kept:
+            return
+        if fetch.ready < fetch.end or (not fetch.leases and (fetch.cached or fetch.handle.gone)):
+            return self._drop(fetch)
+        if fetch.leases or fetch.awaits_reader:
             self._finished[fetch] = None
         else:
+            self._finished.pop(fetch, None)
+            self._kept[fetch], fetch.read_at = None, self._clock.now()
+            self.bytes -= fetch.end - fetch.start
+            self._kept_bytes += max(fetch.end - fetch.start, PAGE)
+            while self._kept_bytes > _KEPT:
+                self._drop(next(iter(self._kept)))
+        self._timer = self._timer or asyncio.get_running_loop().call_later(1, self._expire)
+
+    def _expire(self) -> None:
+        since = self._clock.now() - _KEPT_SECONDS
+        while self._kept and (oldest := next(iter(self._kept))).read_at < since:
+            self._drop(oldest)
+        for fetch in [f for f in self._finished if not f.leases and f.handle.read_at < since]:
             self._drop(fetch)
+        self._timer = asyncio.get_running_loop().call_later(1, self._expire) if self._kept or self._finished else None
 
     def _drop(self, fetch: Fetch) -> None:
         if fetch.dropped:
             return
-        fetch.dropped = True
-        self._finished.pop(fetch, None)
-        self.bytes -= fetch.end - fetch.start
+        fetch.drop()
+        if fetch in self._kept:
+            del self._kept[fetch]
+            self._kept_bytes -= max(fetch.end - fetch.start, PAGE)
+        else:
+            self._finished.pop(fetch, None)
+            self.bytes -= fetch.end - fetch.start
         fetches = self._by_version[fetch.handle.record.etag]
-        fetches.remove(fetch)
+        del fetches[bisect_left(fetches, fetch.start, key=_START)]
         if not fetches:
             del self._by_version[fetch.handle.record.etag]
-        fetch.pieces = []

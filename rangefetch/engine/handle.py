@@ -20,6 +20,9 @@ class ObjectHandle:
     fresh_until: float = 0.0
     gone: bool = False
     """Whether the origin has replaced or removed this version."""
+    fetches_confirm: bool = False
+    """Whether its latest reply was of the kind that shows which version is current."""
+    read_at: float = 0.0
     streams: list[ReadStream] | None = None
     headers: bytes | None = None
     """The server's rendering of it, kept for hits."""

@@ -29,7 +29,7 @@ from rangefetch.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
-_MAX_OPEN = 120_000
+_MAX_OPEN = 65_536
 _MAX_PROBE = 256 * 1024
 _REVALIDATION_WAIT = 2.0  # How long a revalidation may keep a reader from cached bytes.
 _RECHECK_AFTER = 15.0
@@ -98,8 +98,12 @@ class Versions:
         self._refresh(handle, self._revalidate - age if age >= 0 else 0.0)
         return handle
 
-    async def open(self, target: Target, reader: Reader, start: int, end: int) -> ObjectHandle:
-        """The current version. For a new object, the request that learns it fetches the start of this span."""
+    async def open(self, target: Target, reader: Reader, start: int, end: int, *, reads: bool = False) -> ObjectHandle:
+        """The current version. For a new object, the request that learns it fetches the start of this span.
+
+        A caller that `reads` from `start` before it uses anything else may get a version that is due for a check.
+        That read then has to fetch, and fails with ObjectChanged if the version is not current.
+        """
         if (handle := self.current(target, reader.privileged)) is not None:
             return handle
         handle = await self.stored(target)
@@ -107,6 +111,10 @@ class Versions:
             first = page_floor(start)
             last = min(max(page_ceil(end), first + PAGE), first + _MAX_PROBE, segment_end(first))
             return await self._await(target, reader, partial(self._learn, target, reader, first, last), first)
+        may_fetch = reads and handle.fetches_confirm and start < min(end, handle.record.size)
+        lacking = may_fetch and await self._cache.lacks(handle.record, start)
+        if lacking and not self._fetches.at(handle, start) and not handle.gone:
+            return handle
         return self.current(target, reader.privileged) or await self._revalidated(handle, reader)
 
     async def _revalidated(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle:
@@ -188,7 +196,7 @@ class Versions:
             if not old.version.admits(result.version):
                 raise ObjectChanged(f"{target}: it is pinned, and the origin now has {result.version}.")
             old.version.private &= result.version.private
-            return self._confirm(old, result)
+            return self._confirm(old, result, state)
         return self._adopt(target, result, state)
 
     async def _recheck(self, handle: ObjectHandle, state: FetchState, *, suspects_change: bool = False) -> ObjectHandle:
@@ -210,7 +218,7 @@ class Versions:
             if handle.version.admits(result.version) or (
                 target.immutable and handle.version.size == result.version.size
             ):
-                return self._confirm(handle, result)
+                return self._confirm(handle, result, state)
             known, replica = handle.version.validators, next(iter(result.version.validators))
             if replica and ("" in known or replica not in known):
                 raise Unavailable(f"{target}: a mirror has {result.version}, where the object has {handle.version}.")
@@ -225,7 +233,8 @@ class Versions:
                 break
         raise Unavailable(f"{target}: it was {handle.version}, then {seen[-1]}. {FLAPPING}")
 
-    def _confirm(self, handle: ObjectHandle, result: ProbeResult) -> ObjectHandle:
+    def _confirm(self, handle: ObjectHandle, result: ProbeResult, state: FetchState) -> ObjectHandle:
+        handle.fetches_confirm = state.confirms and not handle.version.sample
         for replica, validator in result.version.validators.items():
             handle.version.learn(replica, validator)
         if not handle.gone:
@@ -252,6 +261,7 @@ class Versions:
         )
         handle.save(self._cache, self._clock.wall())
         self._refresh(handle, self._revalidate)
+        handle.fetches_confirm = state.confirms and not version.sample
         self._fetches.keep_probed(handle, result, state.urgent)
         return handle
 
@@ -260,6 +270,7 @@ class Versions:
         if handle.gone:
             return
         handle.gone = True
+        self._fetches.forget(handle)
         if self._open.get(handle.target.key) is handle:
             del self._open[handle.target.key]
             self._cache.forget(handle.record)
@@ -267,7 +278,8 @@ class Versions:
 
     def forget(self, key: str) -> None:
         """The next reader learns the object anew. Readers under way are not disturbed."""
-        self._open.pop(key, None)
+        if handle := self._open.pop(key, None):
+            self._fetches.forget(handle)
 
     def _admit(self, handle: ObjectHandle) -> ObjectHandle:
         self._open[handle.target.key] = handle

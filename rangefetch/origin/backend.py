@@ -46,7 +46,7 @@ class Head:
 
 
 class Body(Protocol):
-    async def receive(self, most: int = -1) -> bytes:
+    async def receive(self, most: int = -1) -> bytes | memoryview:
         """The next bytes, or none at the end. Raises a Fault if the body breaks off."""
 
     def close(self) -> None: ...

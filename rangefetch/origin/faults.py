@@ -6,6 +6,9 @@ from typing import Protocol
 
 from rangefetch.errors import Error, Unavailable
 
+WORKER_LOST = "worker"
+"""The reason of a fault that is the daemon's own, and so is not held against the origin."""
+
 
 @dataclass(eq=False)
 class Fault(Exception):
@@ -55,6 +58,8 @@ class FetchState:
     via: frozenset[str] = frozenset()
     """The daemons that are waiting for it."""
     tries: int = 0
+    confirms: bool = False
+    """Whether its latest reply showed which version is current. A mirror, a parent or a redirect's target may lag."""
     faults: dict[str, Fault] = field(default_factory=dict)
     """The last one from each replica."""
     queue: SlotQueue | None = None

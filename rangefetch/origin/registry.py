@@ -9,7 +9,7 @@ from rangefetch import urls
 from rangefetch.clock import Clock
 from rangefetch.origin.backend import Backend, Reply
 from rangefetch.origin.backends import Backends
-from rangefetch.origin.faults import Fault
+from rangefetch.origin.faults import WORKER_LOST, Fault
 from rangefetch.origin.limiter import OriginLimiter
 from rangefetch.origin.target import Replica, Target
 from rangefetch.stats import OriginStats, Stats
@@ -83,6 +83,8 @@ class OriginRegistry:
         self.rangeless.setdefault(target.key, Rangeless())
 
     def report(self, replica: Replica, fault: Fault) -> None:
+        if fault.reason == WORKER_LOST:
+            return
         limiter, url = self.limiter(replica), urls.redact(replica.url)
         limiter.failed(fault)
         self._stats.fail(limiter.label, self.clock.wall(), url, fault.reason, fault.detail)

@@ -7,7 +7,7 @@ import base64
 import hashlib
 from collections.abc import Callable
 
-from rangefetch import sniff
+from rangefetch import buffers, sniff
 from rangefetch.origin import judge
 from rangefetch.origin.backend import Head, Reply, Request
 from rangefetch.origin.faults import Fault, FetchState
@@ -86,6 +86,7 @@ class Transfer:
             first = b"" if kept else await self._first_bytes(reply, attempt)
             self._check_range(head, asked, at)
             self.admit(replica, reply)
+            self._state.confirms = bool(head.validator) and not (kept or reply.redirected or replica.name)
             if not kept:
                 limiter.answered(latency)
                 counts.latency.observe(latency)
@@ -107,19 +108,21 @@ class Transfer:
                 reply.body.close()
         return self.position >= self.end
 
-    async def _first_bytes(self, reply: Reply, attempt: Attempt) -> bytes:
+    async def _first_bytes(self, reply: Reply, attempt: Attempt) -> bytes | memoryview:
         """Where a web page could stand in for the data, read enough of the body to tell."""
-        head, first = reply.head, b""
+        head, pieces, count = reply.head, list[memoryview](), 0
         if head.status == 416 or (head.start and not head.html):
-            return first
+            return b""
         try:
-            while len(first) < sniff.LENGTH and (data := await reply.body.receive(sniff.LENGTH - len(first))):
-                first += data
+            while count < sniff.LENGTH and (data := await reply.body.receive(sniff.LENGTH - count)):
+                pieces.append(memoryview(data))
+                count += len(data)
                 attempt.received += len(data)
         except Fault:
-            if len(first) < 64:
+            if count < 64:
                 raise
-        judge.first_bytes(head, first, attempt.replica.url)
+        first = buffers.join(pieces) if pieces else b""
+        judge.first_bytes(head, bytes(first), attempt.replica.url)
         return first
 
     def _check_range(self, head: Head, asked: int, at: int) -> None:
@@ -136,7 +139,7 @@ class Transfer:
                     self._registry.mark_rangeless(self.target)
                 raise Fault("range_ignored", "200 with the whole object, where a range was asked for")
 
-    async def _stream(self, reply: Reply, at: int, data: bytes, attempt: Attempt) -> int:
+    async def _stream(self, reply: Reply, at: int, data: bytes | memoryview, attempt: Attempt) -> int:
         """Pass on a body of declared length as it comes. Returns how far it was read."""
         head = reply.head
         assert head.end is not None
@@ -155,7 +158,7 @@ class Transfer:
             attempt.received += len(data)
             attempt.heard = self._now()
 
-    async def _collect(self, reply: Reply, data: bytes, attempt: Attempt) -> None:
+    async def _collect(self, reply: Reply, data: bytes | memoryview, attempt: Attempt) -> None:
         """A body with a digest, or of no declared length, can be checked only at its end, so hold it until then."""
         head = reply.head
         start, at, held = max(self.position, head.start), head.start, bytearray()
@@ -188,7 +191,7 @@ class Transfer:
             raise Fault("checksum", f"{head.status} with bytes that do not match its own Content-Digest")
         self._accept(attempt, start, bytes(held))
 
-    def _accept(self, attempt: Attempt, at: int, data: bytes) -> None:
+    def _accept(self, attempt: Attempt, at: int, data: bytes | memoryview) -> None:
         end = min(at + len(data), self.end)
         if end > self.position:
             self._sink(memoryview(data)[self.position - at : end - at])

@@ -12,6 +12,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, cast
 
 from rangefetch import urls
+from rangefetch.cache.record import KEY_LENGTH
 from rangefetch.cache.saved import SavedFile, SavedFolder
 from rangefetch.errors import Invalid
 from rangefetch.prefetch.context import PrefetchContext
@@ -62,6 +63,7 @@ class Job:
         self._cache = shared.prefetch.cache
         self._work: JobWork | None = None
         self._held: set[str] = set()
+        self._held_pages: dict[tuple[str, int], int] = {}
         self._withheld = 0
         """How many URLs were lost in a restart, because they had secrets and were not stored."""
 
@@ -71,7 +73,7 @@ class Job:
 
     def outstanding(self) -> dict[str, int]:
         items = self._work.items.values() if self._work and self.state == "fetching" else ()
-        return {item.key: item.missing for item in items if item.missing}
+        return {item.key: item.missing for item in items if item.missing and item.key in self._held}
 
     def describe(self) -> JobInfo:
         fields = {
@@ -130,12 +132,16 @@ class Job:
         missing = await work.count(first=True)
         probed = sum(item.probed for item in work.items.values() if item.space)
         progress.cached_bytes = max(progress.total_bytes - missing - probed, 0)
+        # Nothing waits from here to the new holds, or two jobs could be promised the same room.
+        self._hold(set(), {})
         if not work.fits(self._shared.promised(self)):
             self.reason = self._refusal()
             return "refused"
         if self.order.dry_run:
             return "failed" if progress.failures else "done"
-        await self._admit(work)
+        self._hold_wanted(work)
+        self.state = "fetching"
+        await self._save_state()
         for round in range(_ROUNDS):
             await work.fetch(verify=round == 0)
             if replaced := await work.replaced():
@@ -143,8 +149,10 @@ class Job:
             await cache.settle()  # While its pages are held, so that its records displace other pages.
             if not await work.count() and not replaced:
                 break
+            if replaced:
+                self._hold_wanted(work)
         # Versions are fixed only now, because one that the origin has dropped could never be completed.
-        fixed = self._held if self.order.pin else set()
+        fixed = {item.key for item in work.items.values()} if self.order.pin else set()
         self._context.versions.pin(fixed, +1)
         try:
             return await self._conclude(work)
@@ -163,17 +171,6 @@ class Job:
             self.reason = "the pin could not be saved, and lasts only until the daemon stops. See its log."
         return "failed" if progress.failures or self.reason else "done"
 
-    async def _admit(self, work: JobWork) -> None:
-        # Nothing waits between `fits` and the hold, or two jobs could be promised the same room.
-        excess = self.progress.needed_bytes + work.surplus() - self.progress.available_bytes
-        keys = {item.key for item in work.items.values()}
-        free = {key for key in keys if not self._cache.is_held(key)} if excess > 0 else set()
-        self._hold(keys)
-        self.state = "fetching"
-        if excess > 0:
-            await work.evict_surplus(excess, free.__contains__)
-        await self._save_state()
-
     def _refusal(self) -> str:
         progress, usage, capacity = self.progress, self._cache.usage(), self._cache.capacity
         by_disk = usage.limited_by_disk
@@ -191,13 +188,20 @@ class Job:
             f"{'Free some space' if by_disk else 'Raise --max-size'}, end a pin, or prefetch a part of it."
         )
 
-    def _hold(self, keys: set[str]) -> None:
+    def _hold_wanted(self, work: JobWork) -> None:
+        self._hold({item.key for item in work.held_whole()}, work.held_pages())
+
+    def _hold(self, keys: set[str], pages: dict[tuple[str, int], int]) -> None:
+        """Hold these objects and these pages, in place of what it held."""
         for key in keys ^ self._held:
             self._cache.hold(key, +1 if key in keys else -1)
-        self._held = keys
+        for held, change in ((pages, +1), (self._held_pages, -1)):
+            for name, bits in held.items():
+                self._cache.hold_pages(*name, bits, change)
+        self._held, self._held_pages = keys, pages
 
     async def _end(self, state: str) -> None:
-        self._hold(set())
+        self._hold(set(), {})
         self.touched = self._context.clock.wall()
         self.state, self.read_list, self._work = state, ReadList(), None
         if not self.order.dry_run:
@@ -231,7 +235,7 @@ class Job:
             "state": self.state,
             "reason": self.reason,
             "created": self.created,
-            "held": list(self._held),
+            "held": list(self._held.union(etag[:KEY_LENGTH] for etag, _ in self._held_pages)),
             "urls_lost": self._withheld,
             "tally": vars(self.progress) | {"failures": list(self.progress.failures.items())},
         }
@@ -242,7 +246,7 @@ class Job:
 
     @classmethod
     def restore(cls, shared: JobContext, fields: Any, reads: SavedFile | None) -> "Job":
-        """One that had not ended holds its objects at once, and is resumed from sizing."""
+        """One that had not ended holds its objects whole until it has been sized again."""
         job = cls(shared, fields["id"], JobOrder(**fields["order"]))
         job.state, job.reason, job.created = fields["state"], fields["reason"], fields["created"]
         job.progress = JobProgress(**fields["tally"] | {"failures": dict(fields["tally"]["failures"])})
@@ -251,7 +255,7 @@ class Job:
             job.state, job.reason = "failed", "its list of files was lost in a restart. Run it again."
         elif job.live and reads is not None:
             job.state = "sizing"
-            job._hold(set(fields["held"]))
+            job._hold(set(fields["held"]), {})
             job._restore_reads(reads)
         return job
 

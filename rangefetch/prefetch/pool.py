@@ -15,18 +15,24 @@ class Pool:
     """Starts tasks in a group, no more than `most` at once, and only a few while `contended` is true."""
 
     def __init__(
-        self, group: asyncio.TaskGroup, most: int, clock: Clock, contended: Callable[[], object] = bool
+        self,
+        group: asyncio.TaskGroup,
+        most: int,
+        clock: Clock,
+        contended: Callable[[], object] = bool,
+        most_bytes: Callable[[], int] = lambda: _MOST_BYTES,
     ) -> None:
         self._group = group
         self._most = most
         self._clock = clock
         self._contended = contended
+        self._most_bytes = most_bytes
         self._yield_until = 0.0
         self._running = self._bytes = 0
         self._freed = asyncio.Event()
 
     async def start(self, size: int, work: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:
-        while self._running and (self._running >= self._limit() or self._bytes + size > _MOST_BYTES):
+        while self._running and (self._running >= self._limit() or self._bytes + size > self._most_bytes()):
             self._freed.clear()
             await self._freed.wait()
         self._running += 1

@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import chain, groupby
+from itertools import groupby
 from operator import itemgetter
 
+from rangefetch.cache.cache import page_set
 from rangefetch.cache.record import Record
 from rangefetch.engine.engine import CacheRefused
-from rangefetch.engine.fetches import LARGE
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import GaveUp, Reader
 from rangefetch.errors import Error, ObjectChanged, OutOfRange, Unavailable
@@ -22,7 +22,7 @@ from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE, SEGMENT, Span, page_floor
 from rangefetch.urls import origin_of
 
-_REQUESTS = 64
+_REQUESTS = 96
 _TABLE_READS = 32
 _AFTER_GIVING_UP = 2.0  # The deadline at an origin that is still down after a whole deadline.
 _CACHE_PATIENCE = 30.0  # A disk that stalls for a moment is marked sick, and soon recovers.
@@ -62,6 +62,8 @@ class SizedObject:
     total: int = 0
     space: int = 0
     missing: int = 0
+    pages: dict[int, int] | None = None
+    """Unless it is wanted whole, the `page_set` that is wanted of each segment."""
 
 
 class JobWork:
@@ -74,7 +76,7 @@ class JobWork:
         self._progress = progress
         self._rate = rate
         self._limit = RateLimit(rate, context.clock)
-        self._chunk = min(max(page_floor(rate // 8), PAGE), LARGE) if rate else LARGE
+        self._chunk = max(page_floor(rate // 8), PAGE) if rate else SEGMENT
         self._given_up: set[str] = set()
         self._unusable_since: float | None = None
 
@@ -101,7 +103,10 @@ class JobWork:
             item.missing = 0
 
     def _pool(self, group: asyncio.TaskGroup) -> Pool:
-        return Pool(group, _REQUESTS, self._context.clock, lambda: self._context.stats.waiting)
+        context = self._context
+        return Pool(
+            group, _REQUESTS, context.clock, lambda: context.stats.waiting, lambda: context.engine.fill_limits[1]
+        )
 
     async def await_cache(self) -> bool:
         """Wait until the cache is usable. False if that takes too long."""
@@ -171,6 +176,10 @@ class JobWork:
                 for spans in self._spans(number, reads):
                     item.total += length(spans)
                     item.space += on_disk(spans)
+                    if not item.whole:
+                        pages, segment = item.pages or {}, spans[0][0] // SEGMENT
+                        pages[segment] = pages.get(segment, 0) | page_set(spans)
+                        item.pages = pages
                     await pool.start(0, self._count, item, spans, new)
         for item in self.items.values() if first else ():
             item.missing = max(item.missing - item.probed, 0)
@@ -182,47 +191,32 @@ class JobWork:
         item.missing += length(absent)
 
     def fits(self, promised: Mapping[str, int]) -> bool:
-        """`promised` is what other jobs have yet to fetch, by key."""
-        progress = self._progress
-        items = {item.key: item for item in self.items.values()}
-        progress.needed_bytes = sum(self._space_needed(item) for item in items.values())
-        taken = sum(count for key, count in promised.items() if not (key in items and items[key].whole))
-        progress.available_bytes = max(self._cache.capacity - self._cache.usage().held - taken - _SLACK, 0)
+        """`promised` is what other jobs have yet to fetch of the objects that they hold whole, by key."""
+        cache, progress = self._cache, self._progress
+        whole = {item.key: item for item in self.held_whole()}
+        progress.needed_bytes = sum(map(self._space_needed, whole.values()))
+        progress.needed_bytes += sum(cache.space_to_hold(*name, pages) for name, pages in self.held_pages().items())
+        taken = sum(count for key, count in promised.items() if not (key in whole and whole[key].whole))
+        progress.available_bytes = max(cache.capacity - cache.usage().held - taken - _SLACK, 0)
         return progress.needed_bytes <= progress.available_bytes
 
     def _space_needed(self, item: SizedObject) -> int:
-        stored = self._cache.find(item.etag)
-        if stored is None or not stored.held:
+        if not self._cache.is_held(item.key):
             return item.space
-        return item.missing and max(item.space - stored.allocated, item.missing)
+        return item.missing and max(item.space - self._cache.size_of(item.key), item.missing)
 
-    def surplus(self) -> int:
-        """The cached bytes of its objects that it does not want, and which holding them would keep too."""
-        return sum(
-            max(stored.allocated - (item.space - item.missing), 0)
-            for item in self.items.values()
-            if not item.whole and (stored := self._cache.find(item.etag)) and not stored.held
-        )
+    def held_whole(self) -> list[SizedObject]:
+        """The objects that it wants whole, or that are held whole in any case."""
+        return [item for item in self.items.values() if item.whole or self._cache.is_held(item.key)]
 
-    async def evict_surplus(self, excess: int, may_evict: Callable[[str], bool]) -> None:
-        """Evict about `excess` bytes of the surplus, such as the steps that a run has left behind."""
-        for number, reads in self._objects():
-            item = self.items[number]
-            stored = self._cache.find(item.etag)
-            if stored is None or item.whole or not may_evict(item.key):
-                continue
-            wanted = chain(self._spans(number, reads), [[(WHOLE, WHOLE)]])
-            spans = next(wanted)
-            for segment in sorted(stored.segments):
-                while spans[0][0] // SEGMENT < segment:
-                    spans = next(wanted)
-                extent = segment * SEGMENT, min(segment * SEGMENT + SEGMENT, item.size)
-                gaps = await self._cache.gaps(stored.record, *extent)
-                for start, end in without(without([extent], gaps), spans):
-                    if excess <= 0:
-                        return
-                    await self._cache.evict(stored.record, start, end)
-                    excess -= end - start
+    def held_pages(self) -> dict[tuple[str, int], int]:
+        """The pages that it wants of the other objects, by ETag and segment."""
+        held: dict[tuple[str, int], int] = {}
+        whole = {item.key for item in self.held_whole()}
+        for item in self.items.values():
+            for number, pages in item.pages.items() if item.pages and item.key not in whole else ():
+                held[item.etag, number] = held.get((item.etag, number), 0) | pages
+        return held
 
     async def fetch(self, *, verify: bool) -> None:
         """`verify` reads the pages that were there before, since a table may claim a damaged page."""
@@ -239,8 +233,10 @@ class JobWork:
 
     def _chunks(self, spans: list[Span]) -> Iterator[Span]:
         for start, end in spans:
-            for at in range(start, end, self._chunk):
-                yield at, min(at + self._chunk, end)
+            while start < end:
+                stop = min(start + min(self._chunk, self._context.engine.fill_limits[0]), end)
+                yield start, stop
+                start = stop
 
     async def _handle(self, number: int) -> ObjectHandle | None:
         """The version that was sized, unless it has been replaced."""

@@ -102,7 +102,8 @@ class ClientRoutes:
                 try:
                     target = self._resolver.resolve(urls.from_route(route))
                     self._access.privilege(call.listener, target)
-                    handle = await self._objects.open_matching(target, reader, *(spans[0] if spans else (0, 0)), etag)
+                    first, lone = spans[0] if spans else (0, 0), len(wanted[route, etag]) == 1
+                    handle = await self._objects.open_matching(target, reader, *first, etag, reads=lone)
                 except Error as error:
                     return error
                 for start, end in spans:

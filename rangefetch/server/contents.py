@@ -1,6 +1,10 @@
 """The control routes behind `rangefetch cache ls|rm|verify`."""
 
+import json
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
+
+from aiohttp import web
 
 from rangefetch import urls
 from rangefetch.cache import scrub
@@ -12,6 +16,8 @@ from rangefetch.protocol.messages import CachedObject, RemovalInfo, Verification
 from rangefetch.server.call import Call
 from rangefetch.stats import Stats
 
+_SORTED_AT_ONCE = 10_000
+
 
 @dataclass
 class CacheRoutes:
@@ -20,7 +26,7 @@ class CacheRoutes:
     _resolver: TargetResolver
     _stats: Stats
 
-    async def _select(self, call: Call) -> list[CachedVersion]:
+    async def _select(self, call: Call) -> AsyncIterator[CachedVersion]:
         """The cached versions that `prefixes` name, whole path steps only, or all if there are none."""
         texts = (await call.json()).get("prefixes", [])
         if not isinstance(texts, list):
@@ -28,25 +34,32 @@ class CacheRoutes:
         await self._cache.count_all()
         targets = [self._resolver.resolve(urls.normalize(str(text))) for text in texts]
         keys = {target.key for target in targets}
-        return [
+        return (
             found
-            for found in map(self._cache.find, self._cache.etags())
-            if found and found.allocated
+            async for found in self._cache.contents()
             if not targets or found.record.key in keys or any(urls.is_under(found.record.url, t.url) for t in targets)
-        ]
+        )
 
-    async def ls(self, call: Call) -> dict[str, list[CachedObject]]:
-        return {
-            "objects": [
+    async def ls(self, call: Call) -> web.StreamResponse:
+        """The reply is sent in sorted runs, since it can have millions of entries."""
+        selected, reply = await self._select(call), web.StreamResponse(headers={"Content-Type": "application/json"})
+        await reply.prepare(call.request)
+        await reply.write(b'{"objects": [')
+        run: list[CachedObject] = []
+        async for record, _, allocated, held in selected:
+            if len(run) == _SORTED_AT_ONCE:
+                await reply.write(_entries(run) + b", ")
+                run = []
+            run.append(
                 {"url": record.url, "etag": record.etag, "size": record.size, "on_disk": allocated, "pinned": held}
-                for record, _, allocated, held in sorted(await self._select(call), key=lambda found: found.record.url)
-            ]
-        }
+            )
+        await reply.write(_entries(run) + b"]}")
+        return reply
 
     async def rm(self, call: Call) -> RemovalInfo:
         removed = freed = pinned = 0
-        for record, _, allocated, _ in await self._select(call):
-            if self._cache.is_held(record.key):  # Asked now, since a pin can begin during a long removal.
+        async for record, _, allocated, _ in await self._select(call):
+            if self._cache.is_needed(record):  # Asked now, since a pin can begin during a long removal.
                 pinned += 1
                 continue
             removed, freed = removed + 1, freed + allocated
@@ -58,9 +71,11 @@ class CacheRoutes:
     async def verify(self, call: Call) -> VerificationInfo:
         """Checks the versions with these `etags`. The CLI sends a few at a time, so that no call is long."""
         etags = (await call.json()).get("etags")
-        results = [
-            await scrub.verify(self._cache, self._stats, str(etag))
-            for etag in (etags if isinstance(etags, list) else ())
-        ]
+        versions = await self._cache.describe([str(etag) for etag in etags] if isinstance(etags, list) else [])
+        results = [await scrub.verify(self._cache, self._stats, version) for version in versions]
         damaged = [result.damaged_url for result in results if result.damaged_url is not None]
         return {"checked": sum(result.checked for result in results), "damaged": damaged}
+
+
+def _entries(objects: list[CachedObject]) -> bytes:
+    return json.dumps(sorted(objects, key=lambda found: found["url"]))[1:-1].encode()

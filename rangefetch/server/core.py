@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from rangefetch.cache.cache import Cache
-from rangefetch.cache.disk import Disk
+from rangefetch.cache.disk import Disk, PageWriter
 from rangefetch.cache.scrub import scrub
 from rangefetch.clock import Clock
 from rangefetch.config import Settings
@@ -26,22 +26,27 @@ from rangefetch.prefetch.jobs import Jobs
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
+_MOST_OPEN = 65536  # The segments of 4 TiB.
+_OTHER_DESCRIPTORS = 8192  # For readers' connections and those to origins.
+
 
 class Core:
     def __init__(
         self,
         settings: Settings,
         network: Network,
+        workers: PageWriter,
         disk: Disk,
         clock: Clock,
+        stats: Stats,
+        tasks: Tasks,
         environ: Mapping[str, str],
         group: int | None = None,
         own_addresses: tuple[str, ...] = (),
     ) -> None:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.settings, self.clock, self.identity = settings, clock, secrets.token_hex(8)
-        self.stats = stats = Stats()
-        self.tasks = tasks = Tasks(stats)
+        self.stats, self.tasks = stats, tasks
         setup = BackendSetup(network, clock, environ, self.identity)
         backends, parent = Backends(setup), None
         if settings.parent:
@@ -49,8 +54,9 @@ class Core:
         registry = OriginRegistry(backends, clock, stats, concurrency=min(max(descriptors // 16, 2), 128))
         self.resolver = TargetResolver(settings.sources, backends, own_addresses)
         self.origins = origins = Origins(registry, parent)
-        self.cache = cache = Cache(settings, group, disk, clock, stats, tasks, min(max(descriptors // 8, 2), 4096))
-        self.fetches = fetches = Fetches(origins, cache, clock, stats, tasks)
+        most_open = min(max(descriptors // 8, descriptors - _OTHER_DESCRIPTORS, 2), _MOST_OPEN)
+        self.cache = cache = Cache(settings, group, disk, workers, clock, stats, tasks, most_open)
+        self.fetches = fetches = Fetches(origins, cache, workers, clock, stats, tasks, settings.revalidate)
         self.versions = versions = Versions(origins, cache, fetches, clock, stats, tasks, settings.revalidate)
         self.engine = engine = Engine(origins, cache, fetches, versions, clock, stats, tasks)
         resolve, deadline = self.resolver.resolve, settings.deadline

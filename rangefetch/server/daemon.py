@@ -18,7 +18,6 @@ from rangefetch.cache.disk import Disk
 from rangefetch.clock import Clock
 from rangefetch.config import Address, Settings
 from rangefetch.errors import Invalid
-from rangefetch.origin.http.network import Network
 from rangefetch.server import listeners as sockets
 from rangefetch.server import logs
 from rangefetch.server.access import ListenerInfo, ListenerKind, is_local_name
@@ -26,7 +25,10 @@ from rangefetch.server.app import App
 from rangefetch.server.connections import Listener
 from rangefetch.server.core import Core
 from rangefetch.server.shortcut import Shortcut
+from rangefetch.stats import Stats
+from rangefetch.tasks import Tasks
 from rangefetch.units import format_size
+from rangefetch.workers.pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ def run(settings: Settings, *, temporary: bool = False) -> None:
     """Serve until SIGTERM. A temporary daemon also ends with its standard input, and does without a cache in use."""
     logs.configure(settings.log_format)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    for most in (65536, 10240):  # macOS refuses more than the second, whatever its hard limit says.
+    for most in (131072, 10240):  # macOS refuses more than the second, whatever its hard limit says.
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most if hard < 0 else min(most, hard), hard))
             break
@@ -96,9 +98,11 @@ async def _serve(settings: Settings, group: int | None, listeners: sockets.Liste
         for host in (address.host, "127.0.0.1", "localhost")
     )
     async with contextlib.AsyncExitStack() as cleanup:
-        network, clock = Network(settings.ca_file), Clock()
-        cleanup.push_async_callback(network.close)
-        core = Core(settings, network, Disk(clock), clock, os.environ, group, prefixes)
+        clock, stats = Clock(), Stats()
+        tasks = Tasks(stats)
+        pool = WorkerPool(settings.workers, settings.ca_file, clock, stats, tasks)
+        cleanup.callback(pool.close)
+        core = Core(settings, pool, pool, Disk(clock), clock, stats, tasks, os.environ, group, prefixes)
         cleanup.push_async_callback(core.stop)
         await core.start(share=temporary)
         listen = [f"{scheme}://{address}" for scheme, address in data.items()]

@@ -47,12 +47,13 @@ class ObjectRoutes:
     async def serve(self, call: Call, target: Target, reader: Reader) -> web.StreamResponse:
         headers = call.request.headers
         wanted = parse_range(headers["Range"]) if "Range" in headers else None
-        start, end = 0, PAGE
+        start, end, reads = 0, PAGE, False
         if call.request.method == "GET" and (wanted is None or 0 <= wanted.start < MAX_OFFSET // 2):
             start, end = (wanted.start, wanted.end or MAX_OFFSET) if wanted else (0, MAX_OFFSET)
+            reads = "If-None-Match" not in headers and "If-Range" not in headers
         condition = ", ".join(headers.getall("If-Match", ())) or None
         for tries_left in reversed(range(_VERSIONS)):
-            handle = await self.open_matching(target, reader, start, end, condition)
+            handle = await self.open_matching(target, reader, start, end, condition, reads=reads)
             if condition is None and (since := http_time(headers.get("If-Unmodified-Since", ""))):
                 modified = describe(handle)["Last-Modified"]
                 if (http_time(modified) or 0) > since:
@@ -65,10 +66,10 @@ class ObjectRoutes:
         raise AssertionError
 
     async def open_matching(
-        self, target: Target, reader: Reader, start: int, end: int, condition: str | None
+        self, target: Target, reader: Reader, start: int, end: int, condition: str | None, *, reads: bool
     ) -> ObjectHandle:
-        """The current version, which must fit an If-Match condition."""
-        handle = await self._versions.open(target, reader, start, end)
+        """The current version, which must fit an If-Match condition. `Versions.open` explains `reads`."""
+        handle = await self._versions.open(target, reader, start, end, reads=reads)
         if condition is None or matches(condition, handle.record.etag):
             return handle
         if self._clock.wall() - handle.record.checked > 1:  # The reader may know of a newer version than we do.
@@ -104,6 +105,8 @@ class ObjectRoutes:
                 pieces = await gather(cursor) if end - start <= room else [await _piece(cursor, room)]
                 if not cursor.waited:
                     self._stats.hit_latency.observe(self._clock.now() - began)
+                else:  # Its fetch may have confirmed the version.
+                    reply.headers[header.FRESH] = f"{self._versions.fresh_for(handle):.2f}"
                 await reply.prepare(request)
                 while pieces:
                     await reply.write(pieces.pop(0))

@@ -60,6 +60,8 @@ class Metrics(Collector):
         yield _family("build_info", "Always 1.", {release.VERSION: 1}, "version")
         crashes = _TASKS | self._stats.task_failures
         yield _family("task_failures_total", "Background tasks that crashed.", crashes, "task")
+        yield _family("workers", "Worker processes that are running.", self._stats.workers)
+        yield _family("workers_lost_total", "Workers that died or stopped answering.", self._stats.workers_lost)
         yield from self._of_readers()
         yield from self._of_origins()
         yield from self._of_cache()
@@ -113,6 +115,7 @@ class Metrics(Collector):
             ("disk_free_bytes", usage.free, "Free space on the cache's disk."),
             ("disk_min_free_bytes", usage.floor, "The --min-free setting, in bytes."),
             ("cache_evicted_bytes_total", stats.evicted, "Bytes evicted to make room."),
+            ("cache_not_admitted_bytes_total", stats.not_admitted, "Bytes that a full cache did not write."),
             ("cache_scrubbed_bytes_total", stats.scrubbed, "Bytes verified in the background."),
             ("cache_corruptions_total", stats.corruptions, "Times that damage was found and dropped."),
             ("cache_errors_total", stats.disk_errors, "Errors and timeouts of the cache's disk."),

@@ -4,7 +4,8 @@ import contextlib
 import pytest
 
 from rangefetch.origin.faults import Fault
-from rangefetch.origin.http.network import Network, is_link_local
+from rangefetch.origin.http.client import HttpClient
+from rangefetch.origin.http.dialer import Dialer, is_link_local
 from tests.support import faults
 
 
@@ -31,11 +32,11 @@ def test_other_hosts_are_not(host):
 
 def with_network(use):
     async def run():
-        network = Network(None)
+        network = HttpClient(Dialer(None))
         try:
             await use(network)
         finally:
-            await network.close()
+            network.close()
 
     asyncio.run(run())
 
@@ -46,7 +47,7 @@ def test_the_bytes_before_a_break_are_still_received(origin):
     async def use(network):
         with contextlib.closing(await network.get(url, {})) as response:
             async with asyncio.timeout(60):
-                while response._response.content.exception() is None:
+                while not response._connection.ended:
                     await asyncio.sleep(0.01)
             assert await response.receive() == content[:7170]
             with pytest.raises(Fault, match="cut short"):

@@ -27,6 +27,13 @@ class FakeDisk(Disk):
         return os.statvfs_result((_BLOCK, _BLOCK, self.size // _BLOCK, free, free, 0, 0, 0, 0, 255))
 
 
+class NoWorkers:
+    running = busy_for = 0
+
+    def has(self, data):
+        return False
+
+
 class _Queue(DiskQueue):
     def __init__(self, disk):
         super().__init__(0, disk._clock)

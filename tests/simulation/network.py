@@ -43,7 +43,7 @@ class FakeNetwork:
         self._origins[origin.port] = origin
         return origin
 
-    async def get(self, url, headers, *, fresh=False, proxied=True):
+    async def get(self, url, headers, *, fresh=False, proxied=True, expected=0):
         await asyncio.sleep(_ROUND_TRIP)
         origin = self._origins[urlsplit(url).port]
         if not origin.up:

@@ -18,8 +18,10 @@ from rangefetch.engine.reader import Reader
 from rangefetch.ranges import PAGE
 from rangefetch.server.core import Core
 from rangefetch.server.data import gather
+from rangefetch.stats import Stats
+from rangefetch.tasks import Tasks
 from tests.faults.shards import MIB, assert_same
-from tests.simulation.disk import FakeDisk
+from tests.simulation.disk import FakeDisk, NoWorkers
 from tests.simulation.loop import VirtualLoop
 from tests.simulation.network import FakeNetwork
 
@@ -39,7 +41,9 @@ class World:
         """`flags` are those of `rangefetch serve`."""
         given = {"cache_dir": str(self.folder / f"cache-{len(self._nodes)}"), "min_free": "0"} | flags
         disk = FakeDisk(self.clock)
-        self._nodes.append(node := Node(Core(config.build(given, {}, {}), self.network, disk, self.clock, {}), disk))
+        stats = Stats()
+        core = Core(config.build(given, {}, {}), self.network, NoWorkers(), disk, self.clock, stats, Tasks(stats), {})
+        self._nodes.append(node := Node(core, disk))
         await node.core.start()
         return node
 
@@ -60,11 +64,11 @@ class Node:
         self.core, self.disk, self.stats = core, disk, core.stats
         self._reader = Reader(core.settings.deadline)
 
-    async def open(self, url, start=0, end=PAGE):
-        return await self.core.versions.open(self.core.resolver.resolve(url), self._reader, start, end)
+    async def open(self, url, start=0, end=PAGE, reads=False):
+        return await self.core.versions.open(self.core.resolver.resolve(url), self._reader, start, end, reads=reads)
 
     async def fetch(self, url, offset, length):
-        handle, engine = await self.open(url, offset, offset + length), self.core.engine
+        handle, engine = await self.open(url, offset, offset + length, reads=True), self.core.engine
         engine.note_request(handle, offset, offset + length)
         with contextlib.closing(engine.read(handle, self._reader, offset, offset + length)) as cursor:
             return b"".join(await gather(cursor))

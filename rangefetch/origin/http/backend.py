@@ -139,15 +139,17 @@ class HttpBackend(Backend):
         replica, (home, credentials, private) = request.replica, await self.prepare(request, query)
         url = url or home
         for _ in range(_MAX_HOPS):
-            at_home = urls.origin_of(url) == urls.origin_of(home)
+            at_home = url == home or urls.origin_of(url) == urls.origin_of(home)
             headers = {header.VIA: ",".join({self._identity, *request.state.via})}
             if at_home:
                 headers |= credentials
+            expected = 0
             # A hub signs the Range header into the URL that it redirects to, which would then be good for one read.
             if request.span and not (resolving and at_home):
                 start, end = request.span
                 headers["Range"] = "bytes=-1" if start < 0 else f"bytes={start}-{end - 1}"
-            response = await self._network.get(url, headers, fresh=request.fresh)
+                expected = end - start
+            response = await self._network.get(url, headers, fresh=request.fresh, expected=expected)
             if response.status in (200, 206, 416):
                 return Followed(response, "" if url == home else url, private, "Range" in headers)
             body = await _error_body(response)

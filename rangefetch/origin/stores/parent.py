@@ -80,7 +80,7 @@ class ParentBackend(Backend):
         }
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
-        pieces: list[bytes] = []
+        pieces: list[bytes | memoryview] = []
         count = 0
         try:
             async with asyncio.timeout(_SILENCE) as silence:

@@ -1,0 +1,203 @@
+"""What a full cache takes in, and what goes for it. No I/O.
+
+An epoch reads everything once in a new order, so any cached page is as useful as any other, and LRU would evict each
+one just before its turn. A page is therefore written only in place of a page that is known to be less useful, or if
+it is itself about to be read again. Space is taken, in this order, from:
+
+1. pages that a plan has consumed;
+2. the segment unused longest, if it is stale;
+3. the pages written last, which readers have just consumed (a twentieth of the cache serves such repeats);
+4. the segment unused longest;
+5. what was fetched ahead and not read yet;
+6. pins and running jobs, but only for the free-space floor.
+
+The clock counts bytes read, so that a pause in training ages nothing.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NamedTuple
+
+from rangefetch.cache.ledger import AHEAD, EVICTABLE, HELD, PARTLY_HELD, Ledger, SegmentRow
+from rangefetch.cache.record import KEY_LENGTH, Record
+from rangefetch.ranges import SEGMENT
+
+# Shares of the capacity.
+_SOON = 1 / 20
+_IDLE = 1 / 4
+_LARGE_CORPUS = 1 / 8
+_ABANDONED = 32
+_ORDER_STEP = 1 / 1024  # Segments used within this much of each other are in no particular order.
+
+_IDLE_SECONDS = 600.0
+_MAX_EXTENTS = 65536
+_MAX_REFUSED = 32768
+_REFUSAL_GRID = 256 * 1024
+_CREDIT = 16  # A byte that was fetched twice lets this many be written the first time.
+
+
+class Claim(Enum):
+    """Why pages want room."""
+
+    READ = auto()
+    """A reader has consumed them. They may take only space of the first two kinds."""
+    REPEAT = auto()
+    """Another reader is expected soon."""
+    AHEAD = auto()
+    """A job or a plan fetched them for later."""
+
+
+class Victim(NamedTuple):
+    etag: str
+    start: int
+    end: int
+    most: int
+    keep: int = 0
+    """The set of its segment's pages that are held."""
+
+
+class Policy:
+    def __init__(self, ledger: Ledger, capacity: Callable[[], int], now: Callable[[], float]) -> None:
+        self.wanted: list[Callable[[str, int, int], bool]] = []
+        """Asked whether a span of an object is about to be read."""
+        self._ledger = ledger
+        self._capacity = capacity
+        self._now = now
+        self._clock = 1.0
+        self._spent: deque[Victim] = deque(maxlen=_MAX_EXTENTS)
+        self._recent: deque[Victim] = deque()
+        self._recent_bytes = 0
+        self._refused: tuple[dict[int, float], dict[int, float]] = ({}, {})
+        self._credit = 0.0
+
+    def touch(self, part: SegmentRow, size: int, count: int) -> None:
+        """A reader got `count` bytes of this segment of an object of `size` bytes."""
+        capacity, before, now = self._capacity(), self._clock, self._now()
+        clock = self._clock = before + count
+        if not part.lap_read and self._begins_lap(part, before):
+            part.lap_before, part.last_lap = part.last_lap, part.lap_began and before - part.lap_began
+            part.lap_began = before
+        read = part.lap_read + count
+        part.lap_read = read if read < SEGMENT and read < size - part.number * SEGMENT else 0
+        if part.ahead or not part.used or clock - part.used > capacity * _ORDER_STEP:
+            part.used, part.ahead = clock, False
+            self._ledger.place(part, as_newest=True)
+        corpus = self._ledger.corpus(part)
+        if corpus.used and corpus.used < before:
+            corpus.longest_rest = max(corpus.longest_rest, before - corpus.used)
+            corpus.longest_rest_seconds = max(corpus.longest_rest_seconds, now - corpus.used_at)
+        corpus.used, corpus.used_at = clock, now
+
+    def _begins_lap(self, part: SegmentRow, clock: float) -> bool:
+        """Several ranks that read one shard at about the same time make one lap."""
+        return not part.lap_began or clock - part.lap_began > self._capacity() * _SOON
+
+    def wrote(self, record: Record, start: int, end: int, claim: Claim) -> None:
+        part = self._ledger.segment(record, start // SEGMENT)
+        corpus = self._ledger.corpus(part)
+        part.used = corpus.used = self._clock
+        corpus.used_at = self._now()
+        if claim is Claim.AHEAD:
+            part.ahead = True
+        else:
+            part.only_held = False
+            self._recent.append(Victim(record.etag, start, end, end - start))
+            self._recent_bytes += end - start
+            most = self._capacity() * _SOON
+            while len(self._recent) > _MAX_EXTENTS or self._recent_bytes - self._recent[0].most > most:
+                self._recent_bytes -= self._recent.popleft().most
+        self._ledger.place(part, as_newest=True)
+
+    def spend(self, record: Record, start: int, end: int) -> None:
+        self._spent.append(Victim(record.etag, start, end, end - start))
+
+    def admit(self, record: Record, start: int, end: int) -> Claim | None:
+        """The claim of pages that a reader has fetched while the cache is full. None if they are not to be written."""
+        if self._spent or self._stale(self._ledger.segment(record, start // SEGMENT)):
+            return Claim.READ
+        window = self._capacity() * _SOON
+        if self._was_refused(record.etag, start, end, self._clock - window):
+            self._credit = min(self._credit + _CREDIT * (end - start), _CREDIT * window)
+            return Claim.REPEAT
+        if self._credit >= end - start:
+            self._credit -= end - start
+            return Claim.REPEAT
+        return None
+
+    def _was_refused(self, etag: str, start: int, end: int, since: float) -> bool:
+        """Whether some of a span was offered since then. It is noted as offered now."""
+        newer, older = self._refused
+        found = False
+        for offset in range(start + -start % _REFUSAL_GRID, end, _REFUSAL_GRID) or (start,):
+            name = hash((etag, offset))
+            found |= (newer.get(name) or older.get(name, since)) > since
+            newer[name] = self._clock
+        if len(newer) > _MAX_REFUSED:
+            self._refused = ({}, newer)
+        return found
+
+    def victim(self, needed: int, wanted: SegmentRow | None, claim: Claim, *, floor: bool = False) -> Victim | None:
+        """What to evict to free `needed` bytes, which are for `wanted`. One victim may not be enough."""
+        ledger = self._ledger
+        while self._spent:
+            if extent := self._unless_wanted(self._spent.popleft()):
+                return extent
+        oldest = ledger.oldest(EVICTABLE)
+        part = self._stale(wanted) if wanted else oldest
+        if part is None and claim is Claim.READ:
+            return None
+        while part is None and self._recent and (self._recent_is_long() or oldest is None):
+            self._recent_bytes -= self._recent[0].most
+            if extent := self._unless_wanted(self._recent.popleft()):
+                return extent
+        part = part or oldest or ledger.oldest(AHEAD)
+        spared = part is not None
+        if floor:
+            part = part or ledger.oldest(PARTLY_HELD) or ledger.oldest(HELD)
+        if part is None:
+            return None
+        etag, start = ledger.owner(part).etag, part.number * SEGMENT
+        keep = ledger.holds.pages((etag, part.number)) if spared else 0
+        return Victim(etag, start, start + SEGMENT, max(needed, self._capacity() // 64), keep)
+
+    def _recent_is_long(self) -> bool:
+        return self._recent_bytes > self._capacity() * _SOON / 2 or len(self._recent) > _MAX_EXTENTS / 2
+
+    def _unless_wanted(self, extent: Victim) -> Victim | None:
+        part = self._ledger.find(extent.etag, extent.start // SEGMENT)
+        if part is None or part.queue not in (EVICTABLE, AHEAD):
+            return None
+        if any(wants(extent.etag[:KEY_LENGTH], extent.start, extent.end) for wants in self.wanted):
+            return None
+        return extent._replace(keep=self._ledger.holds.pages((extent.etag, part.number)))
+
+    def _stale(self, wanted: SegmentRow) -> SegmentRow | None:
+        """A segment that has stopped being read, judged against one that is being read."""
+        ahead = self._ledger.oldest(AHEAD)
+        if ahead and self._clock - ahead.used > _ABANDONED * self._capacity():
+            return ahead
+        oldest = self._ledger.oldest(EVICTABLE) or ahead
+        return oldest if oldest and oldest.id != wanted.id and self._is_stale(oldest, wanted) else None
+
+    def _is_stale(self, part: SegmentRow, wanted: SegmentRow) -> bool:
+        clock, capacity = self._clock, self._capacity()
+        last_lap = wanted.last_lap and wanted.lap_began - wanted.last_lap
+        lap_before = wanted.lap_before and last_lap - wanted.lap_before
+        if not wanted.lap_read and self._begins_lap(wanted, clock):  # Its bytes are offered before they are read.
+            last_lap, lap_before = wanted.lap_began, last_lap
+        if part.used + capacity * _ORDER_STEP < lap_before:
+            return True  # Three readings of one segment enclose a whole epoch. This needs no names.
+        if not last_lap and clock - part.used > _ABANDONED * capacity:
+            return True
+        corpus = self._ledger.corpus(part)
+        if corpus is self._ledger.corpus(wanted):
+            return False
+        rest = clock - corpus.used
+        if last_lap:
+            # Names can make a corpus of each shard, and one shard rests for a lap of another half the time.
+            return corpus.used < last_lap and min(rest, corpus.most_allocated) > capacity * _LARGE_CORPUS
+        # In a first epoch, a wrong guess costs a write but no hit.
+        return rest > max(capacity * _IDLE, 2 * corpus.longest_rest) or (
+            self._now() - corpus.used_at > max(_IDLE_SECONDS, 2 * corpus.longest_rest_seconds)
+        )

@@ -1,0 +1,157 @@
+"""Keeping the cache within its limits: taking pages in, making room for them, and giving space back."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+
+from rangefetch.cache.catalog import Catalog
+from rangefetch.cache.changes import Changes
+from rangefetch.cache.files import SegmentFiles
+from rangefetch.cache.health import Health
+from rangefetch.cache.ledger import Ledger
+from rangefetch.cache.policy import Claim, Policy, Victim
+from rangefetch.cache.record import Record
+from rangefetch.ranges import PAGE, SEGMENT, segment_end
+from rangefetch.stats import Stats
+from rangefetch.tasks import Tasks
+
+log = logging.getLogger(__name__)
+
+MAX_FILES = 2_000_000
+"""The cache is full at this many segment files, which bounds the ledger's memory."""
+
+_MAX_UNWRITTEN = 96 * 1024 * 1024
+_WRITE_COST = 16 * 1024  # A new file's header, table and folder.
+
+
+@dataclass
+class Space:
+    _files: SegmentFiles
+    _catalog: Catalog
+    _health: Health
+    _ledger: Ledger
+    _policy: Policy
+    _changes: Changes
+    _stats: Stats
+    _tasks: Tasks
+
+    def __post_init__(self) -> None:
+        self._evicting = asyncio.Lock()
+        self._shrinking = 0
+        self._reserved = 0
+        self._writing = 0
+        self._unwritten = 0
+
+    def _excess(self) -> int:
+        return self._ledger.allocated + self._reserved - self._health.capacity
+
+    def _lacks_file(self, record: Record, number: int) -> bool:
+        return self._ledger.files >= MAX_FILES and not self._ledger.segment(record, number).allocated
+
+    @property
+    def has_room(self) -> bool:
+        return self._excess() + PAGE + _WRITE_COST <= 0 and self._ledger.files < MAX_FILES
+
+    def write(self, record: Record, start: int, data: bytes | memoryview, claim: Claim) -> asyncio.Task[bool] | None:
+        end, cost = start + len(data), len(data) + _WRITE_COST
+        if start % PAGE or (end % PAGE and end != record.size) or end > segment_end(start):
+            raise ValueError("not whole pages of one segment")  # They would get valid sums in the wrong places.
+        if self._health.state != "ok" or cost + self._ledger.held_bytes > self._health.capacity:
+            return None
+        if claim is not Claim.AHEAD:
+            # A reader waits for its write, so that must not wait for a count, for a bulk eviction or for a backlog.
+            if self._changes.unscanned or self._shrinking or self._unwritten > _MAX_UNWRITTEN:
+                return None
+            if claim is Claim.READ and (self._excess() + cost > 0 or self._lacks_file(record, start // SEGMENT)):
+                if (admitted := self._policy.admit(record, start, end)) is None:
+                    self._stats.not_admitted += len(data)
+                    return None
+                claim = admitted
+            if self._changes.queue_for(record.etag).stuck:
+                return None
+            self._unwritten += len(data)
+        self._reserved += cost
+        return self._tasks.spawn("disk", self._write(record, start, data, claim), must_finish=True)
+
+    async def _write(self, record: Record, start: int, data: bytes | memoryview, claim: Claim) -> bool:
+        cost = len(data) + _WRITE_COST
+        try:
+            if self._changes.unscanned:
+                await self._changes.scan_all()
+            if not await self._make_room(cost, record, start // SEGMENT, claim):
+                return False
+            version = self._ledger.owner(self._ledger.segment(record, start // SEGMENT))
+            if not version.allocated and not version.forgotten:
+                self._catalog.put_record(record)
+            self._writing += 1
+            try:
+                if written := await self._changes.write(record, start, data):
+                    self._policy.wrote(record, start, start + len(data), claim)
+            finally:
+                self._writing -= 1
+            return written
+        finally:
+            self._reserved -= cost
+            self._unwritten -= 0 if claim is Claim.AHEAD else len(data)
+
+    async def _make_room(self, needed: int, record: Record, number: int, claim: Claim) -> bool:
+        """A write frees at most its own share of an excess."""
+        lacks_file, files = self._lacks_file(record, number), self._ledger.files
+
+        def shortfall() -> int:
+            return 2 * SEGMENT if lacks_file and self._ledger.files >= files else min(needed, self._excess())
+
+        while shortfall() > 0:
+            async with self._evicting:
+                if (most := shortfall()) <= 0:
+                    break
+                victim = self._policy.victim(most, self._ledger.segment(record, number), claim)
+                freed = victim and await self.evict(victim)
+            if freed is not None:
+                needed -= freed
+            elif victim is None and self._writing and claim is not Claim.READ:
+                await asyncio.sleep(0.005)  # Other writes are about to finish, and can then be evicted.
+            else:
+                return False
+        return True
+
+    async def shrink(self) -> None:
+        """Evict until the cache is within its capacity, or nothing more may go."""
+        self._shrinking += 1
+        try:
+            while self._ledger.allocated > self._health.capacity:
+                async with self._evicting:
+                    floor = self._ledger.allocated > self._health.disk_limit
+                    if (excess := self._ledger.allocated - self._health.capacity) <= 0:
+                        return
+                    victim = self._policy.victim(excess, None, Claim.AHEAD, floor=floor)
+                    if victim is None or await self.evict(victim) is None:
+                        return
+        finally:
+            self._shrinking -= 1
+
+    async def evict_oldest(self, most: int, *, floor: bool = False) -> bool:
+        """False if nothing may go, or the disk failed."""
+        victim = self._policy.victim(most, None, Claim.AHEAD, floor=floor)
+        return victim is not None and await self.evict(victim) is not None
+
+    async def evict(self, victim: Victim) -> int | None:
+        """Returns the bytes that were freed, or None if the disk failed."""
+        ledger, number = self._ledger, victim.start // SEGMENT
+        if (version := ledger.version(victim.etag)) is None:
+            return 0
+        record = Record(victim.etag, version.size, "", "")
+        if version.held or (not victim.keep and ledger.holds.pages((victim.etag, number))):
+            named = await self._changes.queue_for(victim.etag).run(self._files.record, victim.etag, [number])
+            message = "%s is pinned or being prefetched, but gives way to --min-free"
+            log.warning(message, named.url if named else victim.etag, extra={"event": "pin_evicted"})
+        if (freed := await self._changes.evict(record, *victim[1:])) is None:
+            return None
+        self._stats.evicted += freed
+        if victim.keep and freed < victim.most and victim.end - victim.start == SEGMENT:
+            part = ledger.segment(record, number)
+            part.only_held = bool(part.allocated and ledger.holds.pages((victim.etag, number)))
+            ledger.place(part)
+        if not any(version.allocated for version in ledger.versions_of(record.key)):
+            self._catalog.drop_record(record)
+        return freed

@@ -1,0 +1,95 @@
+"""Sending GETs over pooled connections: each one once and unchanged, with no redirects, cookies or decompression."""
+
+import asyncio
+import re
+from collections.abc import Mapping
+from functools import partial
+
+from rangefetch import release
+from rangefetch.origin.faults import Fault
+from rangefetch.origin.http.connection import Connection, HttpResponse
+from rangefetch.origin.http.dialer import Dialer, Route
+
+_IDLE = 15.0  # Servers close idle connections, S3 after about 20 s, and a request may cross with that.
+_URL = re.compile(r"(https?://[^/?]+)([!-~]*)")
+_DEFAULTS = {"user-agent": f"User-Agent: rangefetch/{release.VERSION}", "accept": "Accept: */*"}
+_DEFAULTS["accept-encoding"] = "Accept-Encoding: identity"
+
+
+class HttpClient:
+    def __init__(self, dialer: Dialer) -> None:
+        self._dialer = dialer
+        self._idle: dict[Route, list[Connection]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def get(
+        self,
+        url: str,
+        headers: Mapping[str, str],
+        *,
+        fresh: bool = False,
+        proxied: bool = True,
+        into: memoryview | None = None,
+    ) -> HttpResponse:
+        """As `Network.get`. A body of declared length is received in `into`, if it fits."""
+        if (parts := _URL.fullmatch(url)) is None:
+            raise _unsendable()
+        route = self._dialer.route(parts[1], proxied)
+        request = _request(route, parts[2], {**headers, "Connection": "close"} if fresh else headers)
+        connection = (None if fresh else self._take(route)) or await self._dialer.connect(route)
+        try:
+            if not connection.ended:
+                connection.transport.write(request)
+            head = await connection.read_head()
+            return HttpResponse(connection, head, into, None if fresh else partial(self._keep, route))
+        except BaseException:
+            connection.abort()
+            raise
+
+    def _take(self, route: Route) -> Connection | None:
+        idle = self._idle.get(route)
+        while idle:
+            connection = idle.pop()
+            if not connection.ended and not connection.buffered:  # What came unasked must not pass for a reply.
+                return connection
+            connection.abort()
+        return None
+
+    def _keep(self, route: Route, connection: Connection) -> None:
+        connection.idle_since = self._loop.time()
+        connection.resume()
+        self._idle.setdefault(route, []).append(connection)
+        self._timer = self._timer or self._loop.call_later(_IDLE / 4, self._close_idle, _IDLE * 3 / 4)
+
+    def _close_idle(self, longer_than: float) -> None:
+        for route, idle in list(self._idle.items()):
+            while idle and self._loop.time() - idle[0].idle_since >= longer_than:
+                idle.pop(0).abort()
+            if not idle:
+                del self._idle[route]
+        self._timer = self._loop.call_later(_IDLE / 4, self._close_idle, longer_than) if self._idle else None
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._close_idle(0)
+
+
+def _request(route: Route, target: str, headers: Mapping[str, str]) -> bytes:
+    fields = {"host": f"Host: {route.server.authority}", **_DEFAULTS}
+    for name, value in headers.items():
+        fields[name.lower()] = f"{name}: {value}"
+    target = target if target.startswith("/") else f"/{target}"
+    if route.proxy is not None and not route.server.tls:
+        target = f"http://{route.server.authority}{target}"
+        if route.proxy.login:
+            fields["proxy-authorization"] = f"Proxy-Authorization: {route.proxy.login}"
+    head = "\r\n".join([f"GET {target} HTTP/1.1", *fields.values(), "\r\n"])
+    if not head.count("\r") == head.count("\n") == len(fields) + 2 or "\0" in head:
+        raise _unsendable()
+    return head.encode(errors="surrogateescape")
+
+
+def _unsendable() -> Fault:
+    return Fault("bad_status", "a URL or header that cannot be sent", limit=3)

@@ -1,0 +1,253 @@
+"""One HTTP/1.1 connection to an origin: the head of a reply, and the framing of its body.
+
+A large body is received straight into the caller's memory. aiohttp's client cannot do that, and its copies and
+fresh buffers cost more than TLS does. The bytes that came before a break are always handed over first.
+"""
+
+import asyncio
+import errno
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import cast
+
+from multidict import CIMultiDict
+
+from rangefetch.origin.faults import Fault
+
+SCRATCH = 64 * 1024
+
+_MAX_HEAD = 256 * 1024
+_MAX_LINE = 4096
+_STEP = 1024 * 1024
+_STEP_SECONDS = 0.05  # A slow body is handed over this often, so that its progress is seen.
+_END_OF_HEAD = re.compile(rb"\n\r?\n")
+_STATUS = re.compile(r"HTTP/1\.([01]) +([1-9][0-9]{2})(?:[ \t].*)?\r?")
+_FIELD = re.compile(r"^([-!#$%&'*+.^_`|~0-9A-Za-z]+)[ \t]*:[ \t]*([^\r\n\0]*)\r?$", re.MULTILINE)
+_FOLD = re.compile(r"\r?\n[ \t]+")
+_LENGTH = re.compile(r"[0-9]{1,19}")
+_CHUNK = re.compile(rb"([0-9A-Fa-f]{1,15})[ \t]*(?:;.*)?")
+
+
+def why(error: OSError) -> str:
+    return os.strerror(error.errno) if error.errno in errno.errorcode and error.errno else "no connection"
+
+
+def _malformed() -> Fault:
+    return Fault("malformed", "a reply that is not valid HTTP")
+
+
+def _cut() -> Fault:
+    return Fault("truncated", "the body was cut short")
+
+
+def parse_head(head: bytes | bytearray) -> tuple[int, CIMultiDict[str], bool]:
+    """The status, the headers, and whether the connection may be used again. `head` lacks its last line ends."""
+    line, _, rest = head.decode(errors="surrogateescape").partition("\n")
+    if "\n " in rest or "\n\t" in rest:
+        rest = _FOLD.sub(" ", rest)
+    status, fields = _STATUS.fullmatch(line), _FIELD.findall(rest)
+    if status is None or len(fields) != rest.count("\n") + bool(rest):
+        raise _malformed()
+    headers = CIMultiDict([(name, value.rstrip(" \t")) for name, value in fields])
+    connection = headers.get("Connection", "").lower()
+    return int(status[2]), headers, "close" not in connection if status[1] == "1" else "keep-alive" in connection
+
+
+class Connection(asyncio.BufferedProtocol):
+    transport: asyncio.Transport
+
+    def __init__(self, scratch: memoryview) -> None:
+        """`scratch` may be shared by the connections of one loop."""
+        self.buffered = bytearray()
+        self.ended = False
+        self.error: Exception | None = None
+        self.idle_since = 0.0
+        self.filled = 0
+        self._scratch = scratch
+        self._target: memoryview | None = None
+        self._enough = 0
+        self._paused = False
+        self._waiter: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._scratch if self._target is None else self._target[self.filled :]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._target is None:
+            self.buffered += self._scratch[:nbytes]
+            if len(self.buffered) >= SCRATCH and not self._paused:
+                self._paused = True
+                self.transport.pause_reading()
+        else:
+            self.filled += nbytes
+            if self.filled == len(self._target):
+                self._target = None
+            elif self.filled < self._enough:
+                return
+        self._wake()
+
+    def eof_received(self) -> None:
+        self.connection_lost(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.ended, self.error, self._target = True, self.error or exc, None
+        self._wake()
+
+    def abort(self) -> None:
+        self.connection_lost(None)
+        self.transport.abort()
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def resume(self) -> None:
+        if self._paused and not self.ended:
+            self._paused = False
+            self.transport.resume_reading()
+
+    def more(self) -> asyncio.Future[None]:
+        """Done when bytes arrive, or the connection ends."""
+        self._waiter = self._loop.create_future()
+        self.resume()
+        return self._waiter
+
+    def take(self, most: int) -> bytes:
+        data = bytes(self.buffered) if most >= len(self.buffered) else bytes(self.buffered[:most])
+        del self.buffered[:most]
+        return data
+
+    def fill(self, target: memoryview) -> None:
+        """Put the next bytes there, whether or not anybody waits for them."""
+        self.filled = min(len(self.buffered), len(target))
+        target[: self.filled] = self.take(self.filled)
+        if self.filled < len(target) and not self.ended:
+            self._target = target
+            self.resume()
+
+    async def wait_filled(self, least: int, enough: int) -> None:
+        """Wait for `enough` bytes of the target, or for a short while and `least`."""
+        if self.filled < enough and not self.ended:
+            self._enough, timer = enough, self._loop.call_later(_STEP_SECONDS, self._wake)
+            try:
+                await self.more()
+            finally:
+                timer.cancel()
+        while self.filled < least and not self.ended:
+            self._enough = least
+            await self.more()
+
+    def broken(self) -> Fault:
+        cause = why(self.error) if isinstance(self.error, OSError) else "closed by the origin"
+        return Fault("disconnected", f"the connection broke: {cause}")
+
+    async def read_head(self) -> tuple[int, CIMultiDict[str], bool]:
+        """As `parse_head`, of the first reply that is not an interim one."""
+        searched = 0
+        while True:
+            if end := _END_OF_HEAD.search(self.buffered, searched):
+                head, searched = parse_head(self.take(end.end())[: end.start()]), 0
+                if head[0] >= 200 or head[0] == 101:
+                    return head
+            elif len(self.buffered) > _MAX_HEAD or not b"HTTP/1.".startswith(self.buffered[:7]):
+                raise _malformed()
+            elif self.ended:
+                raise self.broken()
+            else:
+                searched = max(len(self.buffered) - 2, 0)
+                await self.more()
+
+    async def read_line(self) -> bytes:
+        while (end := self.buffered.find(b"\n")) < 0:
+            if self.ended or len(self.buffered) > _MAX_LINE:
+                raise _cut()
+            await self.more()
+        return self.take(end + 1).rstrip(b"\r\n")
+
+
+class HttpResponse:
+    def __init__(
+        self,
+        connection: Connection,
+        head: tuple[int, CIMultiDict[str], bool],
+        into: memoryview | None,
+        release: Callable[[Connection], None] | None,
+    ) -> None:
+        """`release` takes the connection back once the body has been read, if it can be used again."""
+        self.status, headers, keep_alive = head
+        self.headers: Mapping[str, str] = headers
+        self.in_place = False
+        """Whether the body goes to `into`, so that `receive` returns views of that, from its start on."""
+        self._connection: Connection | None = connection
+        self._release = release if keep_alive else None
+        self._chunked = "chunked" in ",".join(headers.getall("Transfer-Encoding", ())).lower()
+        self._in_chunks = False
+        lengths = set(headers.getall("Content-Length", ()))
+        if lengths and (self._chunked or len(lengths) > 1 or not _LENGTH.fullmatch(headers["Content-Length"])):
+            raise _malformed()
+        self._left = int(lengths.pop()) if lengths else 0 if self._chunked else -1
+        """Of the body, or of the chunk. -1 if the body ends with the connection."""
+        if self.status in (204, 304):
+            self._left, self._chunked = 0, False
+        self._into = memoryview(b"")
+        if into is not None and 0 < self._left <= len(into):
+            self.in_place, self._into = True, into[: self._left]
+            connection.fill(self._into)
+        elif not self._left and not self._chunked:
+            self._finish()
+
+    async def receive(self, most: int = -1) -> bytes | memoryview:
+        if (connection := self._connection) is None:
+            return b""
+        if self._chunked and not self._left and not await self._next_chunk(connection):
+            self._finish()
+            return b""
+        if self._left >= 0:
+            most = self._left if most < 0 else min(most, self._left)
+        data: bytes | memoryview
+        if self.in_place:
+            at = len(self._into) - self._left
+            await connection.wait_filled(at + 1, at + min(most, max(_STEP, len(self._into) // 2)))
+            data = self._into[at : min(connection.filled, at + most)]
+        else:
+            while not connection.buffered and not connection.ended:
+                await connection.more()
+            data = connection.take(len(connection.buffered) if most < 0 else most)
+        if self._left < 0:
+            if not data and connection.error is not None:
+                raise connection.broken()
+            return data
+        if not data:
+            raise _cut()
+        self._left -= len(data)
+        if not self._left and not self._chunked:
+            self._finish()
+        return data
+
+    async def _next_chunk(self, connection: Connection) -> bool:
+        """False after the last."""
+        if self._in_chunks and await connection.read_line():
+            raise _cut()
+        self._in_chunks = True
+        if (size := _CHUNK.fullmatch(await connection.read_line())) is None:
+            raise _cut()
+        self._left = int(size[1], 16)
+        while not self._left and await connection.read_line():  # Trailers.
+            pass
+        return bool(self._left)
+
+    def _finish(self) -> None:
+        if self._connection is not None and self._release is not None:
+            self._release(self._connection)
+            self._connection = None
+        self.close()
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.abort()
+        self._connection, self._into = None, memoryview(b"")

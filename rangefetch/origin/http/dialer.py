@@ -1,0 +1,210 @@
+"""Making connections to the outside: name look-up, TLS, proxies and the link-local guard."""
+
+import asyncio
+import base64
+import contextlib
+import ipaddress
+import os
+import socket
+import ssl
+import threading
+import urllib.request
+from concurrent.futures import Future
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import unquote_to_bytes, urlsplit
+
+import aiohappyeyeballs
+
+from rangefetch.errors import Denied, Invalid, printable
+from rangefetch.origin.faults import Fault
+from rangefetch.origin.http.connection import SCRATCH, Connection, why
+
+_METADATA = {ipaddress.ip_address("fd00:ec2::254"), ipaddress.ip_address("100.100.100.200")}
+_CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+_LOOKUP_TIMEOUT = 4.0
+_MAX_LOOKUPS = 32
+_LOOKUP_KEPT = 10.0
+_CONNECT_TIMEOUT = 20.0
+_NEXT_ADDRESS_AFTER = 0.25
+
+
+def is_link_local(host: str) -> bool:
+    """Whether a host is a link-local or cloud metadata address, in any of its spellings."""
+    address: ipaddress.IPv4Address | ipaddress.IPv6Address
+    try:
+        address = ipaddress.ip_address(host.strip("[]").partition("%")[0])
+    except ValueError:
+        try:
+            address = ipaddress.IPv4Address(socket.inet_aton(host.rstrip(".")))
+        except (OSError, ValueError):
+            return False
+    if isinstance(address, ipaddress.IPv6Address) and address.ipv4_mapped:
+        address = address.ipv4_mapped
+    return address.is_link_local or address in _METADATA
+
+
+def _refuse_link_local(address: str) -> None:
+    if is_link_local(address):
+        raise Fault("denied", f"{address} is a link-local address, which the daemon never contacts", 1, Denied)
+
+
+class Server(NamedTuple):
+    host: str
+    port: int
+    tls: bool
+    authority: str
+    login: str
+    """The value of an authorization header, if its URL has userinfo."""
+
+    @classmethod
+    def of(cls, url: str) -> "Server":
+        parts = urlsplit(url)
+        userinfo, _, authority = parts.netloc.rpartition("@")
+        login = userinfo and "Basic " + base64.b64encode(unquote_to_bytes(userinfo)).decode()
+        tls = parts.scheme == "https"
+        return cls(parts.hostname or "", parts.port or (443 if tls else 80), tls, authority, login)
+
+
+class Route(NamedTuple):
+    server: Server
+    proxy: Server | None
+
+
+class Dialer:
+    def __init__(self, ca_file: Path | None) -> None:
+        self._ca_file = ca_file
+        if ca_file is not None:
+            _ = self._tls  # A bad file should stop the start, not the first read.
+        self._proxies = urllib.request.getproxies_environment()
+        self._scratch = memoryview(bytearray(SCRATCH))
+        self._lookups: dict[Server, asyncio.Future[list[Any]]] = {}
+        self._lookup_slots = threading.BoundedSemaphore(_MAX_LOOKUPS)
+        self._turn = 0
+        self.route = lru_cache(maxsize=1024)(self._route)
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext:
+        context = ssl.create_default_context()
+        for bundle in {os.environ.get(name) for name in _CA_VARIABLES} - {None, ""}:
+            with contextlib.suppress(OSError):
+                context.load_verify_locations(bundle)
+        if self._ca_file is not None:
+            try:
+                context.load_verify_locations(self._ca_file)
+            except OSError as error:
+                raise Invalid(f"--ca-file {self._ca_file} cannot be loaded: {error.strerror}") from None
+        return context
+
+    def _route(self, origin: str, proxied: bool) -> Route:
+        try:
+            server = Server.of(origin)
+            _refuse_link_local(server.host)
+            proxy = proxied and (self._proxies.get(origin.partition(":")[0]) or self._proxies.get("all"))
+            bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
+            if not proxy or proxy.startswith("socks") or bypass(f"{server.host}:{server.port}", self._proxies):
+                return Route(server, None)
+            return Route(server, Server.of(proxy if "://" in proxy else f"http://{proxy}"))
+        except ValueError:
+            raise Fault("bad_status", "a URL or a proxy that cannot be used", limit=3) from None
+
+    async def connect(self, route: Route) -> Connection:
+        """An exception's own text is not used where it could quote a URL."""
+        server = route.proxy or route.server
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                connection = await self._open(server)
+                if route.proxy is not None and route.server.tls:
+                    server = route.server
+                    await self._tunnel(connection, route.proxy, server)
+                return connection
+        except ssl.SSLCertVerificationError as error:
+            cause = f"the TLS certificate of {server.host} is not trusted: {error.verify_message}"
+            raise Fault("certificate", f"{cause}. For your own CA, set --ca-file", limit=3) from None
+        except ssl.SSLError as error:
+            cause = getattr(error, "reason", None) or "it was cut off"
+            limit = 6 if cause in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE") else None
+            raise Fault("tls", f"the TLS handshake with {server.host} failed: {cause}", limit) from None
+        except TimeoutError:
+            raise Fault("timeout", "the connection timed out") from None
+        except OSError as error:
+            raise Fault("connect", f"cannot connect to {server.host}:{server.port}: {why(error)}") from None
+
+    async def _open(self, server: Server) -> Connection:
+        addresses = await self._addresses(server)
+        # A store's name stands for many servers. Taking them in turn spreads the connections.
+        usual = [address for address in addresses if address[0] == addresses[0][0]]
+        self._turn += 1
+        first = usual[self._turn % len(usual)]
+        ordered = [first, *(address for address in addresses if address is not first)]
+        opened = await aiohappyeyeballs.start_connection(ordered, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
+        tls: dict[str, Any] = {"ssl": self._tls, "server_hostname": server.host.rstrip(".")} if server.tls else {}
+        made = await asyncio.get_running_loop().create_connection(
+            partial(Connection, self._scratch), sock=opened, **tls
+        )
+        return made[1]
+
+    async def _tunnel(self, connection: Connection, proxy: Server, server: Server) -> None:
+        target = f"[{server.host}]:{server.port}" if ":" in server.host else f"{server.host}:{server.port}"
+        login = proxy.login and f"Proxy-Authorization: {proxy.login}\r\n"
+        try:
+            connection.transport.write(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n".encode())
+            status = (await connection.read_head())[0]
+            if status // 100 != 2:
+                raise Fault("connect", f"the proxy answered {status}", 3 if status < 500 else None)
+            connection.buffered.clear()  # Nothing that came in the clear may pass for the origin's.
+            secured = await asyncio.get_running_loop().start_tls(
+                connection.transport, connection, self._tls, server_hostname=server.host.rstrip(".")
+            )
+        except BaseException:
+            connection.abort()
+            raise
+        assert secured is not None
+        connection.connection_made(secured)
+
+    async def _addresses(self, server: Server) -> list[Any]:
+        loop = asyncio.get_running_loop()
+        if (lookup := self._lookups.get(server)) is None:
+            lookup = self._lookups[server] = asyncio.wrap_future(self._look_up(server))
+            lookup.add_done_callback(asyncio.Future.exception)  # It may fail when nobody waits any more.
+            loop.call_later(_LOOKUP_KEPT, self._forget, server, lookup)
+        await asyncio.wait([lookup], timeout=_LOOKUP_TIMEOUT)
+        if not lookup.done() or lookup.exception():
+            self._forget(server, lookup)
+            error = lookup.exception() if lookup.done() else None
+            cause = getattr(error, "strerror", "it is not a valid name") if error else "no answer"
+            lasting = isinstance(error, UnicodeError) or getattr(error, "errno", 0) == socket.EAI_NONAME
+            raise Fault("dns", f"cannot look up {printable(server.host)} in DNS: {cause}", 25 if lasting else None)
+        for *_, address in lookup.result():
+            _refuse_link_local(address[0])
+        return lookup.result()
+
+    def _forget(self, server: Server, lookup: object) -> None:
+        if self._lookups.get(server) is lookup:
+            del self._lookups[server]
+
+    def _look_up(self, server: Server) -> Future[list[Any]]:
+        """On a thread of its own, so that a stuck look-up holds up neither disk I/O nor the exit."""
+        answer: Future[list[Any]] = Future()
+
+        def look_up(flags: int = 0) -> list[Any]:
+            return socket.getaddrinfo(server.host, server.port, socket.AF_UNSPEC, socket.SOCK_STREAM, 0, flags)
+
+        def on_thread() -> None:
+            try:
+                answer.set_result(look_up())
+            except (OSError, UnicodeError) as error:
+                answer.set_exception(error)
+            finally:
+                self._lookup_slots.release()
+
+        with contextlib.suppress(ValueError, OSError):
+            ipaddress.ip_address(server.host)
+            answer.set_result(look_up(socket.AI_NUMERICHOST))
+            return answer
+        if self._lookup_slots.acquire(blocking=False):
+            threading.Thread(target=on_thread, daemon=True).start()
+        else:
+            answer.set_exception(socket.gaierror(socket.EAI_AGAIN, "too many look-ups are stuck"))
+        return answer
