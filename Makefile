@@ -25,7 +25,7 @@ demo: $(VENV)/installed
 soak: $(VENV)/installed-dev
 	$(BIN)/python -m tests.soak --seconds $(SECONDS_OF_SOAK)
 
-bench: $(VENV)/installed-dev  ## Needs nginx, wrk, curl and rclone.
+bench: $(VENV)/installed-dev  ## Needs nginx, wrk, curl, rclone and s5cmd.
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test-loaders: .venv-loaders/installed .venv-levanter/installed  ## Installs about 4 GB.

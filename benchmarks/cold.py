@@ -1,19 +1,22 @@
-"""Reads through empty caches. Every trial starts its cache anew and deletes it afterwards."""
+"""Reads of bytes that no cache has."""
 
+import contextlib
+import random
 from dataclasses import replace
 from functools import partial
 
-from benchmarks import loops, peers
+from benchmarks import loops, peers, readers
 from benchmarks.distant import Link, distant_origin
-from benchmarks.peers import NGINX_SMALL, OURS, RCLONE_TUNED
-from benchmarks.processes import together
-from benchmarks.shards import MiB, scaled, written
+from benchmarks.peers import NGINX_SMALL, OURS
+from benchmarks.processes import cpu_used, together
+from benchmarks.shards import SMALL, GiB, MiB, scaled, sparse, written
 from benchmarks.trials import interleave, percentile
 
-DIRECT = "direct, no cache"
+DIRECT, BY_CLIENT = "direct, no cache", "rangefetch, through Client"
 FAILING, FAULT_FREE = "rangefetch, 10% failing", "rangefetch, no faults"
 _FAR = Link(latency=0.030, rate=40 * MiB)
 _NEAR = Link(latency=0.020)
+_FULL_CACHE = 64 * MiB
 _ROUNDS = 3
 _MANY_ROUNDS = 27  # For rows whose single trials spread wider than the distance to their target.
 
@@ -30,22 +33,35 @@ def _scattered(cache, shards, link, count, threads, number):
         return together(loops.scattered, (peer.opener, shards, count, threads, number))[0]
 
 
-def _in_turn(shards, link, names=tuple(peers.CACHES), rounds=3 * _ROUNDS):
-    return interleave({name: partial(_whole, peers.CACHES[name], shards, link) for name in names}, rounds)
+def one_shard(scale, *, far):
+    with written(1, scaled(GiB, scale)) as shards:
+        link = _FAR if far else None
+        return interleave({name: partial(_whole, cache, shards, link) for name, cache in peers.CACHES.items()}, 9)
 
 
-def from_loopback(scale):
-    with written(4, scaled(64 * MiB, scale)) as shards:
-        return _in_turn(shards, None, rounds=_MANY_ROUNDS)
+def through_a_full_cache(scale):
+    """The microseconds of the cache's CPU for each read."""
+    rounds, count, filling = 7, max(round(4000 * scale), 200), 3 * _FULL_CACHE // SMALL // 2
+    pages = random.Random(0).sample(range(0, 200 * 4 * GiB, SMALL), filling + rounds * count)
 
+    def read(opener, reads):
+        together(loops.each_once, (opener, shards, reads[::2], 8), (opener, shards, reads[1::2], 8))
 
-def from_afar(scale):
-    with written(1, scaled(256 * MiB, scale)) as shards:
-        samples = _in_turn(shards, _FAR)
-        # These two are closer to each other than a median of nine rounds is to the next.
-        for name, more in _in_turn(shards, _FAR, (OURS, RCLONE_TUNED), 12 * _ROUNDS).items():
-            samples[name] += more
-        return samples
+    def trial(peer, opener, number):
+        with cpu_used(peer.pid) as used:
+            read(opener, plan[filling + number * count :][:count])
+        return sum(used.values()) / count * 1e6
+
+    ours = partial(peers.ours, flags=("--max-size", _FULL_CACHE))
+    caches = {OURS: ours, BY_CLIENT: ours, NGINX_SMALL: partial(peers.CACHES[NGINX_SMALL], max_size=_FULL_CACHE)}
+    with sparse(200, 4 * GiB, [(page, SMALL) for page in pages]) as shards, contextlib.ExitStack() as stack:
+        origin, plan, trials = stack.enter_context(peers.fast_origin(shards)), shards.plan(SMALL, 0), {}
+        for name, cache in caches.items():
+            peer = stack.enter_context(cache(origin, shards.names))
+            opener = peer.opener if name == BY_CLIENT else partial(readers.keep_alive, peer.urls)
+            read(opener, plan[:filling])
+            trials[name] = partial(trial, peer, opener)
+        return interleave(trials, rounds)
 
 
 def with_late_replies(scale):

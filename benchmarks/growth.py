@@ -1,17 +1,16 @@
-"""What a cache of 100,000 objects costs, against one of 10,000: start time, hits, /metrics and memory."""
+"""What a cache of many objects costs: start time, hits, /metrics and memory."""
 
 import asyncio
+import contextlib
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import rangefetch
 from benchmarks import loops, peers, readers
 from benchmarks.processes import together
-from benchmarks.shards import KiB, written
+from benchmarks.shards import Failed, KiB, MiB, written
 from benchmarks.trials import interleave
 from benchmarks.warm import scrape
 from rangefetch.cache.catalog import Catalog
@@ -23,20 +22,20 @@ from rangefetch.clock import Clock
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.resolver import TargetResolver
-from rangefetch.protocol import segment
+from rangefetch.protocol import routes, segment
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
+from rangefetch.urls import to_route
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
 
-FEW, MANY = "10,000 objects", "100,000 objects"
+FEW, MANY, MILLION = "10,000 objects", "100,000 objects", "1,000,000 objects"
 START, COUNTED, METRICS = "start to first hit", "start to counted", "/metrics"
 HITS = FIRST_HIT, HTTP_HIT, CLIENT_HIT = "an object's first hit", "hit over HTTP", "hit through Client"
-MEMORY, FILL = "peak memory", "filling"
-UNITS = {START: "s", COUNTED: "s", **dict.fromkeys(HITS, "µs"), METRICS: "ms", MEMORY: "MiB", FILL: "objects/s"}
+MEMORY, AT_REST = "peak memory", "memory once counted"
+UNITS = {START: "s", COUNTED: "s", **dict.fromkeys(HITS, "µs"), METRICS: "ms", MEMORY: "MiB", AT_REST: "MiB"}
 _SIZE = 4 * KiB
 _KINDS = 251  # Distinct contents, so that one object's bytes rarely pass for another's.
-_BATCH = 500
 _SAMPLE = 500
 
 
@@ -95,9 +94,13 @@ def _stock(daemon, origin, shards, count):
     (path,) = wait_until(daemon.segments, "the first object to be cached")
     daemon.stop()
     model = Record.decode(segment.parse_header(path.read_bytes()[: segment.TABLE_AT]))
-    halves = together(_plant, *[(daemon.cache_dir, model, origin, shards, range(first, count, 2)) for first in (1, 2)])
-    together(_write_catalog, (daemon.cache_dir, halves[0][1] + halves[1][1]))
-    return halves[0][0] + halves[1][0]
+    allocated = 0
+    for first in range(1, count, 100_000):
+        parts = [range(first + odd, min(first + 100_000, count), 2) for odd in (0, 1)]
+        halves = together(_plant, *[(daemon.cache_dir, model, origin, shards, part) for part in parts])
+        together(_write_catalog, (daemon.cache_dir, halves[0][1] + halves[1][1]))
+        allocated += halves[0][0] + halves[1][0]
+    return allocated
 
 
 def _start(daemon, origin, shards, allocated, rounds, number):
@@ -110,7 +113,7 @@ def _start(daemon, origin, shards, allocated, rounds, number):
     if number < rounds - 1:
         daemon.kill()
         return figures
-    wait_until(lambda: daemon.status()["cache"]["size_bytes"] >= allocated, "the cache to be counted", 300, 0.1)
+    wait_until(lambda: daemon.status()["cache"]["size_bytes"] >= allocated, "the cache to be counted", 900, 0.1)
     return figures | {COUNTED: time.perf_counter() - start}
 
 
@@ -161,22 +164,25 @@ def measure(scale):
     }
 
 
-def fill(scale):
-    """One daemon fetches every object itself, so it also remembers every one: the worst case for memory."""
-    count = max(round(100_000 * scale), 200)
+def _read_each(_, daemon_base, origin, shards, numbers):
+    read = readers.keep_alive([daemon_base + to_route(_url(origin, number)) for number in numbers])
+    for index, number in enumerate(numbers):
+        _check([read(index, 0, _SIZE)], shards, [number])
 
-    def fetch(first):
-        numbers = range(first, min(first + _BATCH, count))
-        with rangefetch.Client(daemon.socket) as client:
-            _check(client.read_many([(_url(origin, number), 0, _SIZE) for number in numbers]), shards, numbers)
 
-    with (
-        written(_KINDS, _SIZE) as shards,
-        peers.fast_origin(shards) as origin,
-        Daemon() as daemon,
-        ThreadPoolExecutor(2) as pool,
-    ):
-        start = time.perf_counter()
-        list(pool.map(fetch, range(0, count, _BATCH)))
-        rate = count / (time.perf_counter() - start)
-        return {series(FILL, MANY): [rate], series(MEMORY, MANY): [_peak_memory(daemon)]}
+def million(scale):
+    """Enough objects are read to fill every table that the daemon keeps of recent ones. Then all are listed."""
+    count = max(round(1_000_000 * scale), 200)
+    with written(_KINDS, _SIZE) as shards, Daemon("--revalidate", "24h", "--deadline", "5s") as daemon:
+        with peers.fast_origin(shards) as origin:
+            allocated = _stock(daemon, origin, shards, count)
+        figures = _start(daemon, origin, shards, allocated, 1, 0) | {AT_REST: _peak_memory(daemon)}
+        for turn in range(4):
+            together(_read_each, *[(daemon.base, origin, shards, range(4 * turn + n, count, 100)) for n in range(4)])
+        with contextlib.closing(daemon.connect("socket")) as connection:
+            connection.request("POST", routes.CACHE_LS, b"{}")
+            listing = connection.getresponse()
+            if listing.status != 200 or sum(map(len, iter(lambda: listing.read(MiB), b""))) < 50 * count:
+                raise Failed("the cache was not listed")
+        figures[MEMORY] = _peak_memory(daemon)
+        return {series(name, MILLION): [value] for name, value in figures.items()}

@@ -27,7 +27,7 @@ def steady(barrier, opener, shards, length, shift, seed, seconds):
     """
     read, truth, plan = opener(), readers.pread(shards.paths), shards.plan(length, seed, shift)
     batches = itertools.cycle([plan[at : at + _BATCH] for at in range(0, len(plan), _BATCH)])
-    end = time.monotonic() + seconds / 4
+    end = time.monotonic() + seconds / 2
     for number, wanted in enumerate(itertools.cycle(plan[::-1])):
         check(read(*wanted), truth, wanted)
         if number >= _BATCH and time.monotonic() > end:
@@ -40,6 +40,14 @@ def steady(barrier, opener, shards, length, shift, seed, seconds):
         check(got, truth, batch[-1])
         count += len(batch)
     return count, start, now
+
+
+def each_once(barrier, opener, shards, plan, threads):
+    """These reads, from threads."""
+    read, truth = opener(), readers.pread(shards.paths)
+    barrier.wait()
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda wanted: check(read(*wanted), truth, wanted), plan))
 
 
 def scattered(_, opener, shards, count, threads, seed):

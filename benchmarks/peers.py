@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import trustme
+
 from benchmarks import loops, readers
 from benchmarks.processes import listening, program
 from benchmarks.shards import MiB
@@ -22,8 +24,8 @@ from tests.support.ports import free_port
 OURS = "rangefetch"
 NGINX_LARGE, NGINX_SMALL = NGINX = "nginx, 1 MiB slices", "nginx, 16 KiB slices"
 RCLONE, RCLONE_TUNED = "rclone", "rclone, parallel streams"
-FSSPEC = "fsspec blockcache"
-PEERS = (*NGINX, RCLONE, RCLONE_TUNED, FSSPEC)
+FSSPEC, S5CMD = "fsspec blockcache", "s5cmd"
+PEERS = (*NGINX, RCLONE, RCLONE_TUNED, FSSPEC, S5CMD)
 
 _NGINX = """
 daemon off; {user} worker_processes {workers}; worker_rlimit_nofile {files};
@@ -36,12 +38,12 @@ http {{
     client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
     scgi_temp_path temp; uwsgi_temp_path temp;
     {http}
-    server {{ listen 127.0.0.1:{port} backlog=4096; {server} }}
+    server {{ listen 127.0.0.1:{port} backlog=4096 {tls}; {server} }}
 }}
 """
 # nginx tries each server once, so naming the origin several times is what gives it retries.
 _UPSTREAM = """
-    proxy_cache_path cache levels=1 keys_zone=slices:32m inactive=1d use_temp_path=off;
+    proxy_cache_path cache levels=1 keys_zone=slices:32m inactive=1d use_temp_path=off {limit};
     upstream origin {{ {servers} keepalive 64; keepalive_requests 100000000; }}
 """
 _SLICES = """
@@ -64,6 +66,7 @@ class Peer:
     opener: Callable
     """Makes its fastest `read(index, offset, length)` from Python."""
     open_stream: Callable = loops.download
+    pid: int = 0
 
 
 @contextlib.contextmanager
@@ -73,26 +76,40 @@ def _folder():
 
 
 @contextlib.contextmanager
-def _nginx(folder, server, http="", workers="auto"):
+def _nginx(folder, server, http="", workers="auto", tls=False):
     port, files = free_port(), min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 65536)
     user = "user root;" if os.geteuid() == 0 else ""  # Else its workers could not enter the folder.
-    places = {"port": port, "files": files, "open_files": files * 7 // 8, "user": user}
+    places = {"port": port, "files": files, "open_files": files * 7 // 8, "user": user, "tls": "ssl" * tls}
     (folder / "nginx.conf").write_text(_NGINX.format(server=server, http=http, workers=workers, **places))
-    with listening([program("nginx"), "-p", str(folder), "-c", "nginx.conf"], port, folder) as base:
-        yield base
+    with listening([program("nginx"), "-p", str(folder), "-c", "nginx.conf"], port, folder) as started:
+        yield started
 
 
 @contextlib.contextmanager
 def fast_origin(shards):
     """Yields its base URL. `/copy-N/NAME` is another object with the bytes of NAME."""
     server = f'root "{shards.folder}"; autoindex on; rewrite ^/copy-[0-9]+(/.*)$ $1;'
-    with _folder() as folder, _nginx(folder, server, workers=1) as base:
+    with _folder() as folder, _nginx(folder, server, workers=1) as (base, _):
         yield base
 
 
-def _served(base, names, folder):
+@contextlib.contextmanager
+def tls_store(shards):
+    """`fast_origin` over TLS, where each `copy-N` serves as an S3 bucket. Yields the variables that lead there."""
+    with _folder() as folder:
+        authority = trustme.CA()
+        authority.cert_pem.write_to_path(folder / "ca.pem")
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+        server = f'root "{shards.folder}"; rewrite ^/copy-[0-9]+(/.*)$ $1;'
+        server += "ssl_certificate server.pem; ssl_certificate_key server.pem; ssl_ciphers ECDHE+AES128+AESGCM;"
+        with _nginx(folder, server, tls=True) as (base, _):
+            endpoint = base.replace("http:", "https:")
+            yield {"AWS_ENDPOINT_URL": endpoint, "S3_ENDPOINT_URL": endpoint, "AWS_CA_BUNDLE": str(folder / "ca.pem")}
+
+
+def _served(base, names, folder, pid=0):
     urls = [f"{base}/{name}" for name in names]
-    return Peer(urls, folder, partial(readers.keep_alive, urls))
+    return Peer(urls, folder, partial(readers.keep_alive, urls), pid=pid)
 
 
 @contextlib.contextmanager
@@ -102,19 +119,20 @@ def direct(origin, names):
 
 
 @contextlib.contextmanager
-def ours(origin, names):
-    with Daemon() as daemon:
+def ours(origin, names, flags=()):
+    with Daemon(*flags) as daemon:
         urls = [f"{origin}/{name}" for name in names]
         opener = partial(readers.client, daemon.socket, urls)
-        yield Peer([daemon.address(url) for url in urls], daemon.cache_dir, opener)
+        yield Peer([daemon.address(url) for url in urls], daemon.cache_dir, opener, pid=daemon.pid)
 
 
 @contextlib.contextmanager
-def nginx(origin, names, size, workers="auto", timeout=60):
-    upstream = _UPSTREAM.format(servers=f"server {origin.removeprefix('http://')} max_fails=0; " * 5)
+def nginx(origin, names, size, workers="auto", timeout=60, max_size=None):
+    servers = f"server {origin.removeprefix('http://')} max_fails=0; " * 5
+    upstream = _UPSTREAM.format(servers=servers, limit=f"max_size={max_size}" if max_size else "")
     slices = _SLICES.format(size=size, milliseconds=round(timeout * 1000))
-    with _folder() as folder, _nginx(folder, slices, upstream, workers) as base:
-        yield _served(base, names, folder / "cache")
+    with _folder() as folder, _nginx(folder, slices, upstream, workers) as (base, pid):
+        yield _served(base, names, folder / "cache", pid)
 
 
 @contextlib.contextmanager
@@ -125,7 +143,7 @@ def rclone(origin, names, streams=0, chunk="128M", timeout=60):
         command += [f"--addr=127.0.0.1:{port}", f"--cache-dir={folder / 'cache'}", f"--timeout={timeout}s"]
         command += ["--read-only", "--vfs-cache-mode=full", "--vfs-fast-fingerprint"]
         command += [f"--vfs-read-chunk-streams={streams}", f"--vfs-read-chunk-size={chunk}"]
-        with listening(command, port, folder) as base:
+        with listening(command, port, folder) as (base, _):
             yield _served(base, names, folder / "cache")
 
 

@@ -6,9 +6,11 @@ import os
 import signal
 import socket
 import subprocess
+import time
 
 from benchmarks.shards import Failed
 from tests.support import programs
+from tests.support.children import children_of
 from tests.support.waiting import wait_until
 
 # Not a plain fork: this process has threads, and fsspec's event loop.
@@ -25,7 +27,7 @@ def program(name):
 
 @contextlib.contextmanager
 def listening(command, port, folder):
-    """Run a server, with its workers, for the length of the block. Yields its base URL."""
+    """Run a server, with its workers, for the length of the block. Yields its base URL and its pid."""
     log = folder / "output.log"
     with log.open("wb") as output:
         process = subprocess.Popen(
@@ -40,11 +42,24 @@ def listening(command, port, folder):
 
     try:
         wait_until(accepts, f"{command[0]} to listen")
-        yield f"http://127.0.0.1:{port}"
+        yield f"http://127.0.0.1:{port}", process.pid
     finally:
         if process.returncode is None:
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+
+def cpu_seconds(pid):
+    """What a process and each of its children have used so far, by pid."""
+    return {each: time.clock_gettime(~each << 3 | 2) for each in (pid, *children_of(pid))}  # See clock_getcpuclockid.
+
+
+@contextlib.contextmanager
+def cpu_used(pid):
+    """Yields a dict, which afterwards has the seconds that the process and its children used, by pid."""
+    before, used = cpu_seconds(pid), {}
+    yield used
+    used.update({each: seconds - before.get(each, 0) for each, seconds in cpu_seconds(pid).items()})
 
 
 def _report(pipe, barrier, function, arguments):

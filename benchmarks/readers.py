@@ -3,6 +3,7 @@
 import functools
 import http.client
 import os
+import resource
 import threading
 from urllib.parse import urlsplit
 
@@ -31,6 +32,12 @@ def open_seek_read(paths):
 def client(socket, urls):
     read = rangefetch.Client(socket).read
     return lambda index, offset, length: read(urls[index], offset, length)
+
+
+def with_few_descriptors(opener):
+    """Under the soft limit that many shells have."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    return opener()
 
 
 def connect(url, timeout=60):

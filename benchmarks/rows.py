@@ -4,10 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import cold, faults, growth, warm
+from benchmarks import cold, epochs, faults, growth, prefetch, warm
 from benchmarks.growth import FEW, MANY, series
-from benchmarks.peers import NGINX, OURS, PEERS, RCLONE, RCLONE_TUNED
-from benchmarks.shards import SMALL, MiB
+from benchmarks.peers import NGINX, OURS, PEERS, S5CMD
 from benchmarks.trials import Target
 
 
@@ -38,70 +37,96 @@ def _both(must, aim, against, label, subject=OURS, at_most=False):
 
 
 _HALF_OF_PREAD = Target("aim", OURS, 0.5, (warm.PREAD,), "pread")
+_AS_OVER_A_FEW = _both(1 / 2, 1 / 1.2, (warm.FEW_SEGMENTS,), "its rate over 5 segments")
 _CLIENT = (
+    *_AS_OVER_A_FEW,
     Target("must", OURS, 12, NGINX, "nginx"),
     Target("must", OURS, 1, (warm.LOCAL,), "a local file"),
     _HALF_OF_PREAD,
 )
 _FAILING = _both(0.7, 0.9, (cold.FAULT_FREE,), "the fault-free rate", cold.FAILING)
-_MEMORY = Target("must", series(growth.MEMORY, MANY), 400, label="MiB", at_most=True)
 _GROWTH = (
     *(Target("must", series(growth.START, size), 2, label="s", at_most=True) for size in (FEW, MANY)),
     *(Target("must", series(hit, MANY), 1.5, (series(hit, FEW),), FEW, True) for hit in growth.HITS),
-    _MEMORY,
+    Target("must", series(growth.MEMORY, MANY), 400, label="MiB", at_most=True),
 )
 
 FAULTS = Row("faults", "Faults", faults.measure)
 ROWS = (
+    Row("prefetch", "Prefetch over TLS", prefetch.speed, "MiB/s", _both(0.75, 1, (S5CMD,), "s5cmd")),
+    Row(
+        "prefetch-cpu",
+        "Prefetch over TLS: CPU",
+        prefetch.cpu,
+        "s a GiB",
+        _both(1.5, 1, (S5CMD,), "s5cmd", at_most=True),
+    ),
+    Row(
+        "prefetch-shares",
+        "Prefetch over TLS with four workers: shares of the CPU",
+        prefetch.shares,
+        "%",
+        (
+            Target("must", prefetch.BUSIEST, 35, label="%", at_most=True),
+            Target("aim", prefetch.MAIN, 5, label="%", at_most=True),
+        ),
+    ),
+    Row(
+        "cold-random",
+        "Cold random 16 KiB, cache full: CPU",
+        cold.through_a_full_cache,
+        "µs a read",
+        _both(5, 2, NGINX, "nginx", at_most=True),
+    ),
     Row(
         "client-1",
-        "Warm random 16 KiB from Python, 1 process",
-        partial(warm.from_python, length=SMALL, processes=1),
+        "Warm 16 KiB over 5,000 segments, Python, 1 process",
+        partial(warm.small_from_python, processes=1),
         "reads/s",
         _CLIENT,
     ),
     Row(
         "client-8",
-        "Warm random 16 KiB from Python, 8 processes",
-        partial(warm.from_python, length=SMALL, processes=8),
+        "Warm 16 KiB over 5,000 segments, Python, 8 processes",
+        partial(warm.small_from_python, processes=8),
         "reads/s",
         _CLIENT,
     ),
     Row(
         "requests",
-        "Warm random 16 KiB, requests.get, a connection each",
+        "Warm 16 KiB over 5,000 segments, requests.get",
         warm.through_requests,
         "reads/s",
         _both(0.85, 1, NGINX, "nginx"),
     ),
     Row(
         "wrk",
-        "Warm random 16 KiB under wrk",
+        "Warm 16 KiB over 5,000 segments, wrk",
         warm.under_wrk,
         "reads/s",
-        _both(0.5, 1, NGINX, "one nginx worker"),
+        (*_AS_OVER_A_FEW, *_both(0.5, 1, NGINX, "one nginx worker")),
     ),
     Row("curl", "Warm whole shards through curl", warm.through_curl, "MiB/s", _both(0.8, 1, NGINX, "nginx")),
     Row(
         "client-1mib",
         "Warm random 1 MiB from Python",
-        partial(warm.from_python, length=MiB, processes=1),
+        warm.large_from_python,
         "reads/s",
         (Target("must", OURS, 2, PEERS, "the best peer"), _HALF_OF_PREAD),
     ),
     Row(
         "cold-loopback",
-        "Cold whole shards, loopback origin",
-        cold.from_loopback,
+        "One cold shard, loopback origin",
+        partial(cold.one_shard, far=False),
         "MiB/s",
-        _both(0.7, 1.5, PEERS, "the best peer"),
+        _both(0.85, 1.2, PEERS, "the best peer"),
     ),
     Row(
         "cold-far",
-        "Cold whole shard, 30 ms away, 40 MiB/s a connection",
-        cold.from_afar,
+        "One cold shard, 30 ms away, 40 MiB/s a connection",
+        partial(cold.one_shard, far=True),
         "MiB/s",
-        _both(1, 2, (RCLONE, RCLONE_TUNED), "tuned rclone"),
+        _both(1, 1.5, PEERS, "the best peer"),
     ),
     Row(
         "late",
@@ -119,7 +144,27 @@ ROWS = (
         "ms",
         tuple(Target("must", load, 250, label="ms", at_most=True) for load in (warm.UNDER_SMALL, warm.UNDER_WHOLE)),
     ),
+    Row(
+        "tars",
+        "TarDataset, tars ten times the cache: origin bytes in the second epoch",
+        epochs.tar_traffic,
+        "x the samples'",
+        _both(1.5, 1.2, (), "x the samples'", epochs.SAMPLES, at_most=True),
+    ),
+    Row(
+        "eviction",
+        "Hits with half a reshuffled corpus cached, simulated",
+        epochs.hits,
+        "%",
+        _both(42, 49, (), "%", epochs.LEAST),
+    ),
     Row("growth", "Growth", growth.measure, targets=_GROWTH),
-    Row("fill", "Fetching 100,000 objects", growth.fill, targets=(_MEMORY,), by_default=False),
+    Row(
+        "million",
+        "A million objects",
+        growth.million,
+        targets=_both(500, 250, (), "MiB", series(growth.MEMORY, growth.MILLION), at_most=True),
+        by_default=False,
+    ),
     FAULTS,
 )

@@ -10,7 +10,9 @@ import numpy as np
 
 KiB = 1024
 MiB = 1024 * KiB
+GiB = 1024 * MiB
 SMALL = 16 * KiB
+SEGMENT = 64 * MiB
 PRIMER = "primer.bin"
 """An object that no origin spoils. Reading it opens connections and loads code before the clock starts."""
 
@@ -24,6 +26,8 @@ class Shards:
     folder: Path
     count: int
     size: int
+    extents: tuple[tuple[int, int, int], ...] = ()
+    """The (index, start, end) that hold data, if the files are sparse. Nothing else is read."""
 
     @property
     def names(self):
@@ -36,8 +40,12 @@ class Shards:
 
     def plan(self, length, seed, shift=0):
         """Every block of `length` bytes once, shuffled, as (index, offset, length)."""
-        offsets = range(shift, self.size - length + 1, length)
-        reads = [(index, offset, length) for index in range(self.count) for offset in offsets]
+        extents = self.extents or [(index, 0, self.size) for index in range(self.count)]
+        reads = [
+            (index, offset, length)
+            for index, start, end in extents
+            for offset in range(start + shift, end - length + 1, length)
+        ]
         random.Random(seed).shuffle(reads)
         return reads
 
@@ -49,6 +57,23 @@ def written(count, size):
         for index, path in enumerate(shards.paths):
             length = size if index < count else MiB
             np.random.default_rng(index).bit_generator.random_raw(length // 8).tofile(path)
+        yield shards
+
+
+@contextlib.contextmanager
+def sparse(count, size, extents):
+    """`extents` holds (start, length) in the files laid end to end."""
+    spans = tuple((at // size, at % size, at % size + length) for at, length in extents)
+    with written(0, 0) as primer:
+        shards, chance = Shards(primer.folder, count, size, spans), np.random.default_rng(0)
+        paths = shards.paths
+        for path in paths[:-1]:
+            with open(path, "wb") as file:
+                file.truncate(size)
+        for index, start, end in spans:
+            with open(paths[index], "r+b") as file:
+                file.seek(start)
+                file.write(chance.bytes(end - start))
         yield shards
 
 

@@ -1,6 +1,8 @@
 """Reads from full caches. The origin is stopped before the clock starts, so a miss cannot pass for a hit."""
 
 import contextlib
+import os
+import random
 import re
 import subprocess
 import time
@@ -9,15 +11,18 @@ from functools import partial
 from urllib.parse import urlsplit
 
 from benchmarks import loops, peers, readers
-from benchmarks.peers import FSSPEC, NGINX, OURS, RCLONE
+from benchmarks.peers import FSSPEC, NGINX, NGINX_SMALL, OURS, RCLONE
 from benchmarks.processes import program, together
-from benchmarks.shards import SMALL, Failed, MiB, scaled, written
+from benchmarks.shards import SEGMENT, SMALL, Failed, GiB, MiB, scaled, sparse, written
 from benchmarks.trials import interleave
 
 PREAD, LOCAL = "pread (the limit)", "local open, seek, read"
-UNALIGNED = "rangefetch, unaligned reads"
+UNALIGNED, FEW_SEGMENTS = "rangefetch, unaligned reads", "rangefetch, 5 segments"
+FEW_DESCRIPTORS = "rangefetch, ulimit -n 1024"
 IDLE, UNDER_SMALL, UNDER_WHOLE = "idle", "under 16 KiB reads", "under whole shards"
 _SERVERS = (OURS, *NGINX, RCLONE)  # rclone's streams change only how it fetches.
+_SEGMENTS, _PAGES_EACH = 5000, 3
+_NO_CHECKS = ("--revalidate", "24h")
 _ROUNDS = 9
 _MANY_ROUNDS = 81  # Where the contestants are closer to each other than one round is to the next.
 _WRK_SCRIPT = """
@@ -38,7 +43,7 @@ end
 
 
 @contextlib.contextmanager
-def _filled(scale, names, nginx_workers="auto"):
+def _filled(scale, names):
     with contextlib.ExitStack() as stack:
         shards, running = stack.enter_context(written(4, scaled(64 * MiB, scale))), {}
 
@@ -47,10 +52,40 @@ def _filled(scale, names, nginx_workers="auto"):
 
         with peers.fast_origin(shards) as origin, ThreadPoolExecutor(2) as pool:
             for name in names:
-                options = {"workers": nginx_workers} if name in NGINX else {}
+                options = {"flags": _NO_CHECKS} if name == OURS else {}
                 running[name] = stack.enter_context(peers.CACHES[name](origin, shards.names, **options))
             list(pool.map(fill, running.values()))
         yield shards, running
+
+
+@contextlib.contextmanager
+def _spread(scale, nginx_workers="auto"):
+    """Caches that hold the same number of pages, in 5,000 segments or in five. Yields their shards, and them."""
+    count, chance, length = max(round(_SEGMENTS * scale / 5), 1) * 5, random.Random(0), _PAGES_EACH * SMALL
+    many = [(n * SEGMENT + chance.randrange(0, SEGMENT - length, SMALL), length) for n in range(count)]
+    with contextlib.ExitStack() as stack:
+        wide = stack.enter_context(sparse(-(-count // 64), 4 * GiB, many))
+        narrow = stack.enter_context(sparse(1, 4 * GiB, [(n * SEGMENT, count // 5 * length) for n in range(5)]))
+        shards, running = {OURS: wide, FEW_SEGMENTS: narrow, NGINX_SMALL: wide}, {}
+        ours, nginx = partial(peers.ours, flags=_NO_CHECKS), partial(peers.CACHES[NGINX_SMALL], workers=nginx_workers)
+        for name, files in shards.items():
+            with peers.fast_origin(files) as origin:
+                peer = running[name] = stack.enter_context((nginx if name in NGINX else ours)(origin, files.names))
+                read_all = (partial(readers.keep_alive, peer.urls), files, files.plan(SMALL, 0), 4)
+                together(loops.each_once, read_all)
+            together(loops.each_once, read_all)
+        yield shards, running
+
+
+def _read_data(path):
+    """All but its holes."""
+    with contextlib.suppress(OSError), path.open("rb", buffering=0) as file:  # Past its last data, seeking fails.
+        end = 0
+        while True:
+            start = file.seek(end, os.SEEK_DATA)
+            end = file.seek(start, os.SEEK_HOLE)
+            for at in range(start, end, MiB):
+                os.pread(file.fileno(), min(MiB, end - at), at)
 
 
 def _taking_turns(trials, folders, rounds=_ROUNDS):
@@ -58,9 +93,7 @@ def _taking_turns(trials, folders, rounds=_ROUNDS):
 
     def turn(name, number):
         for path in folders[name].rglob("*"):
-            with contextlib.suppress(IsADirectoryError, FileNotFoundError), path.open("rb", buffering=0) as file:
-                while file.read(MiB):
-                    pass
+            _read_data(path)
         return trials[name](number)
 
     return interleave({name: partial(turn, name) for name in trials}, rounds)
@@ -77,27 +110,40 @@ def _steady(opener, shards, length, processes, seconds, number, shift=0):
     return sum(counts) / (max(ends) - min(starts))
 
 
-def from_python(scale, length, processes):
+def _local(shards):
+    return {LOCAL: partial(readers.open_seek_read, shards.paths), PREAD: partial(readers.pread, shards.paths)}
+
+
+def small_from_python(scale, processes):
     """Reads a second, each cache through its fastest way from Python."""
+    with _spread(scale) as (shards, running):
+        wide, ours = shards[OURS], running[OURS]
+        openers = {name: peer.opener for name, peer in running.items()} | _local(wide)
+        if processes == 1:
+            openers |= {UNALIGNED: ours.opener, FEW_DESCRIPTORS: partial(readers.with_few_descriptors, ours.opener)}
+        work = (SMALL, processes, (0.6 + 0.2 * processes) * scale)
+        trials = {
+            name: partial(_steady, opener, shards.get(name, wide), *work, shift=SMALL // 2 * (name == UNALIGNED))
+            for name, opener in openers.items()
+        }
+        others = {name: ours.folder if name.startswith(OURS) else wide.folder for name in trials}
+        return _taking_turns(trials, others | _folders(running), _ROUNDS if processes == 1 else 5)
+
+
+def large_from_python(scale):
     with _filled(scale, (*_SERVERS, FSSPEC)) as (shards, running):
-        openers = {name: peer.opener for name, peer in running.items()}
-        openers[LOCAL] = partial(readers.open_seek_read, shards.paths)
-        openers[PREAD] = partial(readers.pread, shards.paths)
-        work = (shards, length, processes, 0.3 * scale)
-        trials = {name: partial(_steady, opener, *work) for name, opener in openers.items()}
-        if length == SMALL and processes == 1:
-            trials[UNALIGNED] = partial(trials[OURS], shift=SMALL // 2)
-        others = {LOCAL: shards.folder, PREAD: shards.folder, UNALIGNED: running[OURS].folder}
-        return _taking_turns(trials, _folders(running) | others)
+        openers = {name: peer.opener for name, peer in running.items()} | _local(shards)
+        trials = {name: partial(_steady, opener, shards, MiB, 1, 0.3 * scale) for name, opener in openers.items()}
+        return _taking_turns(trials, dict.fromkeys(trials, shards.folder) | _folders(running))
 
 
 def through_requests(scale):
-    with _filled(scale, _SERVERS) as (shards, running):
+    with _spread(scale) as (shards, running):
         trials = {
-            name: partial(_steady, partial(readers.requests_get, peer.urls), shards, SMALL, 1, 0.3 * scale)
-            for name, peer in running.items()
+            name: partial(_steady, partial(readers.requests_get, running[name].urls), shards[name], SMALL, 1, scale / 2)
+            for name in (OURS, NGINX_SMALL)
         }
-        return _taking_turns(trials, _folders(running), _MANY_ROUNDS)
+        return _taking_turns(trials, _folders(running), 27)
 
 
 @contextlib.contextmanager
@@ -122,13 +168,14 @@ def _wrk_rate(process, length):
 
 
 def under_wrk(scale):
-    def trial(peer, number):
-        _steady(partial(readers.keep_alive, peer.urls), shards, SMALL, 1, 0.05, number)  # wrk compares no bytes.
-        with _wrk(peer, shards, SMALL, 32, number) as process:
+    def trial(name, number):
+        peer, files = running[name], shards[name]
+        _steady(partial(readers.keep_alive, peer.urls), files, SMALL, 1, 0.05, number)  # wrk compares no bytes.
+        with _wrk(peer, files, SMALL, 32, number) as process:
             return _wrk_rate(process, SMALL)
 
-    with _filled(scale, _SERVERS, nginx_workers=1) as (shards, running):
-        return _taking_turns({name: partial(trial, peer) for name, peer in running.items()}, _folders(running))
+    with _spread(scale, nginx_workers=1) as (shards, running):
+        return _taking_turns({name: partial(trial, name) for name in running}, _folders(running))
 
 
 def through_curl(scale):

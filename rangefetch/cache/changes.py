@@ -94,10 +94,13 @@ class Changes:
 
     async def evict(self, record: Record, start: int, end: int, most: int, keep: int = 0) -> int | None:
         """Returns the bytes that were freed, or None if the disk failed."""
-        before = self._allocated(record, start // SEGMENT)
-        action = partial(self._files.evict, record, start, end, most, keep)
-        change = await self._change(record, start // SEGMENT, lambda _: action())
-        return None if change is None else max(before - change.allocated, 0)
+        number = start // SEGMENT
+        before, action = self._allocated(record, number), partial(self._files.evict, record, start, end, most, keep)
+        if (change := await self._change(record, number, lambda _: action())) is None:
+            return None
+        if change.only_kept:
+            self._ledger.note_only_held((record.etag, number), keep)
+        return max(before - change.allocated, 0)
 
     async def write(self, record: Record, start: int, data: bytes | memoryview) -> bool:
         """A worker writes what it has received. Whatever stops it is found out by writing here instead."""

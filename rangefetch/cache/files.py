@@ -43,6 +43,8 @@ class SegmentChange:
     """The parts of the object that were cached and are not any more."""
     unknown_loss: bool = False
     """Whether the damage took the table too, so that `lost` may be incomplete."""
+    only_kept: bool = False
+    """Whether an eviction left nothing that it may take."""
     error: OSError | None = None
     """Why the operation stopped part of the way."""
 
@@ -225,9 +227,11 @@ class SegmentFiles:
         """Free up to about `most` bytes of a span within one segment, from its end, but not the set of pages `keep`."""
         number = start // SEGMENT
         with self._open(record, number) as descriptor:
-            if descriptor is not None and (self._punch(descriptor, record, start, end, most, keep) or keep):
-                return SegmentChange(_allocated(descriptor))
             if descriptor is not None:
+                if (punched := self._punch(descriptor, record, start, end, most, keep)) or keep:
+                    whole = number * SEGMENT, number * SEGMENT + SEGMENT
+                    only_kept = bool(keep) and not (punched and self._claimed(descriptor, record, *whole, keep))
+                    return SegmentChange(_allocated(descriptor), only_kept=only_kept)
                 with contextlib.suppress(OSError):  # A client may keep the file open, and with it the space.
                     os.ftruncate(descriptor, 0)
                 os.unlink(self.path(record, number))

@@ -196,6 +196,12 @@ class Ledger:
             part.only_held = False
             self.place(part)
 
+    def note_only_held(self, name: SegmentName, pages: int) -> None:
+        """A segment has no pages left but some of these."""
+        if (part := self.find(*name)) and part.allocated and not pages & ~self.holds.pages(name):
+            part.only_held = True
+            self.place(part)
+
     def place(self, part: SegmentRow, *, as_newest: bool = False) -> None:
         """Move a segment to the queue where it now belongs."""
         if not part.allocated:

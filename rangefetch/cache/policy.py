@@ -19,6 +19,7 @@ from collections.abc import Callable
 from enum import Enum, auto
 from typing import NamedTuple
 
+from rangefetch.cache.holds import page_set
 from rangefetch.cache.ledger import AHEAD, EVICTABLE, HELD, PARTLY_HELD, Ledger, SegmentRow
 from rangefetch.cache.record import KEY_LENGTH, Record
 from rangefetch.ranges import SEGMENT
@@ -98,10 +99,11 @@ class Policy:
         corpus = self._ledger.corpus(part)
         part.used = corpus.used = self._clock
         corpus.used_at = self._now()
+        if part.only_held and page_set([(start, end)]) & ~self._ledger.holds.pages((record.etag, part.number)):
+            part.only_held = False
         if claim is Claim.AHEAD:
             part.ahead = True
         else:
-            part.only_held = False
             self._recent.append(Victim(record.etag, start, end, end - start))
             self._recent_bytes += end - start
             most = self._capacity() * _SOON

@@ -6,7 +6,7 @@ A record has a number, by which others refer to it. The number 0 stands for none
 import ctypes
 from array import array
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 _BLOCK = 1024
 _BUCKETS = 1 << 18  # Fixed, because rehashing a million records would stall every reader.
@@ -17,14 +17,14 @@ class Row(ctypes.Structure):
     chained: int
     """The next row in its bucket, or the next free row."""
 
-    _fields_ = (("id", ctypes.c_uint32), ("chained", ctypes.c_uint32))
+    _fields_: ClassVar[Any] = (("id", ctypes.c_uint32), ("chained", ctypes.c_uint32))
 
 
 class QueuedRow(Row):
     older: int
     newer: int
 
-    _fields_ = (("older", ctypes.c_uint32), ("newer", ctypes.c_uint32))
+    _fields_: ClassVar[Any] = (("older", ctypes.c_uint32), ("newer", ctypes.c_uint32))
 
 
 R = TypeVar("R", bound=Row)

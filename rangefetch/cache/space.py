@@ -148,10 +148,6 @@ class Space:
         if (freed := await self._changes.evict(record, *victim[1:])) is None:
             return None
         self._stats.evicted += freed
-        if victim.keep and freed < victim.most and victim.end - victim.start == SEGMENT:
-            part = ledger.segment(record, number)
-            part.only_held = bool(part.allocated and ledger.holds.pages((victim.etag, number)))
-            ledger.place(part)
         if not any(version.allocated for version in ledger.versions_of(record.key)):
             self._catalog.drop_record(record)
         return freed

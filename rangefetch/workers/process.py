@@ -15,7 +15,6 @@ from typing import Any
 
 from multidict import CIMultiDict
 
-import rangefetch
 from rangefetch import buffers
 from rangefetch.cache.disk import PageWrite
 from rangefetch.origin.faults import WORKER_LOST, Fault
@@ -114,8 +113,7 @@ class WorkerProcess:
                 passed = (theirs.fileno(), shared.fileno())
                 self.process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "rangefetch.workers", *map(str, filter(None, (*passed, ca_file)))],
-                    env=os.environ
-                    | {"PYTHONPATH": os.pathsep.join([str(Path(rangefetch.__path__[0]).parent), *sys.path])},
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},  # So that it runs this same code.
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     pass_fds=passed,

@@ -68,10 +68,14 @@ class Shard:
         return True
 
     def is_hit(self, daemon, offset=0, length=None):
-        """Whether a read needed no request to the origin."""
-        before = len(self.origin.requests)
+        """Whether a read needed no request to the origin, and no bytes that one had left in memory."""
+
+        def fetched():
+            return len(self.origin.requests), daemon.status()["served_bytes"]["origin"]
+
+        before = fetched()
         self.get(daemon, offset, length or self.size - offset, over="socket")
-        return len(self.origin.requests) == before
+        return fetched() == before
 
     def cache(self, daemon, offset=0, length=None):
         """Read until the bytes are on disk. Returns the segment files that this added."""

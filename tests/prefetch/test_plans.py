@@ -6,6 +6,7 @@ import pytest
 
 import rangefetch
 from rangefetch.cache.ledger import Ledger
+from rangefetch.cache.policy import Claim, Policy
 from rangefetch.cache.record import Record
 from rangefetch.prefetch.window import Step, Window
 from rangefetch.ranges import PAGE
@@ -59,15 +60,16 @@ def test_a_plan_twice_the_cache_stays_ahead_of_its_reader(origin, small, by):
 
 
 def test_a_spent_page_that_repeats_in_the_plan_is_not_the_next_to_go():
-    ledger, window, record = Ledger(), Window(), Record("a" * 40, MiB, "http://origin/part", "")
-    ledger.wanted.append(window.covers)
+    ledger, window, record = Ledger(float), Window(), Record("a" * 40, MiB, "http://origin/part", "")
+    policy = Policy(ledger, lambda: MiB, float)
+    policy.wanted.append(window.covers)
     ledger.resize(record, 0, MiB)
     for position, page in enumerate((0, 2)):
         window.add(Step(position, 0, record.key, page * PAGE, page * PAGE + PAGE))
     for _, start, end in window.retire(everything=True):
-        ledger.spend(record, start, end)
+        policy.spend(record, start, end)
     window.add(Step(2, 0, record.key, 10, 20))
-    assert ledger.victim(PAGE, MiB, None)[1:3] == (2 * PAGE, 3 * PAGE)
+    assert policy.victim(PAGE, None, Claim.AHEAD)[1:3] == (2 * PAGE, 3 * PAGE)
 
 
 def test_a_plan_finds_a_reader_that_starts_far_into_it_and_is_not_misled_by_one_read(origin, small):

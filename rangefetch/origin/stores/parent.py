@@ -165,7 +165,7 @@ class Parent:
         if request.known is not None and not request.known.admits(reply.version):
             raise ObjectChanged(f"{url}: the parent has {reply.version}, where the object had {request.known}.")
         state.faults.clear()
-        return ProbeResult(reply.version, reply.head.start, await reply.body.receive())
+        return ProbeResult(reply.version, reply.head.start, bytes(await reply.body.receive()))
 
     def _failed(self, url: str, fault: Fault, failures: int) -> None:
         """Count a fault, and raise unless the parent should be asked again."""
