@@ -14,6 +14,7 @@ from benchmarks.peers import OURS, S5CMD
 from benchmarks.processes import cpu_used, program
 from benchmarks.shards import Failed, GiB, MiB, scaled, written
 from benchmarks.trials import interleave
+from rangefetch.client.jobs import updates
 from tests.support import jobs
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
@@ -42,7 +43,8 @@ def _compare(shards, index, read):
 
 
 def _job(daemon, reads):
-    if (job := jobs.prefetch(daemon, reads))["state"] != "done":
+    *_, job = updates(daemon.client().control, jobs.submit(daemon, reads))
+    if job["state"] != "done":
         raise Failed(f"the prefetch {job['state']}: {job['reason'] or job['errors']}")
 
 

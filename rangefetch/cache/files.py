@@ -7,11 +7,12 @@ in another process sees at worst a mismatch, which it takes for a miss.
 import contextlib
 import ctypes
 import errno
+import fcntl
 import os
 import re
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from rangefetch.cache.disk import PageWrite
@@ -19,14 +20,14 @@ from rangefetch.cache.record import Record
 from rangefetch.cache.store import StoreFolder, set_aside
 from rangefetch.protocol import segment
 from rangefetch.protocol.segment import DATA_AT, PAGES, TABLE_AT
-from rangefetch.ranges import PAGE, SEGMENT, Span, merge
+from rangefetch.ranges import PAGE, SEGMENT, Span, merge, page_floor
 
 _FLAGS = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
 _IN_THE_WAY = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES, errno.ENXIO)
 _ETAG = re.compile(r"[0-9a-f]{40}")
 _NAME = re.compile(r"(0|[1-9][0-9]{0,8})\.seg")
 _FOLDER_COST = 4096
-_WRITE_STEP = 1024 * 1024  # What has just been summed is still in the processor's cache.
+_DIRECT: int = getattr(os, "O_DIRECT", 0)
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
 _fallocate = getattr(ctypes.CDLL(None), "fallocate", None) if sys.platform == "linux" else None
@@ -79,17 +80,23 @@ def runs(table: bytes, first_page: int, size: int) -> list[Span]:
     )
 
 
-def write_pages(order: PageWrite, data: memoryview) -> int:
-    """Sum and store pages in a file that is in good order. Returns what it then takes on disk."""
-    descriptor = os.open(order.path, _FLAGS)
+def write_pages(order: PageWrite, data: memoryview, sums: bytes, direct: Callable[[], bool]) -> int:
+    """Store pages in a file that is in good order. Returns what it then takes on disk.
+
+    If `direct` says so, they go past the kernel's page cache, which costs more CPU than receiving them does.
+    """
+    descriptor, offset = os.open(order.path, _FLAGS), segment.data_offset(order.page)
     try:
         if os.fstat(descriptor).st_size != order.length:
             raise OSError(errno.EIO, "the file has the wrong length")
-        for at in range(0, len(data), _WRITE_STEP):
-            piece, pages = data[at : at + _WRITE_STEP], at // PAGE
-            sums = segment.sums(piece, order.seed + pages)
-            _write_all(descriptor, piece, segment.data_offset(order.page + pages))
-            _write_all(descriptor, sums, segment.table_offset(order.page + pages))
+        written = 0
+        if _DIRECT and direct():
+            with contextlib.suppress(OSError):  # The file system may not offer it, or the memory be unaligned.
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, _DIRECT)
+                written = os.pwrite(descriptor, data[: page_floor(len(data))], offset)
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+        _write_all(descriptor, data[written:], offset + written)
+        _write_all(descriptor, sums, segment.table_offset(order.page))
         return _allocated(descriptor)
     finally:
         os.close(descriptor)
@@ -112,7 +119,10 @@ class SegmentFiles:
             yield None
             return
         try:
-            yield descriptor if stat.S_ISREG(os.fstat(descriptor).st_mode) else None
+            regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
+            if regular and _DIRECT:  # Reading ahead of a table would cache holes that a direct write is filling.
+                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+            yield descriptor if regular else None
         finally:
             os.close(descriptor)
 

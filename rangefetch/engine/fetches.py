@@ -26,7 +26,7 @@ from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
 _BUDGET = 96 * 1024 * 1024
-_PER_WORKER = 64 * 1024 * 1024
+_PER_WORKER = 96 * 1024 * 1024
 _RESERVE = 16 * 1024 * 1024  # Never used for fetching ahead.
 _MOST_AHEAD = 256 * 1024 * 1024
 SMALL = 64 * 1024
@@ -84,7 +84,7 @@ class Fetches:
     @property
     def largest(self) -> int:
         """The most that one fetch asks for. The main process's work grows with the number of requests."""
-        return 2 * LARGE if self._workers.running else LARGE
+        return min(4 * LARGE if self._workers.running else LARGE, self._origins.largest)
 
     def at(self, handle: ObjectHandle, offset: int) -> Fetch | None:
         fetches = self._by_version.get(handle.record.etag)

@@ -17,6 +17,8 @@ from rangefetch.origin.stores.parent import Parent, ParentDown
 from rangefetch.origin.target import Target
 from rangefetch.origin.transfer import Sink, Transfer
 from rangefetch.origin.version import Version
+from rangefetch.protocol import routes
+from rangefetch.ranges import SEGMENT
 
 
 class Origins:
@@ -63,6 +65,11 @@ class Origins:
 
         await RetryLoop(self._registry, Target("", (bucket,)), state, attempt).run()
         return page
+
+    @property
+    def largest(self) -> int:
+        """The most that one `fetch` may ask for."""
+        return SEGMENT if self._parent is None else routes.MAX_HOP
 
     def has_token_for(self, target: Target) -> bool:
         return self._registry.backend(target.replicas[0]).has_token

@@ -26,6 +26,7 @@ FLAPPING = (
 
 _MAX_ATTEMPTS = 3
 _MAX_WINDOW = 4.0
+_UNAWAITED_DELAY = 2.0  # While no reader waits, a late reply costs less than a second request does.
 _CRAWL = 8 * 1024  # An attempt that gets fewer bytes a second is hedged, on any link.
 _SILENCE = 60.0  # Cold storage can take this long to send a first byte.
 _MAX_VARIANTS = 6  # So many replies with changing ETags are a permanent fault, even if no two agree.
@@ -167,6 +168,8 @@ class RetryLoop:
         for attempt in attempts:
             attempt.checked = attempt.received
         if fastest >= max(_CRAWL, first.limiter.rate / 32) * window:
+            return False
+        if not self._state.urgent and self._now() - first.started < _UNAWAITED_DELAY:
             return False
         if self._now() - max(attempt.heard for attempt in attempts[:2]) > _SILENCE:
             fault = Fault("timeout", f"nothing for {_SILENCE:.0f}s")

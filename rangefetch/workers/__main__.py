@@ -19,8 +19,11 @@ from rangefetch.origin.faults import Fault
 from rangefetch.origin.http.client import HttpClient
 from rangefetch.origin.http.connection import HttpResponse
 from rangefetch.origin.http.dialer import Dialer
-from rangefetch.protocol import codes
+from rangefetch.protocol import codes, segment
 from rangefetch.workers.link import ARENA, Link
+
+_LEAST_DIRECT = 512 * 1024
+_DISK_IS_BEHIND = 48 * 1024 * 1024  # With more than this unwritten, the page cache takes what the disk cannot.
 
 
 class Worker:
@@ -29,6 +32,7 @@ class Worker:
         self._arena = arena
         self._http = HttpClient(Dialer(ca_file))
         self._writes = Disk(Clock()).queue(1)  # A slow disk must not hold up the replies that readers wait for.
+        self._unwritten = 0
         self._gets: dict[int, tuple[asyncio.Task[None], asyncio.Queue[int]]] = {}
 
     def _received(self, kind: str, call: int, *fields: Any) -> None:
@@ -38,17 +42,25 @@ class Worker:
             task.add_done_callback(partial(self._ended, call))
             self._gets[call] = task, asked
         elif kind == "write":
-            order, offset, size = fields
-            write = self._writes.run(write_pages, PageWrite(*order), self._arena[offset : offset + size])
-            write.add_done_callback(
-                lambda _: self.link.send("written", call, 0 if write.exception() else write.result())
-            )
+            self._write(call, *fields)
         elif kind == "ping":
             self.link.send("ready", 0)
         elif kind == "receive" and call in self._gets:
             self._gets[call][1].put_nowait(*fields)
         elif kind == "cancel" and call in self._gets:
             self._gets[call][0].cancel()
+
+    def _write(self, call: int, fields: tuple[Any, ...], offset: int, size: int) -> None:
+        def written(write: asyncio.Future[int]) -> None:
+            self._unwritten -= size
+            self.link.send("written", call, 0 if write.exception() else write.result())
+
+        def direct() -> bool:
+            return size >= _LEAST_DIRECT and self._unwritten <= _DISK_IS_BEHIND
+
+        order, data = PageWrite(*fields), self._arena[offset : offset + size]
+        self._unwritten += size
+        self._writes.run(write_pages, order, data, segment.sums(data, order.seed), direct).add_done_callback(written)
 
     async def _get(
         self, call: int, asked: asyncio.Queue[int], url: str, headers: dict[str, str], proxied: bool, at: int, size: int
@@ -64,12 +76,14 @@ class Worker:
             else:
                 while data := await response.receive(await asked.get()):
                     self.link.send("data", call, data)
+        self.link.send("ended", call)
 
     def _ended(self, call: int, task: asyncio.Task[None]) -> None:
         del self._gets[call]
-        fault = None if task.cancelled() else task.exception()
-        if fault is None:
+        if task.cancelled():
             self.link.send("ended", call)
+        elif (fault := task.exception()) is None:
+            return
         elif isinstance(fault, Fault):
             self.link.send("ended", call, fault.reason, fault.detail, fault.limit, codes.code_of(fault.error()))
         else:

@@ -19,7 +19,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, cast
 
-ARENA = 128 * 1024 * 1024
+ARENA = 160 * 1024 * 1024
 
 _LENGTH = struct.Struct("<I")
 
@@ -30,14 +30,22 @@ class Link(asyncio.Protocol):
         self._lost = lost
         self._transport: asyncio.Transport | None = None
         self._buffer = bytearray()
+        self._unsent: list[bytes] = []
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
     def send(self, *message: Any) -> None:
+        """The messages of one turn of the loop leave together, so that the other process wakes once."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._flush)
+        data = marshal.dumps(message)
+        self._unsent += _LENGTH.pack(len(data)), data
+
+    def _flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
         if self._transport is not None and not self._transport.is_closing():
-            data = marshal.dumps(message)
-            self._transport.write(_LENGTH.pack(len(data)) + data)
+            self._transport.write(b"".join(unsent))
 
     def data_received(self, data: bytes) -> None:
         buffer = self._buffer

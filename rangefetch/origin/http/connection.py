@@ -19,7 +19,6 @@ SCRATCH = 64 * 1024
 
 _MAX_HEAD = 256 * 1024
 _MAX_LINE = 4096
-_STEP = 1024 * 1024
 _STEP_SECONDS = 0.05  # A slow body is handed over this often, so that its progress is seen.
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 _STATUS = re.compile(r"HTTP/1\.([01]) +([1-9][0-9]{2})(?:[ \t].*)?\r?")
@@ -133,7 +132,8 @@ class Connection(asyncio.BufferedProtocol):
     async def wait_filled(self, least: int, enough: int) -> None:
         """Wait for `enough` bytes of the target, or for a short while and `least`."""
         if self.filled < enough and not self.ended:
-            self._enough, timer = enough, self._loop.call_later(_STEP_SECONDS, self._wake)
+            pause = _STEP_SECONDS - self._loop.time() % _STEP_SECONDS  # All connections report in the same turn.
+            self._enough, timer = enough, self._loop.call_later(pause, self._wake)
             try:
                 await self.more()
             finally:
@@ -212,7 +212,7 @@ class HttpResponse:
         data: bytes | memoryview
         if self.in_place:
             at = len(self._into) - self._left
-            await connection.wait_filled(at + 1, at + min(most, max(_STEP, len(self._into) // 2)))
+            await connection.wait_filled(at + 1, at + most)
             data = self._into[at : min(connection.filled, at + most)]
         else:
             while not connection.buffered and not connection.ended:
