@@ -71,7 +71,7 @@ def _spread(scale, nginx_workers="auto"):
         for name, files in shards.items():
             with peers.fast_origin(files) as origin:
                 peer = running[name] = stack.enter_context((nginx if name in NGINX else ours)(origin, files.names))
-                read_all = (partial(readers.keep_alive, peer.urls), files, files.plan(SMALL, 0), 4)
+                read_all = (partial(readers.keep_alive, peer.urls), files, files.plan(length, 0), 2)
                 together(loops.each_once, read_all)
             together(loops.each_once, read_all)
         yield shards, running
@@ -127,7 +127,7 @@ def small_from_python(scale, processes):
             for name, opener in openers.items()
         }
         others = {name: ours.folder if name.startswith(OURS) else wide.folder for name in trials}
-        return _taking_turns(trials, others | _folders(running), _ROUNDS if processes == 1 else 5)
+        return _taking_turns(trials, others | _folders(running), 7 if processes == 1 else 5)
 
 
 def large_from_python(scale):

@@ -9,6 +9,7 @@
 """
 
 import re
+from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from rangefetch import schemes
@@ -33,6 +34,7 @@ _USERINFO = re.compile(r"^((?:[A-Za-z0-9._-]+:/+|/https?/)?+)(?:[^/?:\[]*:(?![0-
 _BUCKET = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._:-]{0,254}")
 
 
+@lru_cache(maxsize=64)  # A request takes its URL apart several times.
 def split(url: str) -> tuple[str, str, str]:
     """The scheme, the authority (or bucket), and all the rest of a normalized URL."""
     scheme, _, rest = url.partition("://")

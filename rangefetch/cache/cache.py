@@ -220,8 +220,7 @@ class Cache:
         page = page_floor(offset)
         if not self.may_have(record, page):
             return True
-        found = self.read_now(record, page, min(page + PAGE, record.size))
-        return not found if found is not None else self._is_readable() and bool(await self.gaps(record, page, page + 1))
+        return not await self.read(record, page, min(page + PAGE, record.size)) and self._is_readable()
 
     def _is_readable(self) -> bool:
         return self._health.state != "sick" and not self._pages.queue.stuck

@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rangefetch.clock import Clock
+from rangefetch.tasks import any_done
 
 T = TypeVar("T")
 
@@ -82,7 +83,8 @@ class DiskQueue:
         future = self.run(function, *arguments)
         try:
             for _ in range(10 if insist else 5):
-                if (await asyncio.wait([future], timeout=PATIENCE))[0]:
+                await any_done((future,), PATIENCE)
+                if future.done():
                     return future.result()
                 if self.stuck and not insist:
                     break

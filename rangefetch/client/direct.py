@@ -5,7 +5,10 @@ Each page has a sum, and one that does not match it is a miss. So a read needs n
 
 import atexit
 import contextlib
+import fcntl
+import itertools
 import os
+import resource
 import sys
 import threading
 import time
@@ -21,29 +24,39 @@ from rangefetch.protocol import routes, segment
 from rangefetch.protocol.segment import DATA_AT, PAGES, TABLE_AT, Descriptor
 from rangefetch.ranges import PAGE, SEGMENT
 
-_MOST_OPEN = 128
+_FEW_OPEN, _MOST_OPEN = 128, 16384
+_SELECT_LIMIT = 1024
 _REPORT_EVERY = 0.25
 _NO_TABLE = memoryview(bytes(8 * PAGES)).cast("Q")
 _LOOKUPS_PER_TABLE_READ = 32
 _MOST_UNREPORTED_BYTES = 512 * 1024
-_REPORTS_BEFORE_CLOSING = 8  # A file that the cache has dropped takes space for as long as it is open.
+_SEGMENTS_PER_REPORT = 512  # Hits in more segments than this are reported less often.
+_IDLE_REPORTS = 8
 
 
 class _OpenSegment(Descriptor):
     """A busy file's table of sums is copied to memory. If a copied entry does not match, `entry` reads the file's."""
 
-    __slots__ = ("_lookups", "table")
-
-    def __init__(self, path: str, etag: str) -> None:
-        super().__init__(path, etag)
-        self.table = _NO_TABLE
-        self._lookups = 0
+    __slots__ = ("lookups", "table")
+    table: "memoryview[int]"
+    lookups: int
+    """0 if its table is never copied."""
 
     def entry(self, slot: int) -> int:
-        self._lookups += 1
-        if not self._lookups % _LOOKUPS_PER_TABLE_READ:
-            self.table = memoryview(pread(self.number, 8 * PAGES, TABLE_AT).ljust(8 * PAGES, b"\0")).cast("Q")
+        if self.lookups:
+            self.lookups += 1
+            if not self.lookups % _LOOKUPS_PER_TABLE_READ:
+                self.table = memoryview(pread(self.number, 8 * PAGES, TABLE_AT).ljust(8 * PAGES, b"\0")).cast("Q")
         return int.from_bytes(pread(self.number, 8, TABLE_AT + 8 * slot), "little")
+
+    def move_up(self, below: int) -> bool:
+        """Take a number that `select` cannot use, which leaves the others to the program. False if none is free."""
+        try:
+            self.number, low = fcntl.fcntl(self.number, fcntl.F_DUPFD_CLOEXEC, _SELECT_LIMIT), self.number
+        except OSError:
+            return False
+        os.close(low)
+        return self.number < below
 
 
 class DirectReader:
@@ -60,6 +73,8 @@ class DirectReader:
         self._reporting = threading.Lock()
         self._flushing = threading.Lock()
         self._finalized = False
+        self._highest = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+        """All clients together leave the program half of its descriptors."""
 
     def read(self, etag: str, offset: int, length: int) -> bytes | None:
         """The bytes, if all their pages are cached and sound. The span must lie inside the object."""
@@ -99,10 +114,15 @@ class DirectReader:
         if not hello or hello["format"] != segment.FORMAT:
             raise FileNotFoundError(2, "no cache that this client can read")
         file = _OpenSegment(segment.path(hello["objects"], *key), key[0])
-        if len(self._open) >= _MOST_OPEN:
-            self._open = {}
+        count = len(self._open)
+        file.table, file.lookups = _NO_TABLE, count < _FEW_OPEN
+        if count >= _FEW_OPEN and not (
+            count < _MOST_OPEN and self._highest > _SELECT_LIMIT and file.move_up(self._highest)
+        ):
+            with contextlib.suppress(KeyError):
+                self._open.popitem()
         self._open[key] = file
-        if self._reporting.acquire(blocking=False):
+        if not self._reporting.locked() and self._reporting.acquire(blocking=False):
             self._start_reporting()
         return file
 
@@ -118,13 +138,17 @@ class DirectReader:
     def _report(self, running: threading.Lock) -> None:
         """The reporting thread, which ends when the client has stopped reading."""
         try:
-            while True:
-                for _ in range(_REPORTS_BEFORE_CLOSING):
-                    time.sleep(_REPORT_EVERY)
-                    self.flush()
-                if not self._open:
-                    return
-                self._open = {}
+            idle = 0
+            for turn in itertools.count():
+                time.sleep(_REPORT_EVERY)
+                idle = 0 if self._latest else idle + 1
+                self.flush(segments=not turn % (1 + len(self._hits) // _SEGMENTS_PER_REPORT) or idle > 0)
+                # A file that somebody has deleted takes space for as long as it is open, so all are closed in turn.
+                opened = list(self._open)
+                for key in opened[: max(len(opened) // 64, 16) if idle < _IDLE_REPORTS else None]:
+                    self._open.pop(key, None)
+                if not opened:
+                    return self.flush()
         finally:
             running.release()
             if self._open and running.acquire(blocking=False):  # A file was opened just as this thread was leaving.
@@ -135,14 +159,15 @@ class DirectReader:
         if sum(self._hits.copy().values()) >= _MOST_UNREPORTED_BYTES:
             self.flush()
 
-    def flush(self) -> None:
+    def flush(self, *, segments: bool = True) -> None:
+        """The latest reads tell a plan where its reader is. The hits in each segment guide eviction."""
         with self._flushing:
-            hits, self._hits = self._hits, {}
+            hits, self._hits = (self._hits, {}) if segments else ({}, self._hits)
             latest, self._latest = self._latest, deque(maxlen=256)
-            if hits:
+            if hits or latest:
                 with contextlib.suppress(Error):  # A daemon that is away loses only statistics.
-                    segments = [(*key, count) for key, count in hits.copy().items()]
-                    self._reports.call("POST", routes.HITS, {"segments": segments, "latest": list(latest.copy())})
+                    counts = [(*key, count) for key, count in hits.copy().items()]
+                    self._reports.call("POST", routes.HITS, {"segments": counts, "latest": list(latest.copy())})
 
     def close(self) -> None:
         self.flush()

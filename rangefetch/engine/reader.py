@@ -9,6 +9,7 @@ from rangefetch.clock import Clock
 from rangefetch.errors import Unavailable
 from rangefetch.origin.faults import FetchState
 from rangefetch.stats import Stats
+from rangefetch.tasks import any_done
 from rangefetch.units import format_duration
 
 T = TypeVar("T")
@@ -69,7 +70,7 @@ class SharedTask(Generic[T]):
             self.state.via |= reader.via
         self.waiters += 1
         try:
-            await asyncio.wait([event], timeout=max(min(self.time_left(reader, since), most), 0))
+            await any_done((event,), max(min(self.time_left(reader, since), most), 0))
         finally:
             self.waiters -= 1
             self._wanted_at = self._now()

@@ -15,6 +15,8 @@ _MAY_BE_DOCUMENTS = (".json", ".jsonl", ".ndjson", ".xml")
 
 def same_version(reply: Head, size: int, validator: Validator) -> None:
     """Raise unless the reply is of the known version."""
+    if reply.validator == validator and reply.size == size and reply.status == 206:
+        return
     came = f"{reply.status} with {reply.validator} and " + (
         "no size" if reply.size is None else f"a size of {reply.size} bytes"
     )

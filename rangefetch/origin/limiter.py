@@ -54,6 +54,9 @@ class OriginLimiter:
 
     async def enter(self, state: FetchState) -> None:
         """Wait for a slot. The caller must `leave` it."""
+        if not self._waiting and self._active < self._limit // 2 and not self._failures and self.ready:
+            self._active += 1
+            return
         future = self._waiting[state] = asyncio.get_running_loop().create_future()
         self._queues[(1 if state.faults else 0) if state.urgent else 2].append(future)
         state.queue = self
@@ -79,6 +82,8 @@ class OriginLimiter:
         self._admit()
 
     def _admit(self) -> None:
+        if not any(self._queues):
+            return
         limit = int(self._limit)
         for queue, room in zip(self._queues, (limit, limit, max(1, limit * 3 // 4)), strict=True):
             while queue:

@@ -18,6 +18,7 @@ from rangefetch.origin.faults import Fault, FetchState, backoff
 from rangefetch.origin.limiter import OriginLimiter
 from rangefetch.origin.registry import OriginRegistry
 from rangefetch.origin.target import Replica, Target
+from rangefetch.tasks import any_done
 
 FLAPPING = (
     "Its ETag keeps changing, as on a CDN whose nodes disagree. If the bytes never change, make it a source with "
@@ -96,8 +97,10 @@ class RetryLoop:
     async def _rounds(self) -> None:
         finished = False
         while not finished:
-            rangeless = self._registry.rangeless.get(self._target.key)
-            async with rangeless.turn if rangeless else contextlib.nullcontext():
+            if rangeless := self._registry.rangeless.get(self._target.key):
+                async with rangeless.turn:
+                    finished = await self._round()
+            else:
                 finished = await self._round()
 
     async def _round(self) -> bool:
@@ -132,7 +135,8 @@ class RetryLoop:
         self._launch(running, replica, limiter, hedge=False)
         try:
             while True:
-                done, _ = await asyncio.wait(running, timeout=window, return_when=asyncio.FIRST_COMPLETED)
+                await any_done(running, window)
+                done = [task for task in running if task.done()]
                 for task in done:
                     attempt = running.pop(task)
                     try:

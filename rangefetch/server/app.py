@@ -173,6 +173,8 @@ class App:
     async def _read(self, call: Call, connection: Connection) -> web.StreamResponse:
         request, headers = call.request, call.request.headers
         try:
+            if connection.failure is not None:
+                raise connection.failure
             if header.CHILD in headers:
                 return await self._children.serve(call, urls.from_route(call.path))
             target = self._resolve(call.path)
@@ -190,7 +192,7 @@ class App:
         if reply.status == 206 and plain and connection.head and not any(name in headers for name in _NOT_REPLAYED):
             handle = self._versions.known(target.key)
             if handle is not None and handle.record.etag in reply.headers["ETag"]:
-                connection.listener.shortcut.approve(connection.head, handle, reader.privileged)
+                connection.listener.shortcut.approve(connection.head, handle, reader)
         return reply
 
 

@@ -26,6 +26,8 @@ from rangefetch.server.access import Access
 from rangefetch.server.call import Call
 from rangefetch.stats import Stats
 
+_HITS_AT_ONCE = 512
+
 
 @dataclass
 class ClientRoutes:
@@ -51,7 +53,9 @@ class ClientRoutes:
     async def hits(self, call: Call) -> dict[str, Any]:
         """What a client has read from the cache's files itself, for metrics, eviction and plans."""
         body = await call.json()
-        for etag, number, count in _rows(body, "segments", str, int, int):
+        for done, (etag, number, count) in enumerate(_rows(body, "segments", str, int, int), 1):
+            if not done % _HITS_AT_ONCE:
+                await asyncio.sleep(0)
             self._stats.direct += count
             self._cache.touch_by_etag(etag, number, min(count, SEGMENT))
         for etag, start, end in _rows(body, "latest", str, int, int):

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
+from rangefetch.errors import Error
 from rangefetch.server.access import ListenerInfo
 from rangefetch.server.shortcut import Shortcut
 
@@ -39,7 +40,7 @@ def _answer_at_once(accepted: socket.socket, shortcut: Shortcut) -> bytes:
     """Answer before the transport exists, for readers that connect for every read. Returns the unsent rest."""
     with contextlib.suppress(OSError):
         data = accepted.recv(_PEEK, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-        if _is_lone_request(data) and (reply := shortcut.answer(data)):
+        if _is_lone_request(data) and (read := shortcut.recognise(data)) and (reply := shortcut.answer(read)):
             accepted.recv(len(data))
             with contextlib.suppress(OSError):
                 reply = reply[accepted.send(reply, socket.MSG_DONTWAIT) :]
@@ -56,6 +57,8 @@ class Connection(asyncio.Protocol):
         self.listener = listener
         self.head: bytes | None = None
         """The request that aiohttp is answering, if it came in one piece with nothing behind it."""
+        self.failure: Error | None = None
+        """How the shortcut's read of that request failed, so that it is not waited for twice."""
         self.requests = 0
         self.active_at = time.monotonic()
         self._owner = owner
@@ -63,6 +66,7 @@ class Connection(asyncio.Protocol):
         self._handler: asyncio.Protocol | None = None
         self._delegating = False
         self._paused = False
+        self._reading: asyncio.Task[bytes | None] | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -73,10 +77,41 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self.active_at = time.monotonic()
+        if self._reading is not None:  # Replies must keep their order, so aiohttp gets both requests.
+            data = (self.head or b"") + data
+            self._stop_reading()
         alone = not self._delegating and _is_lone_request(data)
-        if alone and not (self._paused or self._owner.closing) and (reply := self.listener.shortcut.answer(data)):
+        shortcut = self.listener.shortcut
+        if not alone or self._paused or self._owner.closing or (read := shortcut.recognise(data)) is None:
+            self._delegate(data, alone)
+        elif reply := shortcut.answer(read):
             self._owner.send(self.transport, reply)
+        else:
+            self.head, self._reading = data, shortcut.answer_later(read)
+            self.requests += 1
+            self._reading.add_done_callback(self._read_ended)
+
+    def _read_ended(self, task: asyncio.Task[bytes | None]) -> None:
+        if task is not self._reading:
             return
+        head, self.active_at = self.head or b"", time.monotonic()
+        self._stop_reading()
+        error = None if task.cancelled() else task.exception()
+        if task.cancelled() or self.transport.is_closing():
+            self.transport.abort()
+        elif error is None and (reply := task.result()):
+            self._owner.send(self.transport, reply)
+        else:
+            self.failure = error if isinstance(error, Error) else None
+            self._delegate(head, True)
+
+    def _stop_reading(self) -> None:
+        if self._reading is not None:
+            self._reading.cancel()
+            self._reading = self.head = None
+            self.requests -= 1
+
+    def _delegate(self, data: bytes, alone: bool) -> None:
         self.head, self._delegating = data if alone else None, True
         if self._handler is None:
             self._handler = self._owner.handler()
@@ -91,7 +126,7 @@ class Connection(asyncio.Protocol):
     def answered(self, had_body: bool) -> None:
         """aiohttp has written a whole reply. If that was all it had been given, the shortcut may go on."""
         self._delegating = self.head is None or had_body
-        self.head, self.active_at = None, time.monotonic()
+        self.head, self.failure, self.active_at = None, None, time.monotonic()
 
     def pause_writing(self) -> None:
         self._paused = True
@@ -105,6 +140,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._owner.remove(self)
+        self._stop_reading()
         if self._handler is not None:
             self._handler.connection_lost(exc)
 

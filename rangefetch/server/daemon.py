@@ -111,7 +111,7 @@ async def _serve(settings: Settings, group: int | None, listeners: sockets.Liste
         for bound, kind in zip((listeners.unix, listeners.tcp, listeners.tls, listeners.metrics), kinds, strict=True):
             if bound is not None:
                 info = ListenerInfo(kind, kind == "socket" or sockets.address_of(bound).is_loopback)
-                shortcut = Shortcut(core.engine, core.versions, core.cache, clock, core.stats, kind == "socket")
+                shortcut = Shortcut(core, kind == "socket")
                 connections.serve(Listener(bound, info, shortcut, tls if bound is listeners.tls else None))
         if not temporary:
             _announce(settings, listen, listeners)

@@ -1,83 +1,109 @@
-"""Answering small cache hits without parsing the request again.
+"""Answering small reads without parsing the request again.
 
 A loader sends the same request over and over, but for its Range. Once the full path has checked and served such a
 request, a byte-identical one on the same listener needs no second check. Anything unusual takes the full path.
 """
 
+import asyncio
 import re
 from hashlib import blake2b
 from typing import NamedTuple
 
-from rangefetch.cache.cache import Cache
-from rangefetch.clock import Clock
-from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
-from rangefetch.engine.versions import Versions
+from rangefetch.engine.reader import Reader
+from rangefetch.errors import Error, ObjectChanged
 from rangefetch.protocol import header
 from rangefetch.ranges import PAGE, SEGMENT
+from rangefetch.server.core import Core
 from rangefetch.server.data import describe
-from rangefetch.stats import Stats
 
 _RANGE = re.compile(rb"\r\n[Rr]ange: bytes=([0-9]{1,18})-([0-9]{1,18})\r\n")
 _MOST = 128 * 1024
-_MAX_APPROVED = 131072
+_MAX_APPROVED = 65536
 _HEAD = b"HTTP/1.1 206 Partial Content\r\n%b%bContent-Range: bytes %d-%d/%d\r\nContent-Length: %d\r\n\r\n"
 _FRESH = f"{header.FRESH}: %.2f\r\n".encode()
 
 
 class _Approved(NamedTuple):
-    handle: ObjectHandle
-    privileged: bool
+    key: str
+    etag: str
+    reader: Reader
+
+
+Read = tuple[ObjectHandle, Reader, int, int]
 
 
 class Shortcut:
     """One for each listener."""
 
-    def __init__(
-        self, engine: Engine, versions: Versions, cache: Cache, clock: Clock, stats: Stats, for_clients: bool
-    ) -> None:
+    def __init__(self, core: Core, for_clients: bool) -> None:
         self._for_clients = for_clients
-        self._engine = engine
-        self._versions = versions
-        self._cache = cache
-        self._now = clock.now
-        self._stats = stats
+        self._engine, self._versions, self._cache = core.engine, core.versions, core.cache
+        self._now, self._stats, self._tasks = core.clock.now, core.stats, core.tasks
         self._approved: dict[bytes, _Approved] = {}
 
-    def approve(self, head: bytes, handle: ObjectHandle, privileged: bool) -> None:
+    def approve(self, head: bytes, handle: ObjectHandle, reader: Reader) -> None:
         """The full path answered this request with a 206 of this version."""
         if match := _RANGE.search(head):
             if len(self._approved) >= _MAX_APPROVED:
                 self._approved.clear()
-            if handle.headers is None:
-                handle.headers = "".join(f"{name}: {value}\r\n" for name, value in describe(handle).items()).encode()
             name = blake2b(head[: match.start()] + head[match.end(2) :], digest_size=16).digest()
-            self._approved[name] = _Approved(handle, privileged)
+            self._approved[name] = _Approved(handle.target.key, handle.record.etag, reader)
 
-    def answer(self, head: bytes) -> bytes | None:
-        """The whole reply, if the request is an approved one and its pages are in memory."""
-        began = self._now()
-        match = _RANGE.search(head)
-        if match is None:
+    def recognise(self, head: bytes) -> Read | None:
+        """What an approved request asks for."""
+        if (match := _RANGE.search(head)) is None:
             return None
         approved = self._approved.get(blake2b(head[: match.start()] + head[match.end(2) :], digest_size=16).digest())
         if approved is None:
             return None
-        handle, privileged = approved
-        record, start, end = handle.record, int(match[1]), int(match[2]) + 1
-        if not start < end <= record.size or end - start > _MOST or start // SEGMENT != (end - 1) // SEGMENT:
+        key, etag, reader = approved
+        handle, start, end = self._versions.known(key), int(match[1]), int(match[2]) + 1
+        if handle is None or handle.record.etag != etag or not start < end <= handle.record.size:
             return None
-        if self._versions.current(handle.target, privileged) is not handle:
+        return (handle, reader, start, end) if end - start <= _MOST else None
+
+    def answer(self, read: Read) -> bytes | None:
+        """The whole reply, if its pages are in memory."""
+        handle, reader, start, end = read
+        record, first, began = handle.record, start - start % PAGE, self._now()
+        if start // SEGMENT != (end - 1) // SEGMENT or not self._versions.current(handle.target, reader.privileged):
             return None
-        first = start - start % PAGE
         pages = self._cache.read_now(record, first, min(end + -end % PAGE, record.size))
         if pages is None or len(pages) < end - first:
             return None
         self._engine.note_request(handle, start, end)
         self._cache.touch(record, start // SEGMENT, end - start)
         self._stats.from_cache += end - start
-        fresh = _FRESH % self._versions.fresh_for(handle) if self._for_clients else b""
-        reply = _HEAD % (handle.headers, fresh, start, end - 1, record.size, end - start)
-        reply += pages[start - first : end - first]
+        reply = self._head(handle, start, end) + pages[start - first : end - first]
         self._stats.hit_latency.observe(self._now() - began)
         return reply
+
+    def answer_later(self, read: Read) -> asyncio.Task[bytes | None]:
+        """Its result is the whole reply, or None if the object has changed. It fails as the read does."""
+        return self._tasks.spawn("fetch", self._read(*read), expected=(Error,))
+
+    async def _read(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> bytes | None:
+        began, pieces = self._now(), []
+        if await self._versions.open(handle.target, reader, start, end, reads=True) is not handle:
+            return None
+        self._engine.note_request(handle, start, end)
+        cursor = self._engine.read(handle, reader, start, end)
+        try:
+            while cursor.position < end:
+                pieces.append(await cursor.next(_MOST))
+        except ObjectChanged:
+            if handle.gone:
+                return None
+            raise
+        finally:
+            cursor.close()
+        if not cursor.waited:
+            self._stats.hit_latency.observe(self._now() - began)
+        return b"".join([self._head(handle, start, end), *pieces])
+
+    def _head(self, handle: ObjectHandle, start: int, end: int) -> bytes:
+        if handle.headers is None:
+            handle.headers = "".join(f"{name}: {value}\r\n" for name, value in describe(handle).items()).encode()
+        fresh = _FRESH % self._versions.fresh_for(handle) if self._for_clients else b""
+        return _HEAD % (handle.headers, fresh, start, end - 1, handle.record.size, end - start)

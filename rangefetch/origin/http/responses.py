@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from email.utils import parsedate_to_datetime
+from functools import partial
 
 from rangefetch.errors import Denied, Error, NotFound, Unavailable, printable
 from rangefetch.origin.backend import Head
@@ -38,21 +39,19 @@ _CODES = {"SlowDown": 503, "Throttling": 503, "RequestLimitExceeded": 503, "Requ
 
 def head(status: int, headers: Mapping[str, str], asked: int) -> Head:
     """Judge the headers of a 200, 206 or 416. `asked` is the first byte requested, negative for a suffix."""
-    content_range = _joined(headers, "content-range")
+    content_range, framing, encoding = _joined(headers, "content-range", "transfer-encoding", "content-encoding")
     claimed = parse_content_range(content_range)
     validator = Validator.of(headers)
     if status == 416:
         return Head(status, asked, asked, claimed.total if claimed else None, validator)
     kind = headers.get("Content-Type", "").lower()
-    framing = _joined(headers, "transfer-encoding")
     chunked = "chunked" in framing.lower()
     length = None if chunked else _length(headers)
-    came = describe(status, headers)
-    encodings = f"{_joined(headers, 'content-encoding')},{framing}"
-    if not _PLAIN.issuperset(re.findall(r"[^\s,]+", encodings.lower())):
+    came, encodings = partial(describe, status, headers), f"{encoding},{framing}"
+    if (encoding or framing) and not _PLAIN.issuperset(re.findall(r"[^\s,]+", encodings.lower())):
         raise Fault(
             "encoding",
-            f"{came}, compressed with Content-Encoding {printable(encodings.strip(','), 40)} although identity "
+            f"{came()}, compressed with Content-Encoding {printable(encodings.strip(','), 40)} although identity "
             "was asked for, so its offsets are not the object's. Store the object without a Content-Encoding",
             limit=6,
         )
@@ -61,22 +60,26 @@ def head(status: int, headers: Mapping[str, str], asked: int) -> Head:
         return Head(status, 0, length, length, validator, length is not None, chunked, html)
     if claimed is None or claimed.span is None:
         found = printable(content_range or "missing", 80)
-        raise Fault("bad_range", f"{came}, but its Content-Range is unusable: {found}")
+        raise Fault("bad_range", f"{came()}, but its Content-Range is unusable: {found}")
     start, end = claimed.span
     if asked >= 0 and start != asked and (status, start) != (200, 0):
-        raise Fault("bad_range", f"{came}, whose Content-Range starts at byte {start} instead of {asked}")
+        raise Fault("bad_range", f"{came()}, whose Content-Range starts at byte {start} instead of {asked}")
     if length is not None and length != end - start:
-        raise Fault("truncated", f"{came}, but its Content-Range promises {end - start}")
+        raise Fault("truncated", f"{came()}, but its Content-Range promises {end - start}")
     whole = status == 200 and (start, end) == (0, claimed.total)
-    vouched = None if whole else _DIGEST.search(headers.get("Content-Digest", ""))
+    vouched = None if whole or "Content-Digest" not in headers else _DIGEST.search(headers["Content-Digest"])
     digest = vouched and (f"sha{vouched[1]}", vouched[2])
     counted = length is not None and digest is None
     return Head(200 if whole else 206, start, end, claimed.total, validator, counted, chunked, html, digest or None)
 
 
-def _joined(headers: Mapping[str, str], name: str) -> str:
-    """Every different value of a header that may have been repeated, so that the first cannot hide the others."""
-    return ", ".join(dict.fromkeys(value for key, value in headers.items() if key.lower() == name))
+def _joined(headers: Mapping[str, str], *names: str) -> list[str]:
+    """Every different value of headers that may have been repeated, so that the first cannot hide the others."""
+    found: dict[str, dict[str, None]] = {name: {} for name in names}
+    for key, value in headers.items():
+        if (values := found.get(key.lower())) is not None:
+            values[value] = None
+    return list(map(", ".join, found.values()))
 
 
 def refusal(status: int, headers: Mapping[str, str], body: bytes, now: float, secrets: Iterable[str] = ()) -> Fault:
