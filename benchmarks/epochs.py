@@ -17,9 +17,9 @@ SAMPLES, LEAST = "samples of 100 KiB", "the least"
 _SHAPES = (  # Of the cache, a shard and a read.
     (64 * MiB, MiB, MiB),
     (64 * MiB, MiB, SMALL),
-    (4 * GiB, 64 * MiB, SMALL),
+    (GiB, 64 * MiB, SMALL),
     (200 * GiB, 256 * MiB, 256 * MiB),
-    (200 * GiB, 4 * GiB, MiB),
+    (200 * GiB, 4 * GiB, 4 * MiB),
     (4096 * GiB, GiB, GiB),
     (4096 * GiB, 64 * GiB, 8 * MiB),
 )

@@ -3,6 +3,7 @@
 A flag beats a variable, which beats the file. Nothing here does I/O.
 """
 
+import contextlib
 import difflib
 import ipaddress
 import os
@@ -108,6 +109,9 @@ def _workers(text: str) -> int:
 
 def _usual_workers() -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # A container's quota, which is "max" if it has none.
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cpus = min(cpus, -(-quota // period))
     return min(cpus, _USUAL_WORKERS) if cpus > 1 else 0
 
 

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import ctypes
 import mmap
 import os
+import signal
 import socket
 import sys
 from functools import partial
@@ -22,6 +24,7 @@ from rangefetch.origin.http.dialer import Dialer
 from rangefetch.protocol import codes, segment
 from rangefetch.workers.link import ARENA, Link
 
+_PR_SET_PDEATHSIG = 1
 _LEAST_DIRECT = 512 * 1024
 _DISK_IS_BEHIND = 48 * 1024 * 1024  # With more than this unwritten, the page cache takes what the disk cannot.
 
@@ -103,4 +106,6 @@ async def _serve(link: int, arena: int, ca_file: Path | None) -> None:
 
 
 if __name__ == "__main__":
+    if sys.platform == "linux":  # A worker that is stopped or stuck would not notice that its socket has ended.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     uvloop.run(_serve(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]) if sys.argv[3:] else None))

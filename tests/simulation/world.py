@@ -37,15 +37,21 @@ class World:
     def origin(self, **options):
         return self.network.add(**options)
 
-    async def node(self, **flags):
+    async def node(self, disk_latency=0.0, **flags):
         """`flags` are those of `rangefetch serve`."""
         given = {"cache_dir": str(self.folder / f"cache-{len(self._nodes)}"), "min_free": "0"} | flags
         disk = FakeDisk(self.clock)
-        stats = Stats()
+        disk.latency, stats = disk_latency, Stats()
         core = Core(config.build(given, {}, {}), self.network, NoWorkers(), disk, self.clock, stats, Tasks(stats), {})
-        self._nodes.append(node := Node(core, disk))
+        self._nodes.append(node := Node(core, disk, given))
         await node.core.start()
         return node
+
+    async def restart(self, node, **changes):
+        """Another node on the same cache."""
+        await node.core.stop()
+        node.core.cache._store.close()
+        return await self.node(**node.flags | changes)
 
     def run(self, test):
         """Fails if a background task crashed, too."""
@@ -60,8 +66,8 @@ class World:
 
 
 class Node:
-    def __init__(self, core, disk):
-        self.core, self.disk, self.stats = core, disk, core.stats
+    def __init__(self, core, disk, flags):
+        self.core, self.disk, self.flags, self.stats = core, disk, flags, core.stats
         self._reader = Reader(core.settings.deadline)
 
     async def open(self, url, start=0, end=PAGE, reads=False):

@@ -1,0 +1,106 @@
+"""A cache that is full, shrinking, or still being counted."""
+
+import asyncio
+import random
+
+from rangefetch.cache import scrub, space
+from rangefetch.protocol.pieces import WHOLE
+from rangefetch.ranges import PAGE, SEGMENT
+from tests.faults.shards import MIB, Shard, corpus
+from tests.simulation.loop import now, until
+
+
+async def read_all(node, shards):
+    for shard in shards:
+        await node.read(shard, 0, shard.size)
+
+
+async def test_a_full_cache_serves_a_first_epoch_without_writing_or_evicting(world):
+    shards, node = corpus(world.origin(), "corpus", 8, SEGMENT), await world.node(max_size="2MiB")
+    reads = random.Random(0).sample([(shard, at) for shard in shards for at in range(0, SEGMENT, PAGE)], 400)
+    for shard, offset in reads:
+        await node.read(shard, offset)
+    assert node.stats.evicted == 0 and node.stats.not_admitted >= 270 * PAGE
+    assert MIB < node.on_disk() <= 2 * MIB
+
+
+async def test_the_limit_holds_while_a_restarted_cache_is_counted(world):
+    origin, first = world.origin(), await world.node(max_size="8MiB")
+    await read_all(first, corpus(origin, "old", 40, MIB // 4))
+    node = await world.restart(first, disk_latency=0.05)
+    began = now()
+    await node.submit([(Shard(origin, 2 * MIB).url, 0, WHOLE)])
+    for shard in corpus(origin, "new", 40, MIB // 4):
+        await node.read(shard, 0, shard.size)
+        assert node.on_disk() <= 8 * MIB
+    assert now() - began > 1
+
+
+async def test_giving_space_back_holds_up_no_read(world):
+    origin, first = world.origin(), await world.node()
+    old, new = Shard(origin, 400 * SEGMENT), Shard(origin, 4 * SEGMENT)
+    await first.read_together(old, range(0, old.size, SEGMENT))
+    node = await world.restart(first, disk_latency=0.02, max_size="1MiB")
+    await node.read(new, 0)
+    await until(lambda: node.stats.evicted)
+    for offset in range(2 * PAGE, 100 * PAGE, 2 * PAGE):
+        began = now()
+        await node.read(new, offset)
+        assert now() - began < 0.1
+    assert node.on_disk() > MIB
+    await until(lambda: node.on_disk() <= MIB)
+
+
+async def test_verifying_is_no_use(world):
+    origin, node = world.origin(), await world.node(max_size="14MiB")
+    shards, cache = corpus(origin, "old", 24, MIB // 2), node.core.cache
+    await read_all(node, shards + 3 * shards[:12])
+    async for version in cache.contents():
+        await scrub.verify(cache, node.stats, version)
+    job = await node.submit([(Shard(origin, 6 * MIB).url, 0, WHOLE)])
+    await until(lambda: job.state == "done")
+    origin.clear_log()
+    await asyncio.sleep(10)
+    await read_all(node, shards[:12])
+    assert node.stats.evicted and not origin.requests
+
+
+async def test_a_job_of_ranges_holds_only_them_while_training_reads_the_same_files(world):
+    origin, node, chance = world.origin(), await world.node(max_size="6MiB"), random.Random(0)
+    shards, origin.latency = corpus(origin, "corpus", 2, SEGMENT), 0.02
+    pages = chance.sample([(shard, at) for shard in shards for at in range(0, SEGMENT, PAGE)], 2000)
+    wanted, others = pages[:256], iter(pages[256:])
+    for _ in range(400):
+        await node.read(*next(others))
+    job = await node.submit(sorted((shard.url, at, PAGE) for shard, at in wanted))
+    while job.live:
+        await node.read(*next(others))
+    assert job.state == "done", job.progress.failures
+    await asyncio.sleep(10)
+    origin.clear_log()
+    for shard, offset in wanted:
+        await node.read(shard, offset)
+    assert not origin.requests and node.on_disk() <= 6 * MIB
+
+
+async def test_the_number_of_files_has_a_limit_and_a_job_makes_room_under_it(world, monkeypatch):
+    monkeypatch.setattr(space, "MAX_FILES", 10)
+    origin, node = world.origin(), await world.node()
+    await read_all(node, corpus(origin, "old", 20, PAGE))
+    assert node.core.cache.usage().files == 10
+    job = await node.submit([(Shard(origin, MIB).url, 0, WHOLE)])
+    await until(lambda: job.state == "done")
+    assert node.core.cache.usage().files == 10
+
+
+async def test_tar_indexes_outlive_their_pages_within_a_sixteenth_of_the_cache(world):
+    origin, node = world.origin(), await world.node(max_size="16MiB")
+    cache, index, etags = node.core.cache, random.Random(0).randbytes(50_000), []
+    for shard in corpus(origin, "tars", 40, PAGE):
+        await node.read(shard, 0)
+        etags.append((await node.open(shard.url)).record.etag)
+        await cache.put_index(etags[-1], index)
+    node.disk.free = 0
+    await until(lambda: node.on_disk() == 0)
+    kept = [await cache.get_index(etag) == index for etag in etags]
+    assert all(kept[-10:]) and sum(kept) * len(index) <= MIB
