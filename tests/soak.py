@@ -1,4 +1,4 @@
-"""Worker processes read and compare while the origin misbehaves, the cache rots and the daemon is killed.
+"""Processes read and compare while the origin misbehaves, the cache rots, and the daemon and its workers are killed.
 
     python -m tests.soak --seconds 600
 
@@ -11,7 +11,9 @@ run, so that a leak has time to show.
 import argparse
 import http.client
 import multiprocessing
+import os
 import random
+import signal
 import sys
 import time
 from collections import Counter
@@ -22,6 +24,7 @@ from rangefetch.ranges import PAGE
 from rangefetch.units import format_size
 from rangefetch.urls import to_route
 from tests.support import damage, faults
+from tests.support.children import children_of, is_alive
 from tests.support.content import Virtual
 from tests.support.daemon import Daemon
 from tests.support.origin import Origin
@@ -30,10 +33,10 @@ from tests.support.waiting import wait_until
 MIB = 2**20
 CORPUS = [Virtual(f"soak/part-{n:02}.bin", (70 if n == 0 else 4) * MIB + 4099 * n) for n in range(32)]
 CACHE = 96 * MIB
-GAUGES = ("descriptors", "tasks", "bytes_in_flight")
+GAUGES = ("descriptors", "tasks", "bytes_in_flight", "workers")
 
 
-class Worker:
+class Reader:
     def __init__(self, client, origin_base, port, seed):
         self.client, self.origin_base, self.port = client, origin_base, port
         self.chance = random.Random(seed)
@@ -73,6 +76,13 @@ class Worker:
             got = b"".join(file.read(min(100_000, length - done)) for done in range(0, length, 100_000))
         self.compare("Client", got, content, offset, length)
 
+    def read_far(self):
+        """Long enough to be spread over the daemon's workers."""
+        content, length = CORPUS[0], self.chance.randint(8 * MIB, 32 * MIB)
+        offset = self.chance.randrange(len(content) - length)
+        got = b"".join(self.client.stream(f"{self.origin_base}/{content.key}", offset, length))
+        self.compare("Client", got, content, offset, length)
+
     def read_over_http(self):
         content, url, offset, length = self.pick(self.chance.choice([4 * PAGE] * 20 + [3 * MIB]))
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
@@ -89,11 +99,11 @@ class Worker:
             connection.close()
 
     def run(self, until):
-        ways = [self.read, self.read_many, self.read_file, self.read_over_http]
+        ways = [self.read, self.read_many, self.read_file, self.read_far, self.read_over_http]
         while time.time() < until and len(self.problems) < 10:
             started = time.monotonic()
             try:
-                self.chance.choices(ways, [80, 4, 1, 15])[0]()
+                self.chance.choices(ways, [80, 4, 1, 0.2, 15])[0]()
             except Exception as error:
                 self.counts["failed Client reads"] += 1
                 self.problems.append(f"{type(error).__name__}: {error}")
@@ -104,7 +114,7 @@ class Worker:
 
 def misbehave(daemon, origin, seconds, chance, counts):
     started = time.monotonic()
-    next_kill, next_outage, back_at = chance.uniform(2, 4), chance.uniform(3, 8), 0
+    next_kill, next_outage, back_at, next_worker_kill = chance.uniform(2, 4), chance.uniform(3, 8), 0, 0
     while (now := time.monotonic() - started) < seconds:
         time.sleep(0.1)
         assert daemon.process.poll() is None, f"the daemon died by itself:\n{daemon.log[-5000:]}"
@@ -119,24 +129,30 @@ def misbehave(daemon, origin, seconds, chance, counts):
             origin.start()
         if next_kill < now < seconds * 2 / 3:
             counts["corruptions counted"] += int(daemon.metric("rangefetch_cache_corruptions_total"))
+            workers = children_of(daemon.pid)
             daemon.kill()
+            wait_until(lambda workers=workers: not any(map(is_alive, workers)), "the workers to end with the daemon")
             daemon.start()
             counts["kills"] += 1
             next_kill = time.monotonic() - started + chance.uniform(0.2, 12)
+        if now > next_worker_kill and daemon.metric("rangefetch_workers") and (workers := children_of(daemon.pid)):
+            os.kill(chance.choice(workers), signal.SIGKILL)
+            counts["workers killed"] += 1
+            next_worker_kill = now + chance.uniform(0.2, 6)
     origin.start()
 
 
 def gauges(daemon):
-    load = daemon.status()["load"]
+    load = daemon.status()["load"] | {"workers": len(children_of(daemon.pid))}
     return {name: load[name] for name in GAUGES}
 
 
-def soak(seconds, workers, seed):
+def soak(seconds, readers, workers, seed):
     """Returns the figures and the problems."""
     counts, problems, slowest = Counter(), [], 0.0
     common, stalls = faults.Mix(0.1, seed), faults.Mix(0.002, seed + 1, ["stalls"])
     origin = Origin({content.key: content for content in CORPUS})
-    with origin, Daemon("--max-size", CACHE, "--revalidate", "30s") as daemon:
+    with origin, Daemon("--max-size", CACHE, "--revalidate", "30s", "--workers", workers) as daemon:
         client = daemon.client()
         daemon.get(origin.url("absent"), method="HEAD")  # The first look-up opens the catalog, for good.
         origin.drop_connections()
@@ -145,10 +161,10 @@ def soak(seconds, workers, seed):
         client.size(origin.url(CORPUS[0].key))
         client.close()
         origin.fault = lambda request, reply: common(request, reply) or stalls(request, reply)
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        with ProcessPoolExecutor(readers, multiprocessing.get_context("spawn")) as pool:
             until = time.time() + seconds
-            team = [Worker(client, origin.base, daemon.port, f"{seed} {n}") for n in range(workers)]
-            runs = [pool.submit(worker.run, until) for worker in team]
+            team = [Reader(client, origin.base, daemon.port, f"{seed} {n}") for n in range(readers)]
+            runs = [pool.submit(reader.run, until) for reader in team]
             misbehave(daemon, origin, seconds, random.Random(seed), counts)
             for run in runs:
                 its_counts, its_problems, its_slowest = run.result()
@@ -170,13 +186,14 @@ def soak(seconds, workers, seed):
     if not counts["Client reads"]:
         problems.append("no read finished")
     figures = {
-        "run": f"{seconds:g} s, {workers} workers, seed {seed}",
+        "run": f"{seconds:g} s, {readers} readers, {workers} workers, seed {seed}",
         "corpus, cache": f"{format_size(sum(map(len, CORPUS)))}, {format_size(CACHE)}",
         "bytes compared": format_size(counts["bytes"]),
         **{name: counts[name] for name in ("Client reads", "HTTP reads", "HTTP reads broken")},
         "origin requests": len(origin.requests),
         "origin faults": ", ".join(f"{n} {kind}" for kind, n in sorted((common.injected + stalls.injected).items())),
-        **{name: counts[name] for name in ("outages", "kills", "cache files damaged", "corruptions counted")},
+        **{name: counts[name] for name in ("outages", "kills", "workers killed")},
+        **{name: counts[name] for name in ("cache files damaged", "corruptions counted")},
         "slowest call": f"{slowest:.1f} s",
         **{name.replace("_", " "): f"{rest[name]} before, {end[name]} after" for name in GAUGES},
         **{name: counts[name] for name in ("wrong reads", "failed Client reads")},
@@ -187,10 +204,11 @@ def soak(seconds, workers, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--workers", type=int, default=16)
+    parser.add_argument("--readers", type=int, default=16)
+    parser.add_argument("--workers", type=int, default=4, help="the daemon's")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    figures, problems = soak(options.seconds, options.workers, options.seed)
+    figures, problems = soak(options.seconds, options.readers, options.workers, options.seed)
     for name, value in figures.items():
         print(f"{name:22}{value}")
     for problem in problems:

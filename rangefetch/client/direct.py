@@ -52,11 +52,15 @@ class _OpenSegment(Descriptor):
     def move_up(self, below: int) -> bool:
         """Take a number that `select` cannot use, which leaves the others to the program. False if none is free."""
         try:
-            self.number, low = fcntl.fcntl(self.number, fcntl.F_DUPFD_CLOEXEC, _SELECT_LIMIT), self.number
+            high = fcntl.fcntl(self.number, fcntl.F_DUPFD_CLOEXEC, _SELECT_LIMIT)
         except OSError:
             return False
+        if high >= below:
+            os.close(high)
+            return False
+        self.number, low = high, self.number
         os.close(low)
-        return self.number < below
+        return True
 
 
 class DirectReader:
@@ -68,6 +72,8 @@ class DirectReader:
 
     def reset(self) -> None:
         self._open: dict[tuple[str, int], _OpenSegment] = {}
+        self._surplus = ("", 0)
+        """The one file that is open beyond the bounds, until the next takes its place."""
         self._hits: dict[tuple[str, int], int] = {}
         self._latest: deque[tuple[str, int, int]] = deque(maxlen=256)
         self._reporting = threading.Lock()
@@ -119,8 +125,8 @@ class DirectReader:
         if count >= _FEW_OPEN and not (
             count < _MOST_OPEN and self._highest > _SELECT_LIMIT and file.move_up(self._highest)
         ):
-            with contextlib.suppress(KeyError):
-                self._open.popitem()
+            self._open.pop(self._surplus, None)
+            self._surplus = key
         self._open[key] = file
         if not self._reporting.locked() and self._reporting.acquire(blocking=False):
             self._start_reporting()

@@ -60,7 +60,7 @@ class Metrics(Collector):
         yield _family("build_info", "Always 1.", {release.VERSION: 1}, "version")
         crashes = _TASKS | self._stats.task_failures
         yield _family("task_failures_total", "Background tasks that crashed.", crashes, "task")
-        yield _family("workers", "Worker processes that are running.", self._stats.workers)
+        yield _family("workers", "Worker processes that are ready for requests.", self._stats.workers)
         yield _family("workers_lost_total", "Workers that died or stopped answering.", self._stats.workers_lost)
         yield from self._of_readers()
         yield from self._of_origins()

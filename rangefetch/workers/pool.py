@@ -99,13 +99,15 @@ class WorkerPool:
     async def _start(self) -> None:
         for _ in range(self._count - len(self._workers)):
             try:
-                worker = WorkerProcess(self._ca_file, self._ended)
+                worker = WorkerProcess(self._ca_file, self._count_ready, self._ended)
                 self._workers[worker.arena] = worker
-                self._stats.workers = len(self._workers)
                 await worker.connect()
             except OSError as error:
                 log.warning("a worker cannot be started: %s", error.strerror, extra={"event": "worker_lost"})
                 return self._pause_starts(longer=True)
+
+    def _count_ready(self) -> None:
+        self._stats.workers = sum(worker.ready for worker in self._workers.values())
 
     def _pause_starts(self, *, longer: bool) -> None:
         self._start_pause = min(2 * self._start_pause + 1, 60.0) if longer else 0.25
@@ -113,7 +115,7 @@ class WorkerPool:
 
     def _ended(self, worker: WorkerProcess) -> None:
         if self._workers.pop(worker.arena, None):
-            self._stats.workers = len(self._workers)
+            self._count_ready()
             self._stats.workers_lost += 1
             how = "stopped answering" if worker.silent > _SILENT_TICKS else "died"
             log.warning(

@@ -91,7 +91,9 @@ def _shared_file() -> int:
 
 
 class WorkerProcess:
-    def __init__(self, ca_file: Path | None, ended: Callable[["WorkerProcess"], None]) -> None:
+    def __init__(
+        self, ca_file: Path | None, readied: Callable[[], None], ended: Callable[["WorkerProcess"], None]
+    ) -> None:
         """Raises an OSError if it cannot be started."""
         self.ready = False
         self.load = 0
@@ -99,6 +101,7 @@ class WorkerProcess:
         self.silent = 0
         """The pings that it has not answered."""
         self.alive = True
+        self._readied = readied
         self._ended = ended
         self._link = Link(self._received, self.kill)
         self._numbers = itertools.count(1)
@@ -151,6 +154,7 @@ class WorkerProcess:
         self.silent = 0
         if kind == "ready":
             self.ready = True
+            self._readied()
         elif call in self._writes:
             written, data = self._writes.pop(call)
             self.load -= len(data)

@@ -18,9 +18,13 @@ async def read_all(node, shards):
 async def test_a_full_cache_serves_a_first_epoch_without_writing_or_evicting(world):
     shards, node = corpus(world.origin(), "corpus", 8, SEGMENT), await world.node(max_size="2MiB")
     reads = random.Random(0).sample([(shard, at) for shard in shards for at in range(0, SEGMENT, PAGE)], 400)
-    for shard, offset in reads:
+    for shard, offset in reads[:200]:
         await node.read(shard, offset)
-    assert node.stats.evicted == 0 and node.stats.not_admitted >= 270 * PAGE
+    await asyncio.sleep(10)  # The catalog is written and measured, and its size comes off the capacity.
+    evicted, refused = node.stats.evicted, node.stats.not_admitted
+    for shard, offset in reads[200:]:
+        await node.read(shard, offset)
+    assert (node.stats.evicted, node.stats.not_admitted) == (evicted, refused + 200 * PAGE)
     assert MIB < node.on_disk() <= 2 * MIB
 
 
@@ -94,7 +98,7 @@ async def test_the_number_of_files_has_a_limit_and_a_job_makes_room_under_it(wor
 
 
 async def test_tar_indexes_outlive_their_pages_within_a_sixteenth_of_the_cache(world):
-    origin, node = world.origin(), await world.node(max_size="16MiB")
+    origin, node = world.origin(), await world.node(max_size="16MiB", min_free="1GiB")
     cache, index, etags = node.core.cache, random.Random(0).randbytes(50_000), []
     for shard in corpus(origin, "tars", 40, PAGE):
         await node.read(shard, 0)

@@ -11,16 +11,15 @@ from tests.faults.shards import Shard
 from tests.support.waiting import wait_until
 
 
-def open_segments():
+def open_segments(daemon):
     links = {int(name): os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")}
-    return [number for number, path in links.items() if path.endswith(".seg")]
+    return [number for number, path in links.items() if path.startswith(f"{daemon.cache_dir.resolve()}/")]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it looks at /proc")
-@pytest.mark.parametrize(("limit", "most"), [(1024, 128), (2200, 128 + 76), (4096, 300)])
+@pytest.mark.parametrize(("limit", "most"), [(1024, 129), (2200, 129 + 76), (4096, 300)])
 def test_descriptors_are_bounded_and_given_back_and_every_hit_is_reported(daemon, origin, limit, most):
     shard, limits = Shard(origin, 300 * SEGMENT), resource.getrlimit(resource.RLIMIT_NOFILE)
-    wait_until(lambda: not open_segments(), "earlier clients to close their files")
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limits[1]))
     try:
         client = daemon.client()
@@ -28,9 +27,9 @@ def test_descriptors_are_bounded_and_given_back_and_every_hit_is_reported(daemon
         with client._direct._flushing:  # So that none is closed in turn meanwhile.
             for at in 2 * [*range(0, shard.size, SEGMENT)]:
                 shard.read(client, at)
-            opened = open_segments()
+            opened = open_segments(daemon)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    assert len(opened) == most and sum(number < 1024 for number in opened) <= 128
-    wait_until(lambda: not open_segments(), "the idle client to close its files")
+    assert len(opened) == most and sum(number < 1024 for number in opened) <= 129
+    wait_until(lambda: not open_segments(daemon), "the idle client to close its files")
     assert daemon.status()["served_bytes"]["direct"] == 600 * PAGE

@@ -36,14 +36,9 @@ def with_workers(start_daemon, origin, count, *flags):
     daemon = start_daemon("--workers", count, *flags)
     assert not children_of(daemon.pid)
     stream(daemon, Shard(origin, 40 * MIB))
-
-    def ready():
-        pids = children_of(daemon.pid)
-        return len(pids) == count and all(len(os.listdir(f"/proc/{pid}/task")) > 1 for pid in pids) and pids
-
-    pids = wait_until(ready, "the workers to start")
+    wait_until(lambda: daemon.metric("rangefetch_workers") == count, "the workers to start")
     origin.clear_log()
-    return daemon, pids
+    return daemon, children_of(daemon.pid)
 
 
 def spans(origin, shard):
