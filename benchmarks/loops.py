@@ -2,12 +2,11 @@
 
 import contextlib
 import itertools
-import mmap
 import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
-from benchmarks import readers
+from benchmarks import machine, readers
 from benchmarks.shards import SMALL, Failed, MiB
 
 _BATCH = 32
@@ -81,12 +80,12 @@ def download(url):
 def whole(_, open_stream, urls, shards, give_up=True):
     """Read the shards in turn, and compare every byte once the clock has stopped. Returns bytes a second.
 
-    With `give_up`, a reader that has less than a quarter after a second is stopped. It is rated at its best
+    With `give_up`, a reader that has less than a fifth after two seconds is stopped. It is rated at its best
     moment, because it may hold bytes that were fetched and not yet read.
     """
     total = shards.count * shards.size
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE
-    memory = memoryview(mmap.mmap(-1, total, flags))
+    memory = memoryview(machine.touched_memory(total))
+    machine.prepare_free_memory(total)
     with open_stream(urls[-1]) as stream:
         stream.read(SMALL)
     start, best = time.perf_counter(), 0.0
@@ -94,7 +93,7 @@ def whole(_, open_stream, urls, shards, give_up=True):
         for filled in progress:
             seconds = time.perf_counter() - start
             best = max(best, filled / seconds)
-            if give_up and seconds > 1 and filled < total / 4:
+            if give_up and seconds > 2 and filled < total / 5:
                 break
     truth = readers.pread(shards.paths)
     for at in range(0, filled, MiB):

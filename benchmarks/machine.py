@@ -1,5 +1,6 @@
 """What the figures were measured on. Linux only, like the rest of the benchmark."""
 
+import mmap
 import os
 import platform
 import re
@@ -59,3 +60,15 @@ def busy_share():
     time.sleep(0.25)
     later_total, later_idle = ticks()
     return 1 - (later_idle - idle) / max(later_total - total, 1)
+
+
+def touched_memory(size):
+    return mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | mmap.MAP_POPULATE)
+
+
+def prepare_free_memory(size):
+    """A virtual machine may give free memory back to its host, which makes its next use ten times slower.
+
+    Without this, a contestant's speed would depend on how much the one before it had just freed.
+    """
+    touched_memory(size * 3 // 2).close()

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import loops, peers, readers
+from benchmarks import loops, machine, peers, readers
 from benchmarks.peers import OURS, S5CMD
 from benchmarks.processes import cpu_used, program
 from benchmarks.shards import Failed, GiB, MiB, scaled, written
@@ -59,6 +59,7 @@ def _ours(shards, store, flags, _):
             return sum(used.values()) < 0.02
 
         wait_until(at_rest, "the workers to start")
+        machine.prepare_free_memory(len(files) * shards.size)
         with cpu_used(daemon.pid) as used:
             start = time.perf_counter()
             _job(daemon, jobs.whole(files))
@@ -75,6 +76,7 @@ def _s5cmd(shards, store, _):
     with tempfile.TemporaryDirectory(prefix="rf-peer-") as folder:
         copies = {Path(folder, str(number)): item for number, item in enumerate(_files(shards).items())}
         commands = "".join(f"cp {url} {path}\n" for path, (url, _) in copies.items())
+        machine.prepare_free_memory(len(copies) * shards.size)
         before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
         done = subprocess.run(
             [program("s5cmd"), "run"], input=commands, env=os.environ | store, capture_output=True, text=True

@@ -108,6 +108,7 @@ class WorkerPool:
 
     def _count_ready(self) -> None:
         self._stats.workers = sum(worker.ready for worker in self._workers.values())
+        self._arena = None  # What this process has used for their work is freed with its last reply.
 
     def _pause_starts(self, *, longer: bool) -> None:
         self._start_pause = min(2 * self._start_pause + 1, 60.0) if longer else 0.25
