@@ -1,4 +1,4 @@
-"""Measure rangefetch against nginx, rclone, fsspec and pread, and judge it against its targets."""
+"""Measure rangefetch against nginx, rclone, s5cmd, fsspec and pread, and judge it against its targets."""
 
 import argparse
 import json

@@ -18,6 +18,8 @@ _PROGRAMS = {"nginx": "-v", "rclone": "version", "s5cmd": "version", "wrk": "-v"
 
 def _version(name):
     if path := programs.find(name):
+        if package := next(Path(path).parents[1].glob(f"conda-meta/{name}-[0-9]*"), None):  # s5cmd's build says 0.0.0.
+            return package.name.split("-")[1]
         done = subprocess.run([path, _PROGRAMS[name]], capture_output=True, text=True)
         if number := re.search(r"\d+(\.\d+)+", done.stdout + done.stderr):
             return number[0]

@@ -1,5 +1,6 @@
 """Reused memory for large replies, which a worker process can share. Fresh memory costs a page fault every 4 KiB."""
 
+import contextlib
 import ctypes
 import mmap
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ class Arena:
 
     def __init__(self, size: int, descriptor: int = -1) -> None:
         self._memory = mmap.mmap(descriptor, size, mmap.MAP_PRIVATE if descriptor < 0 else mmap.MAP_SHARED)
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages, and they can be switched off.
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
         self.lent = bytearray(size // _UNIT)
         self._address = _address(self._memory)
 

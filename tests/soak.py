@@ -19,6 +19,7 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 from rangefetch.ranges import PAGE
 from rangefetch.units import format_size
@@ -143,7 +144,10 @@ def misbehave(daemon, origin, seconds, chance, counts):
 
 
 def gauges(daemon):
+    """The daemon keeps one descriptor for each cached file that it has read, and those are left out."""
     load = daemon.status()["load"] | {"workers": len(children_of(daemon.pid))}
+    opened = {Path(os.path.realpath(link)) for link in Path(f"/proc/{daemon.pid}/fd").iterdir()}
+    load["descriptors"] -= len(opened & {path.resolve() for path in daemon.segments()})
     return {name: load[name] for name in GAUGES}
 
 
