@@ -79,7 +79,7 @@ class Cache:
         self._watcher = Watcher(
             store, catalog, self._indexes, health, ledger, pages, changes, space, disk, clock, tasks
         )
-        self._saving = disk.queue(1)
+        self._saving, self._listing = disk.queue(1), disk.queue(1)
         self.objects_path = store.objects
         """Where clients find the segment files."""
 
@@ -148,8 +148,7 @@ class Cache:
     def forget(self, record: Record) -> None:
         """Delete a version's record and tar index. `remove` deletes its pages."""
         self._catalog.drop_record(record)
-        for catalog in (self._catalog, self._indexes):
-            catalog.put_soon(f"index:{record.etag}", None)
+        self._indexes.put_soon(f"index:{record.etag}", None)
         if version := self._ledger.version(record.etag):
             version.forgotten = True
 
@@ -259,12 +258,14 @@ class Cache:
     async def describe(self, etags: Sequence[str]) -> list[CachedVersion]:
         """Those of these versions that have pages. One whose record is lost everywhere has no URL and no facts."""
         segments = {etag: sizes for etag in etags if (sizes := self._segments(etag))}
-        records = await self._pages.queue.run(lambda: [self._files.record(*item) for item in segments.items()])
+        records = await self._listing.run(lambda: [self._files.record(*item) for item in segments.items()])
         found = []
         for (etag, sizes), record in zip(segments.items(), records, strict=True):
             if record is None or not record.facts:
                 record = await self._catalog.get_record(etag[:KEY_LENGTH])
             if record is None or record.etag != etag:
+                if not self._segments(etag):  # It has been evicted meanwhile.
+                    continue
                 record = Record(etag, 0, "", "")
             found.append(CachedVersion(record, sizes, sum(sizes.values()), self.is_needed(record)))
         return found

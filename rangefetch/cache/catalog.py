@@ -72,7 +72,7 @@ class Catalog:
         self._tasks = tasks
         self._database: Any = None
         self._inode = 0
-        self._enabled = False
+        self._enabled = self._trimming = False
         self._unsaved: dict[str, bytes | None] = {}
         self._saving: asyncio.Task[None] | None = None
 
@@ -101,6 +101,7 @@ class Catalog:
 
     def drop_record(self, record: Record) -> None:
         self.put_soon(f"object:{record.key}", None)
+        self.put_soon(f"index:{record.etag}", None)  # An earlier release kept it here.
 
     def put_soon(self, name: str, value: bytes | None) -> None:
         """Records change often and can be learnt again, so they are written in batches, in the background."""
@@ -122,8 +123,21 @@ class Catalog:
         finally:
             self._saving = None
 
+    async def trim(self) -> None:
+        """Come within the budget, which may have been larger before."""
+        self._trimming = True
+        try:
+            if self._budget is not None and await self._queue.run(self._size_on_disk) > self._budget:
+                await self._run(lambda: self._write({}))
+        finally:
+            self._trimming = False
+
     def size(self) -> int:
-        """The bytes that it takes on disk. Blocks."""
+        """The bytes that it takes on disk, without those that `trim` is freeing. Blocks."""
+        most = self._budget if self._trimming else None
+        return self._size_on_disk() if most is None else min(self._size_on_disk(), most)
+
+    def _size_on_disk(self) -> int:
         try:
             return (self.folder / diskcache.core.DBNAME).stat().st_blocks * 512  # type: ignore[no-any-return]
         except OSError:
@@ -136,6 +150,8 @@ class Catalog:
                     self._database.delete(name)
                 else:
                     self._database.set(name, _digest(name, value) + value)
+        if self._budget is not None:
+            self._database.cull()
         return True
 
     async def _run(self, action: Callable[[], T]) -> T | None:

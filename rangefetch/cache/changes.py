@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from rangefetch.cache.disk import Disk, DiskQueue, PageWrite, PageWriter
-from rangefetch.cache.files import SegmentChange, SegmentFiles
+from rangefetch.cache.files import ScannedVersion, SegmentChange, SegmentFiles
 from rangefetch.cache.health import Health
 from rangefetch.cache.holds import SegmentName
 from rangefetch.cache.ledger import Ledger
@@ -62,6 +62,7 @@ class Changes:
         self._workers = workers
         self._stats = stats
         self._under_way: dict[SegmentName, _UnderWay] = {}
+        self._scans: dict[str, asyncio.Future[list[ScannedVersion]]] = {}
 
     @property
     def busy_for(self) -> float:
@@ -72,10 +73,16 @@ class Changes:
         return self.queues[int(etag[:2], 16) % len(self.queues)]
 
     async def scan(self, prefix: str) -> None:
-        if prefix not in self.unscanned:
-            return
+        if prefix in self.unscanned and prefix not in self._scans:
+            self._scans[prefix] = self.queue_for(prefix).run(self._files.scan, prefix)
+            self._scans[prefix].add_done_callback(partial(self._scanned, prefix))
+        if prefix in self._scans:
+            await asyncio.wait([self._scans[prefix]])
+
+    def _scanned(self, prefix: str, scan: asyncio.Future[list[ScannedVersion]]) -> None:
+        del self._scans[prefix]
         try:
-            found = await self.queue_for(prefix).run(self._files.scan, prefix)
+            found = scan.result()
         except OSError as error:
             return self._health.failed(error)
         if prefix in self.unscanned:

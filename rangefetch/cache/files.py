@@ -287,8 +287,9 @@ class SegmentFiles:
         shelf = f"{self._store.objects}/{prefix}"
         if os.path.islink(shelf) or not os.path.isdir(shelf):
             return []
+        set_aside(shelf, stat.S_ISDIR)
         found = []
-        for folder in list(os.scandir(shelf)):
+        for folder in list(os.scandir(shelf)) if os.access(shelf, os.R_OK) else ():
             if _ETAG.fullmatch(folder.name) and folder.name.startswith(prefix) and folder.is_dir(follow_symlinks=False):
                 with contextlib.suppress(OSError):
                     found.append(self._scan_version(folder.path, folder.name))

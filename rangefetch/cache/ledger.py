@@ -227,8 +227,9 @@ class Ledger:
 
     def _add_segment(self, record: Record, number: int) -> SegmentRow:
         absent = self._queues[ABSENT]
-        while absent.length >= _MAX_ABSENT and (oldest := absent.oldest):
-            self._discard(oldest)
+        for _ in range(2):  # What a bulk removal leaves is discarded little by little.
+            if absent.length >= _MAX_ABSENT and (oldest := absent.oldest):
+                self._discard(oldest)
         version = self.version(record.etag) or self._add_version(record)
         part = self._segments.add(hash((version.id, number)))
         part.version, part.number, part.following = version.id, number, version.first_segment

@@ -51,13 +51,16 @@ class Watcher:
         self._ledger.clear()
         try:
             await self._queue.run(self._store.open)
-            await self._measure()
             folders = await self._queue.run(os.listdir, self._store.objects)
+            self._enable_catalogs(True)
+            self._tasks.spawn("disk", self._indexes.trim())
+            await asyncio.sleep(0)  # The trim begins, so that its excess is not measured.
+            await self._measure()
         except OSError as error:
+            self._enable_catalogs(False)
             if isinstance(error, InUse) and not share:
                 raise
             return self._health.set("off", f"{self._store.root} cannot be used: {error.strerror or error}")
-        self._enable_catalogs(True)
         self._changes.unscanned = set(PREFIXES).intersection(folders)
         self._health.set("ok")
         self._note_shortage()

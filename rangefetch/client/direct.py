@@ -6,7 +6,6 @@ Each page has a sum, and one that does not match it is a miss. So a read needs n
 import atexit
 import contextlib
 import fcntl
-import itertools
 import os
 import resource
 import sys
@@ -31,6 +30,7 @@ _NO_TABLE = memoryview(bytes(8 * PAGES)).cast("Q")
 _LOOKUPS_PER_TABLE_READ = 32
 _MOST_UNREPORTED_BYTES = 512 * 1024
 _SEGMENTS_PER_REPORT = 512  # Hits in more segments than this are reported less often.
+_MOST_TURNS_UNREPORTED = 15
 _IDLE_REPORTS = 8
 
 
@@ -144,11 +144,13 @@ class DirectReader:
     def _report(self, running: threading.Lock) -> None:
         """The reporting thread, which ends when the client has stopped reading."""
         try:
-            idle = 0
-            for turn in itertools.count():
+            idle = unreported = 0
+            while True:
                 time.sleep(_REPORT_EVERY)
                 idle = 0 if self._latest else idle + 1
-                self.flush(segments=not turn % (1 + len(self._hits) // _SEGMENTS_PER_REPORT) or idle > 0)
+                due = idle > 0 or unreported >= min(len(self._hits) // _SEGMENTS_PER_REPORT, _MOST_TURNS_UNREPORTED)
+                unreported = 0 if due else unreported + 1
+                self.flush(segments=due)
                 # A file that somebody has deleted takes space for as long as it is open, so all are closed in turn.
                 opened = list(self._open)
                 for key in opened[: max(len(opened) // 64, 16) if idle < _IDLE_REPORTS else None]:

@@ -142,6 +142,7 @@ class RetryLoop:
                     try:
                         finished = task.result()
                     except Fault as fault:
+                        fault.__traceback__ = fault.__context__ = None  # Their frames would keep the reply's memory.
                         self._count_fault(attempt.replica, fault)
                         if not running:
                             raise

@@ -46,6 +46,7 @@ class JobContext(NamedTuple):
     pins: Pins
     promised: Callable[["Job"], Mapping[str, int]]
     """What the other jobs have yet to fetch, by key."""
+    any_holds_too_much: Callable[[], bool]
 
 
 class Job:
@@ -58,6 +59,8 @@ class Job:
         self.read_list = ReadList()
         self.progress = JobProgress()
         self.task: asyncio.Task[None] | None = None
+        self.holds_too_much = False
+        """From a restart until it has been sized again, it holds whole the objects that it wants any page of."""
         self._shared = shared
         self._context = shared.prefetch
         self._cache = shared.prefetch.cache
@@ -132,9 +135,7 @@ class Job:
         missing = await work.count(first=True)
         probed = sum(item.probed for item in work.items.values() if item.space)
         progress.cached_bytes = max(progress.total_bytes - missing - probed, 0)
-        # Nothing waits from here to the new holds, or two jobs could be promised the same room.
-        self._hold(set(), {})
-        if not work.fits(self._shared.promised(self)):
+        if not await self._fits(work):
             self.reason = self._refusal()
             return "refused"
         if self.order.dry_run:
@@ -158,6 +159,17 @@ class Job:
             return await self._conclude(work)
         finally:
             self._context.versions.pin(fixed, -1)
+
+    async def _fits(self, work: JobWork) -> bool:
+        """Nothing may wait from a yes to the new holds, or two jobs could be promised the same room."""
+        resumed, self.holds_too_much = self.holds_too_much, False
+        while True:
+            self._hold(set(), {})
+            if (fits := work.fits(self._shared.promised(self))) or not self._shared.any_holds_too_much():
+                return fits
+            if resumed:
+                self._hold_wanted(work)
+            await asyncio.sleep(1)
 
     async def _conclude(self, work: JobWork) -> str:
         progress = self.progress
@@ -189,7 +201,8 @@ class Job:
         )
 
     def _hold_wanted(self, work: JobWork) -> None:
-        self._hold({item.key for item in work.held_whole()}, work.held_pages())
+        whole = {item.key for item in work.items.values() if item.whole}
+        self._hold(whole, work.pages_outside(whole))
 
     def _hold(self, keys: set[str], pages: dict[tuple[str, int], int]) -> None:
         """Hold these objects and these pages, in place of what it held."""
@@ -246,7 +259,6 @@ class Job:
 
     @classmethod
     def restore(cls, shared: JobContext, fields: Any, reads: SavedFile | None) -> "Job":
-        """One that had not ended holds its objects whole until it has been sized again."""
         job = cls(shared, fields["id"], JobOrder(**fields["order"]))
         job.state, job.reason, job.created = fields["state"], fields["reason"], fields["created"]
         job.progress = JobProgress(**fields["tally"] | {"failures": dict(fields["tally"]["failures"])})
@@ -254,7 +266,7 @@ class Job:
         if job.live and reads is None:
             job.state, job.reason = "failed", "its list of files was lost in a restart. Run it again."
         elif job.live and reads is not None:
-            job.state = "sizing"
+            job.state, job.holds_too_much = "sizing", bool(fields["held"])
             job._hold(set(fields["held"]), {})
             job._restore_reads(reads)
         return job

@@ -28,7 +28,8 @@ class Jobs:
     def __init__(self, context: PrefetchContext) -> None:
         self.pins = Pins(context.cache, context.versions, context.clock)
         self._context = context
-        self._shared = JobContext(context, context.cache.saved_folder("jobs"), self.pins, self._promised)
+        folder = context.cache.saved_folder("jobs")
+        self._shared = JobContext(context, folder, self.pins, self._promised, self._any_holds_too_much)
         self._jobs: dict[str, Job] = {}
         self._plans: dict[str, FollowedPlan] = {}
 
@@ -82,6 +83,9 @@ class Jobs:
             if job is not asking:
                 promised |= Counter(job.outstanding())
         return promised
+
+    def _any_holds_too_much(self) -> bool:
+        return any(job.live and job.holds_too_much for job in self._jobs.values())
 
     def _live_plans(self) -> list[FollowedPlan]:
         return [plan for plan in self._plans.values() if plan.live]

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
@@ -193,9 +193,10 @@ class JobWork:
     def fits(self, promised: Mapping[str, int]) -> bool:
         """`promised` is what other jobs have yet to fetch of the objects that they hold whole, by key."""
         cache, progress = self._cache, self._progress
-        whole = {item.key: item for item in self.held_whole()}
+        whole = {item.key: item for item in self.items.values() if item.whole or cache.is_held(item.key)}
+        ranges = self.pages_outside(whole)
         progress.needed_bytes = sum(map(self._space_needed, whole.values()))
-        progress.needed_bytes += sum(cache.space_to_hold(*name, pages) for name, pages in self.held_pages().items())
+        progress.needed_bytes += sum(cache.space_to_hold(*name, pages) for name, pages in ranges.items())
         taken = sum(count for key, count in promised.items() if not (key in whole and whole[key].whole))
         progress.available_bytes = max(cache.capacity - cache.usage().held - taken - _SLACK, 0)
         return progress.needed_bytes <= progress.available_bytes
@@ -205,14 +206,9 @@ class JobWork:
             return item.space
         return item.missing and max(item.space - self._cache.size_of(item.key), item.missing)
 
-    def held_whole(self) -> list[SizedObject]:
-        """The objects that it wants whole, or that are held whole in any case."""
-        return [item for item in self.items.values() if item.whole or self._cache.is_held(item.key)]
-
-    def held_pages(self) -> dict[tuple[str, int], int]:
-        """The pages that it wants of the other objects, by ETag and segment."""
+    def pages_outside(self, whole: Container[str]) -> dict[tuple[str, int], int]:
+        """The pages that it wants of the objects with other keys, by ETag and segment."""
         held: dict[tuple[str, int], int] = {}
-        whole = {item.key for item in self.held_whole()}
         for item in self.items.values():
             for number, pages in item.pages.items() if item.pages and item.key not in whole else ():
                 held[item.etag, number] = held.get((item.etag, number), 0) | pages

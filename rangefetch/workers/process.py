@@ -151,8 +151,9 @@ class WorkerProcess:
         self._link.send("ping", 0)
 
     def _received(self, kind: str, call: int, *fields: Any) -> None:
-        self.silent = 0
-        if kind == "ready":
+        if self.alive:
+            self.silent = 0
+        if kind == "ready" and not self.ready:
             self.ready = True
             self._readied()
         elif call in self._writes:

@@ -4,6 +4,7 @@ import asyncio
 import random
 
 from rangefetch.cache import scrub, space
+from rangefetch.cache.files import SegmentFiles
 from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE, SEGMENT
 from tests.faults.shards import MIB, Shard, corpus
@@ -108,3 +109,54 @@ async def test_tar_indexes_outlive_their_pages_within_a_sixteenth_of_the_cache(w
     await until(lambda: node.on_disk() == 0)
     kept = [await cache.get_index(etag) == index for etag in etags]
     assert all(kept[-10:]) and sum(kept) * len(index) <= MIB
+
+
+async def test_a_smaller_limit_costs_tar_indexes_their_excess_and_leaves_the_pages(world):
+    origin, first = world.origin(), await world.node(max_size="256MiB")
+    await read_all(first, shards := corpus(origin, "tars", 4, MIB // 4))
+    for number in range(80):
+        await first.core.cache.put_index(f"{number:040x}", bytes(100_000))
+    node = await world.restart(first, max_size="4MiB", disk_latency=0.1)
+    await asyncio.sleep(10)
+    origin.clear_log()
+    await read_all(node, shards)
+    assert not origin.requests
+    assert sum(path.stat().st_size for path in node.core.settings.cache_dir.glob("*/indexes/*")) <= MIB // 4
+
+
+async def test_jobs_of_ranges_that_fitted_before_a_restart_fit_after_it(world):
+    origin, first = world.origin(), await world.node(max_size="8MiB")
+    shards = corpus(origin, "corpus", 2, SEGMENT)
+    for shard in shards:
+        await first.read(shard, 0, 4 * MIB)
+    reads = [[(shard.url, at, MIB) for shard in shards] for at in (10 * MIB, 20 * MIB)]
+    jobs = [await first.submit(each, rate=PAGE * 8) for each in reads]
+    await until(lambda: all(job.state == "fetching" for job in jobs))
+    await asyncio.sleep(1)
+    node = await world.restart(first)
+    jobs = [node.core.jobs.find(job.id) for job in jobs]
+    await until(lambda: all(job.state != "sizing" for job in jobs))
+    assert node.core.cache.usage().held < 5 * MIB
+    await until(lambda: not any(job.live for job in jobs))
+    assert [job.state for job in jobs] == ["done", "done"]
+
+
+async def test_many_callers_count_each_folder_once(world, monkeypatch):
+    first, scanned, scan = await world.node(), [], SegmentFiles.scan
+    await read_all(first, corpus(world.origin(), "old", 20, PAGE))
+    monkeypatch.setattr(SegmentFiles, "scan", lambda files, prefix: scanned.append(prefix) or scan(files, prefix))
+    node = await world.restart(first, disk_latency=0.1)
+    await asyncio.gather(*(node.core.cache.count_all() for _ in range(8)))
+    assert len(scanned) == len(set(scanned)) and node.core.cache.usage().files == 20
+
+
+async def test_what_is_evicted_while_it_is_listed_is_left_out(world):
+    node, shard = await world.node(), Shard(world.origin(), MIB)
+    await node.read(shard)
+    cache, record = node.core.cache, (await node.open(shard.url)).record
+    removing = asyncio.create_task(cache.remove(record))
+    node.disk.latency = 0.1
+    await asyncio.sleep(0.05)
+    cache.forget(record)
+    assert await cache.describe([record.etag]) == []
+    await removing

@@ -69,6 +69,7 @@ def test_sound_replies(wire, reusable, step):
         "a length and chunks": (OK + b"Content-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n", "malformed"),
         "a line that is no header": (OK + b"hello\r\n\r\n", "malformed"),
         "endless headers": (OK + b"A: b\r\n" * 50_000, "malformed"),
+        "blanks before a NUL": (OK + b"A:" + b" " * 200_000 + b"\0\r\n\r\n", "malformed"),
         "half a head": (OK + b"Content-Le", "disconnected"),
         "half a body": (OK + b"Content-Length: 5\r\n\r\nhel", "truncated"),
         "no last chunk": (CHUNKED + b"5\r\nhello\r\n", "truncated"),

@@ -114,7 +114,7 @@ def test_losing_the_workers_costs_a_retry_and_is_not_held_against_the_origin(sta
     wait_until(lambda: not any(map(is_alive, pids)), "the workers to be ended")
     assert daemon.metric("rangefetch_workers_lost_total") == 2
     assert daemon.metric("rangefetch_origin_failures_total", reason="worker") == 0
-    assert daemon.wait_for_line("worker", "sent again")
+    assert daemon.wait_for_line("worker", "died" if how == signal.SIGKILL else "stopped answering", "sent again")
 
     def replaced():
         stream(daemon, Shard(origin, 4 * MIB))

@@ -5,14 +5,13 @@ fault, and one request then finds the next location for all that wait.
 """
 
 import asyncio
-import base64
 import contextlib
 import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
-from urllib.parse import unquote, unquote_to_bytes, urljoin
+from urllib.parse import unquote, urljoin
 
 from rangefetch import urls
 from rangefetch.clock import Clock
@@ -20,6 +19,7 @@ from rangefetch.errors import Denied, Invalid
 from rangefetch.origin.backend import Backend, Reply, Request, receive_all
 from rangefetch.origin.faults import Fault, FetchState
 from rangefetch.origin.http import responses
+from rangefetch.origin.http.dialer import basic_login
 from rangefetch.origin.http.network import Network, Response
 from rangefetch.origin.target import Replica
 from rangefetch.protocol import header
@@ -91,8 +91,7 @@ class HttpBackend(Backend):
             url += ("&" if "?" in url else "?") + site.query
         userinfo = authority.rpartition("@")[0] or site.userinfo
         if userinfo and "authorization" not in map(str.lower, headers):
-            pair = unquote_to_bytes(userinfo if ":" in userinfo else userinfo + ":")
-            headers["Authorization"] = "Basic " + base64.b64encode(pair).decode()
+            headers["Authorization"] = basic_login(userinfo)
         return Prepared(url, headers, site.has_credentials)
 
     def learn_from_refusal(self, replica: Replica, response: Response, body: bytes) -> Fault | None:

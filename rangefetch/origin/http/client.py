@@ -78,6 +78,8 @@ class HttpClient:
 
 def _request(route: Route, target: str, headers: Mapping[str, str]) -> bytes:
     fields = {"host": f"Host: {route.server.authority}", **_DEFAULTS}
+    if route.server.login:  # Only a redirect's target has one.
+        fields["authorization"] = f"Authorization: {route.server.login}"
     for name, value in headers.items():
         fields[name.lower()] = f"{name}: {value}"
     target = target if target.startswith("/") else f"/{target}"

@@ -15,14 +15,16 @@ from multidict import CIMultiDict
 
 from rangefetch.origin.faults import Fault
 
-SCRATCH = 64 * 1024
+SCRATCH = 512 * 1024
+"""uvloop drops what it has not decrypted when a connection ends, so one call must take all that it can have read."""
+PLAIN_SCRATCH = 64 * 1024
 
 _MAX_HEAD = 256 * 1024
 _MAX_LINE = 4096
 _STEP_SECONDS = 0.05  # A slow body is handed over this often, so that its progress is seen.
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 _STATUS = re.compile(r"HTTP/1\.([01]) +([1-9][0-9]{2})(?:[ \t].*)?\r?")
-_FIELD = re.compile(r"^([-!#$%&'*+.^_`|~0-9A-Za-z]+)[ \t]*:[ \t]*([^\r\n\0]*)\r?$", re.MULTILINE)
+_FIELD = re.compile(r"^([-!#$%&'*+.^_`|~0-9A-Za-z]+)[ \t]*+:[ \t]*+([^\r\n\0]*+)\r?$", re.MULTILINE)
 _FOLD = re.compile(r"\r?\n[ \t]+")
 _LENGTH = re.compile(r"[0-9]{1,19}")
 _CHUNK = re.compile(rb"([0-9A-Fa-f]{1,15})[ \t]*(?:;.*)?")
@@ -79,7 +81,7 @@ class Connection(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         if self._target is None:
             self.buffered += self._scratch[:nbytes]
-            if len(self.buffered) >= SCRATCH and not self._paused:
+            if len(self.buffered) >= 4 * len(self._scratch) and not self._paused:
                 self._paused = True
                 self.transport.pause_reading()
         else:

@@ -19,7 +19,7 @@ import aiohappyeyeballs
 
 from rangefetch.errors import Denied, Invalid, printable
 from rangefetch.origin.faults import Fault
-from rangefetch.origin.http.connection import SCRATCH, Connection, why
+from rangefetch.origin.http.connection import PLAIN_SCRATCH, SCRATCH, Connection, why
 
 _METADATA = {ipaddress.ip_address("fd00:ec2::254"), ipaddress.ip_address("100.100.100.200")}
 _CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -50,21 +50,25 @@ def _refuse_link_local(address: str) -> None:
         raise Fault("denied", f"{address} is a link-local address, which the daemon never contacts", 1, Denied)
 
 
+def basic_login(userinfo: str) -> str:
+    """The value of an authorization header, or "" without userinfo."""
+    pair = unquote_to_bytes(userinfo if ":" in userinfo else f"{userinfo}:")
+    return userinfo and f"Basic {base64.b64encode(pair).decode()}"
+
+
 class Server(NamedTuple):
     host: str
     port: int
     tls: bool
     authority: str
     login: str
-    """The value of an authorization header, if its URL has userinfo."""
 
     @classmethod
     def of(cls, url: str) -> "Server":
         parts = urlsplit(url)
         userinfo, _, authority = parts.netloc.rpartition("@")
-        login = userinfo and "Basic " + base64.b64encode(unquote_to_bytes(userinfo)).decode()
         tls = parts.scheme == "https"
-        return cls(parts.hostname or "", parts.port or (443 if tls else 80), tls, authority, login)
+        return cls(parts.hostname or "", parts.port or (443 if tls else 80), tls, authority, basic_login(userinfo))
 
 
 class Route(NamedTuple):
@@ -114,7 +118,7 @@ class Dialer:
         server = route.proxy or route.server
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
-                connection = await self._open(server)
+                connection = await self._open(route)
                 if route.proxy is not None and route.server.tls:
                     server = route.server
                     await self._tunnel(connection, route.proxy, server)
@@ -131,8 +135,11 @@ class Dialer:
         except OSError as error:
             raise Fault("connect", f"cannot connect to {server.host}:{server.port}: {why(error)}") from None
 
-    async def _open(self, server: Server) -> Connection:
+    async def _open(self, route: Route) -> Connection:
+        server = route.proxy or route.server
         addresses = await self._addresses(server)
+        for *_, address in () if route.proxy else addresses:  # The operator chose the proxy, and a reader the server.
+            _refuse_link_local(address[0])
         # A store's name stands for many servers. Taking them in turn spreads the connections.
         usual = [address for address in addresses if address[0] == addresses[0][0]]
         self._turn += 1
@@ -140,9 +147,8 @@ class Dialer:
         ordered = [first, *(address for address in addresses if address is not first)]
         opened = await aiohappyeyeballs.start_connection(ordered, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
         tls: dict[str, Any] = {"ssl": self._tls, "server_hostname": server.host.rstrip(".")} if server.tls else {}
-        made = await asyncio.get_running_loop().create_connection(
-            partial(Connection, self._scratch), sock=opened, **tls
-        )
+        scratch = self._scratch if server.tls or route.server.tls else self._scratch[:PLAIN_SCRATCH]
+        made = await asyncio.get_running_loop().create_connection(partial(Connection, scratch), sock=opened, **tls)
         return made[1]
 
     async def _tunnel(self, connection: Connection, proxy: Server, server: Server) -> None:
@@ -176,8 +182,6 @@ class Dialer:
             cause = getattr(error, "strerror", "it is not a valid name") if error else "no answer"
             lasting = isinstance(error, UnicodeError) or getattr(error, "errno", 0) == socket.EAI_NONAME
             raise Fault("dns", f"cannot look up {printable(server.host)} in DNS: {cause}", 25 if lasting else None)
-        for *_, address in lookup.result():
-            _refuse_link_local(address[0])
         return lookup.result()
 
     def _forget(self, server: Server, lookup: object) -> None:
