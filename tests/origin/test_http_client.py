@@ -53,12 +53,12 @@ def one_reply(body, context=None):
         yield f"127.0.0.1:{listener.getsockname()[1]}", heads
 
 
-def get(url, ca_file=None, into=None):
+def get(url, ca_file=None, into=None, pause=0):
     async def run():
         response, body = await HttpClient(Dialer(ca_file)).get(url, {}, into=into), b""
-        while data := await response.receive():
+        while data := await response.receive(MIB // 4):
             body += data
-            await asyncio.sleep(0)
+            await asyncio.sleep(pause)
         return body
 
     return uvloop.run(run())
@@ -76,6 +76,14 @@ def test_a_tls_reply_is_whole_although_the_server_closes_at_once(authority, size
         with one_reply(body, authority[0]) as (address, _):
             got = get(f"https://{address}/", authority[1], memoryview(bytearray(size)) if in_place else None)
         assert len(got) == size and got == body
+
+
+@pytest.mark.parametrize("size", range(2 * MIB, 3 * MIB, 150_000))
+def test_so_is_one_that_is_read_slowly(authority, size):
+    body = random.Random(0).randbytes(size)
+    with one_reply(body, authority[0]) as (address, _):
+        got = get(f"https://{address}/", authority[1], pause=0.01)
+    assert len(got) == size and got == body
 
 
 def test_the_login_in_a_redirects_target_is_sent():

@@ -74,6 +74,8 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        if limit_undecrypted := getattr(transport, "set_read_buffer_limits", None):
+            limit_undecrypted(1, 0)  # So that TLS does not read on to the connection's end while we are paused.
 
     def get_buffer(self, sizehint: int) -> memoryview:
         return self._scratch if self._target is None else self._target[self.filled :]
