@@ -48,7 +48,8 @@ def _filled(scale, names):
         shards, running = stack.enter_context(written(4, scaled(64 * MiB, scale))), {}
 
         def fill(peer):
-            together(loops.whole, (peer.open_stream, peer.urls, shards, False))
+            for _ in range(2):  # A cache may skip what it cannot write in time.
+                together(loops.whole, (peer.open_stream, peer.urls, shards, False))
 
         with peers.fast_origin(shards) as origin, ThreadPoolExecutor(2) as pool:
             for name in names:

@@ -68,6 +68,11 @@ class Changes:
     def busy_for(self) -> float:
         return max(self._workers.busy_for, *(queue.busy_for for queue in self.queues))
 
+    @property
+    def writers(self) -> int:
+        """The processes that write pages."""
+        return 1 + self._workers.running
+
     def queue_for(self, etag: str) -> DiskQueue:
         """An object's key or a prefix gives the same queue as its ETags."""
         return self.queues[int(etag[:2], 16) % len(self.queues)]

@@ -14,7 +14,7 @@ from rangefetch.ranges import PAGE, SEGMENT
 
 _NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)
 _SLOW = 0.25
-_LINK_CHECK = 0.001  # A deleted file still reads correctly, so a busy one need not be checked at every read.
+_LINK_CHECK = 0.001  # A deleted file still reads correctly, so a busy daemon need not check at every read.
 _ABSENT = bytes(8)
 _NOTHING = memoryview(b"")
 
@@ -26,6 +26,7 @@ class Pages:
         self._objects = objects
         self._most_open = most_open
         self._open: OrderedDict[tuple[str, int], Descriptor] = OrderedDict()
+        self._link_checked_at = 0.0
         self._blocking_until = 0.0 if disk.reads_without_waiting else float("inf")
 
     def forget(self, etag: str, number: int) -> None:
@@ -50,10 +51,10 @@ class Pages:
         page, number, single = start // PAGE, descriptor.number, end - start <= PAGE
         table = bytearray(-((start - end) // PAGE) * 8)
         try:
-            if began - descriptor.linked_at > _LINK_CHECK:
+            if began - self._link_checked_at > _LINK_CHECK:
                 if not os.fstat(number).st_nlink:
                     return None
-                descriptor.linked_at = began
+                self._link_checked_at = began
             if os.preadv(number, [table], TABLE_AT + page % PAGES * 8, _NOWAIT) < len(table):
                 return None
             if table.startswith(_ABSENT):

@@ -96,13 +96,12 @@ def parse_header(block: bytes) -> bytes | None:
 class Descriptor:
     """A segment file, open for reading. It closes with its last reference, never under a thread that is using it."""
 
-    __slots__ = ("linked_at", "number", "seed")
+    __slots__ = ("number", "seed")
 
     def __init__(self, path: str, etag: str) -> None:
         self.number = -1
         self.number = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         self.seed = seed(etag)
-        self.linked_at = 0.0
         """When it was last seen to have a name."""
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:

@@ -9,6 +9,7 @@ from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE, SEGMENT
 from tests.faults.shards import MIB, Shard, corpus
 from tests.simulation.loop import now, until
+from tests.simulation.world import NoWorkers
 
 
 async def read_all(node, shards):
@@ -160,3 +161,11 @@ async def test_what_is_evicted_while_it_is_listed_is_left_out(world):
     cache.forget(record)
     assert await cache.describe([record.etag]) == []
     await removing
+
+
+async def test_all_that_workers_may_fetch_ahead_of_a_reader_is_written(world, monkeypatch):
+    monkeypatch.setattr(NoWorkers, "running", 1)
+    node, shard = await world.node(disk_latency=0.005), Shard(world.origin(), 160 * MIB)
+    await node.read(shard, 0, shard.size)
+    await asyncio.sleep(10)
+    assert node.on_disk() >= shard.size
