@@ -16,6 +16,8 @@ from rangefetch.stats import Stats
 _LEAST_SPLIT = 1024 * 1024
 _SPLITS = 38  # Requests to a window: more cost CPU, fewer leave a far origin idle.
 _TAPER = 32
+_LEAST_WINDOW = 32 * 1024 * 1024
+_WINDOW_RATE = 8 * 1024**3  # The first window covers a round trip at this many bytes a second.
 _LONG = 48 * 1024 * 1024
 _RETRY_DISK_AFTER = 2.0
 _MAX_RECHECKS = 4
@@ -47,6 +49,9 @@ class Cursor:
         self.end = end
         self._last = min(page_ceil(end), handle.record.size)
         self._planned = 0
+        self._window = _LEAST_WINDOW
+        """How far to fetch ahead. It grows whenever the reader waits, so a near origin costs little memory."""
+        self._awaited: Fetch | None = None
         self._rechecks = 0
         self._streaming = False
         self._leases: deque[Fetch] = deque()
@@ -88,6 +93,8 @@ class Cursor:
     async def _wait(self, fetch: Fetch, since: float) -> bool:
         """False if nothing happened for a while, so that the caller should try a slow disk again."""
         self._lease(fetch)
+        if fetch is not self._awaited:
+            self._awaited, self._window = fetch, self._window + fetch.end - fetch.start
         moved = fetch.moved
         in_time = await fetch.wait(moved, self._reader, since, _RETRY_DISK_AFTER)
         if not moved.done() and fetch.assembled > fetch.ready:
@@ -118,7 +125,8 @@ class Cursor:
         if not self._streaming and self._last - first > LARGE:
             self._streaming = True
             self._fetches.streams += 1
-        window = self._fetches.share
+            self._window = max(self._window, int(self._fetches.round_trip(handle) * _WINDOW_RATE))
+        window = self._fetches.share if optional else min(self._window, self._fetches.share)
         if missed is None and not optional and self._planned + min(LARGE, window // 2) > first + window:
             return
         start = first if missed is not None else max(self._planned, first)
@@ -131,7 +139,7 @@ class Cursor:
             gaps.insert(0, (missed, min(gaps[0][0] if gaps else stop, missed + unreadable)))
 
         def launch(at: int, end: int) -> Fetch | None:
-            self._planned, step = at, self._step(at, window)
+            self._planned, step = at, self._step(at)
             if at != missed and end == stop < self._last and end - at < min(step, window // 2):
                 return None  # A sliver at the window's edge would cost a request of its own.
             return self._fetches.launch(handle, at, min(at + step, end), self._reader, optional=at != missed)
@@ -142,10 +150,10 @@ class Cursor:
             self._lease(fetch)
         self._planned = stop
 
-    def _step(self, at: int, window: int) -> int:
+    def _step(self, at: int) -> int:
         """Requests are short near both ends of a read, so that the first finish in order and the last together."""
         tapered = _LEAST_SPLIT + min(at - self._start, self._last - at) // _TAPER
-        return page_floor(min(tapered, max(window // _SPLITS, 2 * _LEAST_SPLIT)))
+        return page_floor(min(tapered, max(self._fetches.share // _SPLITS, 2 * _LEAST_SPLIT)))
 
     def close(self) -> None:
         self._fetches.streams -= self._streaming

@@ -86,6 +86,9 @@ class Fetches:
         """The most that one fetch asks for. The main process's work grows with the number of requests."""
         return min(4 * LARGE if self._workers.running else LARGE, self._origins.largest)
 
+    def round_trip(self, handle: ObjectHandle) -> float:
+        return self._origins.round_trip(handle.target)
+
     def at(self, handle: ObjectHandle, offset: int) -> Fetch | None:
         fetches = self._by_version.get(handle.record.etag)
         if fetches and (index := bisect_right(fetches, offset, key=_START)) and offset < fetches[index - 1].end:

@@ -49,6 +49,11 @@ class OriginLimiter:
         return self._now() >= self._not_before
 
     @property
+    def round_trip(self) -> float:
+        """The shortest recent time to a reply's headers, or 0 before the first."""
+        return min(self._latencies, default=0.0)
+
+    @property
     def idle(self) -> bool:
         return not (self._active or self._waiting)
 

@@ -74,6 +74,9 @@ class Origins:
     def has_token_for(self, target: Target) -> bool:
         return self._registry.backend(target.replicas[0]).has_token
 
+    def round_trip(self, target: Target) -> float:
+        return self._registry.limiter(target.replicas[0]).round_trip
+
     def is_down(self, target: Target) -> bool:
         return self._registry.limiter(target.replicas[0]).down
 

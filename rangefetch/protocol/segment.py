@@ -102,7 +102,6 @@ class Descriptor:
         self.number = -1
         self.number = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         self.seed = seed(etag)
-        """When it was last seen to have a name."""
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.number >= 0:
