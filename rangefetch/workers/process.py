@@ -178,3 +178,4 @@ class WorkerProcess:
         for call in list(self._writes):
             self._received("written", call, 0)
         self._ended(self)
+        del self.arena  # It is unmapped with its last lent part, without waiting for a collection of this object.

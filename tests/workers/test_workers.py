@@ -116,6 +116,9 @@ def test_losing_the_workers_costs_a_retry_and_is_not_held_against_the_origin(sta
     assert daemon.metric("rangefetch_origin_failures_total", reason="worker") == 0
     assert daemon.wait_for_line("worker", "died" if how == signal.SIGKILL else "stopped answering", "sent again")
 
+    maps = Path(f"/proc/{daemon.pid}/maps")
+    wait_until(lambda: maps.read_text().count("rangefetch-arena") <= len(children_of(daemon.pid)), "their memory to go")
+
     def replaced():
         stream(daemon, Shard(origin, 4 * MIB))
         return len(children_of(daemon.pid)) == 2
