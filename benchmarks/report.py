@@ -35,7 +35,7 @@ def verdicts(results):
     for row, samples in measured(results):
         for number, target in enumerate(row.targets):
             unit = "x" if target.against else f" {target.label}"
-            goal = f"{'at most ' * target.at_most}{target.bound:g}{unit}"
+            goal = f"{'at most ' * target.at_most}{figure(target.bound)}{unit}"
             goal += f" {target.label}" if target.against else ""
             if not target.subject.startswith(OURS):
                 goal = f"{target.subject}: {goal}"

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from rangefetch.engine import fetches
 from rangefetch.ranges import PAGE
 from tests.faults.shards import MIB, corpus
 from tests.simulation.loop import until
@@ -20,7 +21,8 @@ async def epoch(node, shards, length, seed):
 
 
 @pytest.mark.parametrize(("length", "room"), [(MIB, 32), (PAGE, 16)], ids=["whole shards", "random 16 KiB"])
-async def test_epochs_over_twice_the_cache_hit_40_percent_and_a_new_corpus_takes_over(world, length, room):
+async def test_twice_the_cache_hits_40_percent_and_a_new_corpus_takes_over(world, monkeypatch, length, room):
+    monkeypatch.setattr(fetches, "_KEPT", 0)  # Or memory would hold what so small a cache refuses.
     origin, node = world.origin(), await world.node(max_size=room * MIB)
     large, small = corpus(origin, "large", 2 * room, MIB), corpus(origin, "small", room * 3 // 4, MIB)
     large_hits = [await epoch(node, large, length, seed) for seed in range(4)]
@@ -31,7 +33,8 @@ async def test_epochs_over_twice_the_cache_hit_40_percent_and_a_new_corpus_takes
     assert small_hits[2] >= 0.9
 
 
-async def test_a_shard_larger_than_the_cache_keeps_a_part_from_epoch_to_epoch(world):
+async def test_a_shard_larger_than_the_cache_keeps_a_part_from_epoch_to_epoch(world, monkeypatch):
+    monkeypatch.setattr(fetches, "_KEPT", 0)
     shards, node = corpus(world.origin(), "single", 1, 16 * MIB), await world.node(max_size="8MiB")
     assert min([await epoch(node, shards, PAGE, seed) for seed in range(3)][1:]) >= 0.4
 

@@ -11,6 +11,7 @@ import pytest
 
 from rangefetch.ranges import PAGE
 from rangefetch.urls import to_route
+from rangefetch.workers.link import ARENA
 from tests.faults.shards import GIB, KIB, MIB, Shard, each
 from tests.support.programs import skip_or_fail
 from tests.support.waiting import wait_until
@@ -39,8 +40,14 @@ def many_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
-def test_1000_connections_of_which_300_never_read_stay_under_400_mib(start_daemon, origin, many_descriptors):
-    daemon = start_daemon("--max-size", "256MiB", fork=False)
+def memory_bound(workers):
+    """The memory that each worker shares with the main process counts in that one's resident size too."""
+    return 400 * MIB + workers * ARENA
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_1000_connections_of_which_300_never_read_take_bounded_memory(start_daemon, origin, many_descriptors, workers):
+    daemon = start_daemon("--max-size", "256MiB", "--workers", workers, fork=False)
     shard, warm = Shard(origin, 80 * GIB), Shard(origin, 32 * MIB)
     warm.cache(daemon)
     with ExitStack() as stack:
@@ -64,11 +71,13 @@ def test_1000_connections_of_which_300_never_read_stay_under_400_mib(start_daemo
         assert daemon.status()["load"]["connections"] >= 1000
     wait_until(lambda: at_rest(daemon), "the daemon to come to rest")
     print(f"peak: {peak_memory(daemon) / MIB:.0f} MiB; fetched: {origin.bytes_sent / MIB:.0f} MiB")
-    assert peak_memory(daemon) < 400 * MIB
+    assert peak_memory(daemon) < memory_bound(workers)
 
 
-def test_a_whole_object_streams_in_bounded_memory(start_daemon, origin):
-    daemon, shard = start_daemon("--max-size", "64MiB", fork=False), Shard(origin, 512 * MIB)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_whole_object_streams_in_bounded_memory(start_daemon, origin, workers):
+    daemon = start_daemon("--max-size", "64MiB", "--workers", workers, fork=False)
+    shard = Shard(origin, memory_bound(workers) + 112 * MIB)
     connection = daemon.connect()
     connection.request("GET", to_route(shard.url))
     response = connection.getresponse()
@@ -76,7 +85,7 @@ def test_a_whole_object_streams_in_bounded_memory(start_daemon, origin):
         intact = response.read(MIB) == shard.content[offset : offset + MIB]
         assert intact, offset
     connection.close()
-    assert peak_memory(daemon) < 400 * MIB
+    assert peak_memory(daemon) < memory_bound(workers)
 
 
 def test_small_random_reads_over_500_shards_fetch_one_page_each(patient, client, origin):
