@@ -1,11 +1,41 @@
 """The clock that the daemon's logic is given. Sleeps and timers use the event loop, which must keep the same pace."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+_TICK = 0.25
+_LONGEST_TICK = 0.75
+
 
 class Clock(NamedTuple):
     now: Callable[[], float] = time.monotonic
+    """For deadlines and patience. In the daemon it stands still while the process or its host is paused."""
     wall: Callable[[], float] = time.time
     """For times that are stored, shown or compared with another machine's."""
+    elapsed: Callable[[], float] = time.monotonic
+    """It goes on during a pause. For the age of what an origin has said."""
+
+    def paused(self) -> float:
+        """The seconds that pauses have taken so far."""
+        return self.elapsed() - self.now()
+
+
+def without_pauses(clock: Clock, loop: asyncio.AbstractEventLoop) -> Clock:
+    """A clock whose `now` leaves out the time in which the loop did not run."""
+    elapsed = clock.elapsed
+    latest = (elapsed() + _LONGEST_TICK, 0.0)  # One value, since other threads read it too.
+
+    def now() -> float:
+        (stops_at, paused), real = latest, elapsed()
+        return (real if real < stops_at else stops_at) - paused
+
+    def tick() -> None:
+        nonlocal latest
+        (stops_at, paused), real = latest, elapsed()
+        latest = real + _LONGEST_TICK, paused + max(real - stops_at, 0.0)
+        loop.call_later(_TICK, tick)
+
+    tick()
+    return clock._replace(now=now)

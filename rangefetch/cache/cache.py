@@ -124,8 +124,8 @@ class Cache:
 
     # Records, tar indexes and saved files
 
-    async def lookup(self, key: str) -> Record | None:
-        """The version of an object that is on record."""
+    async def lookup(self, key: str, *, beyond_pages: bool = False) -> Record | None:
+        """The version of an object that is on record. `remember` explains `beyond_pages`."""
         if self._health.state == "off":
             return None
         record = None
@@ -136,10 +136,17 @@ class Cache:
                     await self._changes.scan(key[:2])
                 for etag in [v.etag for v in self._ledger.versions_of(key) if v.allocated and not v.forgotten]:
                     record = record or await self._pages.queue.soon(self._files.record, etag, self._segments(etag))
+                if record is None and beyond_pages:
+                    record = await self._indexes.get_record(key)
         return record if record and record.facts else None
 
-    def remember(self, record: Record) -> None:
-        """A record that gets no page is not stored, or a full cache would collect one for every object read."""
+    def remember(self, record: Record, *, beyond_pages: bool = False) -> None:
+        """A record that gets no page is not stored, or a full cache would collect one for every object read.
+
+        One that is needed `beyond_pages` is also kept with the tar indexes, within their budget.
+        """
+        if beyond_pages:
+            self._indexes.put_record(record)
         if version := self._ledger.version(record.etag):
             version.forgotten = False
         if (version and version.allocated) or not record.size or self._space.has_room or self._changes.unscanned:
@@ -148,7 +155,7 @@ class Cache:
     def forget(self, record: Record) -> None:
         """Delete a version's record and tar index. `remove` deletes its pages."""
         self._catalog.drop_record(record)
-        self._indexes.put_soon(f"index:{record.etag}", None)
+        self._indexes.drop_record(record)
         if version := self._ledger.version(record.etag):
             version.forgotten = True
 

@@ -5,6 +5,7 @@ never read, replaced or removed. The disk never makes a method raise.
 """
 
 import contextlib
+import errno
 import json
 import logging
 import os
@@ -95,11 +96,28 @@ class SavedFolder:
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+        for folder in (self._path, *self._path.parents[:2]):  # Each may be as new as the file.
+            _sync(folder)
         return True
 
     def _remove(self, path: Path) -> bool:
-        path.unlink(missing_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            path.unlink()
+            _sync(self._path)
         return True
+
+
+def _sync(folder: Path) -> None:
+    """A new, renamed or removed file outlasts a power cut only once its folder is on the disk too."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EACCES):  # Some file systems cannot, and some folders are not ours.
+            raise
 
 
 def _checksum(parts: Sequence[bytes]) -> str:

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 _LOGGED_EXCESS = 256 * 1024
 _INTERVAL = 0.25
 _SWEEP_EVERY = 30.0
+_QUOTA_PATIENCE = 5.0
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Watcher:
     def __post_init__(self) -> None:
         self._queue = self._disk.queue(1)
         self._gave_back = False
+        self._ok_at = self._clock.now()
 
     async def open(self, *, share: bool = False) -> None:
         self._health.state = "off"
@@ -103,9 +105,11 @@ class Watcher:
             )
         await self._space.shrink()
         await self._free_inodes()
+        if health.state == "ok":
+            self._ok_at = self._clock.now()
         if self._note_shortage() or health.state == "ok":
             return
-        if health.state == "full" and not self._gave_back:
+        if health.state == "full" and not self._gave_back and self._clock.now() - self._ok_at > _QUOTA_PATIENCE:
             # A quota can refuse writes while the disk shows room. Give a little back, but only once each time.
             self._gave_back = True
             await self._space.evict_oldest(self._ledger.allocated // 16)

@@ -105,13 +105,13 @@ class DaemonConnection:
 class Channel:
     """A pool of connections to one daemon."""
 
-    def __init__(self, socket: str | os.PathLike[str] | None = None, *, wait: bool = True) -> None:
-        """Without `wait`, a request fails at once if the daemon is away."""
+    def __init__(self, socket: str | os.PathLike[str] | None = None, *, timeout: float | None = None) -> None:
+        """With a `timeout`, a request fails at once if the daemon is away, and after so long if it is silent."""
         self.path = sockets.socket_path(socket)
         self.hello: Hello | None = None
         """What the daemon last said of itself, if one was ever reached."""
         self.idle: list[DaemonConnection] = []
-        self._wait = wait
+        self._timeout = timeout
         self._all: weakref.WeakSet[DaemonConnection] = weakref.WeakSet()
         _channels.add(self)
 
@@ -126,9 +126,12 @@ class Channel:
             yield attempt
             waited = time.monotonic() - attempt.failing_since
             patience = max(self.deadline, _LEAST_PATIENCE) if self.hello else _FIRST_CONTACT
-            if (waited > patience or not self._wait) and not attempt.reused:
+            if (waited > patience or self._timeout) and not attempt.stale:
                 break
-            time.sleep(min(waited / 4, 0.25))
+            began = time.monotonic()
+            time.sleep(pause := min(waited / 4, 0.25))
+            if (overslept := time.monotonic() - began - pause) > 1:  # This process was paused, perhaps with the daemon.
+                attempt.failing_since += overslept
         if self.hello:
             raise Unavailable(f"the rangefetch daemon on {self.path} has been away for {waited:.0f}s: {attempt.why}")
         raise Unavailable(
@@ -138,7 +141,7 @@ class Channel:
 
     def connect(self) -> DaemonConnection:
         try:  # A daemon at its limit of connections leaves new ones waiting, for up to its deadline.
-            connection = DaemonConnection(self.path, _LEAST_PATIENCE + (self.deadline if self._wait else 0))
+            connection = DaemonConnection(self.path, self._timeout or _LEAST_PATIENCE + self.deadline)
         except PermissionError:
             raise Denied(f"{self.path} is another user's socket. Its daemon can let a --group in.") from None
         self._all.add(connection)
@@ -146,7 +149,7 @@ class Channel:
             raise BadReply(f"it answered {connection.status}")
         self.hello = json.loads(connection.body())
         # The daemon may wait one deadline for a version and another for its bytes.
-        connection.socket.settimeout(2 * self.deadline + 2 * _LEAST_PATIENCE)
+        connection.socket.settimeout(self._timeout or 2 * self.deadline + 2 * _LEAST_PATIENCE)
         return connection
 
     def exchange(self, method: str, path: str, body: bytes = b"", *, check: bool = False) -> tuple[int, bytes]:
@@ -180,20 +183,20 @@ class ChannelAttempt:
         self._channel = channel
         self._connection: DaemonConnection | None = None
         self.failing_since = 0.0
-        self.reused = False
-        """Whether the request failed on a pooled connection, which may only have been stale."""
+        self.stale = False
+        """Whether the request failed on a pooled connection, which the daemon may merely have closed."""
         self.why = ""
 
     def __enter__(self) -> None:
-        self.reused = False
+        self.stale = False
 
     def send(self, method: str, target: str, headers: str = "", body: bytes = b"") -> DaemonConnection:
         try:
-            self._connection, self.reused = self._channel.idle.pop(), True
+            self._connection, self.stale = self._channel.idle.pop(), True
         except IndexError:
             self._connection = self._channel.connect()
         self._connection.send(method, target, headers, body)
-        self.reused = False
+        self.stale = False
         return self._connection
 
     def progressed(self) -> None:
@@ -213,8 +216,9 @@ class ChannelAttempt:
             self.why = error.strerror or str(error)
         else:  # Any other OSError with no number is the daemon's answer, or comes from the caller's signal handler.
             return False
-        if self.reused:  # If the daemon hangs, each of the other pooled connections would cost a timeout too.
+        if self.stale:  # If the daemon hangs, each of the other pooled connections would cost a timeout too.
             self._channel.close()
+            self.stale = not isinstance(error, TimeoutError)
         self.failing_since = self.failing_since or time.monotonic()
         return True
 

@@ -13,6 +13,8 @@ from rangefetch.protocol.messages import DaemonStatus, JobInfo
 from rangefetch.protocol.pieces import Piece
 
 _VERIFY_AT_ONCE = 256 * 1024 * 1024
+_ABANDON_TIMEOUT = 2.0
+_HELLO_TIMEOUT = 15.0
 
 
 class NoDaemon(Unavailable):
@@ -48,7 +50,7 @@ class ControlClient:
 
     def abandon(self, id: str) -> None:
         """Cancel a job if it still exists, without waiting for a daemon that is away."""
-        with closing(Channel(self._channel.path, wait=False)) as channel, suppress(NotFound, Unavailable):
+        with closing(Channel(self._channel.path, timeout=_ABANDON_TIMEOUT)) as channel, suppress(NotFound, Unavailable):
             ControlClient(channel).cancel(id)
 
     def _job_call(self, method: str, path: str, body: object = None) -> JobInfo:
@@ -95,7 +97,7 @@ class ControlClient:
 
 def hello(socket: str | None) -> messages.Hello | None:
     """What the daemon says of itself, or None if none is running."""
-    with closing(Channel(socket, wait=False)) as channel, suppress(Unavailable):
+    with closing(Channel(socket, timeout=_HELLO_TIMEOUT)) as channel, suppress(Unavailable):
         channel.call("GET", routes.HELLO)
     return channel.hello
 

@@ -4,7 +4,7 @@ Each page has a sum, and one that does not match it is a miss. So a read needs n
 """
 
 import atexit
-import contextlib
+import errno
 import fcntl
 import os
 import resource
@@ -13,10 +13,11 @@ import threading
 import time
 import weakref
 from collections import deque
-from os import pread
+from functools import partial
 
 from xxhash import xxh3_64_intdigest
 
+from rangefetch.client import disk
 from rangefetch.client.channel import Channel
 from rangefetch.errors import Error
 from rangefetch.protocol import routes, segment
@@ -26,6 +27,7 @@ from rangefetch.ranges import PAGE, SEGMENT
 _FEW_OPEN, _MOST_OPEN = 128, 16384
 _SELECT_LIMIT = 1024
 _REPORT_EVERY = 0.25
+_REPORT_TIMEOUT = 1.0
 _NO_TABLE = memoryview(bytes(8 * PAGES)).cast("Q")
 _LOOKUPS_PER_TABLE_READ = 32
 _MOST_UNREPORTED_BYTES = 512 * 1024
@@ -42,12 +44,15 @@ class _OpenSegment(Descriptor):
     lookups: int
     """0 if its table is never copied."""
 
-    def entry(self, slot: int) -> int:
+    def entry(self, slot: int, flags: int) -> int:
         if self.lookups:
             self.lookups += 1
             if not self.lookups % _LOOKUPS_PER_TABLE_READ:
-                self.table = memoryview(pread(self.number, 8 * PAGES, TABLE_AT).ljust(8 * PAGES, b"\0")).cast("Q")
-        return int.from_bytes(pread(self.number, 8, TABLE_AT + 8 * slot), "little")
+                table = disk.read(self.number, 8 * PAGES, TABLE_AT, flags)
+                self.table = memoryview(table.ljust(8 * PAGES, b"\0")).cast("Q")
+        entry = bytearray(8)
+        os.preadv(self.number, (entry,), TABLE_AT + 8 * slot, flags)
+        return int.from_bytes(entry, "little")
 
     def move_up(self, below: int) -> bool:
         """Take a number that `select` cannot use, which leaves the others to the program. False if none is free."""
@@ -66,7 +71,10 @@ class _OpenSegment(Descriptor):
 class DirectReader:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._reports = Channel(channel.path, wait=False)
+        self._reports = Channel(channel.path, timeout=_REPORT_TIMEOUT)
+        self._nowait = disk.NOWAIT
+        self._remote: bool | None = None
+        """Whether the cache is on a network or FUSE file system, once that is known."""
         self.reset()
         _all.add(self)
 
@@ -78,12 +86,14 @@ class DirectReader:
         self._latest: deque[tuple[str, int, int]] = deque(maxlen=256)
         self._reporting = threading.Lock()
         self._flushing = threading.Lock()
+        self._threads = disk.DiskThreads()
+        self._report_from = 0.0
         self._finalized = False
         self._highest = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         """All clients together leave the program half of its descriptors."""
 
-    def read(self, etag: str, offset: int, length: int) -> bytes | None:
-        """The bytes, if all their pages are cached and sound. The span must lie inside the object."""
+    def read(self, etag: str, offset: int, length: int, may_wait: bool = False) -> bytes | None:
+        """The bytes, if all their pages are cached and sound, and the disk answers. The span must lie in the object."""
         page, skip = offset // PAGE, offset % PAGE
         key, slot = (etag, page // PAGES), page % PAGES
         count = 1 if skip + length <= PAGE else (skip + length + PAGE - 1) // PAGE
@@ -92,22 +102,29 @@ class DirectReader:
             head = self.read(etag, offset, border - offset)
             tail = head and self.read(etag, border, offset + length - border)
             return head + tail if head and tail else None
+        flags = 0 if may_wait else self._nowait
         try:
-            file = self._open.get(key) or self._open_file(key)
+            file = self._open.get(key) or self._open_file(key, may_wait)
             if count == 1:
-                data = pread(file.number, PAGE, DATA_AT + PAGE * slot)
+                data = disk.read(file.number, PAGE, DATA_AT + PAGE * slot, flags)
                 found = xxh3_64_intdigest(data, file.seed + page) or 1
-                sound = found == file.table[slot] or found == file.entry(slot)
+                sound = found == file.table[slot] or found == file.entry(slot, flags)
+                partly = len(data) < PAGE
             else:
-                table = pread(file.number, 8 * count, TABLE_AT + 8 * slot)
+                table = disk.read(file.number, 8 * count, TABLE_AT + 8 * slot, flags)
                 sound = segment.present(table) == count
-                data = pread(file.number, PAGE * count, DATA_AT + PAGE * slot) if sound else b""
+                data = disk.read(file.number, PAGE * count, DATA_AT + PAGE * slot, flags) if sound else b""
+                partly = len(data) < PAGE * count if sound else len(table) < 8 * count
                 sound = sound and segment.sums(data, file.seed + page) == table
         except OSError as error:
             if not error.errno:  # Raised by a signal handler.
                 raise
-            sound = False
+            if error.errno in disk.UNSUPPORTED and flags and self._remote is False:
+                self._nowait = 0  # Such as tmpfs. A thread for each read would cost ten times the read.
+            sound, partly = False, isinstance(error, BlockingIOError) or error.errno in disk.UNSUPPORTED
         if not sound:
+            if partly and not may_wait:
+                return self._threads.call(partial(self.read, etag, offset, length, True))
             self._open.pop(key, None)  # The daemon may be about to replace the file.
             return None
         hits = self._hits
@@ -115,11 +132,15 @@ class DirectReader:
         self._latest.append((etag, offset, offset + length))
         return data if len(data) == length else data[skip : skip + length]
 
-    def _open_file(self, key: tuple[str, int]) -> _OpenSegment:
+    def _open_file(self, key: tuple[str, int], may_wait: bool) -> _OpenSegment:
         hello = self._channel.hello
         if not hello or hello["format"] != segment.FORMAT:
-            raise FileNotFoundError(2, "no cache that this client can read")
-        file = _OpenSegment(segment.path(hello["objects"], *key), key[0])
+            raise FileNotFoundError(errno.ENOENT, "no cache that this client can read")
+        if self._remote is not False and not may_wait:
+            raise BlockingIOError(errno.EAGAIN, "any call to this disk may wait")
+        if self._remote is None:
+            self._remote = disk.is_remote(hello["objects"])
+        file = _OpenSegment(segment.path(hello["objects"], *key), key[0], None if may_wait else disk.open_now)
         count = len(self._open)
         file.table, file.lookups = _NO_TABLE, count < _FEW_OPEN
         if count >= _FEW_OPEN and not (
@@ -172,14 +193,20 @@ class DirectReader:
         with self._flushing:
             hits, self._hits = (self._hits, {}) if segments else ({}, self._hits)
             latest, self._latest = self._latest, deque(maxlen=256)
-            if hits or latest:
-                with contextlib.suppress(Error):  # A daemon that is away loses only statistics.
-                    counts = [(*key, count) for key, count in hits.copy().items()]
-                    self._reports.call("POST", routes.HITS, {"segments": counts, "latest": list(latest.copy())})
+            if not (hits or latest) or time.monotonic() < self._report_from:
+                return
+            counts, began = [(*key, count) for key, count in hits.copy().items()], time.monotonic()
+            try:
+                self._reports.call("POST", routes.HITS, {"segments": counts, "latest": list(latest.copy())})
+            except Error:  # A daemon that is away loses only statistics. One that is frozen must not hold up an exit.
+                self._report_from = time.monotonic() + min(time.monotonic() - began, _REPORT_TIMEOUT)
 
     def close(self) -> None:
         self.flush()
-        self._open = {}
+        if self._remote:  # Closing a file waits for its server.
+            self._threads.call(self._open.clear)
+        else:
+            self._open = {}
         self._reports.close()
 
 

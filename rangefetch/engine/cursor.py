@@ -8,7 +8,7 @@ from rangefetch.engine.fetch import Fetch
 from rangefetch.engine.fetches import LARGE, Fetches
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
-from rangefetch.engine.versions import Versions
+from rangefetch.engine.versions import Setback, Versions
 from rangefetch.errors import ObjectChanged
 from rangefetch.ranges import PAGE, SEGMENT, page_ceil, page_floor, segment_end
 from rangefetch.stats import Stats
@@ -20,7 +20,6 @@ _LEAST_WINDOW = 32 * 1024 * 1024
 _WINDOW_RATE = 8 * 1024**3  # The first window covers a round trip at this many bytes a second.
 _LONG = 48 * 1024 * 1024
 _RETRY_DISK_AFTER = 2.0
-_MAX_RECHECKS = 4
 
 
 class Cursor:
@@ -52,7 +51,7 @@ class Cursor:
         self._window = _LEAST_WINDOW
         """How far to fetch ahead. It grows whenever the reader waits, so a near origin costs little memory."""
         self._awaited: Fetch | None = None
-        self._rechecks = 0
+        self._setback: Setback | None = None
         self._streaming = False
         self._leases: deque[Fetch] = deque()
         self.waited = False
@@ -84,7 +83,7 @@ class Cursor:
             if (fetch := self._fetches.at(handle, start)) is not None and not self._has(fetch):
                 insist = not await self._wait(fetch, since)
         self.position += len(data)
-        self._rechecks = 0
+        self._setback = None
         self._cache.touch(handle.record, start // SEGMENT, len(data))
         if self.waited and self._planned < self._last:
             await self.plan()
@@ -102,10 +101,8 @@ class Cursor:
         if self._has(fetch) and not fetch.dropped:
             self._stats.wait.observe(self._now() - since)
         elif fetch.error is not None and not self._has(fetch) and fetch.dropped:
-            self._rechecks += 1
-            may_retry = await self._versions.recheck_after_error(self.handle, self._reader, fetch.error)
-            if not may_retry or self._rechecks > _MAX_RECHECKS:
-                raise fetch.error
+            self._setback = self._setback or Setback(max(since, fetch.state.progress_at))
+            await self._versions.recover(self.handle, self._reader, fetch.error, self._setback)
         elif not in_time:
             raise fetch.give_up(f"{self.handle} bytes {self.position}-{self.end - 1}", self._reader)
         return moved.done() or self._has(fetch)

@@ -12,7 +12,7 @@ from rangefetch.engine.fetch import Fetch
 from rangefetch.engine.fetches import LARGE, Fetches
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader, SharedTask
-from rangefetch.engine.versions import Versions
+from rangefetch.engine.versions import Setback, Versions
 from rangefetch.errors import Error, ObjectChanged, Unavailable
 from rangefetch.origin.backend import ListPage, ListQuery
 from rangefetch.origin.origins import Origins
@@ -26,7 +26,7 @@ ReadObserver = Callable[[str, int, int], None]
 
 _READAHEAD = 32 * 1024 * 1024
 _READAHEAD_SHARE = 1 / 40  # Of the cache: eviction spares that much of what was fetched last.
-_FILL_ROUNDS = 4  # A fetch that was joined may have been abandoned, or its write skipped.
+_FILL_PATIENCE = 2.0  # A fetch that was joined may have been abandoned, or its write skipped.
 _FILL_PAUSE = 0.25
 
 
@@ -97,7 +97,7 @@ class Engine:
 
     async def fill(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> int:
         """Have a span cached, as fetched ahead. Returns the bytes that had to be fetched."""
-        cache, fetched, error = self._cache, 0, None
+        cache, fetched, now = self._cache, 0, self._clock.now
 
         def launch(at: int, stop: int) -> Fetch | None:
             nonlocal fetched
@@ -110,24 +110,26 @@ class Engine:
             return fetch
 
         start, end = page_floor(start), min(page_ceil(end), handle.record.size)
-        for _ in range(_FILL_ROUNDS):
-            complete = True
+        setback, give_up_at = None, None
+        while give_up_at is None or now() < give_up_at:
+            complete, failed = True, False
             for fetch in self._fetches.cover(handle, await cache.gaps(handle.record, start, end), launch):
                 if fetch is None:  # Readers have the memory.
                     await asyncio.sleep(0.02)
                     continue
                 await fetch.finish(reader, self._clock.now(), f"{handle} bytes {fetch.start}-{fetch.end - 1}")
-                if fetch.error and not await self._versions.recheck_after_error(fetch.handle, reader, fetch.error):
-                    raise fetch.error
+                if fetch.error:
+                    setback, failed = setback or Setback(fetch.state.progress_at), True
+                    await self._versions.recover(fetch.handle, reader, fetch.error, setback)
                 if not fetch.cached and fetch.pieces and not handle.gone and not await self._fetches.store(fetch):
                     why = cache.reason or "pins and other jobs fill it"
                     raise CacheRefused(f"{handle}: the cache has no room for it: {why}.")
                 complete &= fetch.cached and fetch.ready == fetch.end and not fetch.writes
-                error = fetch.error or error
             if complete:
                 return fetched
             await asyncio.sleep(_FILL_PAUSE)
-        raise error or CacheRefused(f"{handle}: the cache did not take it.")
+            give_up_at = None if failed else give_up_at or now() + _FILL_PATIENCE
+        raise CacheRefused(f"{handle}: the cache did not take it.")
 
     async def listing(self, target: Target, reader: Reader, query: ListQuery) -> ListPage:
         """One page of the bucket that `target` is in."""

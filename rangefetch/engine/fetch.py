@@ -29,7 +29,8 @@ class Fetch(SharedTask[None]):
         """Up to here its bytes may be taken: they have arrived, and been offered to the cache."""
         self.assembled = self.received = start
         """Up to `assembled` its bytes are in `pieces`."""
-        self.launched_at = self.assembled_at = self.read_at = self._now()
+        self.launched_at = clock.elapsed()
+        self.assembled_at = self.read_at = self._now()
         """`read_at` is when a reader with a lease on it last moved."""
         self.error: Error | None = None
         self.cached = True

@@ -219,7 +219,7 @@ class Fetches:
     def _note_confirmation(self, fetch: Fetch) -> None:
         """A reply of the version does what a revalidation would. The catalog hears of it once in each period."""
         handle = fetch.handle
-        handle.fetches_confirm = fetch.state.confirms and not handle.version.sample
+        handle.fetches_confirm = fetch.state.confirms and bool(handle.version.validator)
         if handle.fetches_confirm and not handle.gone:
             handle.fresh_until = max(handle.fresh_until, fetch.launched_at + self._revalidate)
             if (now := self._clock.wall()) - handle.record.checked > max(self._revalidate, 60.0):

@@ -18,6 +18,7 @@ class ObjectHandle:
     record: Record
     version: Version
     fresh_until: float = 0.0
+    """By `Clock.elapsed`."""
     gone: bool = False
     """Whether the origin has replaced or removed this version."""
     fetches_confirm: bool = False
@@ -31,7 +32,15 @@ class ObjectHandle:
         """Store what is known of the version. `checked` is when the origin confirmed it, if it just did."""
         facts = json.dumps(self.version.to_json())
         self.record = replace(self.record, facts=facts, checked=checked or self.record.checked)
-        cache.remember(self.record)
+        cache.remember(self.record, beyond_pages=self.target.has_mirrors)
+
+    def is_same(self, version: Version) -> bool:
+        return self.version.size == version.size if self.target.immutable else self.version.admits(version)
+
+    def is_called(self, etag: str) -> bool:
+        """Whether readers may know it by this ETag. Its name depends on which replica answered first."""
+        key = self.target.key
+        return etag == self.record.etag or (etag.startswith(key) and etag[len(key) :] in self.version.fingerprints)
 
     def __str__(self) -> str:
         return str(self.target)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from rangefetch.clock import Clock
-from rangefetch.errors import Unavailable
-from rangefetch.origin.faults import FetchState
+from rangefetch.errors import Denied, Unavailable
+from rangefetch.origin.faults import Fault, FetchState
 from rangefetch.stats import Stats
 from rangefetch.tasks import any_done
 from rangefetch.units import format_duration
@@ -22,6 +22,10 @@ class GaveUp(Unavailable):
     """The reader's deadline passed while the origin was still being tried."""
 
     last_reply = ""
+
+
+class StillDenied(GaveUp, Denied):
+    """The origin was refusing the read."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +47,8 @@ class SharedTask(Generic[T]):
     def __init__(self, reader: Reader, clock: Clock, stats: Stats) -> None:
         self._now = clock.now
         self._stats = stats
-        self._wanted_at = clock.now()
-        self.state = FetchState(self._wanted_at, urgent=reader.urgent, via=reader.via)
+        self.wanted_at = clock.now()
+        self.state = FetchState(self.wanted_at, urgent=reader.urgent, via=reader.via)
         self.leases = 0
         """How many readers are not waiting for it yet, but will."""
         self.waiters = 0
@@ -54,8 +58,11 @@ class SharedTask(Generic[T]):
         self._timer = task.get_loop().call_later(LINGER, self._cancel_if_unwanted)
         task.add_done_callback(lambda _: self._timer.cancel())
 
+    def is_wanted(self) -> bool:
+        return bool(self.waiters or self.leases) or self._now() - max(self.wanted_at, self.state.alive_at()) < LINGER
+
     def _cancel_if_unwanted(self) -> None:
-        if self.waiters or self.leases or self._now() - max(self._wanted_at, self.state.alive_at()) < LINGER:
+        if self.is_wanted():
             self._timer = self.task.get_loop().call_later(LINGER / 4, self._cancel_if_unwanted)
         else:
             self.task.cancel()
@@ -73,7 +80,7 @@ class SharedTask(Generic[T]):
             await any_done((event,), max(min(self.time_left(reader, since), most), 0))
         finally:
             self.waiters -= 1
-            self._wanted_at = self._now()
+            self.wanted_at = self._now()
             self._stats.waiting.pop(token, None)
         return self.time_left(reader, since) > 0
 
@@ -92,12 +99,16 @@ class SharedTask(Generic[T]):
         return renewed + reader.deadline - self._now()
 
     def give_up(self, what: str, reader: Reader) -> GaveUp:
-        faults, tries = self.state.last_faults(), self.state.tries
-        last = "; ".join(f"{name}: {fault}" if name else str(fault) for name, fault in faults.items()).rstrip(".")
-        last = last or "none, the origin is silent or crawling"
-        error = GaveUp(
-            f"{what}: gave up after {format_duration(reader.deadline)} and {tries} {'try' if tries == 1 else 'tries'}. "
-            f"Last reply: {last}. Check the origin, or raise --deadline."
-        )
-        error.last_reply = last
-        return error.because(next((fault.reason for fault in faults.values()), ""))
+        return gave_up(what, reader, self.state.last_faults(), self.state.tries)
+
+
+def gave_up(what: str, reader: Reader, faults: dict[str, Fault], tries: int) -> GaveUp:
+    last = "; ".join(f"{name}: {fault}" if name else str(fault) for name, fault in faults.items()).rstrip(".")
+    last = last or "none, the origin is silent or crawling"
+    denied = faults and all(fault.error is Denied for fault in faults.values())
+    error = (StillDenied if denied else GaveUp)(
+        f"{what}: gave up after {format_duration(reader.deadline)} and {tries} {'try' if tries == 1 else 'tries'}. "
+        f"Last reply: {last}. Check the origin, or raise --deadline."
+    )
+    error.last_reply = last
+    return error.because(next((fault.reason for fault in faults.values()), ""))

@@ -1,11 +1,12 @@
 """Which version of each object is current: learning it, confirming it, and replacing it."""
 
+import asyncio
 import contextlib
 import json
 import logging
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Coroutine, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,15 +14,16 @@ from rangefetch import urls
 from rangefetch.cache.cache import Cache
 from rangefetch.cache.record import Record
 from rangefetch.clock import Clock
+from rangefetch.engine.checks import FLAPPING, Checks
+from rangefetch.engine.doubt import change_patience
 from rangefetch.engine.fetches import Fetches
 from rangefetch.engine.handle import ObjectHandle
-from rangefetch.engine.reader import GaveUp, Reader, SharedTask
+from rangefetch.engine.reader import GaveUp, Reader, SharedTask, gave_up
 from rangefetch.errors import Denied, Error, NotFound, ObjectChanged, Unavailable
-from rangefetch.origin.faults import FetchState
+from rangefetch.origin.faults import Fault, FetchState, backoff
 from rangefetch.origin.origins import Origins
 from rangefetch.origin.probe import ProbeResult
-from rangefetch.origin.retry import FLAPPING
-from rangefetch.origin.target import Target
+from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.version import Version
 from rangefetch.ranges import PAGE, page_ceil, page_floor, segment_end
 from rangefetch.stats import Stats
@@ -31,13 +33,19 @@ log = logging.getLogger(__name__)
 
 _MAX_OPEN = 65_536
 _MAX_PROBE = 256 * 1024
-_REVALIDATION_WAIT = 2.0  # How long a revalidation may keep a reader from cached bytes.
-_RECHECK_AFTER = 15.0
-_AGREEING = 3  # So many probes in a row must show a change before it is believed.
+_RECHECK_AFTER = 5.0
 _RANGE_FAULTS = {"server_error", "truncated", "bad_range", "disconnected", "checksum", "html", "malformed"}
 _FLAP_MEMORY = 600.0
 
 _Work = Callable[[FetchState], Coroutine[Any, Any, ObjectHandle]]
+
+
+@dataclass
+class Setback:
+    """Since when, and how often, one read's fetches have ended in errors."""
+
+    since: float
+    count: int = 0
 
 
 @dataclass(eq=False)
@@ -49,20 +57,22 @@ class Versions:
     _stats: Stats
     _tasks: Tasks
     _revalidate: float
+    _deadline: float
 
     def __post_init__(self) -> None:
         self._open: OrderedDict[str, ObjectHandle] = OrderedDict()
         self._pinned: Counter[str] = Counter()
         self._probes: dict[tuple[str, bool, int | None], SharedTask[ObjectHandle]] = {}
         self._replaced_at: OrderedDict[str, list[float]] = OrderedDict()
-        """By ETag. A version that keeps coming back means that the origin's nodes disagree."""
+        """By ETag, the versions that are gone. One that keeps coming back means that the origin's nodes disagree."""
+        self._checks = Checks(self._origins, self._conclude, self._clock, self._stats, self._tasks, self._deadline)
 
     def current(self, target: Target, privileged: bool) -> ObjectHandle | None:
         """The version to serve, if the origin need not be asked."""
         handle = self._open.get(target.key)
         if handle is None or (handle.version.private and not privileged):
             return None
-        if self._clock.now() >= handle.fresh_until and target.key not in self._pinned:
+        if self._clock.elapsed() >= handle.fresh_until and target.key not in self._pinned:
             return None
         self._open.move_to_end(target.key)
         return handle
@@ -70,7 +80,7 @@ class Versions:
     def fresh_for(self, handle: ObjectHandle) -> float:
         if handle.target.key in self._pinned:
             return max(self._revalidate, 60.0)
-        return min(max(handle.fresh_until - self._clock.now(), 0.0), 86400.0)
+        return min(max(handle.fresh_until - self._clock.elapsed(), 0.0), 86400.0)
 
     def pin(self, keys: Iterable[str], change: int) -> None:
         """Begin (+1) or end (-1) keeping objects from eviction, and their versions as they are."""
@@ -90,7 +100,7 @@ class Versions:
         """The version on record, however old."""
         if (handle := self._open.get(target.key)) is not None:
             return handle
-        record = await self._cache.lookup(target.key)
+        record = await self._cache.lookup(target.key, beyond_pages=target.has_mirrors)
         if target.key in self._open or record is None:
             return self._open.get(target.key)
         handle = self._admit(ObjectHandle(target, record, Version.from_json(json.loads(record.facts))))
@@ -118,42 +128,84 @@ class Versions:
         return self.current(target, reader.privileged) or await self._revalidated(handle, reader)
 
     async def _revalidated(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle:
-        target, since = handle.target, self._clock.now()
-        shared = self._share(target, reader, partial(self._recheck, handle))
+        if (checked := await self._checks.briefly(handle, reader)) is not None:
+            return checked
+        # With no verdict, the cached version stays in use.
+        handle.fresh_until = max(handle.fresh_until, self._clock.elapsed() + min(self._revalidate, _RECHECK_AFTER))
+        return self._open.get(handle.target.key, handle)
 
-        def enough() -> bool:
-            return (
-                bool(shared.state.faults and shared.state.tries >= 4) or self._clock.now() - since >= _REVALIDATION_WAIT
-            )
+    async def confirmed(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle:
+        """The version that the origin says is current. The reader waits for that, up to its deadline."""
+        if handle.target.key in self._pinned:
+            return handle
+        return await self._checks.verdict(handle.target, handle, reader, self._clock.now())
 
-        if not self._origins.is_down(target):
-            with contextlib.suppress(GaveUp):
-                await shared.finish(replace(reader, deadline=_REVALIDATION_WAIT), since, "", unless=enough)
-        if shared.task.done() and not shared.task.cancelled():
-            if (error := shared.task.exception()) is None:
-                return shared.task.result()
-            if isinstance(error, NotFound) or not isinstance(error, Error):
-                raise error
-        # With no definite answer, the cached version stays in use, for longer than the check took.
-        self._refresh(handle, max(min(self._revalidate, _RECHECK_AFTER), 3 * (self._clock.now() - since)))
-        return self._open.get(target.key, handle)
+    async def open_named(
+        self, target: Target, reader: Reader, start: int, end: int, etag: str, *, reads: bool
+    ) -> ObjectHandle:
+        """As `open`, for a reader that has read the version `etag`. Another is returned only once that is gone.
 
-    async def recheck_after_error(self, handle: ObjectHandle, reader: Reader, error: Error) -> bool:
-        """Whether a fetch that ended in this error may be tried again, because the origin has the version after all."""
+        The daemon may have no record of that version, so the origin gets the patience that a known object has.
+        """
+        try:
+            handle = await self.open(target, reader, start, end, reads=reads)
+        except Error as error:
+            if isinstance(error, GaveUp) or etag in self._replaced_at:
+                raise
+            try:
+                handle = await self._checks.verdict(target, None, reader, self._clock.now())
+            except NotFound:
+                self._note_gone(etag)
+                raise
+        if handle.is_called(etag) or etag in self._replaced_at:
+            return handle
+        since = self._clock.now()
+        for replica in target.replicas if target.has_mirrors else ():
+            if replica.name not in handle.version.validators and not handle.is_called(etag):
+                await self._meet(handle, replica, reader)
+        while not handle.is_called(etag):
+            began = self._clock.now()
+            handle = await self.confirmed(handle, reader)
+            if began - since >= change_patience(self._deadline) or target.key in self._pinned:
+                break
+            await asyncio.sleep(0.25)
+        if not handle.is_called(etag):
+            self._note_gone(etag)
+        return handle
+
+    async def _meet(self, handle: ObjectHandle, replica: Replica, reader: Reader) -> None:
+        """Learn a replica's validator for this version, if it has the version."""
+        shared, version = SharedTask[Version](reader, self._clock, self._stats), handle.version
+        probe = self._origins.probe_replica(handle.target, replica, shared.state, version.private)
+        shared.attach(self._tasks.spawn("probe", probe, expected=(Error,)))
+        await shared.finish(reader, self._clock.now(), str(handle))
+        with contextlib.suppress(NotFound, Denied):
+            if version.admits(found := shared.task.result()):
+                version.learn(replica.name, found.validator)
+                handle.save(self._cache)
+
+    async def recover(self, handle: ObjectHandle, reader: Reader, error: Error, setback: Setback) -> None:
+        """Wait until a fetch that ended in this error may be tried again, or raise what the origin has settled on."""
         target, version = handle.target, handle.version
-        if (
-            isinstance(error, Denied)
-            and reader.privileged
-            and not version.private
-            and self._origins.has_token_for(target)
-        ):
-            version.private = True  # The repository has been gated since it was first read.
-            handle.save(self._cache)
-            return True
-        if not isinstance(error, ObjectChanged | NotFound) or handle.gone or target.key in self._pinned:
-            return False
-        await self._await(target, reader, partial(self._recheck, handle, suspects_change=True))
-        return not handle.gone
+        if not isinstance(error, ObjectChanged | NotFound | Denied) or handle.gone:
+            raise error
+        if isinstance(error, Denied) and self._origins.has_token_for(target):
+            if version.private and not reader.privileged:
+                raise error
+            if reader.privileged and not version.private:
+                version.private = True  # The repository has been gated since it was first read.
+                return handle.save(self._cache)
+        if setback.count and self._clock.now() - setback.since > reader.deadline:
+            kind = Denied if isinstance(error, Denied) else Unavailable
+            fault = Fault(error.reason, str(error).removeprefix(f"{target}: "), error=kind)
+            raise gave_up(str(target), reader, {"": fault}, setback.count)
+        setback.count += 1
+        await asyncio.sleep(backoff(setback.count))
+        current = await self._checks.verdict(target, handle, reader, setback.since)
+        if not version.admits(current.version):
+            self._drop(handle)
+        if handle.gone:
+            raise ObjectChanged(f"{target}: it was {version}, and is now {current.version}.").because("changed")
 
     def _running(self, target: Target, reader: Reader, page: int | None = None) -> SharedTask[ObjectHandle] | None:
         shared = self._probes.get((target.key, reader.privileged, page))
@@ -199,42 +251,30 @@ class Versions:
             return self._confirm(old, result, state)
         return self._adopt(target, result, state)
 
-    async def _recheck(self, handle: ObjectHandle, state: FetchState, *, suspects_change: bool = False) -> ObjectHandle:
-        state.suspects_change = suspects_change
-        target, seen = handle.target, list[Version]()
-        for _ in range(4 * _AGREEING):
-            try:
-                result = await self._origins.probe(target, state, 0, PAGE, handle.version.private)
-            except NotFound:
-                if target.key in self._pinned:
-                    return handle
-                seen.append(Version(-1))
-                if [version.size for version in seen[-_AGREEING:]] == [-1] * _AGREEING:
-                    self._drop(handle)
-                    raise
-                continue
-            if target.key in self._pinned:  # It was pinned while the origin was being asked.
-                return handle
-            if handle.version.admits(result.version) or (
-                target.immutable and handle.version.size == result.version.size
-            ):
-                return self._confirm(handle, result, state)
-            known, replica = handle.version.validators, next(iter(result.version.validators))
-            if replica and ("" in known or replica not in known):
-                raise Unavailable(f"{target}: a mirror has {result.version}, where the object has {handle.version}.")
-            if known.get(replica) and not result.version.validators[replica] and 0 < result.version.size < PAGE:
-                # A new version would have a validator too, so a proxy or a portal sent this.
-                raise Unavailable(f"{target}: it was {handle.version}, and now the reply is {result.version}.")
-            seen.append(result.version)
-            if len(seen) >= _AGREEING and all(version.admits(result.version) for version in seen[-_AGREEING:]):
-                returns = self._replaced_at.get(target.key + result.version.fingerprint, [])
-                if sum(self._clock.now() - left < _FLAP_MEMORY for left in returns) < 2:
-                    return self._adopt(target, result, state)
-                break
-        raise Unavailable(f"{target}: it was {handle.version}, then {seen[-1]}. {FLAPPING}")
+    def _conclude(
+        self, target: Target, handle: ObjectHandle | None, answer: ProbeResult | NotFound, state: FetchState
+    ) -> ObjectHandle:
+        pinned = target.key in self._pinned
+        if isinstance(answer, NotFound):
+            if handle is not None and not pinned:
+                self._drop(handle)
+            raise answer
+        if handle is None:
+            return self._open.get(target.key) or self._adopt(target, answer, state)
+        if handle.is_same(answer.version):
+            return self._confirm(handle, answer, state)
+        change = f"{target}: it was {handle.version}, and is now {answer.version}."
+        if pinned:
+            raise ObjectChanged(change).because("changed")
+        returns = self._replaced_at.get(target.key + answer.version.fingerprint, [])
+        if sum(self._clock.now() - left < _FLAP_MEMORY for left in returns) >= 2:
+            raise Unavailable(f"{change} {FLAPPING}")
+        return self._adopt(target, answer, state)
 
     def _confirm(self, handle: ObjectHandle, result: ProbeResult, state: FetchState) -> ObjectHandle:
-        handle.fetches_confirm = state.confirms and not handle.version.sample
+        handle.fetches_confirm = state.confirms and bool(handle.version.validator)
+        if handle.target.has_mirrors:  # An earlier release kept none.
+            handle.version.sample = handle.version.sample or result.version.sample
         for replica, validator in result.version.validators.items():
             handle.version.learn(replica, validator)
         if not handle.gone:
@@ -244,16 +284,13 @@ class Versions:
 
     def _adopt(self, target: Target, result: ProbeResult, state: FetchState) -> ObjectHandle:
         version = result.version
-        if any(version.validators.values()):
+        if any(version.validators.values()) and not target.has_mirrors:
             version.sample = ""
         if (old := self._open.get(target.key)) is not None:
             if old.version.admits(version):
                 return old
             log.warning("%s changed from %s to %s", target, old.version, version, extra={"event": "changed"})
             self._stats.changed += 1
-            self._replaced_at.setdefault(old.record.etag, []).append(self._clock.now())
-            if len(self._replaced_at) > 10_000:
-                self._replaced_at.popitem(last=False)
             self._drop(old)
         url = urls.redact(target.url) if urls.has_secrets(target.url) else target.url
         handle = self._admit(
@@ -261,7 +298,7 @@ class Versions:
         )
         handle.save(self._cache, self._clock.wall())
         self._refresh(handle, self._revalidate)
-        handle.fetches_confirm = state.confirms and not version.sample
+        handle.fetches_confirm = state.confirms and bool(version.validator)
         self._fetches.keep_probed(handle, result, state.urgent)
         return handle
 
@@ -270,11 +307,17 @@ class Versions:
         if handle.gone:
             return
         handle.gone = True
+        self._note_gone(handle.record.etag).append(self._clock.now())
         self._fetches.forget(handle)
         if self._open.get(handle.target.key) is handle:
             del self._open[handle.target.key]
             self._cache.forget(handle.record)
         self._tasks.spawn("disk", self._cache.remove(handle.record))
+
+    def _note_gone(self, etag: str) -> list[float]:
+        if len(self._replaced_at) >= 10_000:
+            self._replaced_at.popitem(last=False)
+        return self._replaced_at.setdefault(etag, [])
 
     def forget(self, key: str) -> None:
         """The next reader learns the object anew. Readers under way are not disturbed."""
@@ -288,4 +331,4 @@ class Versions:
         return handle
 
     def _refresh(self, handle: ObjectHandle, seconds: float) -> None:
-        handle.fresh_until = float("inf") if handle.target.immutable else self._clock.now() + seconds
+        handle.fresh_until = float("inf") if handle.target.immutable else self._clock.elapsed() + seconds

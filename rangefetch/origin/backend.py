@@ -42,7 +42,7 @@ class Head:
     chunked: bool = False
     html: bool = False
     digest: tuple[str, str] | None = None
-    """The algorithm and the base64 value of its Content-Digest."""
+    """The algorithm and the base64 value, without padding, of a digest of the body."""
 
 
 class Body(Protocol):
@@ -111,6 +111,9 @@ class Backend(ABC):
     def scope(self, site: Site) -> str:
         """What tells apart two objects with the same URL. It is part of every cache key, so it must not change."""
         return ""
+
+    def renew_credentials(self, site: Site) -> None:  # noqa: B027
+        """A known object has been refused, so the next tries should look for newer credentials."""
 
     def forget(self, replica: Replica, state: FetchState) -> None:  # noqa: B027
         """Drop what is remembered of the way to a replica, which may have led to a login page or an old version."""

@@ -9,6 +9,9 @@ from rangefetch.errors import Error, Unavailable
 WORKER_LOST = "worker"
 """The reason of a fault that is the daemon's own, and so is not held against the origin."""
 
+AT_ONCE, BRIEF, LONG = 0.0, 2.0, 20.0
+"""The usual values of `Fault.patience`."""
+
 
 @dataclass(eq=False)
 class Fault(Exception):
@@ -16,13 +19,13 @@ class Fault(Exception):
     """A metric label, from a small fixed set."""
     detail: str
     """What the origin answered, for people. It holds no secret."""
-    limit: int | None = None
-    """How many in a row make it permanent. None if it never is: it is retried until the reader gives up."""
+    patience: float | None = None
+    """The seconds after which it is permanent, at first contact. None if it is retried until the reader gives up."""
     error: type[Error] = Unavailable
     pause: float = 0.0
     """The seconds that the origin asked us to wait."""
-    signature: str = ""
-    """Faults of one reason count towards `limit` only while this stays the same."""
+    stored: bool = False
+    """Whether it seems to lie in the object itself, so that it is no likelier to pass at an origin that has worked."""
 
     def __str__(self) -> str:
         return self.detail
@@ -60,6 +63,8 @@ class FetchState:
     tries: int = 0
     confirms: bool = False
     """Whether its latest reply showed which version is current. A mirror, a parent or a redirect's target may lag."""
+    answered_in: float = 0.0
+    """How long its latest request that ended took."""
     faults: dict[str, Fault] = field(default_factory=dict)
     """The last one from each replica."""
     queue: SlotQueue | None = None

@@ -5,7 +5,7 @@ import re
 from rangefetch import sniff
 from rangefetch.errors import ObjectChanged
 from rangefetch.origin.backend import Head
-from rangefetch.origin.faults import Fault
+from rangefetch.origin.faults import AT_ONCE, BRIEF, Fault
 from rangefetch.origin.version import Validator
 
 _MARKUP = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?:!--|[a-z][a-z0-9]*[\s/>])[^\x00-\x08]*", re.IGNORECASE)
@@ -23,16 +23,16 @@ def same_version(reply: Head, size: int, validator: Validator) -> None:
     detail = f"{came}, where the object had {validator} and {size} bytes"
     beyond = reply.end is not None and reply.end > size
     if reply.status == 416:
-        signature = came if validator else f"416 for a size of {reply.size}"  # An ETag that is ignored may flap.
-        raise Fault("bad_range" if reply.size == size else "changed", detail, 3, ObjectChanged, signature=signature)
+        if reply.size == size:
+            raise Fault("bad_range", detail)
+        raise Fault("changed", detail, error=ObjectChanged)
     if validator and not reply.validator and reply.status == 200 and reply.size != size:
         # A new version would have a validator too, so a proxy or a portal sent this.
         raise Fault("bad_status", detail)
     if not validator.admits(reply.validator):
-        raise Fault("changed", detail, 3, ObjectChanged, signature=came)
+        raise Fault("changed", detail, error=ObjectChanged)
     if reply.size not in (None, size) or beyond:
-        # The validator agrees, so this is more likely a wrong size than a new version.
-        raise Fault("bad_range", detail, 8, ObjectChanged, signature=f"a size of {reply.size}")
+        raise Fault("bad_range", detail, error=ObjectChanged)
 
 
 def first_bytes(reply: Head, first: bytes, url: str) -> None:
@@ -43,7 +43,7 @@ def first_bytes(reply: Head, first: bytes, url: str) -> None:
             kind,
             "a Git LFS pointer instead of the data. Use the file's download URL (on Hugging Face, "
             "/resolve/ in place of /raw/ or /blob/)",
-            limit=2,
+            AT_ONCE,
         )
     suspect = reply.start == 0 or reply.html
     name, first = url.partition("?")[0].lower(), first[: sniff.LENGTH]
@@ -52,7 +52,7 @@ def first_bytes(reply: Head, first: bytes, url: str) -> None:
     generated = reply.status == 200 and not reply.validator
     short = len(first) < sniff.LENGTH
     if generated and short and kind in (sniff.XML_ERROR, sniff.JSON_ERROR) and not name.endswith(_MAY_BE_DOCUMENTS):
-        raise Fault(sniff.HTML, f"200 with an error document{size} instead of the data. Check the URL", limit=6)
+        raise Fault(sniff.HTML, f"200 with an error document{size} instead of the data. Check the URL", BRIEF)
     page = (suspect and kind in (sniff.HTML, sniff.HTML_FRAGMENT)) or (
         generated and reply.html and _MARKUP.fullmatch(first)
     )
@@ -60,6 +60,6 @@ def first_bytes(reply: Head, first: bytes, url: str) -> None:
         raise Fault(
             sniff.HTML,
             f"{reply.status} with an HTML page{size} instead of the data. Check the URL, and whether it needs a login",
-            limit=6,
-            signature="stored" if reply.status == 206 else "",  # Portals do not serve ranges of their pages.
+            BRIEF,
+            stored=reply.status == 206,  # Portals do not serve ranges of their pages.
         )

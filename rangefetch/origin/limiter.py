@@ -1,22 +1,26 @@
-"""What all requests to one origin share: a concurrency limit, a back-off, and a budget for hedges."""
+"""What all requests to one origin share: a concurrency limit, a back-off, and a policy for hedges."""
 
 import asyncio
 from collections import deque
 
 from rangefetch.clock import Clock
 from rangefetch.origin.faults import Fault, FetchState
+from rangefetch.origin.hedges import HedgePolicy
 
 _DOWN_AFTER = 8  # Failures in a row. With a fifth of all replies bad, that is one run in 400,000.
-_HEDGE_BURST = 4.0
-_HEDGE_DELAYS = (0.1, 4.0)
-_ORIGIN_WIDE = {"throttled", "server_error", "connect", "dns", "tls", "timeout", "disconnected"}
+_SILENT_AFTER = 10.0
+_NO_REPLY = {"connect", "dns", "tls", "timeout", "disconnected"}
+_ORIGIN_WIDE = {"throttled", "server_error", *_NO_REPLY}
 
 
 class OriginLimiter:
-    def __init__(self, label: str, ceiling: int, clock: Clock) -> None:
+    def __init__(self, label: str, ceiling: int, deadline: float, clock: Clock) -> None:
         self.label = label
         self.answered_at = 0.0
         self.last_fault: Fault | None = None
+        self.serves_ranges = False
+        self.hedges = HedgePolicy(clock.now)
+        self._deadline = deadline
         self._active = 0
         self._now = clock.now
         self._ceiling = ceiling
@@ -30,28 +34,22 @@ class OriginLimiter:
         # one broken object cannot keep a reader of a sound one from showing that the origin is up.
         self._queues: tuple[deque[asyncio.Future[None]], ...] = (deque(), deque(), deque())
         self._waiting: dict[FetchState, asyncio.Future[None]] = {}
-        self._latencies: deque[float] = deque(maxlen=64)
-        self._samples = 0
-        self._hedge_tokens = _HEDGE_BURST
-        self._hedge_filled_at = self._now()
-        self.hedge_delay = 2.0
-        """How long a request may be silent or crawling before it is hedged."""
-        self.rate = 0.0
-        """The bytes a second that one request usually gets, once large ones have been seen."""
+        self._unanswered = self._asked_at = 0.0
+        """How long requests had been waiting for any reply when the last of them left, and when the next began."""
 
     @property
     def down(self) -> bool:
         return self._failures >= _DOWN_AFTER
 
     @property
+    def silent(self) -> bool:
+        """Whether requests have long been under way with no reply, or with nothing but headers."""
+        return self._unanswered + (self._now() - self._asked_at if self._active else 0.0) > _SILENT_AFTER
+
+    @property
     def ready(self) -> bool:
         """Whether a new request could start without a pause."""
         return self._now() >= self._not_before
-
-    @property
-    def round_trip(self) -> float:
-        """The shortest recent time to a reply's headers, or 0 before the first."""
-        return min(self._latencies, default=0.0)
 
     @property
     def idle(self) -> bool:
@@ -60,8 +58,7 @@ class OriginLimiter:
     async def enter(self, state: FetchState) -> None:
         """Wait for a slot. The caller must `leave` it."""
         if not self._waiting and self._active < self._limit // 2 and not self._failures and self.ready:
-            self._active += 1
-            return
+            return self._take_slot()
         future = self._waiting[state] = asyncio.get_running_loop().create_future()
         self._queues[(1 if state.faults else 0) if state.urgent else 2].append(future)
         state.queue = self
@@ -78,8 +75,15 @@ class OriginLimiter:
         if not state.faults:
             state.progress_at = max(state.progress_at, self.answered_at)
 
+    def _take_slot(self) -> None:
+        if not self._active:
+            self._asked_at = self._now()
+        self._active += 1
+
     def leave(self) -> None:
         self._active -= 1
+        if not self._active:
+            self._unanswered += self._now() - self._asked_at
         self._admit()
 
     def hurry(self, state: FetchState) -> None:
@@ -102,7 +106,7 @@ class OriginLimiter:
                         self._timer.cancel()
                     self._timer = asyncio.get_running_loop().call_later(wait + 0.001, self._admit)
                     return
-                self._active += 1
+                self._take_slot()
                 queue.popleft().set_result(None)
                 if self.down:
                     self._space_out()
@@ -113,8 +117,9 @@ class OriginLimiter:
         self._not_before = max(self._not_before, now + min(max((now - self._failing_since) / 4, 0.02), 0.5))
 
     def answered(self, latency: float) -> None:
-        """A request got sound headers after `latency` seconds."""
-        self.answered_at = self._now()
+        """A request got sound headers after `latency` seconds, and then the start of its body."""
+        self.answered_at = self._asked_at = self._now()
+        self._unanswered = 0.0
         if self.down:  # The origin has recovered. Restart with at most 8 concurrent requests.
             self._limit = min(self._limit, 8.0)
             if self.last_fault is None or not self.last_fault.pause:
@@ -124,24 +129,21 @@ class OriginLimiter:
         # Each throttled reply takes a slot away. Seven good ones bring it back, so an origin that refuses more
         # than an eighth of the requests gets fewer, while an occasional 503 costs no parallelism.
         self._limit = min(self._limit + (1.0 if self._since_throttled > 20 else 0.15), self._ceiling)
-        self._hedge_tokens = min(self._hedge_tokens + 0.04, _HEDGE_BURST * 8)
-        self._latencies.append(latency)
-        self._samples += 1
-        if self._samples <= 16 or self._samples % 16 == 0:
-            ordered = sorted(self._latencies)
-            usual = max(3 * ordered[len(ordered) // 2], 1.5 * ordered[len(ordered) * 8 // 10])
-            margin = 1.0 / self._samples  # A few samples say little.
-            self.hedge_delay = min(max(usual, margin, _HEDGE_DELAYS[0]), _HEDGE_DELAYS[1])
+        self.hedges.answered(latency)
         self._admit()
 
-    def transferred(self, count: int, seconds: float) -> None:
-        if count >= 1 << 20 and seconds > 0:
-            self.rate = count / seconds if not self.rate else 0.8 * self.rate + 0.2 * count / seconds
+    def received(self, count: int, since: float) -> float:
+        """A request that was last heard of at `since` got more bytes. Returns the time."""
+        self._unanswered, self._asked_at = 0.0, (now := self._now())
+        self.hedges.received(count, now - since, now)
+        return now
 
     def failed(self, fault: Fault) -> None:
+        now = self._now()
+        if fault.reason not in _NO_REPLY:
+            self._unanswered, self._asked_at = 0.0, now
         if fault.reason not in _ORIGIN_WIDE:
             return
-        now = self._now()
         self.last_fault = fault
         if not self._failures:
             self._failing_since = now
@@ -149,21 +151,13 @@ class OriginLimiter:
         if fault.reason == "throttled":
             self._since_throttled = 0
             self._limit = max(min(self._limit, 2.0 * self._active) - 1, 1.0)
-        self._not_before = max(self._not_before, now + fault.pause)
+        # A pause that no reader could outlast is cut short, so that they have one more try.
+        pause = fault.pause if fault.pause < self._deadline else 0.9 * self._deadline
+        self._not_before = max(self._not_before, now + pause)
         if self.down:
             self._space_out()
 
-    def may_hedge(self) -> bool:
-        """Spend one hedge if the budget has it: 4% of requests, one more each second, and those that paid off."""
-        now = self._now()
-        if self._hedge_tokens < _HEDGE_BURST:
-            self._hedge_tokens = min(self._hedge_tokens + now - self._hedge_filled_at, _HEDGE_BURST)
-        self._hedge_filled_at = now
-        if self._hedge_tokens < 1 or (self.last_fault is not None and self.last_fault.pause and not self.ready):
-            return False
-        self._hedge_tokens -= 1
-        return True
-
-    def hedge_won(self, stalled_for: float) -> None:
-        # A hedge that ends a long stall earns three more, so that many dead connections are replaced quickly.
-        self._hedge_tokens = min(self._hedge_tokens + (3 if stalled_for > 1 else 1), _HEDGE_BURST * 8)
+    def may_hedge(self, wanted: int, stalled_for: float) -> bool:
+        """As `HedgePolicy.spend`, but never during a pause that the origin has asked for."""
+        paused = self.last_fault is not None and self.last_fault.pause and not self.ready
+        return not paused and self.hedges.spend(wanted, stalled_for)

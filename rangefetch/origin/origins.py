@@ -3,22 +3,21 @@
 Every method retries until it is cancelled, and raises an Error only for a permanent fault.
 """
 
-import contextlib
 from dataclasses import replace
 
 from rangefetch import urls
 from rangefetch.errors import Denied, NotFound
 from rangefetch.origin.backend import ListPage, ListQuery, Request
 from rangefetch.origin.faults import FetchState
+from rangefetch.origin.parent import Parent
 from rangefetch.origin.probe import ProbeResult, probe
 from rangefetch.origin.registry import OriginRegistry
 from rangefetch.origin.retry import Attempt, RetryLoop
-from rangefetch.origin.stores.parent import Parent, ParentDown
-from rangefetch.origin.target import Target
+from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.transfer import Sink, Transfer
 from rangefetch.origin.version import Version
 from rangefetch.protocol import routes
-from rangefetch.ranges import SEGMENT
+from rangefetch.ranges import PAGE, SEGMENT
 
 
 class Origins:
@@ -28,10 +27,17 @@ class Origins:
 
     async def probe(self, target: Target, state: FetchState, start: int, end: int, privileged: bool) -> ProbeResult:
         """The current version, with some of its pages: usually `start` to `end`, which are page boundaries."""
-        if self._parent is not None:
-            state.privileged = privileged
-            with contextlib.suppress(ParentDown):
-                return await self._parent.fetch(Request(target.replicas[0], state, (start, end)))
+        if self._parent is None:
+            return await self._probe(target, state, start, end, privileged)
+        state.privileged = privileged
+        request = Request(target.replicas[0], state, (start, end))
+        return await self._parent.fetch(request, lambda: self._probe(target, state, start, end, privileged))
+
+    async def probe_replica(self, target: Target, replica: Replica, state: FetchState, privileged: bool) -> Version:
+        """The version that one replica has. A parent is not asked."""
+        return (await self._probe(replace(target, replicas=(replica,)), state, 0, PAGE, privileged)).version
+
+    async def _probe(self, target: Target, state: FetchState, start: int, end: int, privileged: bool) -> ProbeResult:
         # A token is sent only after a refusal, so that what is public is cached for anonymous readers too.
         state.privileged = False
         try:
@@ -47,11 +53,11 @@ class Origins:
     ) -> None:
         """Give the sink exactly these bytes of this version, in order. Raises ObjectChanged if it is gone."""
         state.privileged = version.private
-        if self._parent is not None:
-            with contextlib.suppress(ParentDown):
-                result = await self._parent.fetch(Request(target.replicas[0], state, (start, end), version))
-                return sink(memoryview(result.data))
-        await Transfer(self._registry, target, state, version, start, end, sink).run()
+        transfer = Transfer(self._registry, target, state, version, start, end, sink)
+        if self._parent is None:
+            return await transfer.run()
+        if result := await self._parent.fetch(Request(target.replicas[0], state, (start, end), version), transfer.run):
+            transfer.complete(start, result.data)
 
     async def list(self, target: Target, state: FetchState, query: ListQuery) -> ListPage:
         """One page of the bucket that the target lies in."""
@@ -74,12 +80,16 @@ class Origins:
     def has_token_for(self, target: Target) -> bool:
         return self._registry.backend(target.replicas[0]).has_token
 
+    def renew_credentials(self, target: Target) -> None:
+        for replica in target.replicas:
+            self._registry.backend(replica).renew_credentials(replica.site)
+
     def round_trip(self, target: Target) -> float:
-        return self._registry.limiter(target.replicas[0]).round_trip
+        return self._registry.limiter(target.replicas[0]).hedges.round_trip
 
     def is_down(self, target: Target) -> bool:
         return self._registry.limiter(target.replicas[0]).down
 
     def down(self) -> set[str]:
-        """The labels of the origins, and of the parent, whose latest requests all failed."""
+        """The labels of the origins, and of the parent, whose latest requests all failed or go unanswered."""
         return self._registry.down() | ({self._parent.label} if self._parent and self._parent.down else set())

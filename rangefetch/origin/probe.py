@@ -7,15 +7,13 @@ reply that leaves any doubt is checked with a second request.
 import asyncio
 from dataclasses import dataclass, replace
 
-import xxhash
-
 from rangefetch.origin.backend import Head, Reply
-from rangefetch.origin.faults import Fault, FetchState, backoff
+from rangefetch.origin.faults import BRIEF, Fault, FetchState, backoff
 from rangefetch.origin.registry import OriginRegistry
-from rangefetch.origin.retry import Attempt
+from rangefetch.origin.retry import Attempt, RetryLoop
 from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.transfer import Transfer
-from rangefetch.origin.version import Validator, Version
+from rangefetch.origin.version import Validator, Version, sample_of
 from rangefetch.ranges import MAX_OFFSET, PAGE, page_floor
 
 _CONFIRM_AFTER = 0.5
@@ -38,25 +36,54 @@ class _Disagreement(Exception):
     """Two replies cannot both be true, so the probe starts over."""
 
 
-class ProbeTransfer(Transfer):
-    """A transfer that takes its version from its first reply. A start of -1 asks only where the last byte is."""
+class _AskAgain(Exception):
+    """The reply has shown how to ask better."""
 
-    known = False
+
+class ProbeTransfer(Transfer):
+    """A transfer from one replica, which takes its version from its first reply.
+
+    A start of -1 asks only where the last byte is.
+    """
 
     def __init__(self, registry: OriginRegistry, target: Target, state: FetchState, start: int, end: int) -> None:
         self.data = bytearray()
         super().__init__(registry, target, state, Version(MAX_OFFSET), start, end, self.data.extend)
         self.head: Head | None = None
         self.replica = target.replicas[0]
-        self._asked_end = end
+        self.asked_end = end
+        """Where the request ended that `head` answers."""
+        self._wanted_end = end
+        self._sizing = self._sized = False
 
-    def admit(self, replica: Replica, reply: Reply) -> None:
+    def request_end(self) -> int:
+        return self.position + 1 if self._sizing else super().request_end()
+
+    def _fit_request(self, head: Head, asked_end: int) -> None:
+        """Some servers refuse or mislabel a range that ends past the object. One byte's reply tells them its size."""
+        sizing, self._sizing = self._sizing, False
+        inside = head.size is not None and 0 <= head.start < head.size
+        if sizing and head.status == 206:
+            self.end = min(self._wanted_end, head.size or MAX_OFFSET)
+            raise _AskAgain
+        if head.status == 416 and head.size is not None and inside:
+            if head.size >= asked_end:
+                raise Fault("bad_range", f"416 for byte {head.start} of an object that it says has {head.size}")
+            self.end = head.size
+            raise _AskAgain
+        if head.status == 416 and head.size is None and asked_end > head.start + 1 and not self.data:
+            self._sizing = True
+            if self._sized:
+                raise Fault("bad_range", "416 for bytes that the object has")
+            self._sized = True
+            raise _AskAgain
+
+    def admit(self, replica: Replica, reply: Reply, asked_end: int) -> None:
         head = reply.head
-        if head.status == 416 and head.size is not None and 0 <= head.start < head.size:
-            raise Fault("bad_range", f"416 for byte {head.start} of an object that it says has {head.size}")
+        self._fit_request(head, asked_end)
         if self.head is not None and self.data:
             ended = head.status == 416 and self.head.size is None  # The size was `*`, and this is its end.
-            if not ended and not _agree(self.head, head, self.target.immutable or replica != self.replica):
+            if not ended and not _agree(self.head, head, self.target.immutable):
                 raise _Disagreement(f"{_claim(self.head)}, then {_claim(head)}")
         elif self.head is not None and head != self.head:
             raise _Disagreement(f"{_claim(self.head)}, then {_claim(head)}")
@@ -65,7 +92,7 @@ class ProbeTransfer(Transfer):
         else:
             if self.position < 0:
                 head = replace(head, size=head.end if head.status == 206 else head.size)
-            self.head, self.replica, self.version.private = head, replica, reply.private
+            self.head, self.replica, self.asked_end, self.version.private = head, replica, asked_end, reply.private
         if head.status == 416 or self.position < 0:
             self.end = self.position
         elif head.size is not None:
@@ -74,16 +101,19 @@ class ProbeTransfer(Transfer):
     def measured(self, size: int, head: Head) -> None:
         if not head.chunked:
             detail = "ranges unsupported: 200 with no length, where a cut cannot be told from the end"
-            raise Fault("range_ignored", detail, limit=6)
+            raise Fault("range_ignored", detail, BRIEF)
         self.head = replace(head, size=size)
         self.end = min(self.end, size)
 
     async def attempt(self, attempt: Attempt) -> bool:
         try:
             return await super().attempt(attempt)
-        except Fault:
+        except _AskAgain:
+            return False
+        except Fault as fault:
             if not self.data and not attempt.hedge:  # No body arrived, so discard the size and ETag of its headers.
-                self.head, self.end = None, self._asked_end
+                self.head, self.end = None, self._wanted_end
+                self._sizing = self.position >= 0 and (self._sizing or fault.reason == "bad_range")
             raise
 
 
@@ -103,9 +133,20 @@ class _Probe:
         self._state = state
 
     async def _transfer(self, start: int, end: int) -> tuple[ProbeTransfer, Head]:
-        transfer = ProbeTransfer(self._registry, self._target, self._state, start, end)
+        transfers: dict[Replica, ProbeTransfer] = {}  # Replicas may hold different versions, so their bytes never mix.
+        finished: list[ProbeTransfer] = []
+
+        async def try_once(attempt: Attempt) -> bool:
+            if attempt.replica not in transfers:
+                transfers[attempt.replica] = ProbeTransfer(self._registry, self._target, self._state, start, end)
+            if await transfers[attempt.replica].attempt(attempt):
+                finished.append(transfers[attempt.replica])
+            return bool(finished)
+
         progress_at, faults = self._state.progress_at, dict(self._state.faults)
-        await transfer.run()
+        await RetryLoop(self._registry, self._target, self._state, try_once).run()
+        self._state.faults.clear()
+        transfer = finished[0]
         if faults:  # Do not renew the deadline while probe replies contradict each other.
             self._state.progress_at, self._state.faults = progress_at, faults
         if transfer.head is None:
@@ -114,9 +155,10 @@ class _Probe:
 
     async def run(self, start: int, end: int) -> ProbeResult:
         first, head = await self._transfer(start, end)
-        checkable = bool(head.validator) or self._target.immutable
+        # Without a validator, or with mirrors that have others, a version is recognised by its first page.
+        checkable = (bool(head.validator) and not self._target.has_mirrors) or self._target.immutable
         # A server that gives a slice's length as the total does so for every slice, so a second slice reveals it.
-        doubt = head.status != 206 or head.size in (None, end)
+        doubt = head.status != 206 or head.size in (None, first.asked_end)
         if start and (doubt or head.html or not checkable):
             if head.status == 206 and head.size is not None and not head.html and checkable:
                 await self._confirm(first, head, head.size)
@@ -125,7 +167,8 @@ class _Probe:
             if head.status != 416 and head.size not in (None, front.version.size):
                 raise _Disagreement(f"{_claim(head)}, then {front.version}")
             version = self._result(first, head, front.version.size, start).version
-            usable = head.status == 206 and front.version.admits(version)
+            same_replica = version.validators.keys() == front.version.validators.keys()
+            usable = head.status == 206 and same_replica and front.version.admits(version)
             return ProbeResult(front.version, start, bytes(first.data)) if usable and head.size else front
         size = head.size
         if head.status == 416:
@@ -157,8 +200,10 @@ class _Probe:
 
     def _result(self, first: ProbeTransfer, head: Head, size: int, start: int) -> ProbeResult:
         validator = Validator() if self._target.immutable or not size else head.validator
-        sample = "" if start or self._target.immutable else xxhash.xxh3_64_hexdigest(first.data[:PAGE])
+        sample = "" if start or self._target.immutable else sample_of(first.data)
         version = Version(size, {first.replica.name: validator}, sample, first.version.private)
+        if sample and len(first.data) < min(size, PAGE):
+            raise _Disagreement(f"{_claim(head)}, after a smaller size")
         return ProbeResult(version, start, bytes(first.data))
 
 

@@ -9,6 +9,7 @@ from rangefetch import urls
 from rangefetch.clock import Clock
 from rangefetch.origin.backend import Backend, Reply
 from rangefetch.origin.backends import Backends
+from rangefetch.origin.digests import BlockSums
 from rangefetch.origin.faults import WORKER_LOST, Fault
 from rangefetch.origin.limiter import OriginLimiter
 from rangefetch.origin.target import Replica, Target
@@ -17,6 +18,7 @@ from rangefetch.stats import OriginStats, Stats
 log = logging.getLogger(__name__)
 
 _MAX_REMEMBERED = 4096
+_MAX_SUMMED = 256
 _KEPT_OPEN_FOR = 10.0
 
 
@@ -49,13 +51,16 @@ class Rangeless:
 
 
 class OriginRegistry:
-    def __init__(self, backends: Backends, clock: Clock, stats: Stats, concurrency: int) -> None:
+    def __init__(self, backends: Backends, clock: Clock, stats: Stats, concurrency: int, deadline: float) -> None:
         self.clock = clock
         self.rangeless: OrderedDict[str, Rangeless] = OrderedDict()
         """By the object's key."""
+        self.block_sums: OrderedDict[tuple[str, str], BlockSums] = OrderedDict()
+        """By the digest that they have matched."""
         self._backends = backends
         self._stats = stats
         self._concurrency = concurrency
+        self._deadline = deadline
         self._limiters: dict[tuple[str, str | None], OriginLimiter] = {}
 
     def backend(self, replica: Replica) -> Backend:
@@ -67,7 +72,7 @@ class OriginRegistry:
         if limiter is None:
             if len(self._limiters) >= _MAX_REMEMBERED:
                 self._limiters = {key: other for key, other in self._limiters.items() if not other.idle}
-            limiter = self._limiters[key] = OriginLimiter(key[0], self._concurrency, self.clock)
+            limiter = self._limiters[key] = OriginLimiter(key[0], self._concurrency, self._deadline, self.clock)
             self.counts(limiter)
         return limiter
 
@@ -75,12 +80,17 @@ class OriginRegistry:
         return self._stats.origin(limiter.label)
 
     def down(self) -> set[str]:
-        return {limiter.label for limiter in self._limiters.values() if limiter.down}
+        return {limiter.label for limiter in self._limiters.values() if limiter.down or limiter.silent}
 
     def mark_rangeless(self, target: Target) -> None:
         if len(self.rangeless) >= _MAX_REMEMBERED:
             self.rangeless.popitem(last=False)
         self.rangeless.setdefault(target.key, Rangeless())
+
+    def remember_sums(self, digest: tuple[str, str], sums: BlockSums) -> None:
+        if len(self.block_sums) >= _MAX_SUMMED:
+            self.block_sums.popitem(last=False)
+        self.block_sums[digest] = sums
 
     def report(self, replica: Replica, fault: Fault) -> None:
         if fault.reason == WORKER_LOST:

@@ -2,7 +2,7 @@
 
 A round takes a slot from one replica's limiter and starts an attempt. An attempt that is silent or crawling gets a
 hedge on a new connection, and the first to finish wins. A round that fails is followed by another, for as long as
-anybody waits, unless its fault has become permanent at every replica.
+anybody waits, unless a fault has lasted long enough to be permanent at every replica.
 """
 
 import asyncio
@@ -13,30 +13,28 @@ from typing import Any
 
 from tenacity import AsyncRetrying, retry_if_exception_type
 
-from rangefetch.errors import Error, NotFound, ObjectChanged
-from rangefetch.origin.faults import Fault, FetchState, backoff
+from rangefetch.errors import Error, NotFound, ObjectChanged, Unavailable
+from rangefetch.origin.faults import AT_ONCE, LONG, Fault, FetchState, backoff
 from rangefetch.origin.limiter import OriginLimiter
 from rangefetch.origin.registry import OriginRegistry
 from rangefetch.origin.target import Replica, Target
+from rangefetch.ranges import PAGE
 from rangefetch.tasks import any_done
-
-FLAPPING = (
-    "Its ETag keeps changing, as on a CDN whose nodes disagree. If the bytes never change, make it a source with "
-    "immutable = true."
-)
 
 _MAX_ATTEMPTS = 3
 _MAX_WINDOW = 4.0
 _UNAWAITED_DELAY = 2.0  # While no reader waits, a late reply costs less than a second request does.
-_CRAWL = 8 * 1024  # An attempt that gets fewer bytes a second is hedged, on any link.
 _SILENCE = 60.0  # Cold storage can take this long to send a first byte.
-_MAX_VARIANTS = 6  # So many replies with changing ETags are a permanent fault, even if no two agree.
+_BEFORE_A_CHECK = 0.02
+_REFUSAL_KEPT = 1.0  # A replica that has refused is asked again after this long, if the others fail too.
 
-# Captive portals and broken resolvers cause these too, so they get more tries at an origin that has worked.
-_PASSING = {"html", "certificate", "tls", "dns"}
-# A long run of these is permanent at an origin that has never sent a sound reply.
-_INCAPABLE = {"malformed", "bad_range"}
-_INCAPABLE_AFTER = 16
+# How the patience with a fault grows once its origin has worked. None is for as long as anybody waits.
+_AT_A_WORKING_ORIGIN: dict[str, float | None] = {
+    **dict.fromkeys(("certificate", "tls", "dns", "connect", "credentials", "clock"), None),
+    **dict.fromkeys(("html", "bad_status", "redirect"), LONG),
+}
+_INCAPABLE = {"malformed", "bad_range"}  # These become permanent only at an origin that has never worked.
+_INCAPABLE_AFTER = 10.0
 
 
 @dataclass(eq=False)
@@ -48,17 +46,26 @@ class Attempt:
     """The attempt calls it when it gets further. That renews deadlines, and earlier faults stop counting."""
     started: float
     heard: float
+    moved: float
+    """When it was last seen to get more than a trickle."""
+    paused: float
+    """`Clock.paused` at its start."""
+    wanted: int = PAGE
     received: int = 0
     checked: int = 0
     """`received` when hedging was last considered."""
+    latency: float | None = None
+    """The time to its headers, from when they are found sound until its body begins."""
 
+    def got(self, count: int) -> None:
+        self.received += count
+        self.heard = self.limiter.received(count, self.heard)
+        self.note_answer()
 
-@dataclass
-class _Streak:
-    reason: str
-    signature: str
-    same: int = 0
-    total: int = 0
+    def note_answer(self) -> None:
+        if self.latency is not None:
+            self.limiter.answered(self.latency)
+            self.latency = None
 
 
 _Running = dict[asyncio.Task[bool], Attempt]
@@ -70,7 +77,7 @@ class RetryLoop:
     def __init__(
         self, registry: OriginRegistry, target: Target, state: FetchState, try_once: Try, *, known: bool = False
     ) -> None:
-        """`known` says that the object has been read before, so that a refusal gets more tries."""
+        """For a `known` object, which has been read before, an Error says only that its version should be checked."""
         self._registry = registry
         self._now = registry.clock.now
         self._target = target
@@ -78,13 +85,15 @@ class RetryLoop:
         self._try_once = try_once
         self._known = known
         self._failures = 0
-        self._streaks: dict[Replica, _Streak] = {}
+        self._streaks: dict[Replica, tuple[str, float]] = {}
+        """The reason of each replica's latest faults, and when the first of them came."""
         self._refusals: dict[Replica, Error] = {}
         self._failed_at: dict[Replica, float] = {}
 
     def _progressed(self) -> None:
         self._failures = 0
         self._streaks.clear()
+        self._refusals.clear()
         self._state.progress_at = self._now()
 
     async def run(self) -> None:
@@ -120,18 +129,19 @@ class RetryLoop:
             limiter.leave()
 
     def _choose(self, busy: tuple[Replica, ...] = ()) -> Replica:
-        replicas = [replica for replica in self._target.replicas if replica not in self._refusals]
-        if len(replicas) == 1:
+        if len(replicas := self._target.replicas) == 1:
             return replicas[0]
-        if (own := self._streaks.get(self._target.replicas[0])) and own.reason == "changed":
-            return replicas[0]  # A mirror that was never used has no known validator, so it could hide the change.
+        if (own := self._streaks.get(replicas[0])) and own[0] == "changed":
+            return replicas[0]  # A mirror that still has the old version would hide the change.
+        since = self._now() - _REFUSAL_KEPT
+        replicas = tuple(one for one in replicas if one not in self._refusals or self._failed_at[one] < since)
         return min(
             replicas, key=lambda one: (one in busy, not self._registry.limiter(one).ready, self._failed_at.get(one, 0))
         )
 
     async def _race(self, replica: Replica, limiter: OriginLimiter) -> bool:
         running: _Running = {}
-        window = limiter.hedge_delay
+        window = limiter.hedges.delay
         self._launch(running, replica, limiter, hedge=False)
         try:
             while True:
@@ -139,11 +149,13 @@ class RetryLoop:
                 done = [task for task in running if task.done()]
                 for task in done:
                     attempt = running.pop(task)
+                    self._state.answered_in = self._now() - attempt.started
                     try:
                         finished = task.result()
                     except Fault as fault:
                         fault.__traceback__ = fault.__context__ = None  # Their frames would keep the reply's memory.
-                        self._count_fault(attempt.replica, fault)
+                        if not self._was_paused(attempt):
+                            self._count_fault(attempt.replica, fault)
                         if not running:
                             raise
                     else:
@@ -162,26 +174,32 @@ class RetryLoop:
         counts.hedges += hedge
         counts.retries += not hedge and bool(self._failed_at)
         self._state.tries += 1
-        attempt = Attempt(replica, limiter, hedge, self._progressed, started=now, heard=now)
+        attempt = Attempt(replica, limiter, hedge, self._progressed, now, now, now, self._registry.clock.paused())
         running[asyncio.create_task(self._try_once(attempt))] = attempt
 
+    def _was_paused(self, attempt: Attempt) -> bool:
+        """An origin rightly drops a connection on which the daemon has stopped reading."""
+        return self._registry.clock.paused() - attempt.paused > 1.0
+
     def _hedge(self, running: _Running, window: float) -> bool:
-        """Start a hedge if every attempt was too slow in the last `window` seconds."""
-        attempts = list(running.values())
-        first = attempts[0]
-        fastest = max(attempt.received - attempt.checked for attempt in attempts)
+        """Start a hedge if every attempt has been too slow, for the last `window` seconds or more."""
+        attempts, now = list(running.values()), self._now()
+        first, policy = attempts[0], attempts[0].limiter.hedges
         for attempt in attempts:
+            if attempt.received - attempt.checked >= policy.least_rate() * window:
+                attempt.moved = now
             attempt.checked = attempt.received
-        if fastest >= max(_CRAWL, first.limiter.rate / 32) * window:
-            return False
-        if not self._state.urgent and self._now() - first.started < _UNAWAITED_DELAY:
-            return False
-        if self._now() - max(attempt.heard for attempt in attempts[:2]) > _SILENCE:
+        if now - max(attempt.heard for attempt in attempts[:2]) > _SILENCE:
             fault = Fault("timeout", f"nothing for {_SILENCE:.0f}s")
             self._count_fault(first.replica, fault)
             raise fault
+        wanted = max(first.wanted - first.received, 1)
+        least = max(0.9 * window, policy.turn(wanted), 0.0 if self._state.urgent else _UNAWAITED_DELAY)
+        if now - max(attempt.moved for attempt in attempts) < least:
+            return False
         replica = self._choose(tuple(attempt.replica for attempt in attempts))
-        if replica == first.replica and not first.limiter.may_hedge():
+        failover = replica != first.replica and not first.received
+        if not failover and not first.limiter.may_hedge(wanted, now - first.moved):
             return False
         if len(running) >= _MAX_ATTEMPTS:  # The oldest stays, in case the origin is merely slow to begin.
             slowest = min(list(running)[1:], key=lambda task: running[task].received)
@@ -193,7 +211,7 @@ class RetryLoop:
     def _won(self, winner: Attempt, losers: list[Attempt]) -> None:
         if winner.hedge and losers and losers[0].started < winner.started:
             stalled_for = winner.started - losers[0].started
-            losers[0].limiter.hedge_won(stalled_for)
+            losers[0].limiter.hedges.won(stalled_for)
             if self._now() - winner.started < stalled_for:
                 fault = Fault("timeout", f"silent or crawling for {stalled_for:.1f}s, so another request took over")
                 self._registry.report(losers[0].replica, fault)
@@ -202,20 +220,16 @@ class RetryLoop:
         """Raises an Error once every replica has failed for good, or the object has changed."""
         self._registry.report(replica, fault)
         self._failures += 1
-        self._failed_at[replica] = self._now()
+        self._failed_at[replica] = now = self._now()
         self._state.faults[replica.name] = fault
-        streak = self._streaks.get(replica)
-        if streak is None or streak.reason != fault.reason:
-            streak = self._streaks[replica] = _Streak(fault.reason, fault.signature)
-        streak.same = streak.same + 1 if streak.signature == fault.signature else 1
-        streak.signature = fault.signature
-        streak.total += 1
-        limit = self._limit(replica, fault)
-        if limit is None or (streak.same < limit and not (fault.reason == "changed" and streak.total >= _MAX_VARIANTS)):
+        self._refusals.pop(replica, None)
+        if self._streaks.get(replica, ("",))[0] != fault.reason:
+            self._streaks[replica] = fault.reason, now
+        patience = self._patience(self._registry.limiter(replica), fault)
+        if patience is None or now - self._streaks[replica][1] < patience:
             return
         where = f"the mirror {replica.name} was refused: " if replica.name else ""
-        advice = f" {FLAPPING}" if streak.same < limit else ""
-        error = self._refusals[replica] = fault.error(f"{self._target}: {where}{fault.detail.rstrip('.')}.{advice}")
+        error = self._refusals[replica] = fault.error(f"{self._target}: {where}{fault.detail.rstrip('.')}.")
         error.because(fault.reason)
         if isinstance(error, ObjectChanged) and not replica.name:
             raise error
@@ -223,12 +237,14 @@ class RetryLoop:
             errors = [self._refusals[replica] for replica in self._target.replicas]
             raise next((error for error in errors if not isinstance(error, NotFound)), errors[0])
 
-    def _limit(self, replica: Replica, fault: Fault) -> int | None:
-        if fault.limit is None:
-            untried = not self._known and not self._registry.limiter(replica).answered_at
-            return _INCAPABLE_AFTER if untried and fault.reason in _INCAPABLE else None
-        if fault.reason in _PASSING and self._known:
-            return None
-        if fault.reason in _PASSING and not fault.signature and self._registry.limiter(replica).answered_at:
-            return max(fault.limit, 25)
-        return max(fault.limit, 3) if self._known else fault.limit
+    def _patience(self, limiter: OriginLimiter, fault: Fault) -> float | None:
+        """How long a fault must last to be permanent."""
+        if fault.reason == "range_ignored":
+            return None if limiter.serves_ranges else fault.patience
+        if self._known:
+            return None if fault.error is Unavailable or fault.reason in _AT_A_WORKING_ORIGIN else _BEFORE_A_CHECK
+        if not limiter.answered_at:
+            return _INCAPABLE_AFTER if fault.patience is None and fault.reason in _INCAPABLE else fault.patience
+        if fault.patience in (None, AT_ONCE) or fault.stored:
+            return fault.patience
+        return _AT_A_WORKING_ORIGIN.get(fault.reason, fault.patience)

@@ -27,6 +27,10 @@ class Target:
         return self.replicas[0].url
 
     @property
+    def has_mirrors(self) -> bool:
+        return len(self.replicas) > 1
+
+    @property
     def immutable(self) -> bool:
         return self.source is not None and self.source.immutable
 

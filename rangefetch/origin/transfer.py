@@ -6,16 +6,19 @@ Concurrent attempts share `position`. Each passes on only the bytes beyond it, s
 import base64
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 
 from rangefetch import buffers, sniff
+from rangefetch.errors import ObjectChanged
 from rangefetch.origin import judge
 from rangefetch.origin.backend import Head, Reply, Request
-from rangefetch.origin.faults import Fault, FetchState
+from rangefetch.origin.digests import BlockSums, CheckedBody
+from rangefetch.origin.faults import LONG, Fault, FetchState
 from rangefetch.origin.registry import OriginRegistry
 from rangefetch.origin.retry import Attempt, RetryLoop
 from rangefetch.origin.target import Replica, Target
-from rangefetch.origin.version import Validator, Version
-from rangefetch.ranges import page_floor
+from rangefetch.origin.version import Validator, Version, sample_of
+from rangefetch.ranges import PAGE, page_floor
 from rangefetch.units import format_size
 
 Sink = Callable[[memoryview], None]
@@ -28,8 +31,6 @@ _READ = 1024 * 1024
 
 
 class Transfer:
-    known = True
-
     def __init__(
         self,
         registry: OriginRegistry,
@@ -51,12 +52,24 @@ class Transfer:
         self._reached = self._held_to = start
         self._skipped = 0
         self._ignored = 0
+        self._most = end - start
+        """The most that one request asks for. A cut reply with a digest is lost whole, so the next is shorter."""
+        self._first_pages: dict[Replica, tuple[Transfer, bytearray]] = {}
 
     async def run(self) -> None:
-        await RetryLoop(self._registry, self.target, self._state, self.attempt, known=self.known).run()
+        await RetryLoop(self._registry, self.target, self._state, self.attempt, known=True).run()
         self._state.faults.clear()
 
-    def admit(self, replica: Replica, reply: Reply) -> None:
+    def complete(self, start: int, data: bytes) -> None:
+        """Finish with the whole span, which a parent has verified."""
+        position, self.position = self.position, self.end
+        if position < self.end:
+            self._sink(memoryview(data)[position - start :])
+
+    def request_end(self) -> int:
+        return min(self.end, self.position + self._most)
+
+    def admit(self, replica: Replica, reply: Reply, asked_end: int) -> None:
         """Raise unless the reply is of our version."""
         head = reply.head
         known = None if self.target.immutable else self.version.validators.get(replica.name)
@@ -73,23 +86,31 @@ class Transfer:
         replica, limiter, asked = attempt.replica, attempt.limiter, self.position
         if asked >= self.end:
             return True
+        if self.version.sample and replica.name not in self.version.validators:
+            await self._compare_first_page(attempt)
+            return False
         backend, counts = self._registry.backend(replica), self._registry.counts(limiter)
-        rangeless = self._registry.rangeless.get(self.target.key)
+        rangeless, asked_end = self._registry.rangeless.get(self.target.key), self.request_end()
+        attempt.wanted = asked_end - asked
         if kept := rangeless and rangeless.take(asked):
             reply, at = kept
         else:
-            reply = await backend.read(Request(replica, self._state, (asked, self.end), fresh=attempt.hedge))
+            reply = self._checked(
+                await backend.read(Request(replica, self._state, (asked, asked_end), None, attempt.hedge))
+            )
             at = reply.head.start
-        attempt.heard = self._now()
-        head, latency, keep_open = reply.head, attempt.heard - attempt.started, False
+        head, latency, keep_open = reply.head, self._now() - attempt.started, False
         try:
             first = b"" if kept else await self._first_bytes(reply, attempt)
             self._check_range(head, asked, at)
-            self.admit(replica, reply)
+            self.admit(replica, reply, asked_end)
             self._state.confirms = bool(head.validator) and not (kept or reply.redirected or replica.name)
             if not kept:
-                limiter.answered(latency)
+                attempt.latency = latency
+                limiter.serves_ranges |= head.status == 206
                 counts.latency.observe(latency)
+            if first:
+                attempt.note_answer()
             if head.counted:
                 at = await self._stream(reply, at, first, attempt)
                 if rangeless and head.status == 200 and at != head.end:
@@ -97,7 +118,7 @@ class Transfer:
                     keep_open = True
             else:
                 await self._collect(reply, first, attempt)
-            limiter.transferred(attempt.received, self._now() - attempt.started)
+            attempt.note_answer()
         except Fault as fault:
             if reply.redirected and fault.reason != "truncated":
                 backend.forget(replica, self._state)
@@ -108,6 +129,33 @@ class Transfer:
                 reply.body.close()
         return self.position >= self.end
 
+    async def _compare_first_page(self, attempt: Attempt) -> None:
+        """A replica that has not served this version yet must show the same first page, before its validator counts."""
+        replica, size = attempt.replica, self.version.size
+        if replica not in self._first_pages:
+            page, state = bytearray(), replace(self._state)  # These bytes are no progress for a reader.
+            transfer = Transfer(self._registry, self.target, state, Version(size), 0, min(PAGE, size), page.extend)
+            self._first_pages[replica] = transfer, page
+        (transfer, page), attempt.progressed = self._first_pages[replica], lambda: None
+        try:
+            if not await transfer.attempt(attempt):
+                return
+            if sample_of(page) != self.version.sample:
+                raise Fault("changed", "other bytes than the object begins with", error=ObjectChanged)
+        except Fault as fault:
+            if fault.error is ObjectChanged:
+                self._first_pages.pop(replica, None)
+            raise
+        self.version.learn(replica.name, transfer.version.validators.get(replica.name, Validator()))
+
+    def _checked(self, reply: Reply) -> Reply:
+        """A whole object whose digest has matched before can be trusted as it comes."""
+        head = reply.head
+        sums = self._registry.block_sums.get(head.digest) if head.digest and head.status == 200 else None
+        if sums is None or sums.size != head.end:
+            return reply
+        return reply._replace(head=replace(head, counted=True, digest=None), body=CheckedBody(reply.body, sums))
+
     async def _first_bytes(self, reply: Reply, attempt: Attempt) -> bytes | memoryview:
         """Where a web page could stand in for the data, read enough of the body to tell."""
         head, pieces, count = reply.head, list[memoryview](), 0
@@ -117,7 +165,7 @@ class Transfer:
             while count < sniff.LENGTH and (data := await reply.body.receive(sniff.LENGTH - count)):
                 pieces.append(memoryview(data))
                 count += len(data)
-                attempt.received += len(data)
+                attempt.got(len(data))
         except Fault:
             if count < 64:
                 raise
@@ -132,7 +180,7 @@ class Transfer:
         elif head.status == 200 and asked > 0:
             if asked - at > MAX_SKIP:
                 detail = f"ranges unsupported: 200 to a request for byte {asked}, over {format_size(MAX_SKIP)} in"
-                raise Fault("range_ignored", detail, limit=6)
+                raise Fault("range_ignored", detail, LONG)
             if self.target.key not in self._registry.rangeless:
                 self._ignored += 1
                 if self._ignored > 1:
@@ -152,44 +200,58 @@ class Transfer:
             try:
                 data = await reply.body.receive(-1 if head.end <= stop else min(stop - at, _READ))
             except Fault as fault:
-                raise _cut(head, at, fault.reason) from None
+                raise fault if fault.reason == "checksum" else _cut(head, at, fault.reason) from None
             if not data:
                 raise _cut(head, at)
-            attempt.received += len(data)
-            attempt.heard = self._now()
+            attempt.got(len(data))
 
     async def _collect(self, reply: Reply, data: bytes | memoryview, attempt: Attempt) -> None:
         """A body with a digest, or of no declared length, can be checked only at its end, so hold it until then."""
         head = reply.head
         start, at, held = max(self.position, head.start), head.start, bytearray()
-        digest = hashlib.new(head.digest[0]) if head.digest else None
+        digest = hashlib.new(head.digest[0], usedforsecurity=False) if head.digest else None
+        sums = BlockSums() if digest and head.status == 200 else None
+        broken = False
         try:
-            while data or (data := await reply.body.receive()):
+            while data or (data := await self._next(reply, attempt)):
                 held += data[max(start - at, 0) : max(self.end - at, 0)]
                 if digest is not None:
                     digest.update(data)
-                at += len(data)
-                attempt.received, attempt.heard, data = at - head.start, self._now(), b""
-                if self._held_to + _PROGRESS <= at <= self.end:  # Only passing every earlier try is progress.
+                if sums is not None:
+                    sums.update(data)
+                at, data = at + len(data), b""
+                # Only passing every earlier try is progress.
+                if self._held_to + _PROGRESS <= at <= (head.end or self.end):
                     self._held_to, self._state.progress_at = at, attempt.heard
                 if head.end is not None and at > head.end:
                     raise Fault("bad_range", f"{head.status} with more bytes than its Content-Range promises")
-                if at - head.start > MAX_SKIP:
-                    raise Fault("range_ignored", "ranges unsupported: a large reply with no length", limit=3)
+                if head.end is None and at > MAX_SKIP:
+                    raise Fault("range_ignored", "ranges unsupported: a large reply with no length", LONG)
         except Fault as fault:
             if fault.reason not in ("truncated", "disconnected") or head.end is None:
                 raise
-            self._accept(attempt, start, bytes(held))
-            raise _cut(head, at) from None
+            broken = True
+        if head.end is not None and (at < head.end or (broken and digest is None)):
+            if digest is not None:
+                self._most = max((head.end - head.start) // 2, _PROGRESS)
+            elif broken or not head.chunked:  # A chunked body that ends early and cleanly was never the data.
+                # Without chunks, a short error text looks like a cut, so only whole pages are kept.
+                self._accept(attempt, start, bytes(held if head.chunked else held[: page_floor(len(held))]))
+            raise _cut(head, at)
+        if digest is not None and head.digest:
+            if base64.b64encode(digest.digest()).decode().rstrip("=") != head.digest[1]:
+                raise Fault("checksum", f"{head.status} with bytes that do not match its own digest")
+            self._most *= 2
+            if sums is not None:
+                self._registry.remember_sums(head.digest, sums)
         if head.end is None:
             self.measured(at, head)
-        elif at < head.end:
-            if not head.chunked:  # A short error text looks like a cut, so only whole pages are kept.
-                self._accept(attempt, start, bytes(held[: page_floor(len(held))]))
-            raise _cut(head, at)
-        elif digest is not None and head.digest and base64.b64encode(digest.digest()).decode() != head.digest[1]:
-            raise Fault("checksum", f"{head.status} with bytes that do not match its own Content-Digest")
         self._accept(attempt, start, bytes(held))
+
+    async def _next(self, reply: Reply, attempt: Attempt) -> bytes | memoryview:
+        if data := await reply.body.receive():
+            attempt.got(len(data))
+        return data
 
     def _accept(self, attempt: Attempt, at: int, data: bytes | memoryview) -> None:
         end = min(at + len(data), self.end)

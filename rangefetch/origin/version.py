@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from rangefetch.ranges import PAGE
+
 
 class Validator(NamedTuple):
     etag: str = ""
@@ -40,30 +42,46 @@ def _short(value: str) -> str:
     return xxhash.xxh3_128_hexdigest(value.encode(errors="backslashreplace"))
 
 
+def sample_of(data: bytes | bytearray) -> str:
+    """`Version.sample`, from an object's first bytes."""
+    return xxhash.xxh3_64_hexdigest(data[:PAGE])
+
+
 @dataclass(slots=True)
 class Version:
     size: int
     validators: dict[str, Validator] = field(default_factory=dict)
     """One for each replica that has answered, since mirrors do not share ETags. It grows as mirrors are used."""
     sample: str = ""
-    """A digest of the first page. It is kept only where the origin has no validator."""
+    """A digest of the first page. It is kept only where the origin has no validator, or has mirrors."""
     private: bool = False
     """Whether the daemon's own credentials fetched it."""
 
     @property
+    def validator(self) -> Validator:
+        """That of the replica from which it was learnt."""
+        return next(iter(self.validators.values()), Validator())
+
+    @property
     def fingerprint(self) -> str:
         """Equal on every daemon that learnt this version from the same replica."""
-        first = next(iter(self.validators.values()), Validator())
-        return xxhash.xxh3_64_hexdigest(f"{self.size} {first.etag or first.modified or self.sample}".encode())
+        return self._fingerprint(self.validator.etag or self.validator.modified or self.sample)
+
+    @property
+    def fingerprints(self) -> set[str]:
+        """Those that it would have if another replica had answered first, or a reply had lacked its ETag."""
+        marks = {mark for validator in self.validators.values() for mark in validator if mark}
+        return set(map(self._fingerprint, marks if all(self.validators.values()) else {*marks, self.sample}))
+
+    def _fingerprint(self, mark: str) -> str:
+        return xxhash.xxh3_64_hexdigest(f"{self.size} {mark}".encode())
 
     def admits(self, other: "Version") -> bool:
-        if self.size != other.size or (self.sample and other.sample and self.sample != other.sample):
+        """Validators decide where both have one from the same replica, and else the first page does."""
+        pairs = [(own, other.validators[name]) for name, own in self.validators.items() if name in other.validators]
+        if self.size != other.size or not all(own.admits(theirs) for own, theirs in pairs):
             return False
-        return all(
-            self.validators[replica].admits(validator)
-            for replica, validator in other.validators.items()
-            if replica in self.validators
-        )
+        return any(own for own, _ in pairs) or not (self.sample and other.sample) or self.sample == other.sample
 
     def learn(self, replica: str, validator: Validator) -> None:
         """Note a replica's validator, unless it has one already."""
@@ -71,7 +89,7 @@ class Version:
             self.validators[replica] = validator
 
     def __str__(self) -> str:
-        return f"{self.size} bytes with {next(iter(self.validators.values()), Validator())}"
+        return f"{self.size} bytes with {self.validator}"
 
     def to_json(self) -> dict[str, Any]:
         validators = {replica: list(validator) for replica, validator in self.validators.items()}

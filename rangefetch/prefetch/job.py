@@ -7,6 +7,7 @@ Any of the first three can be cancelled. A dry run ends after sizing, in the sta
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple, cast
@@ -25,7 +26,7 @@ from rangefetch.units import format_size
 
 log = logging.getLogger(__name__)
 
-_ROUNDS = 3
+_ROUNDS = 3  # At least. What goes missing again is fetched again for as long as a full disk is waited for.
 _LIVE = ("receiving", "sizing", "fetching")
 
 
@@ -117,16 +118,16 @@ class Job:
         try:
             if not saved:
                 await self.save()
-            await self._end(await self._prefetch())
+            await self._end(await self._prefetch(resumed=saved))
         except Exception as bug:
             self.reason = f"internal error ({type(bug).__name__}); see the daemon's log"
             await self._end("failed")
             raise
 
-    async def _prefetch(self) -> str:
+    async def _prefetch(self, *, resumed: bool) -> str:
         cache, progress = self._cache, self.progress
         work = self._work = JobWork(self._context, self.read_list, progress, self.order.rate)
-        if cache.state == "sick" or self._held:
+        if cache.state == "sick" or resumed:
             await work.await_cache()
         if cache.state != "ok":
             self.reason = f"nothing can be cached, because {cache.reason.rstrip('.')}."
@@ -135,7 +136,7 @@ class Job:
         missing = await work.count(first=True)
         probed = sum(item.probed for item in work.items.values() if item.space)
         progress.cached_bytes = max(progress.total_bytes - missing - probed, 0)
-        if not await self._fits(work):
+        if not await self._fits(work, work.cache_patience if resumed else 0.0):
             self.reason = self._refusal()
             return "refused"
         if self.order.dry_run:
@@ -143,8 +144,11 @@ class Job:
         self._hold_wanted(work)
         self.state = "fetching"
         await self._save_state()
-        for round in range(_ROUNDS):
-            await work.fetch(verify=round == 0)
+        rounds, until = 0, math.inf
+        while rounds < _ROUNDS or self._context.clock.now() < until:
+            await asyncio.sleep(0 if rounds < _ROUNDS else work.cache_patience / 8)
+            await work.fetch(verify=rounds == 0)
+            rounds, until = rounds + 1, min(until, self._context.clock.now() + work.cache_patience)
             if replaced := await work.replaced():
                 await work.size()
             await cache.settle()  # While its pages are held, so that its records displace other pages.
@@ -160,14 +164,19 @@ class Job:
         finally:
             self._context.versions.pin(fixed, -1)
 
-    async def _fits(self, work: JobWork) -> bool:
-        """Nothing may wait from a yes to the new holds, or two jobs could be promised the same room."""
-        resumed, self.holds_too_much = self.holds_too_much, False
+    async def _fits(self, work: JobWork, patience: float) -> bool:
+        """A job that was accepted before a restart has `patience` with a disk that is full for the moment.
+
+        Nothing may wait from a yes to the new holds, or two jobs could be promised the same room.
+        """
+        holds, self.holds_too_much = self.holds_too_much, False
+        until = self._context.clock.now() + patience
         while True:
             self._hold(set(), {})
-            if (fits := work.fits(self._shared.promised(self))) or not self._shared.any_holds_too_much():
+            may_pass = self._cache.usage().limited_by_disk and self._context.clock.now() < until
+            if (fits := work.fits(self._shared.promised(self))) or not (may_pass or self._shared.any_holds_too_much()):
                 return fits
-            if resumed:
+            if holds:
                 self._hold_wanted(work)
             await asyncio.sleep(1)
 

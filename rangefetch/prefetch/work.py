@@ -1,7 +1,6 @@
 """The work of one job: size it, see that it fits, fetch what is missing, and make sure that all is there."""
 
 import asyncio
-import contextlib
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -26,7 +25,6 @@ _REQUESTS = 96
 _TABLE_READS = 32
 _AFTER_GIVING_UP = 2.0  # The deadline at an origin that is still down after a whole deadline.
 _CACHE_PATIENCE = 30.0  # A disk that stalls for a moment is marked sick, and soon recovers.
-_TRIES = 3
 _SLACK = 64 * 1024  # A write reserves a little more than it takes.
 
 
@@ -79,6 +77,8 @@ class JobWork:
         self._chunk = max(page_floor(rate // 8), PAGE) if rate else SEGMENT
         self._given_up: set[str] = set()
         self._unusable_since: float | None = None
+        self._refused_since: float | None = None
+        self.cache_patience = min(context.deadline, _CACHE_PATIENCE)
 
     def _objects(self) -> Iterator[tuple[int, Iterator[tuple[int, int]]]]:
         """Each object that has not failed, with its reads."""
@@ -110,10 +110,9 @@ class JobWork:
 
     async def await_cache(self) -> bool:
         """Wait until the cache is usable. False if that takes too long."""
-        patience = min(self._context.deadline, _CACHE_PATIENCE)
         while self._cache.state != "ok":
             self._unusable_since = self._unusable_since or self._context.clock.now()
-            if self._context.clock.now() - self._unusable_since > patience:
+            if self._context.clock.now() - self._unusable_since > self.cache_patience:
                 return False
             await asyncio.sleep(0.1)
         self._unusable_since = None
@@ -263,12 +262,18 @@ class JobWork:
             self._fail(number, error)
 
     async def _fill(self, handle: ObjectHandle, start: int, end: int) -> int:
-        for _ in range(_TRIES - 1):
-            with contextlib.suppress(CacheRefused):
-                return await self._context.engine.fill(handle, self._reader(handle.target), start, end)
-            if not await self.await_cache():
-                break
-        return await self._context.engine.fill(handle, self._reader(handle.target), start, end)
+        now = self._context.clock.now
+        while True:
+            try:
+                fetched = await self._context.engine.fill(handle, self._reader(handle.target), start, end)
+            except CacheRefused:
+                self._refused_since = self._refused_since or now()
+                if now() - self._refused_since > self.cache_patience or not await self.await_cache():
+                    raise
+                await asyncio.sleep(min(0.1 + (now() - (self._refused_since or now())) / 2, 5.0))
+            else:
+                self._refused_since = None if fetched else self._refused_since
+                return fetched
 
     async def replaced(self) -> bool:
         """Whether any object has changed, or been removed from the cache, since it was sized."""

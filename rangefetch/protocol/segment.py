@@ -98,9 +98,9 @@ class Descriptor:
 
     __slots__ = ("number", "seed")
 
-    def __init__(self, path: str, etag: str) -> None:
+    def __init__(self, path: str, etag: str, opener: Callable[[str, int], int] | None = None) -> None:
         self.number = -1
-        self.number = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        self.number = (opener or os.open)(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         self.seed = seed(etag)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:

@@ -122,7 +122,7 @@ class ClientRoutes:
             await reply.prepare(call.request)
             for route, offset, length, etag in ranges:
                 try:
-                    line, pieces = await self._item(call, await tasks[route, etag], offset, length)
+                    line, pieces = await self._item(call, await tasks[route, etag], etag, offset, length)
                 except Error as error:
                     self._stats.failed_reads[codes.code_of(error)] += 1
                     line, pieces = {"error": codes.code_of(error), "reason": error.reason, "message": str(error)}, []
@@ -132,7 +132,7 @@ class ClientRoutes:
         return reply
 
     async def _item(
-        self, call: Call, handle: ObjectHandle | Error, offset: int, length: int
+        self, call: Call, handle: ObjectHandle | Error, etag: str | None, offset: int, length: int
     ) -> tuple[dict[str, Any], list[bytes | memoryview]]:
         if isinstance(handle, Error):
             raise handle
@@ -142,7 +142,8 @@ class ClientRoutes:
         self._engine.report_read(record.key, offset, offset + length)
         with contextlib.closing(self._engine.read(handle, call.reader(), offset, offset + length)) as cursor:
             pieces = await data.gather(cursor)
-        return {"etag": record.etag, "size": record.size, "fresh": self._versions.fresh_for(handle)}, pieces
+        name = etag if etag and handle.is_called(etag) else record.etag
+        return {"etag": name, "size": record.size, "fresh": self._versions.fresh_for(handle)}, pieces
 
 
 def _rows(body: dict[str, Any], name: str, *kinds: type | tuple[type, ...]) -> list[Any]:

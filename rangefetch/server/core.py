@@ -18,9 +18,10 @@ from rangefetch.origin.backends import Backends
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.http.network import Network
 from rangefetch.origin.origins import Origins
+from rangefetch.origin.parent import Parent
 from rangefetch.origin.registry import OriginRegistry
 from rangefetch.origin.resolver import TargetResolver
-from rangefetch.origin.stores.parent import Parent, ParentBackend
+from rangefetch.origin.stores.parent import ParentBackend
 from rangefetch.prefetch.context import PrefetchContext
 from rangefetch.prefetch.jobs import Jobs
 from rangefetch.stats import Stats
@@ -51,13 +52,15 @@ class Core:
         backends, parent = Backends(setup), None
         if settings.parent:
             parent = Parent(ParentBackend(setup, settings.parent, settings.token, stats), clock, stats)
-        registry = OriginRegistry(backends, clock, stats, concurrency=min(max(descriptors // 16, 2), 128))
+        registry = OriginRegistry(backends, clock, stats, min(max(descriptors // 16, 2), 128), settings.deadline)
         self.resolver = TargetResolver(settings.sources, backends, own_addresses)
         self.origins = origins = Origins(registry, parent)
         most_open = min(max(descriptors // 8, descriptors - _OTHER_DESCRIPTORS, 2), _MOST_OPEN)
         self.cache = cache = Cache(settings, group, disk, workers, clock, stats, tasks, most_open)
         self.fetches = fetches = Fetches(origins, cache, workers, clock, stats, tasks, settings.revalidate)
-        self.versions = versions = Versions(origins, cache, fetches, clock, stats, tasks, settings.revalidate)
+        self.versions = versions = Versions(
+            origins, cache, fetches, clock, stats, tasks, settings.revalidate, settings.deadline
+        )
         self.engine = engine = Engine(origins, cache, fetches, versions, clock, stats, tasks)
         resolve, deadline = self.resolver.resolve, settings.deadline
         self.jobs = Jobs(

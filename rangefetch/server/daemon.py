@@ -15,7 +15,7 @@ import uvloop
 
 from rangefetch import release, urls
 from rangefetch.cache.disk import Disk
-from rangefetch.clock import Clock
+from rangefetch.clock import Clock, without_pauses
 from rangefetch.config import Address, Settings
 from rangefetch.errors import Invalid
 from rangefetch.server import listeners as sockets
@@ -98,7 +98,7 @@ async def _serve(settings: Settings, group: int | None, listeners: sockets.Liste
         for host in (address.host, "127.0.0.1", "localhost")
     )
     async with contextlib.AsyncExitStack() as cleanup:
-        clock, stats = Clock(), Stats()
+        clock, stats = without_pauses(Clock(), loop), Stats()
         tasks = Tasks(stats)
         pool = WorkerPool(settings.workers, settings.ca_file, clock, stats, tasks)
         cleanup.callback(pool.close)

@@ -69,10 +69,13 @@ class ObjectRoutes:
         self, target: Target, reader: Reader, start: int, end: int, condition: str | None, *, reads: bool
     ) -> ObjectHandle:
         """The current version, which must fit an If-Match condition. `Versions.open` explains `reads`."""
-        handle = await self._versions.open(target, reader, start, end, reads=reads)
-        if condition is None or matches(condition, handle.record.etag):
+        if (etag := (condition or "").strip('"')).startswith(target.key) and etag.isalnum():
+            handle = await self._versions.open_named(target, reader, start, end, etag, reads=reads)
+        else:
+            handle = await self._versions.open(target, reader, start, end, reads=reads)
+        if condition is None or handle.is_called(etag) or matches(condition, handle.record.etag):
             return handle
-        if self._clock.wall() - handle.record.checked > 1:  # The reader may know of a newer version than we do.
+        if self._clock.wall() - handle.record.checked > 1:  # The reader's version may have come back.
             handle.fresh_until = 0.0
             handle = await self._versions.open(target, reader, start, end)
             if matches(condition, handle.record.etag):
@@ -84,6 +87,8 @@ class ObjectRoutes:
     ) -> web.StreamResponse:
         request, engine, size, began = call.request, self._engine, handle.record.size, self._clock.now()
         headers = describe(handle) | {header.FRESH: f"{self._versions.fresh_for(handle):.2f}"}
+        if handle.is_called(name := request.headers.get("If-Match", "").strip('"')):
+            headers["ETag"] = f'"{name}"'
         if matches(request.headers.get("If-None-Match", ""), handle.record.etag, weak=True):
             return web.Response(status=304, headers=headers)
         span = _span(handle, wanted, request.headers)

@@ -8,10 +8,9 @@ from rangefetch.client.channel import Channel
 from rangefetch.errors import Unavailable
 
 
-def test_a_frozen_daemon_costs_one_timeout_for_all_idle_connections(daemon, monkeypatch):
-    channel = Channel(daemon.socket, wait=False)
+def test_a_frozen_daemon_costs_one_timeout_for_all_idle_connections(daemon):
+    channel = Channel(daemon.socket, timeout=60)
     channel.idle = [channel.connect() for _ in range(8)]
-    monkeypatch.setattr("rangefetch.client.channel._LEAST_PATIENCE", 0.1)
     for connection in channel.idle:
         connection.socket.settimeout(0.1)
     daemon.process.send_signal(signal.SIGSTOP)
@@ -21,4 +20,4 @@ def test_a_frozen_daemon_costs_one_timeout_for_all_idle_connections(daemon, monk
             tries += 1
             with attempt:
                 attempt.send("GET", "/-/ready")
-    assert tries == 2
+    assert tries == 1 and not channel.idle

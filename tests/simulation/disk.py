@@ -1,26 +1,47 @@
 """A disk whose size, speed and failures a test sets. Its files are real, and its calls run on the loop, in order."""
 
 import asyncio
+import contextlib
+import errno
 import os
 from collections import deque
+from unittest import mock
 
 from rangefetch.cache.disk import Disk, DiskQueue
 
 _BLOCK = 4096
+_WRITES = ("pwrite", "pwritev", "write", "mkdir", "fsync", "ftruncate")
+_OTHERS = ("open", "pread", "preadv", "scandir", "listdir", "stat", "lstat", "fstat", "unlink", "replace", "rmdir")
+
+
+def _failing(number):
+    def fail(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    names = _WRITES if number == errno.ENOSPC else _WRITES + _OTHERS
+    return mock.patch.multiple(os, **dict.fromkeys(names, fail)) if number else contextlib.nullcontext()
 
 
 class FakeDisk(Disk):
     reads_without_waiting = False
 
-    def __init__(self, clock):
+    def __init__(self, clock, latency=0.0):
         super().__init__(clock)
         self.free = self.size = 1 << 40
-        self.latency = 0.0
+        self.latency = latency
+        self._queues = []
         self.error = None
-        """An errno that every call fails with."""
+        """An errno that system calls fail with: those that write if it is ENOSPC, and else all."""
 
     def queue(self, threads):
-        return _Queue(self)
+        self._queues.append(_Queue(self))
+        return self._queues[-1]
+
+    def forget_calls(self):
+        """The process that made them has ended."""
+        while self._queues:
+            for future, *_ in self._queues.pop()._calls:
+                future.cancel()
 
     def space(self, path):
         free = self.free // _BLOCK
@@ -60,9 +81,8 @@ class _Queue(DiskQueue):
         self._busy_since.clear()
         if not future.cancelled():
             try:
-                if self._disk.error:
-                    raise OSError(self._disk.error, os.strerror(self._disk.error))
-                future.set_result(function(*arguments))
+                with _failing(self._disk.error):
+                    future.set_result(function(*arguments))
             except Exception as error:
                 future.set_exception(error)
         if self._calls:

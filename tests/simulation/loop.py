@@ -3,7 +3,7 @@
 import asyncio
 import selectors
 
-from rangefetch.clock import Clock
+from rangefetch.clock import Clock, without_pauses
 
 _EPOCH = 1_800_000_000.0
 
@@ -21,7 +21,13 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self):
         self._jumping = _JumpingSelector()
         super().__init__(self._jumping)
-        self.clock = Clock(self.time, lambda: _EPOCH + self.time())
+        self.skew = 0.0
+        """How far off the wall clock is."""
+        self.clock = without_pauses(Clock(self.time, lambda: _EPOCH + self.skew + self.time(), self.time), self)
+
+    def pause(self, seconds):
+        """Let time pass in which nothing runs."""
+        self._jumping.now += seconds
 
     def time(self):
         return self._jumping.now

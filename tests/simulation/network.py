@@ -8,6 +8,7 @@ from multidict import CIMultiDict
 
 from rangefetch.origin.faults import Fault
 from tests.simulation.loop import now
+from tests.simulation.wire import DaemonServer
 from tests.support.messages import Request
 from tests.support.site import Site
 
@@ -35,7 +36,7 @@ class FakeOrigin(Site):
 
 class FakeNetwork:
     def __init__(self):
-        self._origins = {}
+        self._origins, self._daemons = {}, {}
         self._connections = itertools.count(1)
 
     def add(self, **options):
@@ -43,8 +44,15 @@ class FakeNetwork:
         self._origins[origin.port] = origin
         return origin
 
+    def add_daemon(self):
+        server = DaemonServer(2000 + len(self._daemons))
+        self._daemons[server.port] = server.client()
+        return server
+
     async def get(self, url, headers, *, fresh=False, proxied=True, expected=0):
         await asyncio.sleep(_ROUND_TRIP)
+        if client := self._daemons.get(urlsplit(url).port):
+            return await client.get(url, headers, fresh=fresh)
         origin = self._origins[urlsplit(url).port]
         if not origin.up:
             raise Fault("connect", f"cannot connect to 127.0.0.1:{origin.port}: Connection refused")

@@ -37,21 +37,23 @@ class World:
     def origin(self, **options):
         return self.network.add(**options)
 
-    async def node(self, disk_latency=0.0, **flags):
-        """`flags` are those of `rangefetch serve`."""
+    async def node(self, disk_latency=0.0, disk=None, file=None, **flags):
+        """`flags` are those of `rangefetch serve`, and `file` is its config file."""
         given = {"cache_dir": str(self.folder / f"cache-{len(self._nodes)}"), "min_free": "0"} | flags
-        disk = FakeDisk(self.clock)
-        disk.latency, stats = disk_latency, Stats()
-        core = Core(config.build(given, {}, {}), self.network, NoWorkers(), disk, self.clock, stats, Tasks(stats), {})
-        self._nodes.append(node := Node(core, disk, given))
+        disk, stats = disk or FakeDisk(self.clock, disk_latency), Stats()
+        settings = config.build(given, {}, file or {})
+        core = Core(settings, self.network, NoWorkers(), disk, self.clock, stats, Tasks(stats), {})
+        self._nodes.append(node := Node(core, disk, given | {"file": file}))
         await node.core.start()
         return node
 
-    async def restart(self, node, **changes):
-        """Another node on the same cache."""
+    async def restart(self, node, away=0.0, **changes):
+        """Another node on the same disk, `away` seconds later."""
         await node.core.stop()
+        node.disk.forget_calls()
         node.core.cache._store.close()
-        return await self.node(**node.flags | changes)
+        await asyncio.sleep(away)
+        return await self.node(disk=node.disk, **node.flags | changes)
 
     def run(self, test):
         """Fails if a background task crashed, too."""

@@ -135,6 +135,50 @@ def content_range(template):
     return fault
 
 
+def flip(at=5):
+    """One wrong bit."""
+
+    def fault(_, reply):
+        reply.body = bytearray(reply.body[:])
+        reply.body[at] ^= 1
+
+    return _past(at, fault)
+
+
+# Servers that bend HTTP
+
+
+def cap_ranges(most):
+    """No more than this many bytes of any range."""
+
+    def fault(_, reply):
+        if reply.status == 206 and len(part := reply.body) > most:
+            reply.body = Part(part.whole, part.start, part.start + most)
+            reply.headers["Content-Range"] = f"bytes {part.start}-{part.start + most - 1}/{len(part.whole)}"
+
+    return fault
+
+
+def refuse_overshoot(says_size=True):
+    """416 for a range that only ends past the object."""
+
+    def fault(request, reply):
+        if reply.status == 206 and request.span(1 << 62)[1] in range((size := len(reply.body.whole)) + 1, 1 << 62):
+            return Reply(416, {"Content-Range": f"bytes */{size}" if says_size else None})
+
+    return fault
+
+
+def cookie_gate():
+    """A redirect to the same URL, until the request has the cookie that this sets."""
+
+    def fault(request, _):
+        if "pass=1" not in request.headers.get("cookie", ""):
+            return Reply(302, {"Location": request.target, "Set-Cookie": "pass=1; Path=/"})
+
+    return fault
+
+
 # Errors and silence
 
 

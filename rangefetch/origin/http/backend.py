@@ -1,7 +1,7 @@
 """The backend for http and https URLs, and the base of the stores that speak HTTP.
 
-A redirect's location is remembered, since hubs limit how often they may be asked. It is forgotten at its first
-fault, and one request then finds the next location for all that wait.
+A redirect's location and cookies are remembered, since hubs limit how often they may be asked. They are forgotten at
+their first fault, and one request then finds the next location for all that wait.
 """
 
 import asyncio
@@ -17,15 +17,16 @@ from rangefetch import urls
 from rangefetch.clock import Clock
 from rangefetch.errors import Denied, Invalid
 from rangefetch.origin.backend import Backend, Reply, Request, receive_all
-from rangefetch.origin.faults import Fault, FetchState
+from rangefetch.origin.faults import BRIEF, Fault, FetchState
 from rangefetch.origin.http import responses
+from rangefetch.origin.http.cookies import Cookies
 from rangefetch.origin.http.dialer import basic_login
 from rangefetch.origin.http.network import Network, Response
 from rangefetch.origin.target import Replica
 from rangefetch.protocol import header
 
 _REDIRECTS = (301, 302, 303, 307, 308)
-_MAX_HOPS = 10
+_MAX_HOPS = 30
 _MAX_REMEMBERED = 8192
 
 
@@ -53,12 +54,14 @@ class Followed(NamedTuple):
     private: bool
     ranged: bool
     """Whether the last request had a Range header."""
+    cookies: Cookies
 
 
 @dataclass
 class CachedRedirect:
     location: str | None = None
     """None while it is unknown. Empty if the replica answers without a redirect."""
+    cookies: Cookies | None = None
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
@@ -73,7 +76,7 @@ class HttpBackend(Backend):
 
     async def read(self, request: Request) -> Reply:
         assert request.span is not None
-        response, location, private, _ = await self._open(request)
+        response, location, private, *_ = await self._open(request)
         try:
             head = responses.head(response.status, response.headers, request.span[0])
         except Fault as fault:
@@ -109,22 +112,23 @@ class HttpBackend(Backend):
             redirect = self._remember(key)
         if redirect is None or request.fresh:
             followed = await self._follow(request)
-            if redirect is None and followed.location:
-                self._remember(key).location = followed.location
+            if redirect is None and (followed.location or followed.cookies.used):
+                redirect = self._remember(key)
+                redirect.location, redirect.cookies = followed.location, followed.cookies
             return followed
         if redirect.location is None:
             async with redirect.lock:
                 if redirect.location is None:
                     followed = await self._follow(request, resolving=True)
-                    redirect.location = followed.location
+                    redirect.location, redirect.cookies = followed.location, followed.cookies
                     if followed.ranged:
                         return followed
                     followed.response.close()
         location = redirect.location
         try:
-            return await self._follow(request, location)
+            return await self._follow(request, location, redirect.cookies)
         except Fault as fault:
-            if fault.reason != "throttled" and location and redirect.location == location:
+            if fault.reason != "throttled" and redirect.location == location and (location or fault.reason == "denied"):
                 redirect.location = None
             raise
 
@@ -133,15 +137,27 @@ class HttpBackend(Backend):
             self._redirects.popitem(last=False)
         return self._redirects.setdefault(key, CachedRedirect())
 
-    async def _follow(self, request: Request, url: str = "", *, query: str = "", resolving: bool = False) -> Followed:
+    async def _follow(
+        self,
+        request: Request,
+        url: str = "",
+        cookies: Cookies | None = None,
+        *,
+        query: str = "",
+        resolving: bool = False,
+    ) -> Followed:
         """From `url`, or else from the replica itself, to a 200, 206 or 416."""
         replica, (home, credentials, private) = request.replica, await self.prepare(request, query)
-        url = url or home
-        for _ in range(_MAX_HOPS):
+        url, cookies, sent = url or home, cookies or Cookies(), list[tuple[str, str]]()
+        while len(sent) <= _MAX_HOPS and sent.count((url, cookie := cookies.header(url))) < 2:
+            sent.append((url, cookie))
             at_home = url == home or urls.origin_of(url) == urls.origin_of(home)
             headers = {header.VIA: ",".join({self._identity, *request.state.via})}
             if at_home:
                 headers |= credentials
+            if cookie:
+                own = [headers.pop(name) for name in list(headers) if name.lower() == "cookie"]
+                headers["Cookie"] = "; ".join([*own, cookie])
             expected = 0
             # A hub signs the Range header into the URL that it redirects to, which would then be good for one read.
             if request.span and not (resolving and at_home):
@@ -150,22 +166,24 @@ class HttpBackend(Backend):
                 expected = end - start
             response = await self._network.get(url, headers, fresh=request.fresh, expected=expected)
             if response.status in (200, 206, 416):
-                return Followed(response, "" if url == home else url, private, "Range" in headers)
+                return Followed(response, "" if url == home else url, private, "Range" in headers, cookies)
             body = await _error_body(response)
             if fault := self.learn_from_refusal(replica, response, body):
                 raise fault
             location = response.headers.get("Location", "").strip()
             if response.status not in _REDIRECTS or not location:
-                secrets = _secrets(replica, url, credentials)
+                secrets = _secrets(replica, url, credentials | {"Set-Cookie": cookie})
                 fault = responses.refusal(response.status, response.headers, body, self._clock.wall(), secrets)
                 if url != home:
                     fault.detail += f" from {urls.origin_of(url)}, after a redirect"
-                    fault.limit = fault.limit and max(fault.limit, 3)  # The signed URL may just have expired.
+                    if fault.patience is not None:  # The signed URL may just have expired.
+                        fault.patience = BRIEF
                 elif fault.reason == "denied":
                     fault.detail += self.denied_advice
                 raise fault
+            cookies.take(url, response.headers)
             url = _next_hop(url, location)
-        raise Fault("redirect", f"a redirect loop, or more than {_MAX_HOPS} redirects", limit=3)
+        raise Fault("redirect", f"a redirect loop, or more than {_MAX_HOPS} redirects", BRIEF)
 
 
 async def _error_body(response: Response) -> bytes:
@@ -184,11 +202,11 @@ def _next_hop(url: str, location: str) -> str:
             urls.origin_of(url) + location if rooted else location if absolute else urljoin(url, location)
         )
     except (Invalid, ValueError):
-        raise Fault("redirect", "a redirect to something that is not a URL", limit=3) from None
+        raise Fault("redirect", "a redirect to something that is not a URL", BRIEF) from None
     scheme = urls.split(target)[0]
     if scheme not in urls.WEB or (url.startswith("https:") and scheme == "http"):
         raise Fault(
-            "redirect", f"a redirect from {urls.origin_of(url)} down to {scheme}://, which is refused", 3, Denied
+            "redirect", f"a redirect from {urls.origin_of(url)} down to {scheme}://, which is refused", BRIEF, Denied
         )
     return target
 

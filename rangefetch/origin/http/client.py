@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from rangefetch import release
-from rangefetch.origin.faults import Fault
+from rangefetch.origin.faults import BRIEF, Fault
 from rangefetch.origin.http.connection import Connection, HttpResponse
 from rangefetch.origin.http.dialer import Dialer, Route
 
@@ -83,7 +83,7 @@ def _request(route: Route, target: str, headers: Mapping[str, str]) -> bytes:
     for name, value in headers.items():
         fields[name.lower()] = f"{name}: {value}"
     target = target if target.startswith("/") else f"/{target}"
-    if route.proxy is not None and not route.server.tls:
+    if route.proxy is not None and not route.tunnelled:
         target = f"http://{route.server.authority}{target}"
         if route.proxy.login:
             fields["proxy-authorization"] = f"Proxy-Authorization: {route.proxy.login}"
@@ -94,4 +94,4 @@ def _request(route: Route, target: str, headers: Mapping[str, str]) -> bytes:
 
 
 def _unsendable() -> Fault:
-    return Fault("bad_status", "a URL or header that cannot be sent", limit=3)
+    return Fault("bad_status", "a URL or header that cannot be sent", BRIEF, stored=True)

@@ -192,7 +192,9 @@ class HttpResponse:
         self._chunked = "chunked" in ",".join(headers.getall("Transfer-Encoding", ())).lower()
         self._in_chunks = False
         lengths = set(headers.getall("Content-Length", ()))
-        if lengths and (self._chunked or len(lengths) > 1 or not _LENGTH.fullmatch(headers["Content-Length"])):
+        if lengths and self._chunked:  # The chunks count, but something on the way is confused.
+            lengths, self._release = set(), None
+        if lengths and (len(lengths) > 1 or not _LENGTH.fullmatch(headers["Content-Length"])):
             raise _malformed()
         self._left = int(lengths.pop()) if lengths else 0 if self._chunked else -1
         """Of the body, or of the chunk. -1 if the body ends with the connection."""

@@ -8,7 +8,7 @@ import os
 import socket
 import ssl
 import threading
-import urllib.request
+from collections.abc import Mapping
 from concurrent.futures import Future
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -18,11 +18,13 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import aiohappyeyeballs
 
 from rangefetch.errors import Denied, Invalid, printable
-from rangefetch.origin.faults import Fault
+from rangefetch.origin.faults import AT_ONCE, BRIEF, LONG, Fault
+from rangefetch.origin.http import proxies, tunnels
 from rangefetch.origin.http.connection import PLAIN_SCRATCH, SCRATCH, Connection, why
 
 _METADATA = {ipaddress.ip_address("fd00:ec2::254"), ipaddress.ip_address("100.100.100.200")}
 _CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+_WEB_PORTS = {"http": 80, "https": 443}
 _LOOKUP_TIMEOUT = 4.0
 _MAX_LOOKUPS = 32
 _LOOKUP_KEPT = 10.0
@@ -47,7 +49,7 @@ def is_link_local(host: str) -> bool:
 
 def _refuse_link_local(address: str) -> None:
     if is_link_local(address):
-        raise Fault("denied", f"{address} is a link-local address, which the daemon never contacts", 1, Denied)
+        raise Fault("denied", f"{address} is a link-local address, which the daemon never contacts", AT_ONCE, Denied)
 
 
 def basic_login(userinfo: str) -> str:
@@ -57,23 +59,30 @@ def basic_login(userinfo: str) -> str:
 
 
 class Server(NamedTuple):
+    scheme: str
     host: str
     port: int
     tls: bool
     authority: str
+    userinfo: str
     login: str
 
     @classmethod
-    def of(cls, url: str) -> "Server":
+    def of(cls, url: str, default_ports: Mapping[str, int]) -> "Server":
         parts = urlsplit(url)
-        userinfo, _, authority = parts.netloc.rpartition("@")
-        tls = parts.scheme == "https"
-        return cls(parts.hostname or "", parts.port or (443 if tls else 80), tls, authority, basic_login(userinfo))
+        (userinfo, _, authority), port = parts.netloc.rpartition("@"), default_ports[parts.scheme]
+        host, tls = parts.hostname or "", parts.scheme == "https"
+        return cls(parts.scheme, host, parts.port or port, tls, authority, userinfo, basic_login(userinfo))
 
 
 class Route(NamedTuple):
     server: Server
     proxy: Server | None
+
+    @property
+    def tunnelled(self) -> bool:
+        """Whether a proxy passes the connection on, rather than each request."""
+        return self.proxy is not None and (self.server.tls or self.proxy.scheme.startswith("socks"))
 
 
 class Dialer:
@@ -81,7 +90,6 @@ class Dialer:
         self._ca_file = ca_file
         if ca_file is not None:
             _ = self._tls  # A bad file should stop the start, not the first read.
-        self._proxies = urllib.request.getproxies_environment()
         self._scratch = memoryview(bytearray(SCRATCH))
         self._lookups: dict[Server, asyncio.Future[list[Any]]] = {}
         self._lookup_slots = threading.BoundedSemaphore(_MAX_LOOKUPS)
@@ -103,15 +111,12 @@ class Dialer:
 
     def _route(self, origin: str, proxied: bool) -> Route:
         try:
-            server = Server.of(origin)
+            server = Server.of(origin, _WEB_PORTS)
             _refuse_link_local(server.host)
-            proxy = proxied and (self._proxies.get(origin.partition(":")[0]) or self._proxies.get("all"))
-            bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-            if not proxy or proxy.startswith("socks") or bypass(f"{server.host}:{server.port}", self._proxies):
-                return Route(server, None)
-            return Route(server, Server.of(proxy if "://" in proxy else f"http://{proxy}"))
-        except ValueError:
-            raise Fault("bad_status", "a URL or a proxy that cannot be used", limit=3) from None
+            proxy = proxies.proxy_for(server.scheme, server.host, os.environ) if proxied else None
+            return Route(server, Server.of(proxy, proxies.DEFAULT_PORTS) if proxy else None)
+        except (ValueError, KeyError):
+            raise Fault("bad_status", "a URL, or a proxy variable, that cannot be used", BRIEF) from None
 
     async def connect(self, route: Route) -> Connection:
         """An exception's own text is not used where it could quote a URL."""
@@ -119,17 +124,17 @@ class Dialer:
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
                 connection = await self._open(route)
-                if route.proxy is not None and route.server.tls:
+                if route.proxy is not None and route.tunnelled:
                     server = route.server
                     await self._tunnel(connection, route.proxy, server)
                 return connection
         except ssl.SSLCertVerificationError as error:
             cause = f"the TLS certificate of {server.host} is not trusted: {error.verify_message}"
-            raise Fault("certificate", f"{cause}. For your own CA, set --ca-file", limit=3) from None
+            raise Fault("certificate", f"{cause}. For your own CA, set --ca-file", BRIEF) from None
         except ssl.SSLError as error:
             cause = getattr(error, "reason", None) or "it was cut off"
-            limit = 6 if cause in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE") else None
-            raise Fault("tls", f"the TLS handshake with {server.host} failed: {cause}", limit) from None
+            patience = BRIEF if cause in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE") else None
+            raise Fault("tls", f"the TLS handshake with {server.host} failed: {cause}", patience) from None
         except TimeoutError:
             raise Fault("timeout", "the connection timed out") from None
         except OSError as error:
@@ -152,22 +157,27 @@ class Dialer:
         return made[1]
 
     async def _tunnel(self, connection: Connection, proxy: Server, server: Server) -> None:
-        target = f"[{server.host}]:{server.port}" if ":" in server.host else f"{server.host}:{server.port}"
-        login = proxy.login and f"Proxy-Authorization: {proxy.login}\r\n"
+        host, (user, _, password) = server.host, proxy.userinfo.partition(":")
         try:
-            connection.transport.write(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n".encode())
-            status = (await connection.read_head())[0]
-            if status // 100 != 2:
-                raise Fault("connect", f"the proxy answered {status}", 3 if status < 500 else None)
-            connection.buffered.clear()  # Nothing that came in the clear may pass for the origin's.
-            secured = await asyncio.get_running_loop().start_tls(
-                connection.transport, connection, self._tls, server_hostname=server.host.rstrip(".")
-            )
+            if proxy.scheme in ("socks4", "socks5"):  # The others look names up themselves.
+                found = sorted(await self._addresses(server), key=lambda address: address[0] != socket.AF_INET)
+                _refuse_link_local(host := found[0][4][0])
+            if proxy.scheme.startswith("socks5"):
+                await tunnels.socks5(connection, host, server.port, unquote_to_bytes(user), unquote_to_bytes(password))
+            elif proxy.scheme.startswith("socks4"):
+                await tunnels.socks4(connection, host, server.port, unquote_to_bytes(user))
+            else:
+                await tunnels.http_connect(connection, host, server.port, proxy.login)
+            connection.buffered.clear()  # Nothing that the proxy sent may pass for the origin's.
+            if server.tls:
+                secured = await asyncio.get_running_loop().start_tls(
+                    connection.transport, connection, self._tls, server_hostname=server.host.rstrip(".")
+                )
+                assert secured is not None
+                connection.connection_made(secured)
         except BaseException:
             connection.abort()
             raise
-        assert secured is not None
-        connection.connection_made(secured)
 
     async def _addresses(self, server: Server) -> list[Any]:
         loop = asyncio.get_running_loop()
@@ -181,7 +191,7 @@ class Dialer:
             error = lookup.exception() if lookup.done() else None
             cause = getattr(error, "strerror", "it is not a valid name") if error else "no answer"
             lasting = isinstance(error, UnicodeError) or getattr(error, "errno", 0) == socket.EAI_NONAME
-            raise Fault("dns", f"cannot look up {printable(server.host)} in DNS: {cause}", 25 if lasting else None)
+            raise Fault("dns", f"cannot look up {printable(server.host)} in DNS: {cause}", LONG if lasting else None)
         return lookup.result()
 
     def _forget(self, server: Server, lookup: object) -> None:

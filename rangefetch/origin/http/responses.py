@@ -7,39 +7,42 @@ from functools import partial
 
 from rangefetch.errors import Denied, Error, NotFound, Unavailable, printable
 from rangefetch.origin.backend import Head
-from rangefetch.origin.faults import Fault
+from rangefetch.origin.faults import AT_ONCE, BRIEF, Fault
 from rangefetch.origin.version import Validator
 from rangefetch.ranges import parse_content_range
 
-_MAX_PAUSE = 300.0  # The longest rate-limit window that we know of, the Hugging Face hub's.
+_MISTAKEN_PAUSE = 7 * 86400.0
 _PLAIN = {"identity", "chunked", "aws-chunked", "none", "utf-8", "binary"}  # Labels seen on bytes as stored.
-_DIGEST = re.compile(r"\bsha-(256|512)=:([A-Za-z0-9+/]{43}=|[A-Za-z0-9+/]{86}==):")
+_DIGEST = re.compile(r"\b(sha-512|sha-256|sha|md5)=:([A-Za-z0-9+/]+)=*:", re.IGNORECASE)
+_ALGORITHMS = {("sha-512", 86): "sha512", ("sha-256", 43): "sha256", ("sha", 27): "sha1", ("md5", 22): "md5"}
 _XML_CODE = re.compile(rb"<Code>([A-Za-z0-9.]{1,64})</Code>")
 _XML_MESSAGE = re.compile(rb"<Message>([^<]*)</Message>")
 
-_STATUSES: dict[int, tuple[str, int | None, type[Error]]] = {
-    401: ("denied", 1, Denied),
-    403: ("denied", 1, Denied),
-    404: ("not_found", 1, NotFound),
-    407: ("denied", 1, Denied),
+_STATUSES: dict[int, tuple[str, float | None, type[Error]]] = {
+    401: ("denied", AT_ONCE, Denied),
+    403: ("denied", AT_ONCE, Denied),
+    404: ("not_found", AT_ONCE, NotFound),
+    407: ("denied", AT_ONCE, Denied),
     408: ("timeout", None, Unavailable),
-    410: ("not_found", 1, NotFound),
+    410: ("not_found", AT_ONCE, NotFound),
     421: ("bad_status", None, Unavailable),
     425: ("throttled", None, Unavailable),
     429: ("throttled", None, Unavailable),
-    451: ("denied", 1, Denied),
+    451: ("denied", AT_ONCE, Denied),
     499: ("server_error", None, Unavailable),
-    501: ("bad_status", 3, Unavailable),
+    501: ("bad_status", BRIEF, Unavailable),
     503: ("throttled", None, Unavailable),
-    505: ("bad_status", 3, Unavailable),
-    508: ("loop", 1, Unavailable),
+    505: ("bad_status", BRIEF, Unavailable),
+    508: ("loop", AT_ONCE, Unavailable),
 }
 _CODES = {"SlowDown": 503, "Throttling": 503, "RequestLimitExceeded": 503, "RequestTimeout": 408}
 
 
 def head(status: int, headers: Mapping[str, str], asked: int) -> Head:
     """Judge the headers of a 200, 206 or 416. `asked` is the first byte requested, negative for a suffix."""
-    content_range, framing, encoding = _joined(headers, "content-range", "transfer-encoding", "content-encoding")
+    content_range, framing, encoding, of_body, of_object = _joined(
+        headers, "content-range", "transfer-encoding", "content-encoding", "content-digest", "repr-digest"
+    )
     claimed = parse_content_range(content_range)
     validator = Validator.of(headers)
     if status == 416:
@@ -53,11 +56,12 @@ def head(status: int, headers: Mapping[str, str], asked: int) -> Head:
             "encoding",
             f"{came()}, compressed with Content-Encoding {printable(encodings.strip(','), 40)} although identity "
             "was asked for, so its offsets are not the object's. Store the object without a Content-Encoding",
-            limit=6,
+            BRIEF,
         )
     html = "html" in kind
     if status == 200 and "Content-Range" not in headers:
-        return Head(status, 0, length, length, validator, length is not None, chunked, html)
+        digest = _digest(of_body) or _digest(of_object)
+        return Head(status, 0, length, length, validator, length is not None and not digest, chunked, html, digest)
     if claimed is None or claimed.span is None:
         found = printable(content_range or "missing", 80)
         raise Fault("bad_range", f"{came()}, but its Content-Range is unusable: {found}")
@@ -66,11 +70,17 @@ def head(status: int, headers: Mapping[str, str], asked: int) -> Head:
         raise Fault("bad_range", f"{came()}, whose Content-Range starts at byte {start} instead of {asked}")
     if length is not None and length != end - start:
         raise Fault("truncated", f"{came()}, but its Content-Range promises {end - start}")
-    whole = status == 200 and (start, end) == (0, claimed.total)
-    vouched = None if whole or "Content-Digest" not in headers else _DIGEST.search(headers["Content-Digest"])
-    digest = vouched and (f"sha{vouched[1]}", vouched[2])
+    whole = (start, end) == (0, claimed.total)
+    digest = _digest(of_body) or (_digest(of_object) if whole else None)
     counted = length is not None and digest is None
-    return Head(200 if whole else 206, start, end, claimed.total, validator, counted, chunked, html, digest or None)
+    return Head(status if whole else 206, start, end, claimed.total, validator, counted, chunked, html, digest)
+
+
+def _digest(header: str) -> tuple[str, str] | None:
+    for name, value in _DIGEST.findall(header) if header else ():
+        if algorithm := _ALGORITHMS.get((name.lower(), len(value))):
+            return algorithm, value
+    return None
 
 
 def _joined(headers: Mapping[str, str], *names: str) -> list[str]:
@@ -84,14 +94,14 @@ def _joined(headers: Mapping[str, str], *names: str) -> list[str]:
 
 def refusal(status: int, headers: Mapping[str, str], body: bytes, now: float, secrets: Iterable[str] = ()) -> Fault:
     """The fault for a reply that carries no data."""
-    other = ("server_error", None, Unavailable) if status >= 500 else ("bad_status", 6, Unavailable)
-    reason, limit, error = _STATUSES.get(_CODES.get(error_code(body), status), other)
+    other = ("server_error", None, Unavailable) if status >= 500 else ("bad_status", BRIEF, Unavailable)
+    reason, patience, error = _STATUSES.get(_CODES.get(error_code(body), status), other)
     detail = describe(status, headers)
     if words := _explanation(headers, body, secrets):
         detail += f" ({words})"
     if reason == "throttled":
         detail += ", throttled"
-    return Fault(reason, detail, limit, error, pause(headers, now) if limit is None else 0.0)
+    return Fault(reason, detail, patience, error, pause(headers, now) if patience is None else 0.0)
 
 
 def describe(status: int, headers: Mapping[str, str]) -> str:
@@ -139,7 +149,7 @@ def pause(headers: Mapping[str, str], now: float) -> float:
     else:
         return 0.0
     # A wait beyond any real window is a mistake, such as a timestamp, so it counts as one second.
-    return max(wait, 0.0) if wait <= _MAX_PAUSE else 1.0
+    return max(wait, 0.0) if wait < _MISTAKEN_PAUSE else 1.0
 
 
 def http_time(value: str) -> float | None:

@@ -10,7 +10,7 @@ from rangefetch import urls
 from rangefetch.errors import Invalid
 from rangefetch.origin.backend import Request
 from rangefetch.origin.http.backend import BackendSetup, HttpBackend, Prepared
-from rangefetch.sources import web_base
+from rangefetch.sources import Site, web_base
 
 _PATH = re.compile(r"((?:datasets/|spaces/)?[^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?")
 
@@ -22,8 +22,13 @@ class HubBackend(HttpBackend):
     def __init__(self, setup: BackendSetup) -> None:
         super().__init__(setup)
         self.web_prefix = web_base(setup.environ.get("HF_ENDPOINT") or "https://huggingface.co") + "/"
+        self._environ = setup.environ
         self._token = _find_token(setup.environ)
         self.has_token = bool(self._token)
+
+    def renew_credentials(self, site: Site) -> None:
+        if token := _find_token(self._environ):
+            self._token, self.has_token = token, True
 
     def expand(self, url: str) -> str:
         if not url.startswith("hf://"):

@@ -1,4 +1,4 @@
-"""Fetching through another daemon.
+"""One request to another daemon.
 
 The parent does the retrying and hedging, so this side only asks. Each request lets the parent wait a few seconds;
 if the origin needs longer, the parent says so and goes on, and the next request joins the same fetch. A silent
@@ -9,38 +9,27 @@ import asyncio
 import contextlib
 import io
 import json
-import logging
 from collections.abc import Mapping
 from urllib.parse import unquote
 
 import xxhash
 
 from rangefetch import urls
-from rangefetch.clock import Clock
-from rangefetch.errors import Denied, Error, ObjectChanged, OutOfRange, Unavailable
+from rangefetch.errors import OutOfRange, Unavailable
 from rangefetch.origin.backend import Backend, Head, Reply, Request
 from rangefetch.origin.faults import Fault
 from rangefetch.origin.http import responses
 from rangefetch.origin.http.backend import BackendSetup
-from rangefetch.origin.probe import ProbeResult
 from rangefetch.origin.version import Validator, Version
 from rangefetch.protocol import codes, header, routes
 from rangefetch.ranges import SEGMENT
 from rangefetch.stats import Stats
 
-log = logging.getLogger(__name__)
-
 _WAIT = 3.0
 _SILENCE = _WAIT + 3.0
-_TRIES = 3
-_RETRY_DOWN_AFTER = 5.0
 
 
-class ParentDown(Exception):
-    """The caller should go to the origin instead."""
-
-
-class _StillWaiting(Fault):
+class StillWaiting(Fault):
     """The parent is well, and is still trying the origin."""
 
 
@@ -105,7 +94,8 @@ class ParentBackend(Backend):
             return Fault("loop", message)
         if headers.get(header.BLAME) == "wait":
             last_reply = codes.decode_text(headers.get(header.LAST_REPLY, ""))
-            return _StillWaiting(reason, f"{last_reply or message.rstrip('.')}, at the parent {self.label}")
+            detail = f"{last_reply or message.rstrip('.')}, at the parent {self.label}"
+            return StillWaiting(reason, detail, error=codes.CLASSES.get(headers[header.ERROR], Unavailable))
         error = codes.rebuild(headers[header.ERROR], f"{message} (from the parent {self.label})", reason)
         return Unavailable(str(error)) if isinstance(error, OutOfRange) else error
 
@@ -121,60 +111,3 @@ def _verify(status: int, headers: Mapping[str, str], start: int, end: int, body:
         raise Fault("truncated", f"{len(body)} bytes for {start}-{end - 1} of {version.size}")
     head = Head(status, start, start + len(body), version.size, Validator())
     return Reply(head, _VerifiedBody(body), version.private, version=version)
-
-
-class Parent:
-    """Asks the backend until it answers, and decides when the parent is down."""
-
-    def __init__(self, backend: ParentBackend, clock: Clock, stats: Stats) -> None:
-        self.label = backend.label
-        self.down = False
-        self._backend = backend
-        self._clock = clock
-        self._stats = stats
-        self._counts = stats.origin(self.label)
-        self._retry_at = 0.0
-
-    async def fetch(self, request: Request) -> ProbeResult:
-        """Pages within one segment, of the version `request.known` if that is given."""
-        if self.down:
-            if self._clock.now() < self._retry_at:
-                raise ParentDown
-            self._retry_at = self._clock.now() + _RETRY_DOWN_AFTER  # Only this read finds out whether it is back.
-        state, url, failures = request.state, urls.redact(request.replica.url), 0
-        while True:
-            state.tries += 1
-            self._counts.requests += 1
-            began = self._clock.now()
-            try:
-                reply = await self._backend.read(request)
-                break
-            except _StillWaiting as fault:
-                self.down, state.faults[""] = False, fault
-                await asyncio.sleep(0.05)
-            except Fault as fault:
-                failures += _TRIES if self.down or fault.reason == "loop" else 2 if fault.reason == "timeout" else 1
-                self._failed(url, fault, failures)
-                await asyncio.sleep(0.1 * (failures - 1))
-            except Error:
-                self.down = False
-                raise
-        assert reply.version is not None
-        self.down, state.progress_at = False, self._clock.now()
-        self._counts.latency.observe(state.progress_at - began)
-        if request.known is not None and not request.known.admits(reply.version):
-            raise ObjectChanged(f"{url}: the parent has {reply.version}, where the object had {request.known}.")
-        state.faults.clear()
-        return ProbeResult(reply.version, reply.head.start, bytes(await reply.body.receive()))
-
-    def _failed(self, url: str, fault: Fault, failures: int) -> None:
-        """Count a fault, and raise unless the parent should be asked again."""
-        self._stats.fail(self.label, self._clock.wall(), url, fault.reason, fault.detail)
-        if fault.reason == "certificate":
-            raise Denied(f"{url}: the parent cannot be used: {fault.detail}.") from None
-        if failures >= _TRIES:
-            message = "the parent %s failed (%s), so reads go to the origin"
-            log.warning(message, self.label, fault.detail, extra={"event": "parent_down"})
-            self.down, self._retry_at = True, self._clock.now() + _RETRY_DOWN_AFTER
-            raise ParentDown from None
-        self._counts.retries += 1

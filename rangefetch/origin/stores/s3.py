@@ -15,7 +15,7 @@ from rangefetch import urls
 from rangefetch.clock import Clock
 from rangefetch.errors import Denied, printable
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Request, receive_all
-from rangefetch.origin.faults import Fault
+from rangefetch.origin.faults import AT_ONCE, BRIEF, LONG, Fault
 from rangefetch.origin.http import responses
 from rangefetch.origin.http.backend import BackendSetup, HttpBackend, Prepared
 from rangefetch.origin.http.network import Response
@@ -23,6 +23,7 @@ from rangefetch.origin.target import Replica
 from rangefetch.sources import Site, web_base
 
 _MAX_LISTING = 16 * 1024 * 1024
+_RENEW_EVERY = 2.0
 _EMPTY_BODY = hashlib.sha256().hexdigest()
 _AWS = re.compile(r"https://s3(?:\.[a-z0-9-]+)?\.amazonaws\.com(?:\.cn)?")
 _DNS_BUCKET = re.compile(r"[a-z0-9][a-z0-9-]{1,61}[a-z0-9]")
@@ -61,6 +62,9 @@ class S3Backend(HttpBackend):
 
     def learn_from_refusal(self, replica: Replica, response: Response, body: bytes) -> Fault | None:
         return self._account(replica.site).correct(replica.url, response.status, response.headers, body)
+
+    def renew_credentials(self, site: Site) -> None:
+        self._account(site).log_out(_RENEW_EVERY)
 
     async def list(self, request: Request, query: ListQuery) -> ListPage:
         optional = {"delimiter": query.delimiter, "continuation-token": query.token, "start-after": query.start_after}
@@ -101,6 +105,11 @@ class _Account:
                 except Exception as error:
                     raise _credentials_fault(error) from None
             return self._login
+
+    def log_out(self, older_than: float) -> None:
+        """Look for new credentials at the next try, but only once for all the requests that were refused together."""
+        if self._login is not None and self._clock.now() - self._login.made_at > older_than:
+            self._login = None
 
     async def _log_in(self) -> _Login:
         s3fs = await asyncio.to_thread(importlib.import_module, "s3fs")
@@ -150,22 +159,20 @@ class _Account:
             if len(self._regions) > 10_000:
                 self._regions.clear()
             self._regions[bucket] = region
-            return Fault("region", f"{status} {code}: the bucket is in the region {region}", limit=3)
+            return Fault("region", f"{status} {code}: the bucket is in the region {region}", BRIEF)
         if code in ("RequestTimeTooSkewed", "RequestExpired"):
             detail = f"{status} {code}: this machine's clock differs from the origin's"
             if (theirs := responses.http_time(headers.get("Date", ""))) is not None:
                 self._skew = theirs + 0.5 - self._clock.wall()
                 detail += f" by {self._skew:.0f}s"
-            return Fault("clock", detail, 4, Denied)
+            return Fault("clock", detail, BRIEF, Denied)
         if code in _STALE_KEYS:
-            # Look for new credentials, but only once for all the requests that were refused together.
-            if self._login is not None and self._clock.now() - self._login.made_at > 0.25:
-                self._login = None
+            self.log_out(0.25)
             detail = (
                 f"{status} {code}: the AWS credentials are expired or invalid, and no newer ones were found. Static "
                 "keys in variables cannot be refreshed; a profile, a role or a credential process can"
             )
-            return Fault("credentials", detail, 7, Denied)
+            return Fault("credentials", detail, BRIEF, Denied)
         return None
 
 
@@ -173,7 +180,7 @@ def _credentials_fault(error: Exception) -> Fault:
     """botocore raises many kinds. A provider's own output may hold secrets, so most are only named."""
     kind = type(error).__name__
     if kind in _MISCONFIGURED:
-        return Fault("credentials", f"cannot set up S3 access: {printable(str(error))}", 1, Denied)
+        return Fault("credentials", f"cannot set up S3 access: {printable(str(error))}", AT_ONCE, Denied)
     return Fault("credentials", f"cannot get AWS credentials ({kind})")
 
 
@@ -220,5 +227,5 @@ def _parse_listing(body: bytes) -> ListPage:
         if root.findtext("{*}IsTruncated") == "true" and not token:
             raise ValueError
     except (ElementTree.ParseError, ValueError, LookupError):
-        raise Fault("malformed", f"200 with {len(body)} bytes that are not a whole S3 listing", limit=12) from None
+        raise Fault("malformed", f"200 with {len(body)} bytes that are not a whole S3 listing", LONG) from None
     return ListPage(items, folders, token)

@@ -1,0 +1,102 @@
+"""Calls to the cache's disk that cannot hang their caller.
+
+What the kernel has in memory is read with calls that refuse to wait. They raise BlockingIOError, and the caller then
+lets another thread do the waiting.
+"""
+
+import contextlib
+import ctypes
+import errno
+import io
+import os
+import sys
+import threading
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import Any
+
+NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)
+UNSUPPORTED = (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
+
+_PATIENCE = 1.0
+_IDLE = 0.25
+_REMOTE = ("nfs", "fuse", "cifs", "smb", "lustre", "ceph", "gpfs", "beegfs", "wekafs")
+_OPENAT2, _AT_FDCWD, _RESOLVE_CACHED = 437, -100, 0x20
+_syscall = ctypes.CDLL(None, use_errno=True).syscall if sys.platform == "linux" else None
+_ways_to_open: dict[int, Any] = {}
+
+_Answer = SimpleQueue[bytes | None]
+_Inbox = SimpleQueue[tuple[Callable[[], bytes | None], _Answer]]
+
+
+def read(descriptor: int, count: int, offset: int, flags: int) -> bytes:
+    """As `os.pread`, with the flags of `os.preadv`. With NOWAIT it may give only what is in memory."""
+    if not flags:
+        return os.pread(descriptor, count, offset)
+    buffer = io.BytesIO(bytes(count))  # It gives its bytes back without a copy.
+    if (got := os.preadv(descriptor, (buffer.getbuffer(),), offset, flags)) < count:
+        buffer.truncate(got)
+    return buffer.getvalue()
+
+
+def open_now(path: str, flags: int) -> int:
+    """As `os.open`, if the kernel knows the answer without asking the disk."""
+    if _syscall is None:
+        return os.open(path, flags)
+    if (how := _ways_to_open.get(flags)) is None:
+        how = _ways_to_open[flags] = (ctypes.c_uint64 * 3)(flags | os.O_CLOEXEC, 0, _RESOLVE_CACHED)
+    if (descriptor := _syscall(_OPENAT2, _AT_FDCWD, os.fsencode(path), how, ctypes.c_size_t(24))) >= 0:
+        return int(descriptor)
+    raise OSError(errno.ENOENT if ctypes.get_errno() == errno.ENOENT else errno.EAGAIN, "it cannot be opened now")
+
+
+def is_remote(folder: str) -> bool:
+    """Whether any call to its file system may wait for a server. This one may, too."""
+    device = os.stat(folder).st_dev
+    with contextlib.suppress(FileNotFoundError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        own = (line for line in mounts if line.split()[2] == f"{os.major(device)}:{os.minor(device)}")
+        return next(own, "").partition(" - ")[2].startswith(_REMOTE)
+    return False
+
+
+class DiskThreads:
+    """Threads that wait for the disk in their callers' place. One is kept only for as long as it is in use."""
+
+    def __init__(self) -> None:
+        self._idle: list[_Inbox] = []
+        self._overdue: list[_Answer] = []
+
+    def call(self, function: Callable[[], bytes | None]) -> bytes | None:
+        """None if it takes too long, and at once for as long as such a call has not returned."""
+        if any(answer.empty() for answer in self._overdue):
+            return None
+        self._overdue.clear()
+        answer = _Answer()
+        try:
+            inbox = self._idle.pop()
+        except IndexError:
+            inbox = _Inbox()
+            try:
+                threading.Thread(target=self._work, args=(inbox,), name="rangefetch-disk", daemon=True).start()
+            except RuntimeError:  # The interpreter is shutting down, or out of threads.
+                return None
+        inbox.put((function, answer))
+        try:
+            return answer.get(timeout=_PATIENCE)
+        except Empty:
+            self._overdue.append(answer)
+            return None
+
+    def _work(self, inbox: _Inbox) -> None:
+        timeout = None
+        while True:
+            try:
+                function, answer = inbox.get(timeout=timeout)
+            except Empty:
+                with contextlib.suppress(ValueError):  # A caller has just taken this thread.
+                    return self._idle.remove(inbox)
+                continue
+            result, timeout = function(), _IDLE
+            self._idle.append(inbox)
+            answer.put(result)
+            del function, answer, result

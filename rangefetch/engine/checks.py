@@ -1,0 +1,192 @@
+"""Asking an origin whether it still has a known version.
+
+A check ends at the first reply of that version. Anything else is asked again until it has lasted long enough to be
+believed, and a refusal never is. Readers of cached bytes wait for a check only while its origin is answering.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from rangefetch import urls
+from rangefetch.clock import Clock
+from rangefetch.engine.doubt import Doubt, Kind, change_patience
+from rangefetch.engine.handle import ObjectHandle
+from rangefetch.engine.reader import Reader, SharedTask
+from rangefetch.errors import Denied, Error, NotFound, Unavailable
+from rangefetch.origin.faults import Fault, FetchState
+from rangefetch.origin.origins import Origins
+from rangefetch.origin.probe import ProbeResult
+from rangefetch.origin.target import Target
+from rangefetch.origin.version import Version
+from rangefetch.ranges import PAGE
+from rangefetch.stats import Stats
+from rangefetch.tasks import Tasks
+
+FLAPPING = (
+    "Its ETag keeps changing, as on a CDN whose nodes disagree. If the bytes never change, make it a source with "
+    "immutable = true."
+)
+
+_BRIEF_WAIT = 2.0
+_SILENT_FOR = 30.0  # How long after a check went unanswered its origin counts as silent, and the check goes on.
+_SILENT_CHECK_EVERY = 2.0
+_MOST_UNAWAITED = 256
+_PAUSES = (0.05, 1.5, 8.0)  # Between two questions: the least, the most while a reader waits, and the most.
+_VERDICT_GRACE = 3.0
+
+Conclude = Callable[[Target, ObjectHandle | None, ProbeResult | NotFound, FetchState], ObjectHandle]
+"""Acts on what a check has come to believe, and returns the current version."""
+
+
+class Check(SharedTask[ObjectHandle]):
+    def __init__(self, reader: Reader, clock: Clock, stats: Stats, deadline: float, may_last: bool) -> None:
+        super().__init__(reader, clock, stats)
+        self.doubt = Doubt(deadline)
+        self.started = self.doubted_at = clock.now()
+        self.answers = 0
+        self.news: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._may_last = may_last
+
+    def announce(self, _: object = None) -> None:
+        self.news.set_result(None)
+        self.news = self.news.get_loop().create_future()
+
+    def is_wanted(self) -> bool:
+        unanswered = not self.answers and self._now() - self.wanted_at < _SILENT_FOR
+        if self._may_last and (unanswered or (self.doubt.kind and self._now() - self.doubted_at < 3 * _SILENT_FOR)):
+            return True
+        return super().is_wanted()
+
+    def time_left(self, reader: Reader, since: float) -> float:
+        """A verdict can be due just as the deadline passes, and it names the cause better."""
+        near = self.doubt.due_in < _VERDICT_GRACE and not reader.via
+        return super().time_left(reader, since) + (_VERDICT_GRACE if near else 0.0)
+
+
+@dataclass(eq=False)
+class Checks:
+    _origins: Origins
+    _conclude: Conclude
+    _clock: Clock
+    _stats: Stats
+    _tasks: Tasks
+    _deadline: float
+
+    def __post_init__(self) -> None:
+        self._running: dict[tuple[str, bool], Check] = {}
+        self._silent: dict[str, float] = {}
+        """By origin, when its latest unanswered check was wanted."""
+
+    async def verdict(self, target: Target, handle: ObjectHandle | None, reader: Reader, since: float) -> ObjectHandle:
+        """The current version, as the origin itself says. Without a handle, only the reader knows the object."""
+        check = self._share(target, handle, reader)
+        check.state.suspects_change = True
+        await check.finish(reader, since, str(target))
+        if check.task.cancelled():
+            raise Unavailable(f"{target}: the daemon is stopping")
+        return check.task.result()
+
+    async def briefly(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle | None:
+        """As `verdict`, but None if there is none soon. The check then goes on in the background."""
+        origin, now = urls.origin_of(handle.target.url), self._clock.now
+        if (silent_for := now() - self._silent.get(origin, -_SILENT_FOR)) < _SILENT_FOR:
+            if silent_for >= _SILENT_CHECK_EVERY:
+                self._silent[origin] = now()
+                self._share(handle.target, handle, replace(reader, urgent=False))
+            return None
+        self._silent.pop(origin, None)
+        check, since = self._share(handle.target, handle, reader), now()
+        waits = self._worth_waiting(check) > 0
+        while not check.task.done() and origin not in self._silent and (left := self._worth_waiting(check)) > 0:
+            if not await check.wait(check.news, reader, since, min(left, 0.25)) and not check.task.done():
+                if reader.via and check.doubt.kind == "changed":  # The child will ask again.
+                    raise check.give_up(str(handle), reader)
+                break
+        if not check.task.done():
+            if waits and not check.answers and self._worth_waiting(check) <= 0:
+                self._silent[origin] = now()
+            return None
+        with contextlib.suppress(asyncio.CancelledError):
+            if isinstance(error := check.task.exception(), Error) and not (isinstance(error, NotFound) and handle.gone):
+                return None
+            return check.task.result()
+        return None
+
+    def _worth_waiting(self, check: Check) -> float:
+        """For how much longer a reader of cached bytes should wait."""
+        if check.doubt.kind == "changed":
+            return check.doubted_at + change_patience(self._deadline) + _BRIEF_WAIT - self._clock.now()
+        if check.answers or (check.state.faults and check.state.tries >= 4):
+            return 0.0
+        return check.started + _BRIEF_WAIT - self._clock.now()
+
+    def _share(self, target: Target, handle: ObjectHandle | None, reader: Reader) -> Check:
+        name = (target.key, handle.version.private if handle else reader.privileged)
+        check = self._running.get(name)
+        if check is None or check.task.done() or check.task.cancelling():
+            may_last = len(self._running) < _MOST_UNAWAITED
+            check = self._running[name] = Check(reader, self._clock, self._stats, self._deadline, may_last)
+            check.attach(self._tasks.spawn("probe", self._run(check, target, handle, name[1]), expected=(Error,)))
+            check.task.add_done_callback(check.announce)
+            check.task.add_done_callback(lambda _: self._running.get(name) is check and self._running.pop(name))
+        check.wanted_at = self._clock.now()
+        return check
+
+    async def _run(self, check: Check, target: Target, handle: ObjectHandle | None, privileged: bool) -> ObjectHandle:
+        state, doubt, now, pause = check.state, check.doubt, self._clock.now, 0.0
+        while True:
+            asked_at, progress_at = now(), state.progress_at
+            answer = await self._ask(target, state, privileged)
+            if state.answered_in < _BRIEF_WAIT:
+                self._silent.pop(urls.origin_of(target.url), None)
+            if isinstance(answer, Error):
+                detail = str(answer).removeprefix(f"{target}: ")
+                kind: Kind = "missing" if isinstance(answer, NotFound) else ""
+                fault = Fault(answer.reason, detail, error=Denied if isinstance(answer, Denied) else Unavailable)
+            elif handle is None or handle.is_same(answer.version):
+                return self._conclude(target, handle, answer, state)
+            else:
+                kind, fault = _difference(handle.version, answer.version)
+            if kind != doubt.kind:
+                check.doubted_at = now()
+            # An outage between two answers is no evidence for them.
+            doubt.note(kind, pause + min(now() - asked_at, 1.0), getattr(answer, "version", None))
+            if doubt.believed:
+                assert isinstance(answer, ProbeResult | NotFound)
+                return self._conclude(target, handle, answer, state)
+            if doubt.flapping:
+                raise Unavailable(f"{target}: {fault}. {FLAPPING}")
+            state.faults, state.progress_at, state.suspects_change = {"": fault}, progress_at, True
+            check.answers += 1
+            check.announce()
+            pause = await self._pause(check)
+
+    async def _ask(self, target: Target, state: FetchState, privileged: bool) -> ProbeResult | Error:
+        try:
+            return await self._origins.probe(target, state, 0, PAGE, privileged)
+        except Error as error:
+            if isinstance(error, Denied):
+                self._origins.renew_credentials(target)
+            return error
+
+    async def _pause(self, check: Check) -> float:
+        """Longer as the doubt lasts, but never past its verdict. Returns how long it was."""
+        least, awaited, most = _PAUSES
+        began = self._clock.now()
+        wanted = max(min((began - check.doubted_at) / 2, most, check.doubt.due_in), least)
+        while (slept := self._clock.now() - began) < wanted and not (check.waiters and slept):
+            await asyncio.sleep(min(wanted - slept + 0.001, awaited))
+        return slept
+
+
+def _difference(known: Version, found: Version) -> tuple[Kind, Fault]:
+    replica = next(iter(found.validators))
+    if replica and ("" in known.validators or replica not in known.validators):
+        return "", Fault("changed", f"a mirror has {found}, where the object has {known}")
+    fault = Fault("changed", f"it was {known}, and now the reply is {found}")
+    if known.validators.get(replica) and not found.validators[replica]:
+        # A new version would have a validator too. What is this small is a proxy's or a portal's message.
+        return "" if 0 < found.size < PAGE else "unlabelled", fault
+    return "changed", fault

@@ -1,0 +1,48 @@
+"""What an origin has been saying against a known version, and whether that has lasted long enough. No I/O."""
+
+from typing import Literal
+
+from rangefetch.origin.version import Version
+
+Kind = Literal["", "missing", "changed", "unlabelled"]
+"""An "unlabelled" reply lacks the validator that the object had, as when a proxy drops or invents it."""
+
+_MINUTE = 60.0
+_CHANGE = 3.0  # New readers wait for this verdict, so it is short.
+_FLAPPING = 20.0
+
+
+def change_patience(deadline: float) -> float:
+    return min(_CHANGE, deadline / 3)
+
+
+class Doubt:
+    def __init__(self, deadline: float) -> None:
+        self.kind: Kind = ""
+        self.lasted = 0.0
+        self._agreeing = False
+        self._latest: Version | None = None
+        self._deadline = deadline
+
+    def note(self, kind: Kind, seconds: float, version: Version | None = None) -> None:
+        """An answer came, `seconds` after the one before. Its kind is "" if it says nothing about the object."""
+        same = kind == self.kind
+        self._agreeing = same and (version is None or (self._latest is not None and self._latest.admits(version)))
+        self.kind, self.lasted, self._latest = kind, self.lasted + seconds if same else 0.0, version
+
+    @property
+    def due_in(self) -> float:
+        """How much longer it must last."""
+        if not self.kind:
+            return float("inf")
+        patience = change_patience(self._deadline) if self.kind == "changed" else min(_MINUTE, self._deadline)
+        return patience - self.lasted
+
+    @property
+    def believed(self) -> bool:
+        return self.due_in <= 0 and self._agreeing
+
+    @property
+    def flapping(self) -> bool:
+        """Whether no two replies in a row have agreed, for long."""
+        return self.due_in <= 0 and not self._agreeing and self.lasted >= min(_FLAPPING, self._deadline / 2)

@@ -1,0 +1,313 @@
+"""One seed's scenario: nodes, perhaps with a parent and a mirror, read while origins, disks and clocks misbehave."""
+
+import asyncio
+import errno
+import logging
+import random
+from collections import Counter
+
+from rangefetch.ranges import PAGE, SEGMENT
+from tests.simulation.model import RECOVERY, Episode, History, Timeline, require
+from tests.simulation.origin_faults import DIALECTS, KINDS, own_etags
+from tests.simulation.readers import HttpReader, run_jobs
+from tests.simulation.world import World
+from tests.support import damage, faults
+from tests.support.content import Virtual
+
+_SIZES = (0, 100, PAGE, PAGE + 1, 5 * PAGE - 1, 300_000, 300_000, 1_000_000, 3_000_000)
+_SECONDS = 200.0
+_DISK_FAULTS = {
+    "slow": ("latency", 0.2),
+    "hangs": ("latency", 12.0),
+    "fails": ("error", errno.EIO),
+    "refuses writes": ("error", errno.ENOSPC),
+    "full": ("free", 0),
+}
+
+
+class Host:
+    """A machine, on which one node runs after another."""
+
+    def __init__(self, world, small):
+        self.server, self.small = world.network.add_daemon(), small
+        self.node, self.up = None, asyncio.Event()
+        self.life, self.ready_at = 0, 0.0
+        self.known = set()
+        """The objects that its present node has served."""
+        self.disk_faults = Timeline()
+
+    def start(self, node):
+        self.node, self.ready_at = node, node.core.clock.now()
+        self.server.start(node.core)
+        self.up.set()
+
+    def stop(self):
+        self.life, self.known = self.life + 1, set()
+        self.up.clear()
+        self.server.stop()
+
+
+class Scenario:
+    MOST_PAUSED = 5000.0
+
+    def __init__(self, world, seed):
+        self._world = world
+        self._chance = chance = random.Random(seed)
+        self.now = world.clock.now
+        self.deadline = chance.choice([30, 60, 120])
+        self.revalidate = chance.choice([0, 1, 5, 60])
+        self.running = True
+        self.outages, self.deaths = Timeline(), []
+        self.counts = Counter()
+        self.events = []
+        self.objects, self._origins, self._hosts, self._parent = [], [], [], None
+        self._kinds = chance.sample(sorted(KINDS), chance.choice([1, 3, len(KINDS)]))
+        self._harms_disks = chance.random() < 0.5
+        self._tasks = []
+
+    def note(self, event):
+        self.events.append(f"{self.now():8.1f} {event}")
+
+    def _begin(self, work, *arguments):
+        """Each activity has its own dice, so that the order in which they run changes none of their choices."""
+        self._tasks.append(asyncio.create_task(work(random.Random(self._chance.random()), *arguments)))
+
+    async def run(self):
+        await self._build()
+        chance, idle_tasks = self._chance, len(asyncio.all_tasks())
+        cached = [self._add(f"cached-{number}", 5 * PAGE) for number in range(3)]
+        self.objects = [self._add(f"part-{number}", chance.choice(_SIZES)) for number in range(5)]
+        self.objects.append(self._add("large", SEGMENT + 100_000 if chance.random() < 0.2 else 6_000_000))
+        readers = []
+        for host in self._hosts:
+            for keeps in (True, True, False):
+                readers.append(HttpReader(self, host, keeps))
+                self._begin(readers[-1].read_at_random)
+            self._begin(lambda chance, host=host: run_jobs(self, host, chance))
+            if not self._harms_disks and not host.small:
+                readers.append(HttpReader(self, host, chance.random() < 0.5))
+                for history in cached:
+                    await readers[-1].read(history, 0, len(history.current))
+                self._begin(readers[-1].read_cached, cached)
+        await asyncio.sleep(1)
+        fetched = self._requests_past_the_first_page(cached)
+        self._begin_faults()
+        await asyncio.wait(self._tasks, timeout=_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
+        await self._finish()
+        for reader in readers:
+            reader.close()
+        again = self._requests_past_the_first_page(cached) - fetched
+        require(not again or self.outages.misled(0, self.now()), "a passing fault dropped cached bytes")
+        await self._check_recovery()
+        await self._check_gauges(idle_tasks)
+
+    async def _build(self):
+        chance, world = self._chance, self._world
+        for name in ("origin", "mirror")[: chance.choice([1, 1, 2])]:
+            origin, dialect = world.origin(latency=chance.choice([0.001, 0.03, 0.15])), chance.choice(sorted(DIALECTS))
+            origin.name, origin.dialect = name, faults.chain(*[own_etags][: len(self._origins)], DIALECTS[dialect])
+            origin.fault = origin.dialect
+            self._origins.append(origin)
+            self.note(f"{name}: {dialect}, {origin.latency}s away")
+        main, *mirrors = (f"{origin.base}/" for origin in self._origins)
+        flags = {"deadline": f"{self.deadline}s", "revalidate": f"{self.revalidate}s"}
+        flags["file"] = {"sources": {"corpus": {"url": main, "mirrors": mirrors}}}
+        if chance.random() < 0.35:
+            self._parent = await self._host(flags)
+            flags["parent"] = self._parent.server.base
+        self._hosts = [await self._host(flags) for _ in range(2 if self._parent else 1)]
+        self.note(f"{flags}; small caches: {[host.small for host in self._all_hosts]}")
+
+    async def _host(self, flags):
+        host = Host(self._world, self._chance.random() < 0.3)
+        host.start(await self._world.node(**flags, max_size="4MiB" if host.small else "1GiB"))
+        return host
+
+    @property
+    def _all_hosts(self):
+        return [*self._hosts, *filter(None, [self._parent])]
+
+    def _add(self, key, size):
+        history = History(key, f"corpus://{key}", [Virtual(key, size)])
+        self._publish(history)
+        return history
+
+    def _publish(self, history):
+        for origin in self._origins:
+            origin.add(history.key, history.current)
+
+    def _requests_past_the_first_page(self, histories):
+        keys = {history.key for history in histories}
+        requests = [request for origin in self._origins for request in origin.requests if request.key in keys]
+        spans = [(request.span(5 * PAGE), request.status) for request in requests]
+        return sum(
+            status == 206 and end > PAGE and end - start > 1 and not start % PAGE for (start, end), status in spans
+        )
+
+    # Faults
+
+    def _begin_faults(self):
+        chance = self._chance
+        for origin in self._origins:
+            self._begin(self._repeat, 25, self._fail_origin, origin)
+        if chance.random() < 0.6:
+            self._begin(self._repeat, 40, self._change_object)
+        if chance.random() < 0.5:
+            self._begin(self._repeat, 60, self._disturb_clock)
+        if self._parent:
+            self._begin(self._repeat, 60, self._silence_parent)
+        for host in self._all_hosts:
+            if self._harms_disks:
+                self._begin(self._repeat, 40, self._fail_disk, host)
+            if chance.random() < 0.4:
+                self._begin(self._repeat, 60, self._restart, host)
+
+    async def _repeat(self, chance, gap, fault, *arguments):
+        while True:
+            await self._pass(RECOVERY + chance.uniform(0, gap))
+            if not self.running:
+                return
+            await fault(chance, *arguments)
+
+    async def _pass(self, seconds):
+        """Time in which the machine is paused does not count."""
+        until = self.now() + seconds
+        while (left := until - self.now()) > 0:
+            await asyncio.sleep(left)
+
+    async def _last(self, episode, seconds, timeline):
+        self.note(f"{episode.name} for {seconds:.1f}s")
+        timeline.append(episode)
+        await self._pass(seconds)
+        episode.end = self.now()
+
+    async def _fail_origin(self, chance, origin):
+        name, share = chance.choice(self._kinds), chance.choice([1, 1, 0.3])
+        kind = KINDS[name]
+        believed_after = min(kind.believed_after, self.deadline - 1) if name == "404" else kind.believed_after
+        passing = min(self.deadline - RECOVERY - 1, believed_after - 0.5)
+        seconds = chance.choices([0.1, 1.5, chance.uniform(0, passing), passing, self.deadline + 20], [2, 2, 6, 3, 1])[
+            0
+        ]
+        episode = Episode(f"{origin.name}, {share:.0%}: {name}", self.now(), refuses=kind.refuses)
+        episode.believed_after = believed_after
+        self.deaths += [episode] if kind.dead and share == 1 else []
+        fault = faults.when(lambda _: chance.random() < share, kind.fault)
+        first = name in ("shifted", "ignores ranges")  # They need a body that knows its object.
+        origin.fault = faults.chain(fault, origin.dialect) if first else faults.chain(origin.dialect, fault)
+        await self._last(episode, seconds, self.outages)
+        origin.fault = origin.dialect
+
+    async def _change_object(self, chance):
+        history = chance.choice(self.objects)
+        if chance.random() < 0.25:
+            for origin in self._origins:
+                del origin.objects[history.key]
+            await self._last(Episode(f"{history.key} is removed", self.now()), chance.choice([5, 80]), history.removed)
+        history.replace(chance.choice([len(history.current), chance.choice(_SIZES)]), self.now())
+        self.note(f"{history.key} is replaced, and has {len(history.current)} bytes")
+        self._publish(history)
+
+    async def _disturb_clock(self, chance):
+        seconds = chance.choice([2, 30, 200])
+        if chance.random() < 0.6:
+            self.note(f"every machine is paused for {seconds}s")
+            self._world.loop.pause(seconds)
+        else:
+            self._world.loop.skew = chance.choice([-86400, -seconds, seconds, 86400])
+            self.note(f"the wall clock is off by {self._world.loop.skew}s")
+
+    async def _silence_parent(self, chance):
+        self._parent.server.silent = True
+        await self._last(Episode("the parent is silent", self.now()), chance.uniform(0, 20), self.outages)
+        self._parent.server.silent = False
+        self._parent.server.break_connections()
+
+    async def _fail_disk(self, chance, host):
+        name = chance.choice([*_DISK_FAULTS, "damaged"])
+        if name == "damaged":
+            self.note(f"files of {host.server.port} are damaged")
+            for path in sorted(host.node.core.settings.cache_dir.glob("*/objects/*/*/*.seg")):
+                damage.at_random(path, chance)
+            return
+        disk, (field, value) = host.node.disk, _DISK_FAULTS[name]
+        usual = getattr(disk, field)
+        setattr(disk, field, value)
+        episode = Episode(f"the disk of {host.server.port}: {name}", self.now())
+        await self._last(episode, chance.uniform(0, 15), host.disk_faults)
+        episode.end += disk.latency
+        setattr(disk, field, usual)
+
+    async def _restart(self, chance, host):
+        self.note(f"{host.server.port} restarts")
+        host.stop()
+        host.start(await self._world.restart(host.node, chance.choice([0, 0.5, 10])))
+
+    # The end
+
+    async def _finish(self):
+        self.running = False
+        done, pending = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_EXCEPTION)
+        for task in pending:
+            task.cancel()
+        for task in sorted(done, key=self._tasks.index):
+            task.result()
+
+    async def _check_recovery(self):
+        """With every fault gone, a new reader gets the current version."""
+        await self._pass(2 * self.revalidate + 2 * RECOVERY)
+        for host in self._hosts:
+            reader = HttpReader(self, host, False)
+            for history in filter(lambda history: len(history.current), self.objects):
+                etag = await reader.read(history, 0, 200_000)
+                require(history.current in history.named.get(etag, ()), f"{history.url}: an old version is served")
+            reader.close()
+
+    async def _check_gauges(self, idle_tasks):
+        await self._pass(100)
+        gauges = {f"requests to the {origin.name}": origin.active for origin in self._origins}
+        for host in self._all_hosts:
+            core, load = host.node.core, host.server.app._load()
+            limiters = core.origins._registry._limiters.values()
+            found = {
+                "bytes in flight": load["bytes_in_flight"],
+                "connections": load["connections"],
+                "long reads": core.fetches.streams,
+                "waiting readers": len(core.stats.waiting),
+                "busy limiters": sum(not limiter.idle for limiter in limiters),
+                "held bytes": core.cache.usage().held,
+                "cache out of use": core.cache.state != "ok",
+            }
+            gauges |= {f"{name} at {host.server.port}": value for name, value in found.items()}
+        gauges["tasks"] = max(len(asyncio.all_tasks()) - idle_tasks, 0)
+        require(not any(gauges.values()), f"not back at zero: { {name: n for name, n in gauges.items() if n} }")
+
+
+class _Log(logging.Handler):
+    def __init__(self, scenario, verbose):
+        super().__init__()
+        self._scenario, self._verbose = scenario, verbose
+        self.crashes = []
+
+    def emit(self, record):
+        if record.exc_info or record.name == "asyncio":
+            self.crashes.append(self.format(record))
+        if self._verbose:
+            self._scenario.note(f"  {record.getMessage()}")
+
+
+def run_scenario(seed, folder, verbose=False):
+    """Any failure says how to repeat it. With `verbose`, it also has the faults and the nodes' logs."""
+    world = World(folder)
+    scenario = Scenario(world, seed)
+    logging.getLogger().addHandler(log := _Log(scenario, verbose))
+    try:
+        world.run(scenario.run())
+        require(not log.crashes, f"a traceback in the log: {log.crashes[:1]}")
+    except Exception as failure:
+        failure.add_note("\n".join([*(scenario.events if verbose else ()), *log.crashes[:1]]))
+        failure.add_note(f"Repeat it with: python -m tests.simulation --seed {seed}")
+        raise
+    finally:
+        logging.getLogger().removeHandler(log)
+    return scenario
