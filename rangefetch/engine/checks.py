@@ -101,9 +101,9 @@ class Checks:
         waits = self._worth_waiting(check) > 0
         while not check.task.done() and origin not in self._silent and (left := self._worth_waiting(check)) > 0:
             if not await check.wait(check.news, reader, since, min(left, 0.25)) and not check.task.done():
-                if reader.via and check.doubt.kind == "changed":  # The child will ask again.
-                    raise check.give_up(str(handle), reader)
                 break
+            if reader.via and check.doubt.kind == "changed" and now() - since > _BRIEF_WAIT / 4:
+                raise check.give_up(str(handle), reader)  # The child learns why it waits, and asks again.
         if not check.task.done():
             if waits and not check.answers and self._worth_waiting(check) <= 0:
                 self._silent[origin] = now()
@@ -118,6 +118,8 @@ class Checks:
         """For how much longer a reader of cached bytes should wait."""
         if check.doubt.kind == "changed":
             return check.doubted_at + change_patience(self._deadline) + _BRIEF_WAIT - self._clock.now()
+        if not check.answers and (own := check.state.faults.get("")) and own.reason == "changed":  # Says a parent.
+            return check.started + change_patience(self._deadline) + 2 * _BRIEF_WAIT - self._clock.now()
         if check.answers or (check.state.faults and check.state.tries >= 4):
             return 0.0
         return check.started + _BRIEF_WAIT - self._clock.now()
@@ -176,9 +178,10 @@ class Checks:
         least, awaited, most = _PAUSES
         began = self._clock.now()
         wanted = max(min((began - check.doubted_at) / 2, most, check.doubt.due_in), least)
-        while (slept := self._clock.now() - began) < wanted and not (check.waiters and slept):
-            await asyncio.sleep(min(wanted - slept + 0.001, awaited))
-        return slept
+        while True:
+            await asyncio.sleep(min(began + wanted - self._clock.now() + 0.001, awaited))
+            if (slept := self._clock.now() - began) >= wanted or check.waiters:
+                return slept
 
 
 def _difference(known: Version, found: Version) -> tuple[Kind, Fault]:

@@ -87,9 +87,10 @@ def test_moving_between_mirrors_keeps_the_version_and_the_cache(shard):
 
 
 def test_a_broken_body_resumes_from_the_mirror(shard):
+    shard.client.size(shard.url)
     shard.origin.fault = faults.chain(faults.cut(100 * KIB), faults.after(1, faults.status(500)))
     shard.read_all(shard.client)
-    assert shard.mirror.bytes_sent < shard.size
+    assert shard.mirror.bytes_sent < shard.size - 64 * KIB + PAGE
 
 
 def refused_until_the_origin_is_back(shard):

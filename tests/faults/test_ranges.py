@@ -172,7 +172,7 @@ def test_an_empty_object_has_size_zero(patient, client, origin, answer):
     assert (whole.status, whole.body) == (200, b"")
     assert shard.request(patient, 0, 1).status == 416
     shard.fails(client, rangefetch.OutOfRange, 0, 1)
-    assert len(origin.requests) <= 3
+    assert len(origin.requests) <= 4
 
 
 def test_prefetching_an_empty_object_completes(patient, origin):

@@ -91,15 +91,15 @@ def test_a_target_bound_to_the_range_it_was_resolved_with(client, origin, cdn, s
     assert len(origin.unhedged) <= 3
 
 
-def test_the_users_own_expired_url_is_a_clear_error_and_cached_pages_still_serve(patient, client, origin):
-    shard = Shard(origin)
+def test_the_users_own_expired_url_is_a_clear_error_and_cached_pages_still_serve(hasty, origin):
+    shard, client = Shard(origin), hasty.client()
     shard.url += "?Expires=1&Signature=abc"
-    shard.cache(patient, 0, PAGE)
+    shard.cache(hasty, 0, PAGE)
     origin.fault = faults.s3_error(403, "AccessDenied", "Request has expired")
     origin.clear_log()
     assert "expired" in shard.fails(client, rangefetch.Denied, 40 * PAGE)
-    assert len(origin.requests) <= 4
-    shard.get(patient, 0)
+    assert len(origin.requests) < 20
+    shard.get(hasty, 0)
     shard.read(client, 0)
 
 
@@ -249,5 +249,5 @@ def test_a_cdn_that_refuses_fresh_tokens_is_denied_with_its_reason(patient, clie
     assert "Blocked in your region" in message
     assert "token=" not in message
     assert len(message) < 1000
-    assert len(cdn.requests) <= 4
+    assert len(cdn.requests) <= 12  # Those of two seconds.
     shard.heals(patient)

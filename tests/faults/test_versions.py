@@ -214,12 +214,13 @@ def test_revalidation_finds_a_change_to_a_fully_cached_object(suspicious, shard)
     shard.heals(suspicious)
 
 
-def test_revalidation_finds_a_deletion(suspicious, origin, shard):
-    shard.get(suspicious, 0, shard.size)
+def test_revalidation_finds_a_deletion(start_daemon, origin, shard):
+    daemon = start_daemon("--revalidate", "1ms", "--deadline", "3s")
+    shard.get(daemon, 0, shard.size)
     del origin.objects[shard.key]
-    wait_until(lambda: shard.request(suspicious).status == 404, "the deletion to show")
+    wait_until(lambda: shard.request(daemon).status == 404, "the deletion to show")
     shard.replace()
-    shard.heals(suspicious)
+    shard.heals(daemon)
 
 
 def test_revalidation_does_not_download_the_object_again(suspicious, origin, shard):

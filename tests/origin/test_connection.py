@@ -51,6 +51,10 @@ def receive(wire, step, into=None):
         "a folded header": (OK + b"A: b\r\n c\r\nContent-Length: 5\r\n\r\nhello", True),
         "an interim reply": (b"HTTP/1.1 103 Hints\r\n\r\n" + OK + b"Content-Length: 5\r\n\r\nhello", True),
         "chunks and a trailer": (CHUNKED + b"2;x=y\r\nhe\r\n3\r\nllo\r\n0\r\nA: b\r\n\r\n", True),
+        "chunks, and a length that does not count": (
+            OK + b"Content-Length: 2\r\nTransfer-Encoding: chunked\r\n\r\n5\r\nhello\r\n0\r\n\r\n",
+            False,
+        ),
         "a close": (OK + b"Connection: close\r\nContent-Length: 5\r\n\r\nhello", False),
         "HTTP/1.0": (b"HTTP/1.0 200 OK\r\nContent-Length: 5\r\n\r\nhello", False),
         "no length": (OK + b"\r\nhello", False),
@@ -66,7 +70,6 @@ def test_sound_replies(wire, reusable, step):
         "not HTTP": (b"SSH-2.0-OpenSSH\r\n", "malformed"),
         "two lengths": (OK + b"Content-Length: 5\r\nContent-Length: 4\r\n\r\nhello", "malformed"),
         "a negative length": (OK + b"Content-Length: -5\r\n\r\nhello", "malformed"),
-        "a length and chunks": (OK + b"Content-Length: 5\r\nTransfer-Encoding: chunked\r\n\r\n", "malformed"),
         "a line that is no header": (OK + b"hello\r\n\r\n", "malformed"),
         "endless headers": (OK + b"A: b\r\n" * 50_000, "malformed"),
         "blanks before a NUL": (OK + b"A:" + b" " * 200_000 + b"\0\r\n\r\n", "malformed"),

@@ -40,8 +40,7 @@ class FakeDisk(Disk):
     def forget_calls(self):
         """The process that made them has ended."""
         while self._queues:
-            for future, *_ in self._queues.pop()._calls:
-                future.cancel()
+            self._queues.pop().ended = True
 
     def space(self, path):
         free = self.free // _BLOCK
@@ -60,6 +59,7 @@ class _Queue(DiskQueue):
         super().__init__(0, disk._clock)
         self._disk = disk
         self._calls = deque()
+        self.ended = False
 
     def run(self, function, *arguments):
         future = asyncio.get_running_loop().create_future()
@@ -77,6 +77,8 @@ class _Queue(DiskQueue):
             loop.call_soon(self._finish)
 
     def _finish(self):
+        if self.ended:
+            return
         future, function, arguments = self._calls.popleft()
         self._busy_since.clear()
         if not future.cancelled():

@@ -30,6 +30,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         self._jumping.now += seconds
 
     def time(self):
+        self._jumping.now += 1e-9  # As with a real clock, no two readings are equal.
         return self._jumping.now
 
     def run_in_executor(self, executor, function, *arguments):

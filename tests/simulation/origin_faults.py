@@ -29,6 +29,8 @@ def digests(_, reply):
 DIALECTS = {
     "plain": faults.chain(),
     "dates only": dates_only,
+    "no validator": faults.with_headers({"ETag": None}),
+    "no ranges": faults.ignore_range(),
     "digests": digests,
     "chunked": faults.change(chunked=True),
     "short ranges": faults.cap_ranges(100_000),
@@ -76,6 +78,9 @@ KINDS = {
     "not HTTP": Kind(faults.change(raw=b"hello"), dead=True, refuses=True),
     "502": Kind(faults.html_page(502), dead=True),
     "429": Kind(faults.status(429, headers={"Retry-After": 3}), dead=True),
+    "redirect loop": Kind(faults.redirect(lambda request: request.target), refuses=True),
+    "wrong range": Kind(faults.content_range("bytes {first}-{size}/{size}"), refuses=True),
+    "no validator": Kind(faults.with_headers({"ETag": None, "Last-Modified": None}), believed_after=60),
     "400": Kind(faults.status(400), refuses=True),
     "403": Kind(faults.status(403), refuses=True),
     "404": Kind(faults.status(404), refuses=True, believed_after=60),

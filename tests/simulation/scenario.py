@@ -16,6 +16,7 @@ from tests.support.content import Virtual
 
 _SIZES = (0, 100, PAGE, PAGE + 1, 5 * PAGE - 1, 300_000, 300_000, 1_000_000, 3_000_000)
 _SECONDS = 200.0
+_MOST_REQUESTS = 100  # A second, from one node to a failing origin.
 _DISK_FAULTS = {
     "slow": ("latency", 0.2),
     "hangs": ("latency", 12.0),
@@ -63,7 +64,7 @@ class Scenario:
         self.objects, self._origins, self._hosts, self._parent = [], [], [], None
         self._kinds = chance.sample(sorted(KINDS), chance.choice([1, 3, len(KINDS)]))
         self._harms_disks = chance.random() < 0.5
-        self._tasks = []
+        self._tasks, self._dialects = [], set()
 
     def note(self, event):
         self.events.append(f"{self.now():8.1f} {event}")
@@ -74,10 +75,11 @@ class Scenario:
 
     async def run(self):
         await self._build()
-        chance, idle_tasks = self._chance, len(asyncio.all_tasks())
+        chance = self._chance
         cached = [self._add(f"cached-{number}", 5 * PAGE) for number in range(3)]
         self.objects = [self._add(f"part-{number}", chance.choice(_SIZES)) for number in range(5)]
-        self.objects.append(self._add("large", SEGMENT + 100_000 if chance.random() < 0.2 else 6_000_000))
+        large = chance.random() < 0.2 and not (self._dialects & {"digests", "no ranges"})  # They would take long.
+        self.objects.append(self._add("large", SEGMENT + 100_000 if large else 6_000_000))
         readers = []
         for host in self._hosts:
             for keeps in (True, True, False):
@@ -99,7 +101,7 @@ class Scenario:
         again = self._requests_past_the_first_page(cached) - fetched
         require(not again or self.outages.misled(0, self.now()), "a passing fault dropped cached bytes")
         await self._check_recovery()
-        await self._check_gauges(idle_tasks)
+        await self._check_gauges()
 
     async def _build(self):
         chance, world = self._chance, self._world
@@ -107,6 +109,7 @@ class Scenario:
             origin, dialect = world.origin(latency=chance.choice([0.001, 0.03, 0.15])), chance.choice(sorted(DIALECTS))
             origin.name, origin.dialect = name, faults.chain(*[own_etags][: len(self._origins)], DIALECTS[dialect])
             origin.fault = origin.dialect
+            self._dialects.add(dialect)
             self._origins.append(origin)
             self.note(f"{name}: {dialect}, {origin.latency}s away")
         main, *mirrors = (f"{origin.base}/" for origin in self._origins)
@@ -139,10 +142,8 @@ class Scenario:
     def _requests_past_the_first_page(self, histories):
         keys = {history.key for history in histories}
         requests = [request for origin in self._origins for request in origin.requests if request.key in keys]
-        spans = [(request.span(5 * PAGE), request.status) for request in requests]
-        return sum(
-            status == 206 and end > PAGE and end - start > 1 and not start % PAGE for (start, end), status in spans
-        )
+        spans = [request.span(5 * PAGE) for request in requests if request.status == 206]
+        return sum(end > PAGE and end - start > 1 for start, end in spans)
 
     # Faults
 
@@ -184,7 +185,9 @@ class Scenario:
     async def _fail_origin(self, chance, origin):
         name, share = chance.choice(self._kinds), chance.choice([1, 1, 0.3])
         kind = KINDS[name]
-        believed_after = min(kind.believed_after, self.deadline - 1) if name == "404" else kind.believed_after
+        believed_after = (
+            min(kind.believed_after, self.deadline - 1) if kind.believed_after == 60 else kind.believed_after
+        )
         passing = min(self.deadline - RECOVERY - 1, believed_after - 0.5)
         seconds = chance.choices([0.1, 1.5, chance.uniform(0, passing), passing, self.deadline + 20], [2, 2, 6, 3, 1])[
             0
@@ -193,10 +196,13 @@ class Scenario:
         episode.believed_after = believed_after
         self.deaths += [episode] if kind.dead and share == 1 else []
         fault = faults.when(lambda _: chance.random() < share, kind.fault)
-        first = name in ("shifted", "ignores ranges")  # They need a body that knows its object.
+        first = name in ("shifted", "ignores ranges", "wrong range")  # They need a body that knows its object.
         origin.fault = faults.chain(fault, origin.dialect) if first else faults.chain(origin.dialect, fault)
+        before = len(origin.requests)
         await self._last(episode, seconds, self.outages)
         origin.fault = origin.dialect
+        count = len(origin.requests) - before
+        require(count < _MOST_REQUESTS * len(self._all_hosts) * (seconds + 5), f"{count} requests during {episode}")
 
     async def _change_object(self, chance):
         history = chance.choice(self.objects)
@@ -204,8 +210,14 @@ class Scenario:
             for origin in self._origins:
                 del origin.objects[history.key]
             await self._last(Episode(f"{history.key} is removed", self.now()), chance.choice([5, 80]), history.removed)
-        history.replace(chance.choice([len(history.current), chance.choice(_SIZES)]), self.now())
-        self.note(f"{history.key} is replaced, and has {len(history.current)} bytes")
+        size = chance.choice([len(history.current), chance.choice(_SIZES)])
+        while "no validator" in self._dialects and size in map(len, history.versions):  # Nothing else would show it.
+            size += 1
+        history.replace(size, self.now())
+        self.note(f"{history.key} is replaced, and has {size} bytes")
+        self._origins[0].add(history.key, history.current)
+        if len(self._origins) > 1 and chance.random() < 0.5:
+            await self._last(Episode("the mirror lags", self.now()), chance.uniform(0, 15), self.outages)
         self._publish(history)
 
     async def _disturb_clock(self, chance):
@@ -263,7 +275,7 @@ class Scenario:
                 require(history.current in history.named.get(etag, ()), f"{history.url}: an old version is served")
             reader.close()
 
-    async def _check_gauges(self, idle_tasks):
+    async def _check_gauges(self):
         await self._pass(100)
         gauges = {f"requests to the {origin.name}": origin.active for origin in self._origins}
         for host in self._all_hosts:
@@ -279,7 +291,10 @@ class Scenario:
                 "cache out of use": core.cache.state != "ok",
             }
             gauges |= {f"{name} at {host.server.port}": value for name, value in found.items()}
-        gauges["tasks"] = max(len(asyncio.all_tasks()) - idle_tasks, 0)
+        tasks = {task for host in self._all_hosts for task in host.node.core.tasks._must_finish}
+        await self._pass(5)  # The standing tasks start short ones.
+        names = [task.get_coro().__qualname__ for task in tasks if not task.done()]
+        gauges |= Counter(f"tasks in {name}" for name in names if "keep_running" not in name)
         require(not any(gauges.values()), f"not back at zero: { {name: n for name, n in gauges.items() if n} }")
 
 

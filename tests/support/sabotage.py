@@ -24,6 +24,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from rangefetch.engine import doubt
+
 
 class Sabotage:
     def __init__(self, folder):
@@ -118,4 +120,5 @@ def _install(folder):
 
 if __name__ == "__main__":
     _install(Path(sys.argv.pop(1)))
+    doubt._CHANGE = 0.02  # A test with many replacements would take minutes.
     runpy.run_module("rangefetch", run_name="__main__", alter_sys=True)
