@@ -24,6 +24,15 @@ _RANGE = re.compile(r"^range: *bytes=(\d+)-(\d*)", re.IGNORECASE | re.MULTILINE)
 MODIFIED = "Wed, 01 Jan 2025 00:00:00 GMT"
 
 
+class Gauges:
+    """What the benchmark shares with a running origin."""
+
+    def __init__(self):
+        self.sent = CONTEXT.RawValue("q")
+        self.silent = CONTEXT.RawValue("b")
+        """While it is set, requests get no answer."""
+
+
 @dataclass(frozen=True)
 class Link:
     latency: float
@@ -34,6 +43,9 @@ class Link:
     """The share of replies that come `late_by` seconds late."""
     late_by: float = 2.0
     failing: float = 0.0
+    total_rate: float = float("inf")
+    """Bytes a second on all connections together. They take turns."""
+    gauges: Gauges | None = None
 
 
 def index_page(names):
@@ -48,6 +60,7 @@ def _head(status, length, *lines):
 class _Server:
     def __init__(self, shards, link, seed):
         self.link, self.chance, self.objects = link, random.Random(seed), {}
+        self.gauges, self.free_at = link.gauges or Gauges(), 0.0
         for name, path in zip(shards.names, shards.paths, strict=True):
             with open(path, "rb") as file:
                 self.objects[name] = memoryview(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
@@ -62,6 +75,8 @@ class _Server:
         """Returns whether the connection can take another request."""
         method, target, _ = request.split(" ", 2)
         name = target.lstrip("/")
+        while self.gauges.silent.value:
+            await asyncio.sleep(0.1)
         exposed = method == "GET" and name not in ("", PRIMER)
         late = exposed and self.chance.random() < self.link.late
         fails = exposed and self.chance.random() < self.link.failing
@@ -98,10 +113,12 @@ class _Server:
 
     async def pace(self, writer, body):
         """A piece leaves when it would have finished crossing the link. Pauses earn little credit."""
-        due = time.monotonic()
-        for at in range(0, len(body), _PIECE):
-            piece = body[at : at + _PIECE]
-            due = max(due, time.monotonic() - 0.02) + len(piece) / self.link.rate
+        due, step = time.monotonic(), int(min(_PIECE, self.link.total_rate / 256))
+        for at in range(0, len(body), step):
+            piece, least = body[at : at + step], time.monotonic() - 0.02
+            self.free_at = max(self.free_at, least) + len(piece) / self.link.total_rate
+            due = max(max(due, least) + len(piece) / self.link.rate, self.free_at)
+            self.gauges.sent.value += len(piece)
             if (wait := due - time.monotonic()) > 0.001:
                 await asyncio.sleep(wait)
             if writer.is_closing():

@@ -41,6 +41,18 @@ def steady(barrier, opener, shards, length, shift, seed, seconds):
     return count, start, now
 
 
+def from_the_start(_, opener, shards, length, seed, seconds):
+    """As `steady`, with no warm-up. Returns reads a second."""
+    read, truth, plan = opener(), readers.pread(shards.paths), itertools.cycle(shards.plan(length, seed))
+    count, start = 0, time.monotonic()
+    while (now := time.monotonic()) < start + seconds:
+        for wanted in itertools.islice(plan, _BATCH):
+            got = read(*wanted)
+        check(got, truth, wanted)
+        count += _BATCH
+    return count / (now - start)
+
+
 def each_once(barrier, opener, shards, plan, threads):
     """These reads, from threads."""
     read, truth = opener(), readers.pread(shards.paths)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import cold, epochs, faults, growth, prefetch, warm
+from benchmarks import cold, epochs, faults, growth, outage, prefetch, traffic, warm
 from benchmarks.growth import FEW, MANY, series
 from benchmarks.peers import NGINX, OURS, PEERS, S5CMD
 from benchmarks.trials import Target
@@ -137,6 +137,20 @@ ROWS = (
     ),
     Row("failing-random", "Cold random 16 KiB, 10% of replies fail", cold.failing_random, "reads/s", _FAILING),
     Row("failing-whole", "Cold whole shard, 10% of replies fail", cold.failing_whole, "MiB/s", _FAILING),
+    Row(
+        "silent",
+        "Warm 16 KiB with --revalidate 1s, origin silent",
+        outage.cached_reads,
+        "reads/s",
+        tuple(Target("must", silent, 0.9, (usual,), "its usual rate") for silent, usual in outage.PAIRS),
+    ),
+    Row(
+        "traffic",
+        "Origin bytes on healthy links",
+        traffic.origin_bytes,
+        "x the files'",
+        tuple(Target("must", name, 1.03, label="x the files'", at_most=True) for name in traffic.SETUPS),
+    ),
     Row(
         "metrics",
         "Slowest /metrics reply",

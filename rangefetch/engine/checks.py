@@ -6,6 +6,7 @@ believed, and a refusal never is. Readers of cached bytes wait for a check only 
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -151,10 +152,10 @@ class Checks:
                 return self._conclude(target, handle, answer, state)
             else:
                 kind, fault = _difference(handle.version, answer.version)
-            if kind != doubt.kind:
+            if kind and kind != doubt.kind:
                 check.doubted_at = now()
-            # An outage between two answers is no evidence for them.
-            doubt.note(kind, pause + min(now() - asked_at, 1.0), getattr(answer, "version", None))
+            if kind:  # An outage between two answers is no evidence for them.
+                doubt.note(kind, pause + min(now() - asked_at, 1.0), getattr(answer, "version", None))
             if doubt.believed:
                 assert isinstance(answer, ProbeResult | NotFound)
                 return self._conclude(target, handle, answer, state)
@@ -163,7 +164,7 @@ class Checks:
             state.faults, state.progress_at, state.suspects_change = {"": fault}, progress_at, True
             check.answers += 1
             check.announce()
-            pause = await self._pause(check)
+            pause = await self._pause(check, doubt.due_in if kind else math.inf)
 
     async def _ask(self, target: Target, state: FetchState, privileged: bool) -> ProbeResult | Error:
         try:
@@ -173,11 +174,11 @@ class Checks:
                 self._origins.renew_credentials(target)
             return error
 
-    async def _pause(self, check: Check) -> float:
+    async def _pause(self, check: Check, due_in: float) -> float:
         """Longer as the doubt lasts, but never past its verdict. Returns how long it was."""
         least, awaited, most = _PAUSES
         began = self._clock.now()
-        wanted = max(min((began - check.doubted_at) / 2, most, check.doubt.due_in), least)
+        wanted = max(min((began - check.doubted_at) / 2, most, due_in), least)
         while True:
             await asyncio.sleep(min(began + wanted - self._clock.now() + 0.001, awaited))
             if (slept := self._clock.now() - began) >= wanted or check.waiters:
@@ -185,7 +186,7 @@ class Checks:
 
 
 def _difference(known: Version, found: Version) -> tuple[Kind, Fault]:
-    replica = next(iter(found.validators))
+    replica = min(found.validators)  # The origin's own name is empty. A parent's answer may have several.
     if replica and ("" in known.validators or replica not in known.validators):
         return "", Fault("changed", f"a mirror has {found}, where the object has {known}")
     fault = Fault("changed", f"it was {known}, and now the reply is {found}")

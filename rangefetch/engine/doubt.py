@@ -5,7 +5,7 @@ from typing import Literal
 from rangefetch.origin.version import Version
 
 Kind = Literal["", "missing", "changed", "unlabelled"]
-"""An "unlabelled" reply lacks the validator that the object had, as when a proxy drops or invents it."""
+"""With "", an answer says nothing about the object. An "unlabelled" one lacks the validator that the object had."""
 
 _MINUTE = 60.0
 _CHANGE = 3.0  # New readers wait for this verdict, so it is short.
@@ -25,7 +25,7 @@ class Doubt:
         self._deadline = deadline
 
     def note(self, kind: Kind, seconds: float, version: Version | None = None) -> None:
-        """An answer came, `seconds` after the one before. Its kind is "" if it says nothing about the object."""
+        """An answer came, `seconds` after the one before."""
         same = kind == self.kind
         self._agreeing = same and (version is None or (self._latest is not None and self._latest.admits(version)))
         self.kind, self.lasted, self._latest = kind, self.lasted + seconds if same else 0.0, version

@@ -10,7 +10,7 @@ from rangefetch.origin.hedges import HedgePolicy
 _DOWN_AFTER = 8  # Failures in a row. With a fifth of all replies bad, that is one run in 400,000.
 _SILENT_AFTER = 10.0
 _NO_REPLY = {"connect", "dns", "tls", "timeout", "disconnected"}
-_ORIGIN_WIDE = {"throttled", "server_error", *_NO_REPLY}
+_ORIGIN_WIDE = {"throttled", "server_error", "malformed", *_NO_REPLY}
 
 
 class OriginLimiter:

@@ -1,9 +1,13 @@
+import os
 import shutil
 import threading
 
 import pytest
 
 import rangefetch
+from rangefetch.protocol.pieces import WHOLE
+from tests.faults.shards import Shard
+from tests.simulation.loop import until
 from tests.support.jobs import MiB, call, prefetch, shards, whole
 from tests.support.waiting import wait_until
 
@@ -98,3 +102,13 @@ def test_a_newer_pin_is_left_untouched(origin, daemon):
     with pytest.raises(rangefetch.Invalid, match="newer rangefetch"):
         call(daemon, "POST", "/-/unpin", {"name": "run"})
     assert path.read_bytes() == newer
+
+
+async def test_a_saved_pin_is_synced_with_every_folder_above_it_in_the_cache(world, monkeypatch):
+    shard, node, synced = Shard(world.origin()), await world.node(), []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
+    job = await node.submit([(shard.url, 0, WHOLE)], pin="kept")
+    await until(lambda: job.state == "done")
+    (pin,) = node.core.settings.cache_dir.glob("*/pins/*.saved")
+    in_order = iter(synced)
+    assert all(path.stat().st_ino in in_order for path in [pin, *pin.parents[:3]])

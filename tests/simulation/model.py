@@ -84,3 +84,7 @@ class History:
 
     def was_removed(self, since=-math.inf):
         return any(episode.end + RECOVERY >= since for episode in self.removed)
+
+    def has_vanished(self, since):
+        """An object that has become empty is doubted for as long as a removed one."""
+        return self.was_removed(since) or not all(map(len, self.versions[1:]))

@@ -55,7 +55,7 @@ def _flipped(then):
 
 def _relabelled(_, reply):
     for name in {"ETag", "Last-Modified"} & {name for name, value in reply.headers.items() if value}:
-        reply.headers[name] = '"other"'
+        reply.headers[name] = f"other {reply.headers[name]}"
 
 
 class Kind(NamedTuple):

@@ -14,7 +14,7 @@ from rangefetch.ranges import PAGE, parse_content_range
 from tests.simulation.model import RECOVERY, require
 
 _LENGTHS = (1, 100, PAGE, PAGE, PAGE, 3 * PAGE + 1, 100_000, 300_000, 1_500_000)
-_LONGEST_CACHED_READ = 2.5
+_LONGEST_CACHED_READ = 3.0  # Two seconds, and the start of a pause, which the clock cannot leave out.
 _LONGEST_READ = 1500.0
 
 
@@ -85,7 +85,7 @@ class HttpReader:
             rangefetch.ObjectChanged: history.is_outdated(etag) or history.was_removed() or misled,
             rangefetch.NotFound: history.was_removed(began - 60) or outages.misled(began - 60, now),
             rangefetch.Unavailable: now - began >= scenario.deadline * 0.99
-            and (outages.longest_run(began, now) >= scenario.deadline * 0.99 or history.was_removed(began)),
+            and (outages.longest_run(began, now) >= scenario.deadline * 0.99 or history.has_vanished(began)),
         }
         excuses[rangefetch.Denied] = excuses[rangefetch.Unavailable]
         excuses[_BodyCut] = any(excuses.values())

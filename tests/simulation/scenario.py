@@ -272,7 +272,10 @@ class Scenario:
             reader = HttpReader(self, host, False)
             for history in filter(lambda history: len(history.current), self.objects):
                 etag = await reader.read(history, 0, 200_000)
-                require(history.current in history.named.get(etag, ()), f"{history.url}: an old version is served")
+                require(
+                    history.current in history.named.get(etag, ()),
+                    f"{history.url}: old at {host.server.port}, {self.now():.1f}",
+                )
             reader.close()
 
     async def _check_gauges(self):

@@ -1,0 +1,117 @@
+"""What fails a read of a known object, or drops its cached bytes, is how long a fault lasts."""
+
+import asyncio
+
+import pytest
+
+import rangefetch
+from rangefetch.ranges import PAGE
+from tests.faults.shards import Shard, each
+from tests.simulation.loop import now
+from tests.simulation.origin_faults import KINDS
+from tests.support import faults
+
+
+async def known(world, **flags):
+    """Its first ten pages are cached."""
+    shard, node = Shard(world.origin()), await world.node(revalidate="1s", **flags)
+    await node.read(shard, 0, 10 * PAGE)
+    await asyncio.sleep(2)
+    shard.origin.clear_log()
+    return shard, node
+
+
+def for_a_while(seconds, fault):
+    until = now() + seconds
+    return faults.when(lambda _: now() < until, fault)
+
+
+@pytest.mark.parametrize(("status", "seconds"), [(401, 590), (403, 590), (400, 590), (404, 55), (410, 55)])
+async def test_a_refusal_that_passes_fails_no_read_and_drops_nothing(world, status, seconds):
+    shard, node = await known(world)
+    began, shard.origin.fault = now(), for_a_while(seconds, faults.status(status))
+    cold = asyncio.create_task(node.read(shard, 40 * PAGE))
+    await asyncio.sleep(1)
+    await node.read(shard, 0, 10 * PAGE)
+    assert now() - began < 1.5
+    await cold
+    assert now() - began < seconds + 2 and len(shard.origin.requests) < 2 * seconds
+    shard.origin.stop()
+    await node.read(shard, 0, 10 * PAGE)
+
+
+@pytest.mark.parametrize(
+    ("status", "deadline", "error", "seconds"),
+    [(404, "10m", rangefetch.NotFound, 60), (410, "20s", rangefetch.NotFound, 20), (403, "2m", rangefetch.Denied, 120)],
+)
+async def test_one_that_lasts_is_believed(world, status, deadline, error, seconds):
+    shard, node = await known(world, deadline=deadline)
+    began, shard.origin.fault = now(), faults.status(status)
+    assert str(status) in await node.fails(shard, error, 40 * PAGE)
+    assert seconds <= now() - began < seconds + 2
+
+
+@pytest.mark.parametrize(("status", "error"), [(404, rangefetch.NotFound), (403, rangefetch.Denied)])
+async def test_an_object_that_was_never_seen_fails_at_once(world, status, error):
+    shard, node, began = Shard(world.origin(fault=faults.status(status))), await world.node(), now()
+    await node.fails(shard, error)
+    assert now() - began < 0.1
+
+
+async def test_another_etag_for_two_seconds_is_no_new_version(world):
+    shard, node = await known(world)
+    shard.origin.fault = for_a_while(2, faults.with_headers({"ETag": '"other"'}))
+    await node.read(shard, 40 * PAGE)
+    assert node.stats.changed == 0
+
+
+@each("fault", {name: kind.fault for name, kind in KINDS.items() if kind.dead})
+async def test_a_dead_origin_holds_up_one_cached_read_and_shows_as_down(world, fault):
+    shard, node = await known(world)
+    shard.origin.fault, waits = fault, []
+    for _ in range(600):
+        began = now()
+        await node.read(shard, 0)
+        waits.append(now() - began)
+        await asyncio.sleep(0.2)
+    assert max(waits) < 2.1 and sum(waits) < 2.5
+    assert node.core.origins.down() == {shard.origin.base}
+    shard.origin.fault = None
+    shard.replace()
+    for _ in range(20):
+        await node.open(shard.url)
+        await asyncio.sleep(1)
+    await node.read(shard, 0)
+    assert not node.core.origins.down()
+
+
+async def test_a_pause_of_the_machine_uses_up_no_deadline(world):
+    shard, node = await known(world, deadline="10s")
+    shard.origin.fault = faults.slow(1)
+    reading = asyncio.create_task(node.read(shard, 40 * PAGE))
+    await asyncio.sleep(0.05)
+    shard.origin.stop()
+    world.loop.pause(3600)
+    await asyncio.sleep(5)
+    shard.origin.start()
+    await reading
+
+
+async def test_but_it_ages_what_the_origin_said(world):
+    shard, node = Shard(world.origin()), await world.node(revalidate="1m")
+    await node.read(shard, 0)
+    shard.replace()
+    world.loop.pause(3600)
+    await node.read(shard, 0)
+
+
+async def test_a_job_that_meets_a_full_disk_after_a_restart_waits_for_room(world):
+    shard, node = Shard(world.origin(), 4_000_000), await world.node()
+    job = await node.submit([(shard.url, 0, shard.size)], rate=500_000)
+    await asyncio.sleep(3)
+    node.disk.free = 100_000
+    node = await world.restart(node)
+    await asyncio.sleep(10)
+    node.disk.free = node.disk.size
+    await asyncio.sleep(20)
+    assert node.core.jobs.find(job.id).state == "done"

@@ -1,0 +1,81 @@
+"""A few scenarios, and proof that they notice the faults that they are there for."""
+
+import itertools
+import sys
+
+import pytest
+
+from rangefetch.engine import checks, doubt, versions
+from rangefetch.origin import transfer, version
+from rangefetch.origin.faults import Fault
+from tests.faults.shards import each
+from tests.simulation.model import Violation
+from tests.simulation.scenario import run_scenario
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_invariants_hold(tmp_path, seed):
+    assert run_scenario(seed, tmp_path).counts["reads"] > 100
+
+
+def test_a_seed_repeats_its_scenario(tmp_path):
+    first, second = (run_scenario(3, tmp_path / name) for name in "ab")
+    assert (first.events, first.counts) == (second.events, second.counts)
+
+
+def keep_cut_replies(patch):
+    real = transfer.Transfer._next
+
+    async def next_or_keep(self, reply, attempt):
+        held = sys._getframe(1).f_locals
+        try:
+            return await real(self, reply, attempt)
+        except Fault:
+            self._accept(attempt, held["start"], bytes(held["held"]))
+            raise
+
+    patch.setattr(transfer.Transfer, "_next", next_or_keep)
+
+
+def give_up_on_refusals(patch):
+    async def recover(self, handle, reader, error, setback):
+        if isinstance(error, versions.Denied):
+            raise error
+        await real(self, handle, reader, error, setback)
+
+    real = versions.Versions.recover
+    patch.setattr(versions.Versions, "recover", recover)
+
+
+def wait_for_every_check(patch):
+    patch.setattr(checks, "_SILENT_FOR", 0.0)
+
+
+def name_versions_by_one_replica(patch):
+    patch.setattr(version.Version, "fingerprints", property(lambda self: set()))
+    patch.setattr(versions.ObjectHandle, "save", _save_nothing)
+
+
+def _save_nothing(*_):
+    pass
+
+
+FAULTS = {
+    "a cut reply with a digest is kept": (keep_cut_replies, "wrong bytes", 0),
+    "a change of mirror is a change of version": (name_versions_by_one_replica, "ObjectChanged", 0),
+    "each cached read waits for a dead origin": (wait_for_every_check, "cached reads keep waiting", 0),
+    "a 404 is believed at once": (lambda patch: patch.setattr(doubt, "_MINUTE", 0.0), "NotFound|dropped", 0),
+    "another ETag is believed at once": (lambda patch: patch.setattr(doubt, "_CHANGE", 0.0), "Changed|dropped", 0),
+    "a 403 ends a read": (give_up_on_refusals, "Denied", 0),
+}
+
+
+@each(("put_back", "message", "first_seed"), FAULTS)
+def test_a_fault_that_is_put_back_is_caught(tmp_path, monkeypatch, put_back, message, first_seed):
+    """`first_seed` only saves time: it is where the search last ended."""
+    put_back(monkeypatch)
+    with pytest.raises(Violation, match=message) as caught:
+        for seed in itertools.islice(itertools.count(first_seed), 200):
+            run_scenario(seed, tmp_path / str(seed))
+    print(f"caught by seed {seed}: {caught.value}")
+    assert f"--seed {seed}" in caught.value.__notes__[-1]
