@@ -189,7 +189,8 @@ class App:
                     log.error("a read failed: %s", error, extra={"event": "read_failed"})
             raise
         plain = request.method == "GET" and request.keep_alive and request.version == (1, 1) and not request.body_exists
-        if reply.status == 206 and plain and connection.head and not any(name in headers for name in _NOT_REPLAYED):
+        plain = plain and len(headers.getall("Range", ())) == 1 and not any(name in headers for name in _NOT_REPLAYED)
+        if reply.status == 206 and plain and connection.head:
             handle = self._versions.known(target.key)
             if handle is not None and handle.record.etag in reply.headers["ETag"]:
                 connection.listener.shortcut.approve(connection.head, handle, reader)

@@ -110,6 +110,7 @@ class Scenario:
             origin.name, origin.dialect = name, faults.chain(*[own_etags][: len(self._origins)], DIALECTS[dialect])
             origin.fault = origin.dialect
             self._dialects.add(dialect)
+            self._kinds += ["flipped bit", "flipped bit, cut"] * len(self._kinds) if dialect == "digests" else []
             self._origins.append(origin)
             self.note(f"{name}: {dialect}, {origin.latency}s away")
         main, *mirrors = (f"{origin.base}/" for origin in self._origins)
@@ -251,9 +252,11 @@ class Scenario:
         setattr(disk, field, usual)
 
     async def _restart(self, chance, host):
-        self.note(f"{host.server.port} restarts")
+        loses_cache = self._harms_disks and chance.random() < 0.5
+        self.note(f"{host.server.port} restarts{', with an empty cache' * loses_cache}")
         host.stop()
-        host.start(await self._world.restart(host.node, chance.choice([0, 0.5, 10])))
+        changes = {"cache_dir": f"{host.node.flags['cache_dir']}+"} if loses_cache else {}
+        host.start(await self._world.restart(host.node, chance.choice([0, 0.5, 10]), **changes))
 
     # The end
 

@@ -53,17 +53,12 @@ def wait_for_every_check(patch):
 
 def name_versions_by_one_replica(patch):
     patch.setattr(version.Version, "fingerprints", property(lambda self: set()))
-    patch.setattr(versions.ObjectHandle, "save", _save_nothing)
-
-
-def _save_nothing(*_):
-    pass
 
 
 FAULTS = {
     "a cut reply with a digest is kept": (keep_cut_replies, "wrong bytes", 0),
     "a change of mirror is a change of version": (name_versions_by_one_replica, "ObjectChanged", 0),
-    "each cached read waits for a dead origin": (wait_for_every_check, "cached reads keep waiting", 0),
+    "each cached read waits for a dead origin": (wait_for_every_check, "cached reads keep waiting", 22),
     "a 404 is believed at once": (lambda patch: patch.setattr(doubt, "_MINUTE", 0.0), "NotFound|dropped", 0),
     "another ETag is believed at once": (lambda patch: patch.setattr(doubt, "_CHANGE", 0.0), "Changed|dropped", 0),
     "a 403 ends a read": (give_up_on_refusals, "Denied", 0),

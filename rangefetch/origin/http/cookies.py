@@ -1,6 +1,7 @@
 """The cookies of one chain of redirects. They go where a browser would send them, and are never stored."""
 
 import io
+import warnings
 from collections.abc import Mapping
 from email.message import Message
 from functools import cached_property
@@ -25,7 +26,8 @@ class Cookies:
                 message["Set-Cookie"], self.used = value, True
         if len(message):
             response: Any = addinfourl(io.BytesIO(), message, url)
-            self._jar.extract_cookies(response, Request(url))
+            with warnings.catch_warnings(action="ignore"):  # It prints a traceback for a Max-Age with no value.
+                self._jar.extract_cookies(response, Request(url))
 
     def header(self, url: str) -> str:
         """The value of the Cookie header for a request, or ""."""
