@@ -55,7 +55,7 @@ def test_four_nodes_cost_the_origin_one_download(origin, tier, start_daemon):
         list(pool.map(read_all, nodes, [corpus] * 4, range(4)))
     size = sum(map(len, corpus.values()))
     print(f"the origin sent {origin.bytes_sent:,} bytes of {size:,}: {origin.bytes_sent / size:.4f} times")
-    assert size <= origin.bytes_sent <= 1.05 * size
+    assert size <= origin.bytes_sent <= 1.03 * size
     assert direct(origin, *nodes) == 0
     assert all(direct(origin, parent) for parent in parents)
 
