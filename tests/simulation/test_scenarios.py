@@ -57,11 +57,11 @@ def name_versions_by_one_replica(patch):
 
 FAULTS = {
     "a cut reply with a digest is kept": (keep_cut_replies, "wrong bytes", 0),
-    "a change of mirror is a change of version": (name_versions_by_one_replica, "ObjectChanged", 0),
+    "a change of mirror is a change of version": (name_versions_by_one_replica, "ObjectChanged", 11),
     "each cached read waits for a dead origin": (wait_for_every_check, "cached reads keep waiting", 22),
-    "a 404 is believed at once": (lambda patch: patch.setattr(doubt, "_MINUTE", 0.0), "NotFound|dropped", 0),
-    "another ETag is believed at once": (lambda patch: patch.setattr(doubt, "_CHANGE", 0.0), "Changed|dropped", 0),
-    "a 403 ends a read": (give_up_on_refusals, "Denied", 0),
+    "a 404 is believed at once": (lambda patch: patch.setattr(doubt, "_MINUTE", 0.0), "NotFound|dropped", 29),
+    "another ETag is believed at once": (lambda patch: patch.setattr(doubt, "_CHANGE", 0.0), "Changed|dropped", 21),
+    "a 403 ends a read": (give_up_on_refusals, "Denied", 7),
 }
 
 
