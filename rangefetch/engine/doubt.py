@@ -16,6 +16,10 @@ def change_patience(deadline: float) -> float:
     return min(_CHANGE, deadline / 3)
 
 
+def missing_patience(deadline: float) -> float:
+    return min(_MINUTE, deadline)
+
+
 class Doubt:
     def __init__(self, deadline: float) -> None:
         self.kind: Kind = ""
@@ -35,8 +39,7 @@ class Doubt:
         """How much longer it must last."""
         if not self.kind:
             return float("inf")
-        patience = change_patience(self._deadline) if self.kind == "changed" else min(_MINUTE, self._deadline)
-        return patience - self.lasted
+        return (change_patience if self.kind == "changed" else missing_patience)(self._deadline) - self.lasted
 
     @property
     def believed(self) -> bool:

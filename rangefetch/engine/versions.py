@@ -1,7 +1,6 @@
 """Which version of each object is current: learning it, confirming it, and replacing it."""
 
 import asyncio
-import contextlib
 import json
 import logging
 from collections import Counter, OrderedDict
@@ -18,12 +17,13 @@ from rangefetch.engine.checks import FLAPPING, Checks
 from rangefetch.engine.doubt import change_patience
 from rangefetch.engine.fetches import Fetches
 from rangefetch.engine.handle import ObjectHandle
+from rangefetch.engine.names import learn_names
 from rangefetch.engine.reader import GaveUp, Reader, SharedTask, gave_up
 from rangefetch.errors import Denied, Error, NotFound, ObjectChanged, Unavailable
 from rangefetch.origin.faults import Fault, FetchState, backoff
 from rangefetch.origin.origins import Origins
 from rangefetch.origin.probe import ProbeResult
-from rangefetch.origin.target import Replica, Target
+from rangefetch.origin.target import Target
 from rangefetch.origin.version import Version
 from rangefetch.ranges import PAGE, page_ceil, page_floor, segment_end
 from rangefetch.stats import Stats
@@ -159,10 +159,10 @@ class Versions:
                 raise
         if handle.is_called(etag) or etag in self._replaced_at:
             return handle
+        await learn_names(handle, etag, reader, self._origins, self._clock, self._stats, self._tasks)
+        if not handle.gone:
+            handle.save(self._cache)
         since = self._clock.now()
-        for replica in target.replicas if target.has_mirrors else ():
-            if replica.name not in handle.version.validators and not handle.is_called(etag):
-                await self._meet(handle, replica, reader)
         while not handle.is_called(etag):
             began = self._clock.now()
             handle = await self.confirmed(handle, reader)
@@ -172,17 +172,6 @@ class Versions:
         if not handle.is_called(etag):
             self._note_gone(etag)
         return handle
-
-    async def _meet(self, handle: ObjectHandle, replica: Replica, reader: Reader) -> None:
-        """Learn a replica's validator for this version, if it has the version."""
-        shared, version = SharedTask[Version](reader, self._clock, self._stats), handle.version
-        probe = self._origins.probe_replica(handle.target, replica, shared.state, version.private)
-        shared.attach(self._tasks.spawn("probe", probe, expected=(Error,)))
-        await shared.finish(reader, self._clock.now(), str(handle))
-        with contextlib.suppress(NotFound, Denied):
-            if version.admits(found := shared.task.result()):
-                version.learn(replica.name, found.validator)
-                handle.save(self._cache)
 
     async def recover(self, handle: ObjectHandle, reader: Reader, error: Error, setback: Setback) -> None:
         """Wait until a fetch that ended in this error may be tried again, or raise what the origin has settled on."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 _DELAYS = (0.1, 4.0)
 _CRAWL = 8 * 1024  # Bytes a second. A request that gets fewer is stalled, unless the others are as slow.
 _BUSY_LINK = 16 * 1024  # A link that carries so much every two seconds is working, however slow each request is.
+_TRICKLE = 256  # Less than a packet at a time is the origin's doing, and says nothing about the link.
 _LONGEST_TURN = 20.0
 _PACE_MEMORY = 32.0  # Seconds of requests.
 _SHARE = 0.02
@@ -44,6 +45,8 @@ class HedgePolicy:
     def received(self, count: int, seconds: float, now: float) -> None:
         """One request got `count` bytes, `seconds` after it began or got its last."""
         self._credit = min(self._credit + _SHARE * count, _MOST_CREDIT)
+        if count < _TRICKLE:
+            return
         kept = _PACE_MEMORY / (_PACE_MEMORY + seconds)
         self._bytes, self._seconds = self._bytes * kept + count, self._seconds * kept + seconds
         self._burst += count
@@ -58,7 +61,7 @@ class HedgePolicy:
     def least_rate(self) -> float:
         """The bytes a second below which a request is not moving."""
         busy = self._now() < self._busy_until
-        return max(min(_CRAWL, self._pace / 8) if busy else _CRAWL, self._pace / 32, 1.0)
+        return max(min(_CRAWL, self._pace / 8) if busy else _CRAWL, self._pace / 32, _TRICKLE / 8)
 
     def turn(self, wanted: int) -> float:
         """How long congestion can hold up a request for this many bytes, while other requests keep the link busy."""

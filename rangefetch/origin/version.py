@@ -53,7 +53,7 @@ class Version:
     validators: dict[str, Validator] = field(default_factory=dict)
     """One for each replica that has answered, since mirrors do not share ETags. It grows as mirrors are used."""
     sample: str = ""
-    """A digest of the first page. It is kept only where the origin has no validator, or has mirrors."""
+    """A digest of the first page. It is kept only where a validator may not be enough: with none, or with mirrors."""
     private: bool = False
     """Whether the daemon's own credentials fetched it."""
 
@@ -69,9 +69,9 @@ class Version:
 
     @property
     def fingerprints(self) -> set[str]:
-        """Those that it would have if another replica had answered first, or a reply had lacked its ETag."""
+        """Those that it would have if another replica had answered first, or a reply had lacked its validator."""
         marks = {mark for validator in self.validators.values() for mark in validator if mark}
-        return set(map(self._fingerprint, marks if all(self.validators.values()) else {*marks, self.sample}))
+        return set(map(self._fingerprint, {*marks, self.sample} if self.sample or not marks else marks))
 
     def _fingerprint(self, mark: str) -> str:
         return xxhash.xxh3_64_hexdigest(f"{self.size} {mark}".encode())

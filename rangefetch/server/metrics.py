@@ -97,7 +97,9 @@ class Metrics(Collector):
             values = {label: getattr(counts, field) for label, counts in stats.origins.items()}
             yield _family(name, help, values, "origin")
         up = {label: label not in down for label in stats.origins}
-        yield _family("origin_up", "0 while an origin's latest requests have all failed or go unanswered.", up, "origin")
+        yield _family(
+            "origin_up", "0 while an origin's latest requests have all failed or go unanswered.", up, "origin"
+        )
         latencies = {label: counts.latency for label, counts in stats.origins.items()}
         yield _histogram("origin_latency_seconds", "The time to a sound reply's headers.", latencies, "origin")
         yield _family("objects_changed_total", "Objects found to have changed at the origin.", stats.changed)

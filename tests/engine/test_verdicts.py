@@ -8,7 +8,7 @@ import rangefetch
 from rangefetch.ranges import PAGE
 from tests.faults.shards import Shard, each
 from tests.simulation.loop import now
-from tests.simulation.origin_faults import KINDS
+from tests.simulation.origin_faults import KINDS, for_a_while
 from tests.support import faults
 
 
@@ -19,11 +19,6 @@ async def known(world, **flags):
     await asyncio.sleep(2)
     shard.origin.clear_log()
     return shard, node
-
-
-def for_a_while(seconds, fault):
-    until = now() + seconds
-    return faults.when(lambda _: now() < until, fault)
 
 
 @pytest.mark.parametrize(("status", "seconds"), [(401, 590), (403, 590), (400, 590), (404, 55), (410, 55)])

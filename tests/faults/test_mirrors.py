@@ -3,8 +3,10 @@
 import pytest
 
 import rangefetch
+from rangefetch.engine.reader import Reader
 from rangefetch.ranges import PAGE
 from tests.faults.shards import KIB, Shard, each
+from tests.simulation.origin_faults import for_a_while
 from tests.support import faults
 from tests.support.daemon import Daemon
 from tests.support.origin import Origin
@@ -134,3 +136,27 @@ def test_an_object_is_missing_only_if_every_mirror_says_so(shard):
     shard.read(shard.client)
     with pytest.raises(rangefetch.NotFound):
         shard.client.size(shard.url + ".absent")
+
+
+@each(
+    "fault",
+    {
+        "403": faults.status(403),
+        "404": faults.status(404),
+        "a login page": faults.html_page(),
+        "no ETag": faults.with_headers({"ETag": None}),
+    },
+)
+async def test_a_readers_version_is_recognised_by_a_new_cache_that_another_replica_answered_first(world, fault):
+    main, mirror = world.origin(), world.origin(fault=own_etag)
+    shard, file = Shard(main), {"sources": {"data": {"url": f"{main.base}/", "mirrors": [f"{mirror.base}/"]}}}
+    mirror.add(shard.key, shard.content)
+    etag = (await (await world.node(file=file)).open(shard.url)).record.etag
+    node = await world.node(file=file)
+    main.stop()
+    assert (await node.open(shard.url)).record.etag != etag
+    main.start()
+    main.fault = for_a_while(50, fault)
+    target = node.core.resolver.resolve(shard.url)
+    handle = await node.core.versions.open_named(target, Reader(600), 0, PAGE, etag, reads=False)
+    assert handle.is_called(etag)

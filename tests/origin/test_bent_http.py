@@ -6,10 +6,9 @@ import pytest
 
 import rangefetch
 from rangefetch.ranges import PAGE
-from tests.engine.test_verdicts import for_a_while
 from tests.faults.shards import MIB, Shard, each
 from tests.simulation.loop import now
-from tests.simulation.origin_faults import DIALECTS, digests
+from tests.simulation.origin_faults import DIALECTS, digests, for_a_while
 from tests.support import faults
 
 

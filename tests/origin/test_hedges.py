@@ -1,10 +1,13 @@
 """Second requests beside silent or crawling ones."""
 
+import asyncio
+
 import pytest
 
 from rangefetch.ranges import PAGE
 from tests.faults.shards import Shard, each
-from tests.simulation.loop import until
+from tests.simulation.loop import now, until
+from tests.simulation.origin_faults import for_a_while
 from tests.support import faults
 
 
@@ -34,3 +37,12 @@ async def test_hedges_stay_within_a_budget_when_the_whole_origin_slows_down(worl
     origin.latency = 1.5
     await node.read_together(shard, range(256 * PAGE, 0, -4 * PAGE))
     assert len(origin.requests) <= 64 * 1.5
+
+
+async def test_an_origin_that_trickled_is_not_taken_for_a_slow_link_afterwards(world):
+    shard, node = Shard(world.origin(), 4096 * PAGE), await world.node(deadline="30s")
+    await node.read(shard)
+    shard.origin.fault = for_a_while(20, faults.STALLS["trickling body"])
+    began = now()
+    await asyncio.gather(*(node.read(shard, page * PAGE, 6 * PAGE) for page in range(4000, 3000, -200)))
+    assert now() - began < 26

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from rangefetch.origin.faults import LONG, Fault
+from tests.simulation.loop import now
 from tests.support import faults
 
 
@@ -93,3 +94,8 @@ KINDS = {
     "flipped bit, cut": Kind(_flipped(faults.cut(40_000))),
     "another ETag": Kind(_relabelled, believed_after=2.5),
 }
+
+
+def for_a_while(seconds, fault):
+    until = now() + seconds
+    return faults.when(lambda _: now() < until, fault)
