@@ -27,6 +27,12 @@ def daemon(store):
 
 
 @pytest.fixture
+def fresh(start_daemon, store):
+    """A daemon at which the store has never worked, and so gets little patience."""
+    return start_daemon("--allow", "s3://", env=store.aws_environment)
+
+
+@pytest.fixture
 def origin(store):
     store.fault, store.latency = s3.require_signature(), 0
     store.clear_log()
@@ -103,10 +109,10 @@ def test_a_wrong_region_is_corrected_once_for_the_bucket(client, origin, complai
 
 
 @each("region", {"none": None, "the one that was used": s3.REGION, "nonsense": "x/../y z"})
-def test_a_301_that_names_no_usable_region_is_not_data(daemon, client, origin, shard, region):
+def test_a_301_that_names_no_usable_region_is_not_data(fresh, origin, shard, region):
     origin.fault = faults.s3_error(301, "PermanentRedirect", headers={"x-amz-bucket-region": region})
-    assert "301" in shard.fails(client, offset=0, length=50)
-    shard.heals(daemon)
+    assert "301" in shard.fails(fresh.client(), offset=0, length=50)
+    shard.heals(fresh)
 
 
 @pytest.mark.parametrize("skew", [1200, -1200])
@@ -119,10 +125,10 @@ def test_a_skewed_clock_is_corrected_from_the_date_header(client, origin, skew):
     Shard(origin).read(client)
 
 
-def test_a_skew_that_cannot_be_corrected_is_named(daemon, client, origin, shard):
+def test_a_skew_that_cannot_be_corrected_is_named(fresh, origin, shard):
     origin.fault = faults.s3_error(403, "RequestTimeTooSkewed")
-    assert "clock" in shard.fails(client, rangefetch.Error)
-    shard.heals(daemon)
+    assert "clock" in shard.fails(fresh.client(), rangefetch.Error)
+    shard.heals(fresh)
 
 
 def test_a_request_is_signed_after_its_wait_in_the_queue(client, origin, shard):
@@ -190,12 +196,12 @@ def test_temporary_credentials_are_refreshed_early_on_refusal_and_after_a_failur
     assert not (tmp_path / "fail").exists()
 
 
-def test_expired_static_credentials_are_explained(daemon, client, origin, shard):
+def test_expired_static_credentials_are_explained(fresh, origin, shard):
     origin.fault = EXPIRED
-    message = shard.fails(client, rangefetch.Denied)
+    message = shard.fails(fresh.client(), rangefetch.Denied)
     assert "ExpiredToken" in message
     assert "refresh" in message
-    shard.heals(daemon)
+    shard.heals(fresh)
 
 
 def test_sources_keep_their_own_endpoint_and_credentials(start_daemon, start_origin, origin):

@@ -110,8 +110,11 @@ CHANGES = {
 
 
 @each("change", CHANGES)
-def test_a_client_keeps_its_version_and_a_new_reader_gets_the_new_one(patient, client, origin, shard, change):
+def test_a_client_keeps_its_version_and_a_new_reader_gets_the_new_one(start_daemon, patient, origin, shard, change):
     size, origin.fault = change
+    if size == 0:  # That is doubted for a minute, or for the deadline.
+        patient = start_daemon("--deadline", "8s")
+    client = patient.client()
     shard.read(client, 0)
     old = shard.get(patient, 0).headers["ETag"]
     shard.replace(size)

@@ -25,10 +25,10 @@ def _failing(number):
 class FakeDisk(Disk):
     reads_without_waiting = False
 
-    def __init__(self, clock, latency=0.0):
+    def __init__(self, clock):
         super().__init__(clock)
         self.free = self.size = 1 << 40
-        self.latency = latency
+        self.latency = 0.0
         self._queues = []
         self.error = None
         """An errno that system calls fail with: those that write if it is ENOSPC, and else all."""

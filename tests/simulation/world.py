@@ -37,10 +37,11 @@ class World:
     def origin(self, **options):
         return self.network.add(**options)
 
-    async def node(self, disk_latency=0.0, disk=None, file=None, **flags):
+    async def node(self, disk_latency=None, disk=None, file=None, **flags):
         """`flags` are those of `rangefetch serve`, and `file` is its config file."""
         given = {"cache_dir": str(self.folder / f"cache-{len(self._nodes)}"), "min_free": "0"} | flags
-        disk, stats = disk or FakeDisk(self.clock, disk_latency), Stats()
+        disk, stats = disk or FakeDisk(self.clock), Stats()
+        disk.latency = disk.latency if disk_latency is None else disk_latency
         settings = config.build(given, {}, file or {})
         core = Core(settings, self.network, NoWorkers(), disk, self.clock, stats, Tasks(stats), {})
         self._nodes.append(node := Node(core, disk, given | {"file": file}))

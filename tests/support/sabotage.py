@@ -120,5 +120,5 @@ def _install(folder):
 
 if __name__ == "__main__":
     _install(Path(sys.argv.pop(1)))
-    doubt._CHANGE = 0.02  # A test with many replacements would take minutes.
+    doubt._CHANGE = doubt._MINUTE = 0.02  # A test with many replacements would take minutes.
     runpy.run_module("rangefetch", run_name="__main__", alter_sys=True)
