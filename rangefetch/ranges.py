@@ -1,7 +1,7 @@
 """Range arithmetic and the two range headers. Every span here is half-open: `start` is in it, `end` is not."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from rangefetch.errors import OutOfRange
@@ -103,3 +103,20 @@ def merge(spans: Iterable[Span]) -> list[Span]:
         elif start < end:
             merged.append((start, end))
     return merged
+
+
+def without(spans: Sequence[Span], others: Sequence[Span]) -> list[Span]:
+    """The parts of merged spans that are in none of the merged others."""
+    left, index = [], 0
+    for start, end in spans:
+        while index < len(others) and others[index][0] < end:
+            first, last = others[index]
+            if start < first:
+                left.append((start, first))
+            start = max(start, last)
+            if last > end:
+                break
+            index += 1
+        if start < end:
+            left.append((start, end))
+    return left

@@ -79,6 +79,8 @@ class Cursor:
             if handle.gone and fetch is None:
                 raise ObjectChanged(f"{handle}: it changed or was removed at the origin while it was being read.")
             self.waited = True
+            if (fetch := self._fetches.at(handle, start)) is not None:
+                self._lease(fetch)  # Or it could end and be dropped meanwhile, and its page pass for unreadable.
             await self.plan(missed=page)
             if (fetch := self._fetches.at(handle, start)) is not None and not self._has(fetch):
                 insist = not await self._wait(fetch, since)
@@ -129,7 +131,7 @@ class Cursor:
         start = first if missed is not None else max(self._planned, first)
         stop = min(first + page_floor(window), self._last)
         one_page = stop - start <= PAGE and missed is not None
-        gaps = [(start, stop)] if one_page else await self._cache.gaps(handle.record, start, stop)
+        gaps = [(start, stop)] if one_page else await self._fetches.gaps(handle, start, stop)
         if missed is not None and not (gaps and gaps[0][0] == missed):
             # The tables claim a page that could not be read. The disk may be slow, or the page damaged.
             unreadable = PAGE if self._cache.state == "ok" else LARGE

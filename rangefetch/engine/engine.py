@@ -86,7 +86,7 @@ class Engine:
                 stream.ahead = min(stream.ahead, at)
             return fetch
 
-        gaps = await self._cache.gaps(handle.record, start, end)
+        gaps = await self._fetches.gaps(handle, start, end)
         if not handle.gone:
             all(self._fetches.cover(handle, gaps, launch))
 
@@ -113,7 +113,7 @@ class Engine:
         setback, give_up_at = None, None
         while give_up_at is None or now() < give_up_at:
             complete, failed = True, False
-            for fetch in self._fetches.cover(handle, await cache.gaps(handle.record, start, end), launch):
+            for fetch in self._fetches.cover(handle, await self._fetches.gaps(handle, start, end), launch):
                 if fetch is None:  # Readers have the memory.
                     await asyncio.sleep(0.02)
                     continue

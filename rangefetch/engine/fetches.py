@@ -21,7 +21,7 @@ from rangefetch.engine.reader import Reader
 from rangefetch.errors import Error, Unavailable
 from rangefetch.origin.origins import Origins
 from rangefetch.origin.probe import ProbeResult
-from rangefetch.ranges import PAGE, Span, segment_end
+from rangefetch.ranges import PAGE, Span, merge, segment_end, without
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
@@ -94,6 +94,15 @@ class Fetches:
         if fetches and (index := bisect_right(fetches, offset, key=_START)) and offset < fetches[index - 1].end:
             return fetches[index - 1]
         return None
+
+    async def gaps(self, handle: ObjectHandle, start: int, end: int) -> list[Span]:
+        """What the cache lacks of a span. A fetch that ends while its tables are read may not show in them."""
+        fetches = self._by_version.get(handle.record.etag, [])
+        first = max(bisect_right(fetches, start, key=_START) - 1, 0)
+        under_way = fetches[first : bisect_left(fetches, end, key=_START)]
+        gaps = await self._cache.gaps(handle.record, start, end)
+        written = [(fetch.start, fetch.ready) for fetch in under_way if fetch.dropped and fetch.cached]
+        return without(gaps, merge(written)) if written else gaps
 
     def cover(
         self, handle: ObjectHandle, gaps: Iterable[Span], launch: Callable[[int, int], Fetch | None]

@@ -33,20 +33,3 @@ def on_disk(spans: Sequence[Span]) -> int:
     blocks = sum(-((start - end) // _BLOCK) for start, end in spans)
     # A file system needs blocks of its own to map a file of many holes.
     return (blocks + len(tables) + 2 + (len(spans) + 252) // 256) * _BLOCK if spans else 0
-
-
-def without(spans: Sequence[Span], others: Sequence[Span]) -> list[Span]:
-    """The parts of merged spans that are in none of the merged others."""
-    left, index = [], 0
-    for start, end in spans:
-        while index < len(others) and others[index][0] < end:
-            first, last = others[index]
-            if start < first:
-                left.append((start, first))
-            start = max(start, last)
-            if last > end:
-                break
-            index += 1
-        if start < end:
-            left.append((start, end))
-    return left

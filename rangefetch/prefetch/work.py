@@ -14,11 +14,11 @@ from rangefetch.engine.reader import GaveUp, Reader
 from rangefetch.errors import Error, ObjectChanged, OutOfRange, Unavailable
 from rangefetch.origin.target import Target
 from rangefetch.prefetch.context import PrefetchContext
-from rangefetch.prefetch.footprint import by_segment, length, on_disk, without
+from rangefetch.prefetch.footprint import by_segment, length, on_disk
 from rangefetch.prefetch.pool import Pool, RateLimit
 from rangefetch.prefetch.read_list import ReadList
 from rangefetch.protocol.pieces import WHOLE
-from rangefetch.ranges import PAGE, SEGMENT, Span, page_floor
+from rangefetch.ranges import PAGE, SEGMENT, Span, page_floor, without
 from rangefetch.urls import origin_of
 
 _REQUESTS = 96

@@ -5,6 +5,7 @@ import contextlib
 
 import pytest
 
+from rangefetch.ranges import PAGE
 from tests.faults.shards import MIB, Shard
 from tests.simulation.world import NoWorkers
 
@@ -21,3 +22,20 @@ async def test_the_window_follows_the_origins_distance(world, monkeypatch, laten
         await asyncio.sleep(0.5)
         assert least * MIB <= sum(end - start for start, end in (r.span(shard.size) for r in shard.origin.requests))
         assert node.core.fetches.bytes <= most * MIB
+
+
+@pytest.mark.parametrize("disk_latency", [0.001, 0.004, 0.02])
+async def test_a_fetch_that_ends_while_another_reader_looks_at_the_cache_is_not_repeated(world, disk_latency):
+    origin, node = world.origin(latency=0.01), await world.node(disk_latency)
+    await node.core.cache.count_all()
+
+    async def read_after(seconds, shard, pages):
+        await asyncio.sleep(seconds)
+        await node.read(shard, 0, pages * PAGE)
+
+    for delay in range(60):
+        shard = Shard(origin, 8 * PAGE)
+        origin.clear_log()
+        await node.read(shard, 3 * PAGE, 1)
+        await asyncio.gather(read_after(0, shard, 1), read_after(0.005 + delay * disk_latency / 6, shard, 8))
+        assert origin.bytes_sent == shard.size

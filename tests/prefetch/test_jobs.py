@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import rangefetch
 from rangefetch.corpus.spans import Spans
-from rangefetch.prefetch.footprint import by_segment, without
-from rangefetch.ranges import PAGE, SEGMENT, merge
+from rangefetch.prefetch.footprint import by_segment
+from rangefetch.ranges import PAGE, SEGMENT, merge, without
 from tests.support import damage, faults
 from tests.support.jobs import MiB, call, ended, prefetch, shards, submit, whole
 from tests.support.waiting import wait_until

@@ -74,7 +74,6 @@ def test_one_large_object_spreads_over_the_workers(start_daemon, start_origin, t
 def test_readers_and_a_job_share_the_fetch_of_each_page(start_daemon, origin):
     daemon, _ = with_workers(start_daemon, origin, 2)
     shard = Shard(origin, 40 * MIB)
-    daemon.client().size(shard.url)  # A reader over TCP would not share the job's first request, which may use a token.
     job = submit(daemon, whole([shard.url]))
     in_parallel(lambda _: stream(daemon, shard), range(3))
     assert ended(daemon, job)["state"] == "done"
