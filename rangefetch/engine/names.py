@@ -29,6 +29,7 @@ async def learn_names(
 
     async def ask(replica: Replica) -> None:
         for failures in itertools.count(1):
+            shared.state.tries += 1
             try:
                 found = await origins.probe_replica(target, replica, replace(shared.state), version.private)
             except Error as error:

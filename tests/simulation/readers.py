@@ -87,6 +87,8 @@ class HttpReader:
             rangefetch.Unavailable: now - began >= scenario.deadline * 0.99
             and (outages.longest_run(began, now) >= scenario.deadline * 0.99 or history.has_vanished(began)),
         }
+        if etag and history.is_outdated(etag) and outages.between(began, now):  # It could only have failed otherwise.
+            excuses[rangefetch.Unavailable] |= now - began >= scenario.deadline * 0.99
         excuses[rangefetch.Denied] = excuses[rangefetch.Unavailable]
         excuses[_BodyCut] = any(excuses.values())
         refused = (not known or misled) and any(episode.refuses for episode in outages.between(began, now))
