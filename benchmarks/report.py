@@ -79,7 +79,12 @@ def _faults(outcomes):
 
 
 def machines(results):
-    return "\n\n".join(dict.fromkeys(result["machine"] for result in results.values()))
+    """Where rows were measured on several, each machine but the first names its own."""
+    rows = {}
+    for name, result in results.items():
+        rows.setdefault(result["machine"], []).append(f"`{name}`")
+    first, *others = sorted(rows, key=lambda machine: -len(rows[machine])) or [""]
+    return "\n\n".join([first, *(f"For {', '.join(rows[machine])}:\n{machine}" for machine in others)])
 
 
 def rewrite(page, results):

@@ -47,13 +47,14 @@ def open_now(path: str, flags: int) -> int:
         how = _ways_to_open[flags] = (ctypes.c_uint64 * 3)(flags | os.O_CLOEXEC, 0, _RESOLVE_CACHED)
     if (descriptor := _syscall(_OPENAT2, _AT_FDCWD, os.fsencode(path), how, ctypes.c_size_t(24))) >= 0:
         return int(descriptor)
-    raise OSError(errno.ENOENT if ctypes.get_errno() == errno.ENOENT else errno.EAGAIN, "it cannot be opened now")
+    number = ctypes.get_errno()  # Any other may mean that this kernel, or its sandbox, lacks the call.
+    raise OSError(number if number in (errno.ENOENT, errno.EACCES) else errno.EAGAIN, "it cannot be opened now")
 
 
 def is_remote(folder: str) -> bool:
     """Whether any call to its file system may wait for a server. This one may, too."""
-    device = os.stat(folder).st_dev
-    with contextlib.suppress(FileNotFoundError), open("/proc/self/mountinfo", errors="replace") as mounts:
+    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+        device = os.stat(folder).st_dev
         own = (line for line in mounts if line.split()[2] == f"{os.major(device)}:{os.minor(device)}")
         return next(own, "").partition(" - ")[2].startswith(_REMOTE)
     return False
@@ -96,7 +97,10 @@ class DiskThreads:
                 with contextlib.suppress(ValueError):  # A caller has just taken this thread.
                     return self._idle.remove(inbox)
                 continue
-            result, timeout = function(), _IDLE
-            self._idle.append(inbox)
-            answer.put(result)
+            result, timeout = None, _IDLE
+            try:
+                result = function()
+                self._idle.append(inbox)
+            finally:
+                answer.put(result)
             del function, answer, result
