@@ -51,7 +51,7 @@ class _OpenSegment(Descriptor):
                 table = disk.read(self.number, 8 * PAGES, TABLE_AT, flags)
                 self.table = memoryview(table.ljust(8 * PAGES, b"\0")).cast("Q")
         entry = bytearray(8)
-        os.preadv(self.number, (entry,), TABLE_AT + 8 * slot, flags)
+        disk.preadv(self.number, (entry,), TABLE_AT + 8 * slot, flags)
         return int.from_bytes(entry, "little")
 
     def move_up(self, below: int) -> bool:

@@ -15,18 +15,35 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
-NOWAIT: int = getattr(os, "RWF_NOWAIT", 0)
+NOWAIT = 8 if sys.platform == "linux" else 0
+"""Linux's RWF_NOWAIT."""
 UNSUPPORTED = (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
 
 _PATIENCE = 1.0
 _IDLE = 0.25
 _REMOTE = ("nfs", "fuse", "cifs", "smb", "lustre", "ceph", "gpfs", "beegfs", "wekafs")
 _OPENAT2, _AT_FDCWD, _RESOLVE_CACHED = 437, -100, 0x20
-_syscall = ctypes.CDLL(None, use_errno=True).syscall if sys.platform == "linux" else None
+_libc = ctypes.CDLL(None, use_errno=True)
+_Vector = ctypes.c_size_t * 2
 _ways_to_open: dict[int, Any] = {}
 
 _Answer = SimpleQueue[bytes | None]
 _Inbox = SimpleQueue[tuple[Callable[[], bytes | None], _Answer]]
+
+
+def _preadv2(descriptor: int, buffers: tuple[bytearray | memoryview], offset: int, flags: int) -> int:
+    """For a Python that was built against an old C library, as conda's are. Its `os.preadv` takes no flags."""
+    if not flags:
+        return os.preadv(descriptor, buffers, offset)
+    if not hasattr(_libc, "preadv2"):
+        raise OSError(errno.ENOSYS, "the C library lacks preadv2")
+    vector = _Vector(ctypes.addressof(ctypes.c_char.from_buffer(buffers[0])), len(buffers[0]))
+    if (got := _libc.preadv2(descriptor, vector, 1, ctypes.c_int64(offset), flags)) < 0:
+        raise OSError(ctypes.get_errno(), "it cannot be read now")
+    return int(got)
+
+
+preadv = os.preadv if hasattr(os, "RWF_NOWAIT") else _preadv2
 
 
 def read(descriptor: int, count: int, offset: int, flags: int) -> bytes:
@@ -34,18 +51,18 @@ def read(descriptor: int, count: int, offset: int, flags: int) -> bytes:
     if not flags:
         return os.pread(descriptor, count, offset)
     buffer = io.BytesIO(bytes(count))  # It gives its bytes back without a copy.
-    if (got := os.preadv(descriptor, (buffer.getbuffer(),), offset, flags)) < count:
+    if (got := preadv(descriptor, (buffer.getbuffer(),), offset, flags)) < count:
         buffer.truncate(got)
     return buffer.getvalue()
 
 
 def open_now(path: str, flags: int) -> int:
     """As `os.open`, if the kernel knows the answer without asking the disk."""
-    if _syscall is None:
+    if not NOWAIT:
         return os.open(path, flags)
     if (how := _ways_to_open.get(flags)) is None:
         how = _ways_to_open[flags] = (ctypes.c_uint64 * 3)(flags | os.O_CLOEXEC, 0, _RESOLVE_CACHED)
-    if (descriptor := _syscall(_OPENAT2, _AT_FDCWD, os.fsencode(path), how, ctypes.c_size_t(24))) >= 0:
+    if (descriptor := _libc.syscall(_OPENAT2, _AT_FDCWD, os.fsencode(path), how, ctypes.c_size_t(24))) >= 0:
         return int(descriptor)
     number = ctypes.get_errno()  # Any other may mean that this kernel, or its sandbox, lacks the call.
     raise OSError(number if number in (errno.ENOENT, errno.EACCES) else errno.EAGAIN, "it cannot be opened now")

@@ -47,7 +47,7 @@ def test_a_disk_that_hangs_is_bypassed_until_it_answers(module_daemon, shard, mo
 
     with monkeypatch.context() as patch:
         patch.setattr(disk, "is_remote", lambda _: remote)
-        patch.setattr(os, "preadv", refuse)
+        patch.setattr(disk, "preadv", refuse)
         patch.setattr(os, call, hang)
         for page in range(20):
             shard.read(client, page * PAGE, PAGE + page % 2)
@@ -57,14 +57,17 @@ def test_a_disk_that_hangs_is_bypassed_until_it_answers(module_daemon, shard, mo
 
 
 @pytest.mark.parametrize(("offset", "length"), [(0, PAGE), (PAGE + 1, 40 * PAGE), (64 * PAGE, 123)])
-def test_pages_that_are_not_in_memory_are_still_read_from_the_files(module_daemon, shard, offset, length):
+@pytest.mark.parametrize("preadv", [disk.preadv, disk._preadv2], ids=["usual", "through ctypes"])
+def test_pages_that_are_not_in_memory_are_read_too(module_daemon, shard, monkeypatch, preadv, offset, length):
+    monkeypatch.setattr(disk, "preadv", preadv)
     client = module_daemon.client()
     client.size(shard.url)
     for path in module_daemon.segments():
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    assert served(module_daemon, client, lambda: shard.read(client, offset, length))
+    for _ in range(2):
+        assert served(module_daemon, client, lambda: shard.read(client, offset, length))
 
 
 def test_a_local_file_system_that_cannot_refuse_to_wait_costs_no_thread_for_each_read(
@@ -77,7 +80,7 @@ def test_a_local_file_system_that_cannot_refuse_to_wait_costs_no_thread_for_each
             raise OSError(errno.EOPNOTSUPP, "not supported")
         return real(descriptor, buffers, offset)
 
-    monkeypatch.setattr(os, "preadv", without_flags)
+    monkeypatch.setattr(disk, "preadv", without_flags)
     for _ in range(3):
         shard.read(client)
     monkeypatch.setattr(disk.DiskThreads, "call", None)
