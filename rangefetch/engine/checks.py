@@ -33,6 +33,7 @@ FLAPPING = (
 _BRIEF_WAIT = 2.0
 _SILENT_FOR = 30.0  # How long after a check went unanswered its origin counts as silent, and the check goes on.
 _SILENT_CHECK_EVERY = 2.0
+_FAILOVER = 0.1  # If a mirror's answer takes longer, every check would wait that long for the origin first.
 _MOST_UNAWAITED = 256
 _PAUSES = (0.05, 1.5, 8.0)  # Between two questions: the least, the most while a reader waits, and the most.
 _VERDICT_GRACE = 3.0
@@ -142,7 +143,9 @@ class Checks:
         while True:
             asked_at, progress_at = now(), state.progress_at
             answer = await self._ask(target, state, privileged)
-            if state.answered_in < _BRIEF_WAIT:
+            if isinstance(answer, ProbeResult) and min(answer.version.validators) and now() - asked_at > _FAILOVER:
+                self._silent[urls.origin_of(target.url)] = now()
+            elif state.answered_in < _BRIEF_WAIT:
                 self._silent.pop(urls.origin_of(target.url), None)
             if isinstance(answer, Error):
                 detail = str(answer).removeprefix(f"{target}: ")

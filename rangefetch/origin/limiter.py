@@ -28,7 +28,7 @@ class OriginLimiter:
         self._since_throttled = 100
         self._failures = 0
         self._failing_since = 0.0
-        self._not_before = 0.0
+        self._not_before = self._paused_until = 0.0
         self._timer: asyncio.TimerHandle | None = None
         # Readers' first tries, then their retries, then prefetches. A first try goes ahead so that readers of
         # one broken object cannot keep a reader of a sound one from showing that the origin is up.
@@ -122,8 +122,7 @@ class OriginLimiter:
         self._unanswered = 0.0
         if self.down:  # The origin has recovered. Restart with at most 8 concurrent requests.
             self._limit = min(self._limit, 8.0)
-            if self.last_fault is None or not self.last_fault.pause:
-                self._not_before = 0.0
+            self._not_before = self._paused_until
         self._failures = 0
         self._since_throttled += 1
         # Each throttled reply takes a slot away. Seven good ones bring it back, so an origin that refuses more
@@ -153,11 +152,11 @@ class OriginLimiter:
             self._limit = max(min(self._limit, 2.0 * self._active) - 1, 1.0)
         # A pause that no reader could outlast is cut short, so that they have one more try.
         pause = fault.pause if fault.pause < self._deadline else 0.9 * self._deadline
-        self._not_before = max(self._not_before, now + pause)
+        self._paused_until = max(self._paused_until, now + pause)
+        self._not_before = max(self._not_before, self._paused_until)
         if self.down:
             self._space_out()
 
     def may_hedge(self, wanted: int, stalled_for: float) -> bool:
         """As `HedgePolicy.spend`, but never during a pause that the origin has asked for."""
-        paused = self.last_fault is not None and self.last_fault.pause and not self.ready
-        return not paused and self.hedges.spend(wanted, stalled_for)
+        return self._now() >= self._paused_until and self.hedges.spend(wanted, stalled_for)

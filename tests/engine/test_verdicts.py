@@ -110,3 +110,19 @@ async def test_a_job_that_meets_a_full_disk_after_a_restart_waits_for_room(world
     node.disk.free = node.disk.size
     await asyncio.sleep(20)
     assert node.core.jobs.find(job.id).state == "done"
+
+
+async def test_a_silent_origin_does_not_hold_up_each_cached_read_until_its_mirror_is_asked(world):
+    main, mirror = world.origin(latency=0.15), world.origin(latency=0.15)
+    shard, file = Shard(main), {"sources": {"data": {"url": f"{main.base}/", "mirrors": [f"{mirror.base}/"]}}}
+    mirror.add(shard.key, shard.content)
+    node = await world.node(file=file, revalidate="0s")
+    for _ in range(20):
+        await node.read(shard, 0)
+    main.fault, waited = faults.stall(), 0
+    for _ in range(100):
+        began = now()
+        await node.read(shard, 0)
+        waited += now() - began
+        await asyncio.sleep(0.6)
+    assert waited < 2.5

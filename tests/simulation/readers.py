@@ -159,7 +159,7 @@ def _judge_job(scenario, host, job, wanted, began, known):
     now, outages = scenario.now(), scenario.outages
     disk = host.disk_faults.between(began, now)
     excused = (
-        any(history.was_removed() or history.changed_at > began - 60 for history in wanted)
+        any(history.has_vanished(0) or history.changed_at > began - 60 for history in wanted)
         or outages.longest_run(began, now) >= scenario.deadline * 0.99
         or outages.misled(0, now)
         or (not known and any(episode.refuses for episode in outages.between(began, now)))

@@ -270,7 +270,7 @@ class Scenario:
 
     async def _check_recovery(self):
         """With every fault gone, a new reader gets the current version."""
-        await self._pass(2 * self.revalidate + 2 * RECOVERY)
+        await self._pass(2 * self.revalidate + RECOVERY + 30)  # For that long an origin may count as silent.
         for host in self._hosts:
             reader = HttpReader(self, host, False)
             for history in filter(lambda history: len(history.current), self.objects):
