@@ -13,7 +13,6 @@ import sys
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import Any
 
 NOWAIT = 8 if sys.platform == "linux" else 0
 """Linux's RWF_NOWAIT."""
@@ -25,7 +24,7 @@ _REMOTE = ("nfs", "fuse", "cifs", "smb", "lustre", "ceph", "gpfs", "beegfs", "we
 _OPENAT2, _AT_FDCWD, _RESOLVE_CACHED = 437, -100, 0x20
 _libc = ctypes.CDLL(None, use_errno=True)
 _Vector = ctypes.c_size_t * 2
-_ways_to_open: dict[int, Any] = {}
+_OpenHow = ctypes.c_uint64 * 3
 
 _Answer = SimpleQueue[bytes | None]
 _Inbox = SimpleQueue[tuple[Callable[[], bytes | None], _Answer]]
@@ -60,8 +59,7 @@ def open_now(path: str, flags: int) -> int:
     """As `os.open`, if the kernel knows the answer without asking the disk."""
     if not NOWAIT:
         return os.open(path, flags)
-    if (how := _ways_to_open.get(flags)) is None:
-        how = _ways_to_open[flags] = (ctypes.c_uint64 * 3)(flags | os.O_CLOEXEC, 0, _RESOLVE_CACHED)
+    how = _OpenHow(flags | os.O_CLOEXEC, 0, _RESOLVE_CACHED)
     if (descriptor := _libc.syscall(_OPENAT2, _AT_FDCWD, os.fsencode(path), how, ctypes.c_size_t(24))) >= 0:
         return int(descriptor)
     number = ctypes.get_errno()  # Any other may mean that this kernel, or its sandbox, lacks the call.

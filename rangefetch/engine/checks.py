@@ -67,6 +67,31 @@ class Check(SharedTask[ObjectHandle]):
         return super().time_left(reader, since) + (_VERDICT_GRACE if near else 0.0)
 
 
+class _SlowOrigins:
+    """The origins whose checks no reader of cached bytes waits for: they are silent, or a mirror answers late."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._now = clock.now
+        self._noted_at: dict[str, float] = {}
+
+    def note(self, origin: str) -> None:
+        self._noted_at[origin] = self._now()
+
+    def since(self, origin: str) -> float | None:
+        """How long ago it was last noted. None if that no longer counts."""
+        if (age := self._now() - self._noted_at.get(origin, -math.inf)) < _SILENT_FOR:
+            return age
+        self._noted_at.pop(origin, None)
+        return None
+
+    def answered(self, origin: str, answer: ProbeResult | Error, took: float, last_try_took: float) -> None:
+        from_mirror = isinstance(answer, ProbeResult) and min(answer.version.validators)
+        if from_mirror and took > _FAILOVER:
+            self.note(origin)
+        elif last_try_took < _BRIEF_WAIT:
+            self._noted_at.pop(origin, None)
+
+
 @dataclass(eq=False)
 class Checks:
     _origins: Origins
@@ -78,37 +103,33 @@ class Checks:
 
     def __post_init__(self) -> None:
         self._running: dict[tuple[str, bool], Check] = {}
-        self._silent: dict[str, float] = {}
-        """By origin, when its latest unanswered check was wanted."""
+        self._slow = _SlowOrigins(self._clock)
 
     async def verdict(self, target: Target, handle: ObjectHandle | None, reader: Reader, since: float) -> ObjectHandle:
         """The current version, as the origin itself says. Without a handle, only the reader knows the object."""
         check = self._share(target, handle, reader)
         check.state.suspects_change = True
         await check.finish(reader, since, str(target))
-        if check.task.cancelled():
-            raise Unavailable(f"{target}: the daemon is stopping")
-        return check.task.result()
+        return check.result(str(target))
 
     async def briefly(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle | None:
         """As `verdict`, but None if there is none soon. The check then goes on in the background."""
         origin, now = urls.origin_of(handle.target.url), self._clock.now
-        if (silent_for := now() - self._silent.get(origin, -_SILENT_FOR)) < _SILENT_FOR:
-            if silent_for >= _SILENT_CHECK_EVERY:
-                self._silent[origin] = now()
+        if (slow_for := self._slow.since(origin)) is not None:
+            if slow_for >= _SILENT_CHECK_EVERY:
+                self._slow.note(origin)
                 self._share(handle.target, handle, replace(reader, urgent=False))
             return None
-        self._silent.pop(origin, None)
         check, since = self._share(handle.target, handle, reader), now()
         waits = self._worth_waiting(check) > 0
-        while not check.task.done() and origin not in self._silent and (left := self._worth_waiting(check)) > 0:
+        while not check.task.done() and self._slow.since(origin) is None and (left := self._worth_waiting(check)) > 0:
             if not await check.wait(check.news, reader, since, min(left, 0.25)) and not check.task.done():
                 break
             if reader.via and check.doubt.kind == "changed" and now() - since > _BRIEF_WAIT / 4:
                 raise check.give_up(str(handle), reader)  # The child learns why it waits, and asks again.
         if not check.task.done():
             if waits and not check.answers and self._worth_waiting(check) <= 0:
-                self._silent[origin] = now()
+                self._slow.note(origin)
             return None
         with contextlib.suppress(asyncio.CancelledError):
             if isinstance(error := check.task.exception(), Error) and not (isinstance(error, NotFound) and handle.gone):
@@ -143,10 +164,7 @@ class Checks:
         while True:
             asked_at, progress_at = now(), state.progress_at
             answer = await self._ask(target, state, privileged)
-            if isinstance(answer, ProbeResult) and min(answer.version.validators) and now() - asked_at > _FAILOVER:
-                self._silent[urls.origin_of(target.url)] = now()
-            elif state.answered_in < _BRIEF_WAIT:
-                self._silent.pop(urls.origin_of(target.url), None)
+            self._slow.answered(urls.origin_of(target.url), answer, now() - asked_at, state.answered_in)
             if isinstance(answer, Error):
                 detail = str(answer).removeprefix(f"{target}: ")
                 kind: Kind = "missing" if isinstance(answer, NotFound) else ""

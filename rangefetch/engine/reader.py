@@ -93,6 +93,11 @@ class SharedTask(Generic[T]):
                 return False
         return True
 
+    def result(self, what: str) -> T:
+        if self.task.cancelled():
+            raise Unavailable(f"{what}: the daemon is stopping")
+        return self.task.result()
+
     def time_left(self, reader: Reader, since: float) -> float:
         # Progress renews a deadline, but not a child daemon's: it must hear from us in time.
         renewed = since if reader.via else max(since, self.state.alive_at())

@@ -224,9 +224,7 @@ class Versions:
             await shared.finish(reader, since, str(target))
         if reader.urgent:
             self._stats.wait.observe(self._clock.now() - since)
-        if shared.task.cancelled():
-            raise Unavailable(f"{target}: the daemon is stopping")
-        return shared.task.result()
+        return shared.result(str(target))
 
     async def _learn(self, target: Target, reader: Reader, start: int, end: int, state: FetchState) -> ObjectHandle:
         result = await self._origins.probe(target, state, start, end, reader.privileged)

@@ -15,7 +15,7 @@ from rangefetch.origin.registry import OriginRegistry
 from rangefetch.origin.retry import Attempt, RetryLoop
 from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.transfer import Sink, Transfer
-from rangefetch.origin.version import Version
+from rangefetch.origin.version import Version, sample_of
 from rangefetch.protocol import routes
 from rangefetch.ranges import PAGE, SEGMENT
 
@@ -34,7 +34,11 @@ class Origins:
         return await self._parent.fetch(request, lambda: self._probe(target, state, start, end, privileged))
 
     async def probe_replica(self, target: Target, replica: Replica, state: FetchState, privileged: bool) -> Version:
-        """The version that one replica has. A parent is not asked."""
+        """The version that one replica has. This node may have no way there, so a parent that knows is believed."""
+        if self._parent is not None:
+            front = await self.probe(target, state, 0, PAGE, privileged)
+            if validator := front.version.validators.get(replica.name):
+                return replace(front.version, validators={replica.name: validator}, sample=sample_of(front.data))
         return (await self._probe(replace(target, replicas=(replica,)), state, 0, PAGE, privileged)).version
 
     async def _probe(self, target: Target, state: FetchState, start: int, end: int, privileged: bool) -> ProbeResult:

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 import rangefetch
+from rangefetch.engine.reader import Reader
 from rangefetch.ranges import PAGE
 from tests.faults.shards import Shard, each
 from tests.simulation.loop import now
@@ -126,3 +127,16 @@ async def test_a_silent_origin_does_not_hold_up_each_cached_read_until_its_mirro
         waited += now() - began
         await asyncio.sleep(0.6)
     assert waited < 2.5
+
+
+async def test_a_node_with_no_way_to_the_origin_learns_from_its_parent_that_a_version_is_gone(world):
+    shard, server = Shard(world.origin()), world.network.add_daemon()
+    server.start((await world.node(revalidate="1s")).core)
+    node = await world.node(parent=server.base, revalidate="1s")
+    etag = (await node.open(shard.url)).record.etag
+    shard.replace()
+    node = await world.restart(node, away=2, cache_dir=str(world.folder / "empty"))
+    node.core.origins._probe = lambda *_: asyncio.Event().wait()
+    began, target = now(), node.core.resolver.resolve(shard.url)
+    handle = await node.core.versions.open_named(target, Reader(600), 0, PAGE, etag, reads=False)
+    assert handle.record.etag != etag and now() - began < 15
