@@ -139,10 +139,10 @@ def parse_token(text: str) -> str:
 
 def _prefix(text: str) -> str:
     text = text.strip().removesuffix("*")
-    if text.lower() in (f"{name}://" for name in schemes.SCHEMES):
+    if text.lower() in (f"{name}://" for name in schemes.PUBLIC):
         return text.lower()
     url = urls.normalize(text)
-    if urls.split(url)[0] not in schemes.SCHEMES or urls.has_secrets(url):
+    if urls.split(url)[0] not in schemes.PUBLIC or urls.has_secrets(url):
         raise Invalid(f"'{urls.redact(url)}' is not an {schemes.in_words()} prefix without userinfo or query")
     return url
 

@@ -12,6 +12,8 @@ class Error(OSError):
 
     reason = ""
     """The origin's fault behind it, if any, as in the metrics' `reason` label."""
+    store_code = ""
+    """The store's own code for it, if any. Only the daemon has it."""
 
     def because(self, reason: str) -> Self:
         self.reason = reason

@@ -13,19 +13,45 @@ class Scheme(NamedTuple):
     literal: bool = False
     """Whether a bucket and a plain key follow the scheme. Other URLs are percent-encoded, and may have a query."""
     listable: bool = False
+    buckets: bool = False
+    """Whether its first step is a bucket, so that S3 clients can take its route for an endpoint."""
     anonymous: bool = False
     """Whether a read can do without the daemon's identity. If not, TCP serves it only where the settings list it."""
+    source_only: bool = False
+    """Whether only a source leads to it. Its URLs are then the daemon's own: SCHEME://SOURCE/PATH."""
+    reserved: bool = False
+    """Whether no source may have its name. Otherwise a source of that name takes its place."""
+    route: str = ""
+    """The scheme that it is another spelling of."""
+    settings: tuple[str, ...] = ()
+    """The keys of a source that apply to it alone."""
 
+
+_CLOUD = Scheme("", literal=True, listable=True, buckets=True)
+_AZURE = _CLOUD._replace(backend="stores.azure:AzureBackend")
+_PRIVATE = Scheme("", literal=True, listable=True, source_only=True)
+_WEB = Scheme("", "http.backend:HttpBackend", anonymous=True, reserved=True, settings=("ignore_query", "stored_bytes"))
 
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
-        Scheme("http", "http.backend:HttpBackend", port=80, anonymous=True),
-        Scheme("https", "http.backend:HttpBackend", port=443, anonymous=True),
-        Scheme("s3", "stores.s3:S3Backend", literal=True, listable=True),
-        Scheme("hf", "stores.hub:HubBackend", literal=True, anonymous=True),
+        _WEB._replace(name="http", port=80),
+        _WEB._replace(name="https", port=443),
+        _CLOUD._replace(
+            name="s3", backend="stores.s3:S3Backend", reserved=True, settings=("addressing_style", "requester_pays")
+        ),
+        _CLOUD._replace(name="gs", backend="stores.gcs:GcsBackend", settings=("requester_pays",)),
+        _AZURE._replace(name="az"),
+        _AZURE._replace(name="abfs", route="az"),
+        _AZURE._replace(name="abfss", route="az"),
+        Scheme("hf", "stores.hub:HubBackend", literal=True, listable=True, anonymous=True, reserved=True),
+        _PRIVATE._replace(name="file", backend="stores.folder:FolderBackend", reserved=True),
+        _PRIVATE._replace(name="fsspec", backend="stores.fsspec:FsspecBackend", settings=("options",)),
     )
 }
+
+PUBLIC = tuple(name for name, scheme in SCHEMES.items() if not scheme.source_only)
+"""Those that work without a source."""
 
 _SOURCE = Scheme("")
 
@@ -36,5 +62,5 @@ def of(url: str) -> Scheme:
 
 
 def in_words() -> str:
-    *others, last = SCHEMES
+    *others, last = (name for name in PUBLIC if not SCHEMES[name].route)
     return f"{', '.join(others)} or {last}"

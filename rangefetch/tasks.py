@@ -6,7 +6,9 @@ A standing task is then restarted. A one-off task fails the operation that it be
 import asyncio
 import contextlib
 import logging
+import threading
 from collections.abc import Callable, Collection, Coroutine
+from concurrent.futures import Future
 from functools import partial
 from typing import Any, Literal, TypeVar
 
@@ -42,6 +44,28 @@ async def any_done(futures: Collection[asyncio.Future[Any]], seconds: float) -> 
         timer.cancel()
         for future in futures:
             future.remove_done_callback(wake)
+
+
+def on_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    """Call something that may hang, on a thread of its own. Unlike an executor's, that never holds up the exit."""
+    answer = Future[T]()
+    answer.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            answer.set_result(function())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return asyncio.wrap_future(answer)
+
+
+async def shared(future: asyncio.Future[T]) -> T:
+    """The result of a future that others may wait for too. It goes on if this caller is cancelled."""
+    future.add_done_callback(lambda _: future.cancelled() or future.exception())  # It may fail when nobody waits.
+    await asyncio.wait([future])
+    return future.result()
 
 
 class Tasks:

@@ -2,13 +2,16 @@
 
     http://HOST/PATH?QUERY   /http/HOST/PATH?QUERY   already encoded: passed on byte for byte
     s3://BUCKET/KEY          /s3/BUCKET/KEY          the key is literal, and encoded once in the route
+    gs://, az://             /gs/..., /az/...        as for s3
     hf://datasets/ORG/...    /hf/datasets/ORG/...    literal, like a key
     NAME://PATH              /NAME/PATH              under the source NAME; already encoded
 
-`normalize` changes only what cannot matter to an origin, so two URLs that differ stay two objects.
+`normalize` changes only what cannot matter to an origin, so two URLs that differ stay two objects. A source may have
+the name of a scheme that is not reserved. Such URLs are therefore left as they are, for whoever knows the sources.
 """
 
 import re
+from collections.abc import Container
 from functools import lru_cache
 from urllib.parse import quote, unquote
 
@@ -19,7 +22,7 @@ MAX_URL = 16 * 1024
 
 WEB = tuple(name for name, scheme in schemes.SCHEMES.items() if scheme.port)
 _LITERAL = tuple(name for name, scheme in schemes.SCHEMES.items() if scheme.literal)
-RESERVED = (*schemes.SCHEMES, "metrics", "rangefetch", "file")
+RESERVED = (*(name for name, scheme in schemes.SCHEMES.items() if scheme.reserved), "metrics", "rangefetch")
 """What a source cannot be called."""
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
@@ -64,28 +67,42 @@ def normalize(url: str) -> str:
         raise Invalid(f"a URL of {len(url)} characters is over the limit of {MAX_URL}")
     scheme, found, rest = url.lstrip().partition("://")
     if not found or not NAME.fullmatch(scheme):
-        known = ", ".join(f"{name}://" for name in schemes.SCHEMES)
-        raise Invalid(f"'{redact(url)}' is not a URL. Expected {known} or a source's NAME://.")
-    if scheme.lower() in RESERVED:
+        raise Invalid(f"'{redact(url)}' is not a URL. Expected an {schemes.in_words()} one, or a source's NAME://PATH.")
+    if scheme.lower() in RESERVED or scheme.lower() in schemes.SCHEMES:
         scheme = scheme.lower()
     if scheme == "rangefetch":
         return normalize(rest.lstrip() if not rest.lstrip().lower().startswith("rangefetch:") else "")
     try:
         if scheme in _LITERAL:
             rest.encode()
-            if not _BUCKET.fullmatch(rest.partition("/")[0]):
-                raise Invalid(f"'{redact(url)}' has no valid bucket or repository name")
+            if scheme in RESERVED and scheme in schemes.PUBLIC:
+                require_bucket(f"{scheme}://{rest}")
             return f"{scheme}://{rest}"
-        rest = rest.rstrip().partition("#")[0]
-        if _CONTROL.search(rest):
-            raise Invalid(f"'{redact(url)}' contains a control character")
         if scheme not in WEB:
-            return f"{scheme}://{_escape(rest)}"
+            return f"{scheme}://{source_path(f'{scheme}://{rest}')}"
+        rest = _without_fragment(rest, url)
         _, authority, target = split("://" + rest)
         slash = "" if target.startswith("/") else "/"
         return f"{scheme}://{_authority(scheme, authority, url)}{slash}{_escape(target)}"
     except UnicodeError:
         raise Invalid(f"'{redact(url)}' has characters that no URL can hold") from None
+
+
+def require_bucket(url: str) -> None:
+    if not _BUCKET.fullmatch(url.partition("://")[2].partition("/")[0]):
+        raise Invalid(f"'{redact(url)}' has no valid bucket or repository name")
+
+
+def source_path(url: str) -> str:
+    """The normalized PATH of a source's NAME://PATH."""
+    return _escape(_without_fragment(url.partition("://")[2], url))
+
+
+def _without_fragment(rest: str, url: str) -> str:
+    rest = rest.rstrip().partition("#")[0]
+    if _CONTROL.search(rest):
+        raise Invalid(f"'{redact(url)}' contains a control character")
+    return rest
 
 
 def _escape(text: str) -> str:
@@ -104,21 +121,23 @@ def _authority(scheme: str, authority: str, url: str) -> str:
 
 
 def origin_of(url: str) -> str:
-    """`scheme://host:port` of a normalized URL: the scope of a credential."""
+    """`scheme://host:port` or `scheme://bucket` of a normalized URL: the scope of a credential."""
     scheme, authority, _ = split(url)
-    return f"{scheme}://{authority.rpartition('@')[2]}"
+    return f"{scheme}://{authority if scheme in _LITERAL else authority.rpartition('@')[2]}"
 
 
-def to_route(url: str) -> str:
-    """The request target that asks the daemon for a URL."""
-    scheme, _, rest = normalize(url).partition("://")
-    return f"/{scheme}/{encode(rest) if scheme in _LITERAL else rest}"
+def to_route(url: str, sources: Container[str] = ()) -> str:
+    """The request target that asks a daemon with these sources for a URL."""
+    scheme, _, rest = (url := normalize(url)).partition("://")
+    if scheme in sources:
+        return f"/{scheme}/{source_path(url)}"
+    return f"/{schemes.of(scheme).route or scheme}/{encode(rest)}" if scheme in _LITERAL else f"/{scheme}/{rest}"
 
 
-def from_route(target: str) -> str:
-    """The normalized URL that a request target stands for."""
+def from_route(target: str, sources: Container[str] = ()) -> str:
+    """The normalized URL that a request target stands for, at a daemon with these sources."""
     scheme, _, rest = target.removeprefix("/").partition("/")
-    if scheme in _LITERAL:
+    if scheme in _LITERAL and scheme not in sources:
         rest = decode(rest.partition("?")[0])
     elif scheme in WEB:
         # Some clients escape the colon before a port, since to them it is part of a path.

@@ -14,7 +14,7 @@ CORPUS_HELP = """\b
 CORPUS is any of:
   a URL or a local path        https://host/part-0.npy
   braces and :: lists          'https://host/part-{000..127}.tar::s3://bucket/extra.tar'
-  an S3 prefix, folder or glob s3://bucket/train/  's3://bucket/train/**/*.npy'
+  a prefix, folder or glob     s3://bucket/train/  's3://bucket/train/**/*.npy'
   a list, one on each line     shards.txt, its URL, or - for standard input
   an index                     of wids, MDS or litdata, or a Levanter ledger
   an OLMo config               config.yaml

@@ -71,6 +71,12 @@ def _advise(settings: Settings, redirects: tuple[str, ...], url: str | None) -> 
         _say(f"{settings.listen} is taken, so the daemon is at {url}, which is in RANGEFETCH_URL")
     if {"s3", "levanter"} & set(redirects) and not (settings.allow or settings.sources):
         _say("the S3 endpoint will refuse every read until you name a bucket: add --allow s3://BUCKET")
+    if "gs" in redirects and not (settings.allow or settings.sources):
+        _say("every read of gs:// will be refused until you name a bucket: add --allow gs://BUCKET")
+    for name in sorted({"r2", "weka"}.intersection(redirects) - {source.name for source in settings.sources}):
+        _say(
+            f'--redirect {name} needs a source called {name} in the --config file, with url = "s3://" and its endpoint'
+        )
 
 
 def _summary(totals: RunTotals) -> Iterator[str]:

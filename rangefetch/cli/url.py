@@ -17,16 +17,20 @@ from rangefetch.urls import RESERVED, to_route
 @socket_option
 def url(urls: tuple[str, ...], socket: str | None) -> None:
     """Print the address to give a loader in place of each URL."""
-    routes = [to_route(text) for text in urls]
-    if daemon := hello(socket):
+    daemon = hello(socket)
+    sources = daemon["sources"] if daemon else []
+    routes = [to_route(text, sources) for text in urls]
+    if daemon:
         listen = Client(socket).control.status()["listen"]
     else:
         listen = [f"http://{address}"] if (address := load_settings({}).listen) else []
     if not listen:
         raise Unavailable("the daemon has no TCP listener, so a loader has no address to use. Start it with --listen.")
     names = [route.split("/")[1] for route in routes]
-    if daemon and (unknown := set(names).difference(RESERVED, daemon["sources"])):
-        raise Invalid(f"the daemon has no source called '{min(unknown)}'. Expected http, https, s3, hf or a --source.")
+    if daemon and (unknown := set(names).difference(RESERVED, schemes.PUBLIC, sources)):
+        raise Invalid(
+            f"the daemon has no source called '{min(unknown)}'. Expected a --source, or {schemes.in_words()}."
+        )
     for name, route in zip(names, routes, strict=True):
         if schemes.of(name).literal:  # Loaders expand brace ranges themselves.
             route = route.replace("%7B", "{").replace("%7D", "}")

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Self
 
+from rangefetch import schemes, urls
 from rangefetch.errors import Denied, Error, Unavailable, printable
 from rangefetch.protocol import codes, header, routes, sockets
 from rangefetch.protocol.messages import Hello
@@ -164,6 +165,18 @@ class Channel:
         """One request, with JSON both ways. An error reply is raised."""
         sent = b"" if body is None else json.dumps(body).encode()
         return json.loads(self.exchange(method, path, sent, check=True)[1])
+
+    def greeting(self) -> Hello:
+        """`hello`, from a daemon that is asked for it if need be."""
+        if not self.hello:
+            self.hello = self.call("GET", routes.HELLO)
+        assert self.hello is not None
+        return self.hello
+
+    def route(self, url: str) -> str:
+        """The daemon's sources decide it where one of them may have taken a scheme's name."""
+        scheme = schemes.of(url := urls.normalize(url))
+        return urls.to_route(url, self.greeting()["sources"] if scheme.name and not scheme.reserved else ())
 
     def close(self) -> None:
         with contextlib.suppress(IndexError):

@@ -9,19 +9,22 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from time import monotonic
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from rangefetch import urls
 from rangefetch.client.channel import BadReply, Channel
 from rangefetch.client.control import ControlClient
 from rangefetch.client.direct import DirectReader
 from rangefetch.client.file import File
+from rangefetch.client.listing import Listed
 from rangefetch.client.plans import Plan, Read
-from rangefetch.errors import Invalid, ObjectChanged, OutOfRange
+from rangefetch.errors import Invalid, NotFound, ObjectChanged, OutOfRange
 from rangefetch.protocol import codes, header, routes
 from rangefetch.ranges import MAX_OFFSET, parse_content_range
 
 if TYPE_CHECKING:
+    from datetime import datetime
+
     from numpy.typing import DTypeLike
 
     from rangefetch.client.arrays import Array
@@ -33,10 +36,8 @@ _MAX_BATCH = 32 * 1024 * 1024
 _FRESH = header.FRESH.lower()
 
 
-class Listed(NamedTuple):
-    url: str
-    size: int | None
-    """None for a folder."""
+class IsBucket(Invalid, NotFound):
+    """A URL names a bucket where an object is due."""
 
 
 @dataclass(slots=True)
@@ -120,6 +121,17 @@ class Client:
         """The name of the version that this client reads. It is safe as a file name."""
         return self._seen_or_ask(url).etag
 
+    def modified(self, url: str) -> datetime:
+        """When that version was stored, in UTC. It is the start of 1970 if the origin does not say."""
+        from email.utils import parsedate_to_datetime
+
+        seen = self._seen_or_ask(url)
+        for attempt in self._channel.tries():
+            with attempt:
+                reply = attempt.send("HEAD", seen.route, f'If-Match: "{seen.etag}"\r\n').expect(200)
+                return parsedate_to_datetime(reply.headers["last-modified"])
+        raise AssertionError
+
     def stream(self, url: str, offset: int, length: int) -> Iterator[bytes]:
         """A span in pieces, in bounded memory."""
         offset, length = _checked_span(url, offset, length)
@@ -182,7 +194,9 @@ class Client:
     def __setstate__(self, state: dict[str, Any]) -> None:
         Client.__init__(self, state["socket"])
         self._channel.hello = state["hello"]
-        self._seen = {url: _SeenVersion(urls.to_route(url), *version) for url, version in state["versions"].items()}
+        self._seen = {
+            url: _SeenVersion(self._channel.route(url), *version) for url, version in state["versions"].items()
+        }
 
     def _cached(self, url: str, offset: int, length: int) -> bytes | None:
         seen = self._seen.get(url)
@@ -196,15 +210,15 @@ class Client:
         _checked_span(url, 0, 0)
         for attempt in self._channel.tries():
             with attempt:
-                headers = attempt.send("HEAD", urls.to_route(url)).expect(200).headers
+                headers = attempt.send("HEAD", self._channel.route(url)).expect(200).headers
                 if "etag" not in headers:  # The S3 routes answer a HEAD of a bucket with 200.
-                    raise Invalid(f"{urls.redact(url)} is a bucket. Name an object in it.")
+                    raise IsBucket(f"{urls.redact(url)} is a bucket. Name an object in it.")
                 return self._remember(url, headers["etag"], int(headers["content-length"]), headers[_FRESH])
         raise AssertionError
 
     def _remember(self, url: str, etag: str, size: int, fresh_for: float | str) -> _SeenVersion:
         etag = etag.strip('"')
-        seen = self._seen.get(url) or self._seen.setdefault(url, _SeenVersion(urls.to_route(url), etag, size))
+        seen = self._seen.get(url) or self._seen.setdefault(url, _SeenVersion(self._channel.route(url), etag, size))
         if seen.etag != etag:
             raise ObjectChanged(f"{urls.redact(url)}: it has changed since this client first saw it.")
         seen.fresh_until = monotonic() + float(fresh_for)
@@ -228,7 +242,7 @@ class Client:
                 if cut_after >= self._channel.deadline * 0.9 > 0:
                     # The daemon broke the body off because it gave up. Ask again only to learn why.
                     headers += f"{header.DEADLINE}: 1\r\n"
-                reply = attempt.send("GET", seen.route if seen else urls.to_route(url), headers).expect(206)
+                reply = attempt.send("GET", seen.route if seen else self._channel.route(url), headers).expect(206)
                 claimed = parse_content_range(reply.headers.get("content-range", ""))
                 if claimed is None or claimed.total is None:
                     raise BadReply("its reply has no usable Content-Range")
@@ -279,5 +293,7 @@ class Client:
             if (weight := weight + length + len(url)) > _MAX_BATCH // 2:
                 break
             seen = self._seen.get(url)
-            rows.append((seen.route, offset, length, seen.etag) if seen else (urls.to_route(url), offset, length, None))
+            rows.append(
+                (seen.route, offset, length, seen.etag) if seen else (self._channel.route(url), offset, length, None)
+            )
         return json.dumps({"ranges": rows}).encode()

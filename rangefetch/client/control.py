@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from http import HTTPStatus
 from typing import cast
 
+from rangefetch import schemes, urls
 from rangefetch.client.channel import Channel, DaemonConnection
 from rangefetch.errors import Denied, Error, NotFound, Unavailable, printable
 from rangefetch.protocol import messages, routes
@@ -31,6 +32,12 @@ class ControlClient:
 
     def status(self) -> DaemonStatus:
         return cast(DaemonStatus, self._channel.call("GET", routes.STATUS))
+
+    def can_list(self, url: str) -> bool:
+        name, found, _ = url.partition("://")
+        if found and name.lower() not in urls.RESERVED and name in (hello := self._channel.greeting())["sources"]:
+            return name in hello.get("listable", ())
+        return bool(found) and name.lower() in schemes.PUBLIC and schemes.of(name).listable
 
     def jobs(self) -> messages.JobList:
         return cast(messages.JobList, self._channel.call("GET", routes.JOBS))

@@ -6,16 +6,19 @@ fsspec's own `exists`, `isdir` and `walk` take any error for absence. Here only 
 import operator
 import os
 from collections.abc import Iterable, Iterator
+from datetime import UTC, datetime
 from typing import Any, NoReturn
 
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 from fsspec.utils import stringify_path
+from xxhash import xxh3_128_intdigest
 
 from rangefetch import schemes
-from rangefetch.client.client import Client
+from rangefetch.client.client import Client, IsBucket
+from rangefetch.client.listing import without_markers
 from rangefetch.client.threads import concurrently
 from rangefetch.errors import Denied, Error, Invalid, NotFound, Unavailable
-from rangefetch.urls import redact
+from rangefetch.urls import WEB, redact
 
 Info = dict[str, Any]
 
@@ -29,13 +32,13 @@ class _SocketVariable:
         return os.environ.get("RANGEFETCH_SOCKET")
 
 
-def _can_list(path: str) -> bool:
-    return "://" in path and schemes.of(path).listable
+def _as_folder(url: str) -> str:
+    return url if url.endswith("://") else f"{url}/"
 
 
 def _info(name: str, size: int | None) -> Info:
     if size is None:
-        return {"name": name.rstrip("/"), "size": 0, "type": "directory"}
+        return {"name": name if name.endswith("://") else name.rstrip("/"), "size": 0, "type": "directory"}
     return {"name": name, "size": size, "type": "file"}
 
 
@@ -56,7 +59,12 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if isinstance(path, list):
             return [cls._strip_protocol(each) for each in path]
         path = stringify_path(path).removeprefix("rangefetch://")
-        return path.rstrip("/") if _can_list(path) and path.partition("://")[2].strip("/") else path
+        scheme, _, rest = path.partition("://")
+        has_folders = schemes.of(scheme).listable or (scheme.lower() not in WEB and "?" not in rest)
+        return path.rstrip("/") if has_folders and rest.strip("/") else path
+
+    def _can_list(self, url: str) -> bool:
+        return self._client.control.can_list(url)
 
     def invalidate_cache(self, path: str | None = None) -> None:
         """Accept the current version of every object. Open files keep theirs."""
@@ -104,7 +112,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return concurrently(attempt, wanted, _THREADS)
 
     def get(self, rpath: Any, lpath: Any, *args: Any, **options: Any) -> None:
-        if isinstance(rpath, str) and "?" in rpath and not _can_list(self._strip_protocol(rpath)):
+        if isinstance(rpath, str) and "?" in rpath and not self._can_list(self._strip_protocol(rpath)):
             # fsspec would take the query for a glob, and so `lpath` for a folder.
             if os.path.isdir(lpath := stringify_path(lpath)) or lpath.endswith("/"):
                 lpath = os.path.join(lpath, rpath.partition("?")[0].rpartition("/")[2])
@@ -115,24 +123,36 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def info(self, path: str, **_: Any) -> Info:
         url = self._strip_protocol(path)
-        if _can_list(url) and "/" not in url.partition("://")[2]:
-            next(self._client.listing(url + "/"), None)  # Raises unless the bucket exists.
-            return _info(url, None)
         try:
-            return _info(url, self._client.size(url))
+            size = None if url.endswith("://") and self._can_list(url) else self._client.size(url)
+        except IsBucket:
+            next(self._client.listing(f"{url}/"), None)  # Raises unless the bucket exists.
+            size = None
         except NotFound:
-            if _can_list(url) and self._has_contents(url):
-                return _info(url, None)
-            raise
+            if not self._has_contents(url):
+                raise
+            size = None
+        return _info(url, None if size == 0 and self._has_contents(url) else size)
 
     def _has_contents(self, url: str) -> bool:
         try:
-            return next(self._client.listing(url + "/"), None) is not None
+            return self._can_list(url) and next(self._client.listing(f"{url}/"), None) is not None
         except Denied:
             return False
 
     def ukey(self, path: str) -> str:
         return self._client.version(self._strip_protocol(path))
+
+    def checksum(self, path: str) -> int:
+        """It differs whenever the contents do."""
+        url = self._strip_protocol(path)
+        files = self.find(url) if self.isdir(url) else [url]
+        versions = concurrently(self._client.version, list(files), _THREADS)
+        return xxh3_128_intdigest(" ".join(versions).encode())
+
+    def modified(self, path: str) -> datetime:
+        url = self._strip_protocol(path)
+        return datetime.fromtimestamp(0, UTC) if self.isdir(url) else self._client.modified(url)
 
     def _type(self, path: str) -> str | None:
         try:
@@ -147,16 +167,16 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return self._type(path) == "file"
 
     def isdir(self, path: str) -> bool:
-        return _can_list(self._strip_protocol(path)) and self._type(path) == "directory"
+        return self._can_list(self._strip_protocol(path)) and self._type(path) == "directory"
 
     def _entries(self, folder: str, recursive: bool) -> Iterator[Info]:
-        for url, size in self._client.listing(folder + "/", recursive):
+        for url, size in without_markers(self._client.listing(_as_folder(folder), recursive)):
             if url.rstrip("/") != folder:  # Consoles make a folder as an empty object with a slash at its end.
                 yield _info(url, None if url.endswith("/") else size)
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Info] | list[str]:
         url = self._strip_protocol(path)
-        if not _can_list(url):
+        if not self._can_list(url):
             if url.endswith("/") or not self.exists(url):
                 raise _unlistable(url)
             entries = [self.info(url)]
@@ -177,10 +197,10 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
             raise Invalid(f"maxdepth must be at least 1, not {maxdepth}")
         root = self._strip_protocol(path)
         found: dict[str, Info] = {}
-        for entry in self._entries(root, maxdepth != 1) if _can_list(root) else ():
-            steps = entry["name"][len(root) + 1 :].split("/")
+        for entry in self._entries(root, maxdepth != 1) if self._can_list(root) else ():
+            steps = entry["name"][len(_as_folder(root)) :].split("/")
             for depth in range(min(len(steps), (maxdepth or len(steps)) + 1)):
-                folder = "/".join([root, *steps[:depth]])
+                folder = _as_folder(root) + "/".join(steps[:depth]) if depth else root
                 found.setdefault(folder, _info(folder, None))
             if maxdepth is None or len(steps) <= maxdepth:
                 found[entry["name"]] = entry
@@ -191,7 +211,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def glob(self, path: str, maxdepth: int | None = None, **options: Any) -> Any:
         url = self._strip_protocol(path)
-        if _can_list(url):
+        if self._can_list(url):
             return super().glob(path, maxdepth, **options)
         if "*" in url.partition("?")[0]:
             raise _unlistable(url)
@@ -206,7 +226,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
 
 def _unlistable(url: str) -> Invalid:
-    return Invalid(f"{redact(url)} cannot be listed: only s3:// can, a source on S3 as s3://NAME/. Name the files.")
+    return Invalid(f"{redact(url)} cannot be listed: web servers have no listings. Name the files.")
 
 
 def _clip(size: int, start: int | None, end: int | None) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""Globs, over local folders and buckets."""
+"""Globs, over local folders and stores."""
 
 import glob
 import os
@@ -19,7 +19,7 @@ def is_glob(location: str, marks: str) -> bool:
         starred = "*" in location.partition("?")[0]
         if starred and not locations.is_source(location):
             raise Invalid(
-                f"'{redact(location)}' has a '*', but only S3 and local folders can be listed. "
+                f"'{redact(location)}' has a '*', but web servers have no listings. "
                 "Use a brace range such as {000..127}, or a list."
             )
         return starred

@@ -8,7 +8,7 @@ from urllib.parse import quote, unquote
 from rangefetch import schemes, urls
 from rangefetch.errors import Invalid, printable
 
-ANY_SCHEME = f"({'|'.join(schemes.SCHEMES)})"
+ANY_SCHEME = f"({'|'.join(schemes.PUBLIC)})"
 
 _SCHEME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*://")
 _URL = re.compile(rf"{_SCHEME.pattern}\S|pipe:")
@@ -31,7 +31,7 @@ def is_bucket(location: str) -> bool:
 
 def is_source(location: str) -> bool:
     """Whether it is a source's NAME://PATH. Only the daemon knows whether that source can be listed."""
-    return is_remote(location) and location.partition("://")[0] not in urls.RESERVED
+    return is_remote(location) and location.partition("://")[0] not in (*urls.RESERVED, *schemes.PUBLIC)
 
 
 def identity(location: str) -> str:
@@ -78,7 +78,8 @@ def base_name(location: str) -> str:
 
 
 def is_folder_url(location: str) -> bool:
-    return is_remote(location) and (location.endswith("/") or (location.count("/") == 2 and is_bucket(location)))
+    bucket = location.count("/") == 2 and is_bucket(location) and schemes.of(location).reserved
+    return is_remote(location) and (location.endswith("/") or bucket)
 
 
 def folder_of(location: str) -> str:

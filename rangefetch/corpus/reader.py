@@ -4,12 +4,13 @@ An argument is expanded to locations. One that is named on its own is identified
 a pattern, a folder or a list count as data unless their names suggest otherwise, so that they cost no request.
 """
 
+import contextlib
 import os
 import stat
 import sys
 from collections.abc import Mapping, Sequence
 
-from rangefetch import urls
+from rangefetch import schemes, urls
 from rangefetch.corpus import globs, locations
 from rangefetch.corpus.builder import require_room
 from rangefetch.corpus.documents import BadIndex, Documents
@@ -17,7 +18,7 @@ from rangefetch.corpus.first_page import named_as_data
 from rangefetch.corpus.format import DocumentFormat
 from rangefetch.corpus.shards import Corpus, Shard
 from rangefetch.corpus.store import Store
-from rangefetch.errors import Denied, Invalid
+from rangefetch.errors import Denied, Error, Invalid
 from rangefetch.parsers import braces
 
 _FEW = 64
@@ -47,7 +48,7 @@ class _CorpusReader:
         self._store = store
         self._documents = Documents(store, formats, options, self._entry, bad)
         self._builder = self._documents.builder
-        self._schemes = {"", *urls.RESERVED}
+        self._schemes = {"", *urls.RESERVED, *schemes.PUBLIC}
 
     def read(self, arguments: Sequence[str]) -> Corpus:
         named: list[tuple[str, bool]] = []
@@ -95,49 +96,56 @@ class _CorpusReader:
                 self._documents.read_stream(pipe, locations.show(location))
         elif not source and not named_as_data(location) and self._documents.identify(location) is None:
             self._absent(location)
+        elif self._is_marker(location):
+            self._folder(location + "/", source)
         elif not self._documents.read(location, named=True):
             self._builder.add([Shard(location, source=source)])
         return None
+
+    def _is_marker(self, location: str) -> bool:
+        """Whether it is an empty object with the name of a folder."""
+        store = self._store
+        with contextlib.suppress(Error):
+            if locations.is_remote(location) and store.can_list(location) and not store.size(location):
+                return any(store.walk(location + "/"))
+        return False
 
     def _absent(self, location: str) -> None:
         """An argument that is no file may be a folder without its slash."""
         if not locations.is_remote(location):
             raise Invalid(f"'{locations.show(location)}' is neither a URL nor a file that exists")
         try:
-            if "." not in locations.base_name(location) or locations.is_bucket(location):
+            if "." not in locations.base_name(location) or self._store.can_list(location):
                 return self._folder(location + "/", "")
         except (_EmptyFolder, Denied):
             pass
         return self._builder.add([Shard(location)])
 
     def _folder(self, folder: str, source: str) -> None:
-        files = self._listing(folder)
-        if files is None:
-            candidates = (locations.inside(folder, name) for name in self._documents.index_names if "?" not in folder)
-            files = [file for file in candidates if self._documents.identify(file) is not None]
-            if not files:
-                raise _EmptyFolder(
-                    f"'{locations.show(folder)}' has no index.json, and only S3 and local folders can be "
-                    "listed. Use a brace range such as {000..127}, or a list."
-                )
-        elif not files:
+        try:
+            files = self._listing(folder)
+        except (Denied, _NoListing) as error:
+            # Its index can still be read. Without the right to list, S3 refuses a missing key instead of saying so.
+            names = [locations.inside(folder, name) for name in self._documents.index_names if "?" not in folder]
+            if not (files := list(filter(self._store.has_optional, names))):
+                if isinstance(error, _NoListing) and names:
+                    self._store.exists(names[0])  # Raises if the origin refuses everything.
+                raise
+        if not files:
             raise _EmptyFolder(f"there is no file under '{locations.show(folder)}'")
         self._builder.folders.append(folder)
         self._members(files, source, few=False)
 
-    def _listing(self, folder: str) -> list[str] | None:
-        """None if the folder's origin has no listings."""
-        named, files = locations.is_source(folder), list[str]()
-        if locations.is_remote(folder) and not (named or locations.is_bucket(folder)):
-            return None
-        try:
-            for file in self._store.walk(folder if folder.endswith("/") else folder + "/"):
-                files.append(file)
-                require_room(len(files))
-        except (Invalid, Denied):
-            if files or not named:
-                raise
-            return None
+    def _listing(self, folder: str) -> list[str]:
+        if not self._store.can_list(folder):
+            raise _NoListing(
+                f"'{locations.show(folder)}' has no index.json, and web servers have no listings. "
+                "Use a brace range such as {000..127}, or a list."
+            )
+        files = []
+        for file in self._store.walk(folder if folder.endswith("/") else folder + "/"):
+            files.append(file)
+            require_room(len(files))
         return files
 
     def _members(self, files: list[str], source: str, few: bool) -> None:
@@ -151,6 +159,10 @@ class _CorpusReader:
 
 
 class _EmptyFolder(Invalid):
+    pass
+
+
+class _NoListing(_EmptyFolder):
     pass
 
 

@@ -9,6 +9,7 @@ from typing import Self
 
 from rangefetch import sniff
 from rangefetch.client.client import Client
+from rangefetch.client.listing import without_markers
 from rangefetch.corpus.locations import is_remote, show
 from rangefetch.errors import Denied, Error, Invalid, NotFound, ObjectChanged, Unavailable
 
@@ -93,6 +94,16 @@ class Store:
             return False
         return True
 
+    def has_optional(self, location: str) -> bool:
+        """For a file that need not be there. A bucket that may not be listed answers 403 for a missing key."""
+        try:
+            return self.exists(location)
+        except Denied:
+            return False
+
+    def can_list(self, location: str) -> bool:
+        return not is_remote(location) or self.client.control.can_list(location)
+
     def check_source(self, url: str) -> None:
         """Raises Invalid unless the daemon knows the NAME in NAME://PATH."""
         try:
@@ -102,9 +113,9 @@ class Store:
                 raise
 
     def walk(self, prefix: str, recursive: bool = True) -> Iterator[str]:
-        """The files under a local folder, except hidden ones, or those in a bucket whose URL has this prefix."""
+        """The files under a local folder, except hidden ones, or those in a store whose URL has this prefix."""
         if is_remote(prefix):
-            for entry in self.client.listing(prefix, recursive=recursive):
+            for entry in without_markers(self.client.listing(prefix, recursive=recursive)):
                 if entry.size is not None and not entry.url.endswith("/"):
                     yield entry.url
             return

@@ -13,7 +13,7 @@ from rangefetch import urls
 from rangefetch.client import tars
 from rangefetch.client.client import Client
 from rangefetch.client.indexes import index_of
-from rangefetch.errors import Invalid, NotFound
+from rangefetch.errors import Denied, Invalid, NotFound
 from rangefetch.formats.wids import index as wids
 
 _RECORD = b"rangefetch-wids 1 xxh3-128 "
@@ -33,7 +33,7 @@ def load_index(client: Client, url: str) -> tuple[wids.WidsShard, ...]:
     if index.base is not None:
         try:
             client.size(index.shards[0].url)
-        except NotFound:
+        except (NotFound, Denied):  # A bucket that may not be listed answers 403 for a missing key.
             return wids.parse_index(data, url, load, index.base).shards
     return index.shards
 

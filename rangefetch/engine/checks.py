@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from rangefetch import urls
 from rangefetch.clock import Clock
 from rangefetch.engine.doubt import Doubt, Kind, change_patience
 from rangefetch.engine.handle import ObjectHandle
@@ -19,7 +18,7 @@ from rangefetch.errors import Denied, Error, NotFound, Unavailable
 from rangefetch.origin.faults import Fault, FetchState
 from rangefetch.origin.origins import Origins
 from rangefetch.origin.probe import ProbeResult
-from rangefetch.origin.target import Target
+from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.version import Version
 from rangefetch.ranges import PAGE
 from rangefetch.stats import Stats
@@ -102,7 +101,7 @@ class Checks:
     _deadline: float
 
     def __post_init__(self) -> None:
-        self._running: dict[tuple[str, bool], Check] = {}
+        self._running: dict[tuple[str, bool, Replica], Check] = {}
         self._slow = _SlowOrigins(self._clock)
 
     async def verdict(self, target: Target, handle: ObjectHandle | None, reader: Reader, since: float) -> ObjectHandle:
@@ -114,7 +113,7 @@ class Checks:
 
     async def briefly(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle | None:
         """As `verdict`, but None if there is none soon. The check then goes on in the background."""
-        origin, now = urls.origin_of(handle.target.url), self._clock.now
+        origin, now = handle.target.origin, self._clock.now
         if (slow_for := self._slow.since(origin)) is not None:
             if slow_for >= _SILENT_CHECK_EVERY:
                 self._slow.note(origin)
@@ -148,7 +147,8 @@ class Checks:
         return check.started + _BRIEF_WAIT - self._clock.now()
 
     def _share(self, target: Target, handle: ObjectHandle | None, reader: Reader) -> Check:
-        name = (target.key, handle.version.private if handle else reader.privileged)
+        target = reader.own or target
+        name = (target.key, handle.version.private if handle else reader.privileged, target.replicas[0])
         check = self._running.get(name)
         if check is None or check.task.done() or check.task.cancelling():
             may_last = len(self._running) < _MOST_UNAWAITED
@@ -164,7 +164,7 @@ class Checks:
         while True:
             asked_at, progress_at = now(), state.progress_at
             answer = await self._ask(target, state, privileged)
-            self._slow.answered(urls.origin_of(target.url), answer, now() - asked_at, state.answered_in)
+            self._slow.answered(target.origin, answer, now() - asked_at, state.answered_in)
             if isinstance(answer, Error):
                 detail = str(answer).removeprefix(f"{target}: ")
                 kind: Kind = "missing" if isinstance(answer, NotFound) else ""
@@ -191,8 +191,6 @@ class Checks:
         try:
             return await self._origins.probe(target, state, 0, PAGE, privileged)
         except Error as error:
-            if isinstance(error, Denied):
-                self._origins.renew_credentials(target)
             return error
 
     async def _pause(self, check: Check, due_in: float) -> float:

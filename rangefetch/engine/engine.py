@@ -1,8 +1,9 @@
 """Reading an object through the cache, for a reader that waits or ahead of one."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
@@ -14,13 +15,14 @@ from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader, SharedTask
 from rangefetch.engine.versions import Setback, Versions
 from rangefetch.errors import Error, ObjectChanged, Unavailable
-from rangefetch.origin.backend import ListPage, ListQuery
+from rangefetch.origin.backend import Request
 from rangefetch.origin.origins import Origins
-from rangefetch.origin.target import Target
+from rangefetch.origin.target import Replica
 from rangefetch.ranges import PAGE, page_ceil, page_floor
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
+T = TypeVar("T")
 ReadObserver = Callable[[str, int, int], None]
 """Told an object's key and a span that was read."""
 
@@ -131,12 +133,15 @@ class Engine:
             give_up_at = None if failed else give_up_at or now() + _FILL_PATIENCE
         raise CacheRefused(f"{handle}: the cache did not take it.")
 
-    async def listing(self, target: Target, reader: Reader, query: ListQuery) -> ListPage:
-        """One page of the bucket that `target` is in."""
-        shared = SharedTask[ListPage](replace(reader, via=frozenset()), self._clock, self._stats)
-        shared.attach(self._tasks.spawn("listing", self._origins.list(target, shared.state, query), expected=(Error,)))
+    async def call(
+        self, replica: Replica, reader: Reader, what: str, once: Callable[[Request], Awaitable[T | None]]
+    ) -> T:
+        """As `Origins.call`, up to the reader's deadline."""
+        shared = SharedTask[T](replace(reader, via=frozenset()), self._clock, self._stats)
+        shared.state.privileged = reader.privileged
+        shared.attach(self._tasks.spawn("listing", self._origins.call(replica, shared.state, once), expected=(Error,)))
         try:
-            await shared.finish(reader, self._clock.now(), f"listing {target}")
-            return shared.task.result()
+            await shared.finish(reader, self._clock.now(), what)
+            return shared.result(what)
         finally:
             shared.task.cancel()

@@ -22,6 +22,7 @@ class Fetch(SharedTask[None]):
     ) -> None:
         super().__init__(reader, clock, stats)
         self.handle = handle
+        self.target = reader.own or handle.target
         self.start = start
         self.end = end
         self.claim = claim

@@ -201,7 +201,7 @@ class Fetches:
         try:
             if data is None:
                 sink = partial(self._receive, fetch)
-                await self._origins.fetch(handle.target, fetch.state, handle.version, fetch.start, fetch.end, sink)
+                await self._origins.fetch(fetch.target, fetch.state, handle.version, fetch.start, fetch.end, sink)
             else:
                 fetch.receive(memoryview(data)[: fetch.end - fetch.start])
         except Error as error:

@@ -30,7 +30,8 @@ class ObjectHandle:
 
     def save(self, cache: Cache, checked: float | None = None) -> None:
         """Store what is known of the version. `checked` is when the origin confirmed it, if it just did."""
-        facts = json.dumps(self.version.to_json())
+        endpoint = {"endpoint": self.target.endpoint_digest} if self.target.replicas[0].site.profile else {}
+        facts = json.dumps(self.version.to_json() | endpoint)
         self.record = replace(self.record, facts=facts, checked=checked or self.record.checked)
         cache.remember(self.record, beyond_pages=self.target.has_mirrors)
 

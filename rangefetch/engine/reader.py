@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from rangefetch.clock import Clock
 from rangefetch.errors import Denied, Unavailable
 from rangefetch.origin.faults import Fault, FetchState
+from rangefetch.origin.target import Target
 from rangefetch.stats import Stats
 from rangefetch.tasks import any_done
 from rangefetch.units import format_duration
@@ -37,6 +38,11 @@ class Reader:
     """False for a prefetch."""
     via: frozenset[str] = frozenset()
     """The child daemons that it reads for."""
+    own: Target | None = None
+    """Its own URL for the object, where readers' URLs differ in their signatures."""
+
+    def of(self, target: Target) -> "Reader":
+        return replace(self, own=target) if target.replicas[0].site.ignore_query else self
 
 
 class SharedTask(Generic[T]):

@@ -23,7 +23,7 @@ from rangefetch.errors import Denied, Error, NotFound, ObjectChanged, Unavailabl
 from rangefetch.origin.faults import Fault, FetchState, backoff
 from rangefetch.origin.origins import Origins
 from rangefetch.origin.probe import ProbeResult
-from rangefetch.origin.target import Target
+from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.version import Version
 from rangefetch.ranges import PAGE, page_ceil, page_floor, segment_end
 from rangefetch.stats import Stats
@@ -62,7 +62,7 @@ class Versions:
     def __post_init__(self) -> None:
         self._open: OrderedDict[str, ObjectHandle] = OrderedDict()
         self._pinned: Counter[str] = Counter()
-        self._probes: dict[tuple[str, bool, int | None], SharedTask[ObjectHandle]] = {}
+        self._probes: dict[tuple[Replica, bool, int | None], SharedTask[ObjectHandle]] = {}
         self._replaced_at: OrderedDict[str, list[float]] = OrderedDict()
         """By ETag, the versions that are gone. One that keeps coming back means that the origin's nodes disagree."""
         self._checks = Checks(self._origins, self._conclude, self._clock, self._stats, self._tasks, self._deadline)
@@ -103,7 +103,12 @@ class Versions:
         record = await self._cache.lookup(target.key, beyond_pages=target.has_mirrors)
         if target.key in self._open or record is None:
             return self._open.get(target.key)
-        handle = self._admit(ObjectHandle(target, record, Version.from_json(json.loads(record.facts))))
+        facts = json.loads(record.facts)
+        if facts.get("endpoint", target.endpoint_digest) != target.endpoint_digest:  # The profile leads elsewhere now.
+            self._cache.forget(record)
+            await self._cache.remove(record)
+            return self._open.get(target.key)
+        handle = self._admit(ObjectHandle(target, record, Version.from_json(facts)))
         age = self._clock.wall() - record.checked
         self._refresh(handle, self._revalidate - age if age >= 0 else 0.0)
         return handle
@@ -114,6 +119,8 @@ class Versions:
         A caller that `reads` from `start` before it uses anything else may get a version that is due for a check.
         That read then has to fetch, and fails with ObjectChanged if the version is not current.
         """
+        if reader.own is not None and (handle := await self.stored(target)) is not None:
+            handle.target = target  # What is fetched ahead of any reader uses the latest signature.
         if (handle := self.current(target, reader.privileged)) is not None:
             return handle
         handle = await self.stored(target)
@@ -121,6 +128,9 @@ class Versions:
             first = page_floor(start)
             last = min(max(page_ceil(end), first + PAGE), first + _MAX_PROBE, segment_end(first))
             return await self._await(target, reader, partial(self._learn, target, reader, first, last), first)
+        if (fresh_for := self._revalidate - self._origins.confirmed_ago(target, handle.version)) > 0:
+            self._refresh(handle, fresh_for)
+            return handle
         may_fetch = reads and handle.fetches_confirm and start < min(end, handle.record.size)
         lacking = may_fetch and await self._cache.lacks(handle.record, start)
         if lacking and not self._fetches.at(handle, start) and not handle.gone:
@@ -197,13 +207,13 @@ class Versions:
             raise ObjectChanged(f"{target}: it was {version}, and is now {current.version}.").because("changed")
 
     def _running(self, target: Target, reader: Reader, page: int | None = None) -> SharedTask[ObjectHandle] | None:
-        shared = self._probes.get((target.key, reader.privileged, page))
+        shared = self._probes.get((target.replicas[0], reader.privileged, page))
         return None if shared is None or shared.task.done() or shared.task.cancelling() else shared
 
     def _share(self, target: Target, reader: Reader, work: _Work, page: int | None = None) -> SharedTask[ObjectHandle]:
         """The probe of this object that is under way, or else a new one that does `work`."""
         if (shared := self._running(target, reader, page)) is None:
-            name = (target.key, reader.privileged, page)
+            name = (target.replicas[0], reader.privileged, page)
             shared = self._probes[name] = SharedTask(reader, self._clock, self._stats)
             shared.attach(self._tasks.spawn("probe", work(shared.state), expected=(Error,)))
             shared.task.add_done_callback(lambda _: self._probes.get(name) is shared and self._probes.pop(name))
@@ -262,6 +272,7 @@ class Versions:
         handle.fetches_confirm = state.confirms and bool(handle.version.validator)
         if handle.target.has_mirrors:  # An earlier release kept none.
             handle.version.sample = handle.version.sample or result.version.sample
+        handle.version.commit = result.version.commit
         for replica, validator in result.version.validators.items():
             handle.version.learn(replica, validator)
         if not handle.gone:
@@ -279,7 +290,7 @@ class Versions:
             log.warning("%s changed from %s to %s", target, old.version, version, extra={"event": "changed"})
             self._stats.changed += 1
             self._drop(old)
-        url = urls.redact(target.url) if urls.has_secrets(target.url) else target.url
+        url = str(target) if urls.has_secrets(target.url) else target.public_url
         handle = self._admit(
             ObjectHandle(target, Record(target.key + version.fingerprint, version.size, url, ""), version)
         )

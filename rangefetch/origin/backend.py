@@ -4,11 +4,13 @@ A backend finds addresses and credentials, reports what its reply claims, and tu
 does not retry, hedge or verify: `retry.py` and `transfer.py` do that for all stores.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from rangefetch import schemes
 from rangefetch.origin.faults import FetchState
 from rangefetch.origin.target import Replica
 from rangefetch.origin.version import Validator, Version
@@ -22,6 +24,7 @@ class Request:
     span: tuple[int, int] | None = None
     """None in a listing. A start of -1 asks for the object's last byte."""
     known: Version | None = None
+    """The version that is wanted, unless this request is to learn it."""
     fresh: bool = False
     """Whether to share nothing with other tries: no pooled connection and no remembered redirect."""
 
@@ -43,6 +46,9 @@ class Head:
     html: bool = False
     digest: tuple[str, str] | None = None
     """The algorithm and the base64 value, without padding, of a digest of the body."""
+    stored: bool = False
+    """Whether the body is known to be a stored object, whatever it looks like."""
+    commit: str = ""
 
 
 class Body(Protocol):
@@ -63,7 +69,7 @@ class Reply(NamedTuple):
 
 
 class ListQuery(NamedTuple):
-    """The fields mean what they mean in S3's ListObjectsV2."""
+    """The fields mean what they mean in S3's ListObjectsV2. Keys, here and in a ListPage, are relative to a folder."""
 
     prefix: str
     most: int
@@ -75,8 +81,10 @@ class ListQuery(NamedTuple):
 class ListedObject(NamedTuple):
     key: str
     size: int
-    modified: str
-    etag: str
+    modified: float
+    """In seconds since 1970, or 0."""
+    validator: Validator
+    """With the mark that a read of the object has."""
 
 
 class ListPage(NamedTuple):
@@ -89,19 +97,28 @@ class ListPage(NamedTuple):
 class Backend(ABC):
     web_prefix = ""
     """The http(s) URLs that are this store's too, if any."""
-    has_token = False
-    """Whether it has credentials that it sends only when `FetchState.privileged` is set."""
+
+    @property
+    def has_token(self) -> bool:
+        """Whether it has credentials that are only for privileged readers."""
+        return False
 
     @abstractmethod
     async def read(self, request: Request) -> Reply:
         """The caller closes the reply's body."""
 
-    async def list(self, request: Request, query: ListQuery) -> ListPage:
-        """Called only for a scheme that is `listable`. The request's replica is the bucket."""
+    def can_list(self, url: str) -> bool:
+        return schemes.of(url).listable
+
+    async def list(self, request: Request, query: ListQuery) -> ListPage | None:
+        """The request's replica is a folder. None asks for another call, after one that made progress.
+
+        A store that cannot skip to `start_after` may leave that to the caller.
+        """
         raise NotImplementedError
 
     def expand(self, url: str) -> str:
-        """The URL or prefix that one of its own spellings stands for."""
+        """The URL or prefix that one of its own spellings stands for. Raises Invalid if it is none."""
         return url
 
     def endpoint(self, site: Site) -> str:
@@ -112,8 +129,19 @@ class Backend(ABC):
         """What tells apart two objects with the same URL. It is part of every cache key, so it must not change."""
         return ""
 
-    def renew_credentials(self, site: Site) -> None:  # noqa: B027
-        """A known object has been refused, so the next tries should look for newer credentials."""
+    def quota(self, replica: Replica) -> str:
+        """Where a store limits some requests and not others, the kind that the next one to this replica is of."""
+        return ""
+
+    def confirmed_ago(self, replica: Replica, version: Version) -> float:
+        """The seconds since a reply about something else showed that this version was current."""
+        return math.inf
+
+    def accept_charges(self, replica: Replica) -> None:  # noqa: B027
+        """A reader has agreed to pay for requests to this replica's bucket."""
+
+    async def close(self) -> None:  # noqa: B027
+        """The daemon is stopping."""
 
     def forget(self, replica: Replica, state: FetchState) -> None:  # noqa: B027
         """Drop what is remembered of the way to a replica, which may have led to a login page or an old version."""

@@ -19,3 +19,7 @@ class Backends:
             if url.startswith(backend.web_prefix):
                 return backend
         return self._by_scheme[url.partition("://")[0]]
+
+    async def close(self) -> None:
+        for backend in set(self._by_scheme.values()):
+            await backend.close()

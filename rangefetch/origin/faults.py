@@ -26,6 +26,8 @@ class Fault(Exception):
     """The seconds that the origin asked us to wait."""
     stored: bool = False
     """Whether it seems to lie in the object itself, so that it is no likelier to pass at an origin that has worked."""
+    store_code: str = ""
+    """The store's own code for it, such as NoSuchKey."""
 
     def __str__(self) -> str:
         return self.detail

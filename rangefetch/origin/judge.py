@@ -59,7 +59,8 @@ def first_bytes(reply: Head, first: bytes, url: str) -> None:
     if page and not name.endswith(_MAY_BE_HTML):
         raise Fault(
             sniff.HTML,
-            f"{reply.status} with an HTML page{size} instead of the data. Check the URL, and whether it needs a login",
+            f"{reply.status} with an HTML page{size} instead of the data. Check the URL, and whether it needs a login. "
+            "If the page is the data, make it a source with stored_bytes = true",
             BRIEF,
             stored=reply.status == 206,  # Portals do not serve ranges of their pages.
         )

@@ -3,11 +3,12 @@
 Every method retries until it is cancelled, and raises an Error only for a permanent fault.
 """
 
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import TypeVar
 
-from rangefetch import urls
-from rangefetch.errors import Denied, NotFound
-from rangefetch.origin.backend import ListPage, ListQuery, Request
+from rangefetch import schemes
+from rangefetch.origin.backend import Request
 from rangefetch.origin.faults import FetchState
 from rangefetch.origin.parent import Parent
 from rangefetch.origin.probe import ProbeResult, probe
@@ -19,6 +20,8 @@ from rangefetch.origin.version import Version, sample_of
 from rangefetch.protocol import routes
 from rangefetch.ranges import PAGE, SEGMENT
 
+T = TypeVar("T")
+
 
 class Origins:
     def __init__(self, registry: OriginRegistry, parent: Parent | None) -> None:
@@ -27,30 +30,27 @@ class Origins:
 
     async def probe(self, target: Target, state: FetchState, start: int, end: int, privileged: bool) -> ProbeResult:
         """The current version, with some of its pages: usually `start` to `end`, which are page boundaries."""
-        if self._parent is None:
-            return await self._probe(target, state, start, end, privileged)
         state.privileged = privileged
+        if (parent := self._parent_for(target)) is None:
+            return await self._probe(target, state, start, end)
         request = Request(target.replicas[0], state, (start, end))
-        return await self._parent.fetch(request, lambda: self._probe(target, state, start, end, privileged))
+        return await parent.fetch(request, lambda: self._probe(target, state, start, end))
 
     async def probe_replica(self, target: Target, replica: Replica, state: FetchState, privileged: bool) -> Version:
         """The version that one replica has. This node may have no way there, so a parent that knows is believed."""
-        if self._parent is not None:
+        if self._parent_for(target) is not None:
             front = await self.probe(target, state, 0, PAGE, privileged)
             if validator := front.version.validators.get(replica.name):
                 return replace(front.version, validators={replica.name: validator}, sample=sample_of(front.data))
-        return (await self._probe(replace(target, replicas=(replica,)), state, 0, PAGE, privileged)).version
+        state.privileged = privileged
+        return (await self._probe(replace(target, replicas=(replica,)), state, 0, PAGE)).version
 
-    async def _probe(self, target: Target, state: FetchState, start: int, end: int, privileged: bool) -> ProbeResult:
-        # A token is sent only after a refusal, so that what is public is cached for anonymous readers too.
-        state.privileged = False
-        try:
-            return await probe(self._registry, target, state, start, end)
-        except (Denied, NotFound):
-            if not (privileged and self.has_token_for(target)):
-                raise
-        state.privileged = True
+    async def _probe(self, target: Target, state: FetchState, start: int, end: int) -> ProbeResult:
         return await probe(self._registry, target, state, start, end)
+
+    def _parent_for(self, target: Target) -> Parent | None:
+        """A path means another thing on another machine, so each node reads its own."""
+        return None if self._parent is None or schemes.of(target.url).source_only else self._parent
 
     async def fetch(
         self, target: Target, state: FetchState, version: Version, start: int, end: int, sink: Sink
@@ -58,23 +58,24 @@ class Origins:
         """Give the sink exactly these bytes of this version, in order. Raises ObjectChanged if it is gone."""
         state.privileged = version.private
         transfer = Transfer(self._registry, target, state, version, start, end, sink)
-        if self._parent is None:
+        if (parent := self._parent_for(target)) is None:
             return await transfer.run()
-        if result := await self._parent.fetch(Request(target.replicas[0], state, (start, end), version), transfer.run):
+        if result := await parent.fetch(Request(target.replicas[0], state, (start, end), version), transfer.run):
             transfer.complete(start, result.data)
 
-    async def list(self, target: Target, state: FetchState, query: ListQuery) -> ListPage:
-        """One page of the bucket that the target lies in."""
-        bucket, page = replace(target.replicas[0], url=urls.origin_of(target.url) + "/"), ListPage()
+    async def call(self, replica: Replica, state: FetchState, once: Callable[[Request], Awaitable[T | None]]) -> T:
+        """Anything but a read, such as a listing. `once` is one try, and gives None if it needs to go on."""
+        results: list[T] = []
 
         async def attempt(attempt: Attempt) -> bool:
-            nonlocal page
-            page = await self._registry.backend(bucket).list(Request(bucket, state, fresh=attempt.hedge), query)
+            result = await once(Request(replica, state, fresh=attempt.hedge))
             attempt.limiter.answered(self._registry.clock.now() - attempt.started)
-            return True
+            attempt.progressed()
+            results.extend([] if result is None else [result])
+            return bool(results)
 
-        await RetryLoop(self._registry, Target("", (bucket,)), state, attempt).run()
-        return page
+        await RetryLoop(self._registry, Target("", (replica,)), state, attempt).run()
+        return results[0]
 
     @property
     def largest(self) -> int:
@@ -84,9 +85,8 @@ class Origins:
     def has_token_for(self, target: Target) -> bool:
         return self._registry.backend(target.replicas[0]).has_token
 
-    def renew_credentials(self, target: Target) -> None:
-        for replica in target.replicas:
-            self._registry.backend(replica).renew_credentials(replica.site)
+    def confirmed_ago(self, target: Target, version: Version) -> float:
+        return self._registry.backend(target.replicas[0]).confirmed_ago(target.replicas[0], version)
 
     def round_trip(self, target: Target) -> float:
         return self._registry.limiter(target.replicas[0]).hedges.round_trip

@@ -76,7 +76,7 @@ class Parent:
             if self._clock.now() < self._retry_at:
                 raise _ParentDown
             self._retry_at = self._clock.now() + _RETRY_DOWN_AFTER  # Only this read finds out whether it is back.
-        state, url, failures = request.state, urls.redact(request.replica.url), 0
+        state, url, failures = request.state, urls.redact(request.replica.public_url), 0
         while True:
             state.tries += 1
             self._counts.requests += 1

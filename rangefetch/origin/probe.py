@@ -56,6 +56,10 @@ class ProbeTransfer(Transfer):
         self._wanted_end = end
         self._sizing = self._sized = False
 
+    @property
+    def known(self) -> Version | None:
+        return None
+
     def request_end(self) -> int:
         return self.position + 1 if self._sizing else super().request_end()
 
@@ -196,12 +200,14 @@ class _Probe:
             if not first.data.startswith(again.data):
                 raise _Disagreement("200 with different bytes each time")
             if size > PAGE:
-                self._registry.mark_rangeless(self._target)
+                self._registry.mark_rangeless(self._target).measured = Version(
+                    size, {again.replica.name: head.validator}
+                )
 
     def _result(self, first: ProbeTransfer, head: Head, size: int, start: int) -> ProbeResult:
         validator = Validator() if self._target.immutable or not size else head.validator
         sample = "" if start or self._target.immutable else sample_of(first.data)
-        version = Version(size, {first.replica.name: validator}, sample, first.version.private)
+        version = Version(size, {first.replica.name: validator}, sample, first.version.private, head.commit)
         if sample and len(first.data) < min(size, PAGE):
             raise _Disagreement(f"{_claim(head)}, after a smaller size")
         return ProbeResult(version, start, bytes(first.data))

@@ -13,6 +13,7 @@ from rangefetch.origin.digests import BlockSums
 from rangefetch.origin.faults import WORKER_LOST, Fault
 from rangefetch.origin.limiter import OriginLimiter
 from rangefetch.origin.target import Replica, Target
+from rangefetch.origin.version import Version
 from rangefetch.stats import OriginStats, Stats
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ class Rangeless:
     """An object whose origin ignores Range. Its transfers take turns, and each leaves its reply open for the next."""
 
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    measured: Version | None = None
+    """Its version, once a probe has read two whole replies that declare no length."""
     _kept: tuple[Reply, int] | None = None
     _timer: asyncio.TimerHandle | None = None
 
@@ -61,18 +64,23 @@ class OriginRegistry:
         self._stats = stats
         self._concurrency = concurrency
         self._deadline = deadline
-        self._limiters: dict[tuple[str, str | None], OriginLimiter] = {}
+        self._limiters: dict[tuple[str, str | None, str], OriginLimiter] = {}
 
     def backend(self, replica: Replica) -> Backend:
         return self._backends.of(replica.url)
 
     def limiter(self, replica: Replica) -> OriginLimiter:
-        key = (urls.origin_of(replica.url), replica.site.endpoint)
+        site = replica.site
+        key = (
+            urls.origin_of(replica.url),
+            site.root or site.endpoint or site.profile,
+            self.backend(replica).quota(replica),
+        )
         limiter = self._limiters.get(key)
         if limiter is None:
             if len(self._limiters) >= _MAX_REMEMBERED:
                 self._limiters = {key: other for key, other in self._limiters.items() if not other.idle}
-            limiter = self._limiters[key] = OriginLimiter(key[0], self._concurrency, self._deadline, self.clock)
+            limiter = self._limiters[key] = OriginLimiter(replica.origin, self._concurrency, self._deadline, self.clock)
             self.counts(limiter)
         return limiter
 
@@ -82,10 +90,10 @@ class OriginRegistry:
     def down(self) -> set[str]:
         return {limiter.label for limiter in self._limiters.values() if limiter.down or limiter.silent}
 
-    def mark_rangeless(self, target: Target) -> None:
+    def mark_rangeless(self, target: Target) -> Rangeless:
         if len(self.rangeless) >= _MAX_REMEMBERED:
             self.rangeless.popitem(last=False)
-        self.rangeless.setdefault(target.key, Rangeless())
+        return self.rangeless.setdefault(target.key, Rangeless())
 
     def remember_sums(self, digest: tuple[str, str], sums: BlockSums) -> None:
         if len(self.block_sums) >= _MAX_SUMMED:
@@ -95,7 +103,7 @@ class OriginRegistry:
     def report(self, replica: Replica, fault: Fault) -> None:
         if fault.reason == WORKER_LOST:
             return
-        limiter, url = self.limiter(replica), urls.redact(replica.url)
+        limiter, url = self.limiter(replica), urls.redact(replica.public_url)
         limiter.failed(fault)
         self._stats.fail(limiter.label, self.clock.wall(), url, fault.reason, fault.detail)
         log.warning("%s: %s", url, fault.detail, extra={"event": "origin_failure", "reason": fault.reason})

@@ -18,24 +18,35 @@ class TargetResolver:
         """`own` has the daemon's own addresses, each with its slash."""
         self._backends = backends
         self._own = own
-        self._named = {
+        self.sources = {
             source.name: replace(source, sites=tuple(replace(s, prefix=self.expand(s.prefix)) for s in source.sites))
             for source in sources
         }
-        self._longest_first = sorted(self._named.values(), key=lambda source: -len(source.sites[0].prefix))
-
-    def is_source(self, name: str) -> bool:
-        return name in self._named
+        for name in [name for name in self.sources if schemes.of(name).name]:  # `normalize` makes it lower case.
+            self.sources.setdefault(name.lower(), self.sources[name])
+        by_prefix = [source for source in self.sources.values() if not source.sites[0].alias]
+        self._longest_first = sorted(by_prefix, key=lambda source: -len(source.sites[0].prefix))
 
     def expand(self, url: str) -> str:
-        return self._backends.of(url).expand(url) if schemes.of(url).name else url
+        """The one spelling of a URL or prefix in a built-in scheme."""
+        scheme = schemes.of(url)
+        url = f"{scheme.route or scheme.name}://{url.partition('://')[2]}"
+        return self._backends.of(url).expand(url)
 
-    def resolve(self, url: str, endpoint: str | None = None) -> Target:
-        """`url` is normalized. `endpoint` is the one that a child daemon has for the URL's store."""
+    def from_route(self, route: str) -> Target:
+        return self.resolve(urls.from_route(route, self.sources))
+
+    def resolve(self, url: str, endpoint: str | None = None, *, by_name: bool = True) -> Target:
+        """`url` is normalized. A child daemon gives the `endpoint` that it has for the URL's store.
+
+        Without `by_name`, its scheme and bucket are meant as they are, even if a source has the same name.
+        """
         while url.startswith(self._own):  # A list or a config may hold the address that a loader was given.
-            url = urls.from_route(urls.split(url)[2])
-        url = self.expand(url)
-        source, url = (None, url) if endpoint and schemes.of(url).name else self._by_name(url)
+            url = urls.from_route(urls.split(url)[2], self.sources)
+        source, url = self._by_name(url) if by_name else (None, url)
+        if source is None:
+            _require_public(url)
+            url = self.expand(url)
         backend = self._backends.of(url)
         if source is None:
             fitting = (s for s in self._longest_first if urls.is_under(url, s.sites[0].prefix))
@@ -43,32 +54,50 @@ class TargetResolver:
         site = source.sites[0] if source else _NO_SITE
         if endpoint not in (None, backend.endpoint(site)):
             raise Denied(f"{urls.redact(url)}: the parent has no source with the same S3 endpoint")
+        plain = url.partition("?")[0] if site.ignore_query else url
         replicas = [Replica(url, site)]
         for mirror in source.sites[1:] if source else ():
-            rest = _convert(url[len(site.prefix) :], site.prefix, mirror.prefix)
-            replicas.append(Replica(mirror.prefix + rest, mirror, urls.redact(mirror.prefix) + (mirror.endpoint or "")))
-        key = hashlib.blake2b(f"{backend.scope(site)} {url}".encode(), digest_size=12).hexdigest()
-        return Target(key, tuple(replicas), source)
+            rest = _convert(plain[len(site.prefix) :], site.prefix, mirror.prefix)
+            replicas.append(Replica(mirror.prefix + rest, mirror, str(mirror)))
+        key = hashlib.blake2b(f"{backend.scope(site)} {plain}".encode(), digest_size=12).hexdigest()
+        return Target(key, tuple(replicas), source, backend.endpoint(site))
+
+    def can_list(self, url: str) -> bool:
+        """`url` is a target's."""
+        return self._backends.of(url).can_list(url)
+
+    def has_buckets(self, name: str) -> bool:
+        """Whether a bucket follows this first step of a route."""
+        if source := self.sources.get(name):
+            return source.sites[0].prefix.endswith("://")
+        return name in schemes.SCHEMES and schemes.of(name).buckets
 
     def _by_name(self, url: str) -> tuple[Source | None, str]:
         name, _, rest = url.partition("://")
         if name == "s3":  # S3 clients reach a source by using its name as the bucket.
             name, _, rest = rest.partition("/")
-            if name not in self._named or urls.is_under(url, self._named[name].sites[0].prefix):
+            source = self.sources.get(name)
+            if source is None or (not source.sites[0].alias and urls.is_under(url, source.sites[0].prefix)):
                 return None, url
-        elif name not in self._named:
-            if name in schemes.SCHEMES:
-                return None, url
-            raise Invalid(
-                f"there is no source called '{name}'. Add it with --source {name}=URL, or use an "
-                f"{schemes.in_words()} URL."
-            )
-        source = self._named[name]
+        elif source := self.sources.get(name):
+            rest, url = urls.source_path(url), ""
+        else:
+            return None, url
         prefix = source.sites[0].prefix
         url = prefix + _convert(rest, url, prefix)
         if not urls.is_under(url, prefix):
             raise Denied(f"{urls.redact(url)}: '..' may not climb out of the source '{name}'")
-        return source, url
+        return source, self.expand(urls.normalize(url)) if prefix.endswith("://") and url != prefix else url
+
+
+def _require_public(url: str) -> None:
+    name = url.partition("://")[0]
+    if name == "file":
+        raise Denied(f"{urls.redact(url)}: a folder is read only through a source. Add --source NAME=file:///FOLDER.")
+    if name not in schemes.PUBLIC:
+        raise Invalid(
+            f"there is no source called '{name}'. Add it with --source {name}=URL, or use an {schemes.in_words()} URL."
+        )
 
 
 def _convert(path: str, old: str, new: str) -> str:

@@ -230,7 +230,7 @@ class RetryLoop:
             return
         where = f"the mirror {replica.name} was refused: " if replica.name else ""
         error = self._refusals[replica] = fault.error(f"{self._target}: {where}{fault.detail.rstrip('.')}.")
-        error.because(fault.reason)
+        error.because(fault.reason).store_code = fault.store_code
         if isinstance(error, ObjectChanged) and not replica.name:
             raise error
         if len(self._refusals) == len(self._target.replicas):

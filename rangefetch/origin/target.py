@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import xxhash
+
 from rangefetch import urls
 from rangefetch.sources import Site, Source
 
@@ -13,6 +15,17 @@ class Replica:
     name: str = ""
     """Empty for the object's own URL; a mirror's prefix otherwise."""
 
+    @property
+    def public_url(self) -> str:
+        """A URL that leads here."""
+        alias = self.site.alias
+        return alias + urls.encode(self.url[len(self.site.prefix) :]) if alias else self.url
+
+    @property
+    def origin(self) -> str:
+        """The server, bucket or folder, as people and metrics name it."""
+        return f"{urls.split(self.url)[1]}://" if self.site.root else urls.origin_of(self.public_url)
+
 
 @dataclass(frozen=True, slots=True)
 class Target:
@@ -21,10 +34,25 @@ class Target:
     replicas: tuple[Replica, ...]
     """The object's own URL comes first."""
     source: Source | None = None
+    endpoint: str = ""
+    """See `Backend.endpoint`."""
 
     @property
     def url(self) -> str:
         return self.replicas[0].url
+
+    @property
+    def public_url(self) -> str:
+        return self.replicas[0].public_url
+
+    @property
+    def origin(self) -> str:
+        return self.replicas[0].origin
+
+    @property
+    def endpoint_digest(self) -> str:
+        """For the record of an object whose key has a profile's name in place of its endpoint."""
+        return xxhash.xxh3_64_hexdigest(self.endpoint.encode())
 
     @property
     def has_mirrors(self) -> bool:
@@ -35,4 +63,4 @@ class Target:
         return self.source is not None and self.source.immutable
 
     def __str__(self) -> str:
-        return urls.redact(self.url)
+        return urls.redact(self.public_url)

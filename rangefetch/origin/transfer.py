@@ -66,6 +66,10 @@ class Transfer:
         if position < self.end:
             self._sink(memoryview(data)[position - start :])
 
+    @property
+    def known(self) -> Version | None:
+        return self.version
+
     def request_end(self) -> int:
         return min(self.end, self.position + self._most)
 
@@ -95,9 +99,11 @@ class Transfer:
         if kept := rangeless and rangeless.take(asked):
             reply, at = kept
         else:
-            reply = self._checked(
-                await backend.read(Request(replica, self._state, (asked, asked_end), None, attempt.hedge))
-            )
+            reply = await backend.read(Request(replica, self._state, (asked, asked_end), self.known, attempt.hedge))
+            if not reply.head.counted:
+                reply = self._checked(
+                    self._with_length(replica, reply, self.known or (rangeless.measured if rangeless else None))
+                )
             at = reply.head.start
         head, latency, keep_open = reply.head, self._now() - attempt.started, False
         try:
@@ -148,6 +154,17 @@ class Transfer:
             raise
         self.version.learn(replica.name, transfer.version.validators.get(replica.name, Validator()))
 
+    def _with_length(self, replica: Replica, reply: Reply, version: Version | None) -> Reply:
+        """A whole object in chunks can be used as it comes, if its validator is that of a version of known size."""
+        head = reply.head
+        known = version.validators.get(replica.name) if version else None
+        if (
+            not (version and known and known.admits(head.validator) and head.end is None and head.chunked)
+            or head.digest
+        ):
+            return reply
+        return reply._replace(head=replace(head, end=version.size, size=version.size, counted=True))
+
     def _checked(self, reply: Reply) -> Reply:
         """A whole object whose digest has matched before can be trusted as it comes."""
         head = reply.head
@@ -159,7 +176,7 @@ class Transfer:
     async def _first_bytes(self, reply: Reply, attempt: Attempt) -> bytes | memoryview:
         """Where a web page could stand in for the data, read enough of the body to tell."""
         head, pieces, count = reply.head, list[memoryview](), 0
-        if head.status == 416 or (head.start and not head.html):
+        if head.status == 416 or head.stored or (head.start and not head.html):
             return b""
         try:
             while count < sniff.LENGTH and (data := await reply.body.receive(sniff.LENGTH - count)):
@@ -225,7 +242,7 @@ class Transfer:
                     self._held_to, self._state.progress_at = at, attempt.heard
                 if head.end is not None and at > head.end:
                     raise Fault("bad_range", f"{head.status} with more bytes than its Content-Range promises")
-                if head.end is None and at > MAX_SKIP:
+                if head.end is None and at > MAX_SKIP and not (head.chunked and head.validator):
                     raise Fault("range_ignored", "ranges unsupported: a large reply with no length", LONG)
         except Fault as fault:
             if fault.reason not in ("truncated", "disconnected") or head.end is None:

@@ -12,28 +12,41 @@ from rangefetch.ranges import PAGE
 class Validator(NamedTuple):
     etag: str = ""
     modified: str = ""
+    identity: str = ""
+    """The store's own name for the version, such as a GCS generation. It outranks the ETag, which may be a CDN's."""
 
     @classmethod
-    def of(cls, headers: Mapping[str, str]) -> "Validator":
-        # CDNs add and drop `W/` and the quotes. The tag is only ever compared, never sent back.
-        etag = headers.get("ETag", "").strip().removeprefix("W/").removeprefix("w/").strip('"')
-        return cls(_short(etag), _short(headers.get("Last-Modified", "").strip()))
+    def of(cls, headers: Mapping[str, str], identity: str = "") -> "Validator":
+        return cls(_tag(headers.get("ETag", "")), _short(headers.get("Last-Modified", "").strip()), _tag(identity))
 
     def __bool__(self) -> bool:
-        return bool(self.etag or self.modified)
+        return bool(self.etag or self.modified or self.identity)
+
+    @property
+    def mark(self) -> str:
+        return self.identity or self.etag or self.modified
 
     def __str__(self) -> str:
+        if self.identity:
+            return f"version {self.identity}"
         if self.etag:
             return f'ETag "{self.etag}"'
         return f"Last-Modified {self.modified}" if self.modified else "no ETag"
 
     def admits(self, other: "Validator") -> bool:
         """Whether a reply with `other` is of the version that this validator came from."""
+        if self.identity and other.identity:
+            return self.identity == other.identity
         if self.etag and other.etag:
             return self.etag == other.etag
         if self.modified and other.modified:
             return self.modified == other.modified
         return not self
+
+
+def _tag(value: str) -> str:
+    # CDNs add and drop `W/` and the quotes. A tag is only ever compared, never sent back.
+    return _short(value.strip().removeprefix("W/").removeprefix("w/").strip('"'))
 
 
 def _short(value: str) -> str:
@@ -56,6 +69,8 @@ class Version:
     """A digest of the first page. It is kept only where a validator may not be enough: with none, or with mirrors."""
     private: bool = False
     """Whether the daemon's own credentials fetched it."""
+    commit: str = ""
+    """In a repository, the commit at which it was last seen."""
 
     @property
     def validator(self) -> Validator:
@@ -65,7 +80,7 @@ class Version:
     @property
     def fingerprint(self) -> str:
         """Equal on every daemon that learnt this version from the same replica."""
-        return self._fingerprint(self.validator.etag or self.validator.modified or self.sample)
+        return self._fingerprint(self.validator.mark or self.sample)
 
     @property
     def fingerprints(self) -> set[str]:
@@ -84,18 +99,26 @@ class Version:
         return any(own for own, _ in pairs) or not (self.sample and other.sample) or self.sample == other.sample
 
     def learn(self, replica: str, validator: Validator) -> None:
-        """Note a replica's validator, unless it has one already."""
-        if not self.validators.get(replica):
+        """Note what was not known of a replica's validator."""
+        if not (known := self.validators.get(replica)):
             self.validators[replica] = validator
+        elif validator.identity and not known.identity:
+            self.validators[replica] = known._replace(identity=validator.identity)
 
     def __str__(self) -> str:
         return f"{self.size} bytes with {self.validator}"
 
     def to_json(self) -> dict[str, Any]:
-        validators = {replica: list(validator) for replica, validator in self.validators.items()}
-        return {"size": self.size, "validators": validators, "sample": self.sample, "private": self.private}
+        """Earlier releases read this too, so a validator stays a pair."""
+        validators = {replica: [one.etag, one.modified] for replica, one in self.validators.items()}
+        identities = {replica: one.identity for replica, one in self.validators.items() if one.identity}
+        data = {"size": self.size, "validators": validators, "sample": self.sample, "private": self.private}
+        return data | {name: value for name, value in (("identities", identities), ("commit", self.commit)) if value}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Version":
-        validators = {replica: Validator(*pair) for replica, pair in data["validators"].items()}
-        return cls(int(data["size"]), validators, data["sample"], data["private"])
+        validators = {
+            replica: Validator(etag, modified, data.get("identities", {}).get(replica, ""))
+            for replica, (etag, modified) in data["validators"].items()
+        }
+        return cls(int(data["size"]), validators, data["sample"], data["private"], data.get("commit", ""))

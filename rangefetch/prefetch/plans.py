@@ -205,7 +205,7 @@ class FollowedPlan:
         try:
             if self._window.wants(step):
                 target = context.resolve(self.read_list.urls[step.number])
-                handle = await context.versions.open(target, self._reader, step.start, step.end, reads=True)
+                handle = await context.versions.open(target, self._reader.of(target), step.start, step.end, reads=True)
                 self._limits[step.number] = handle.record.size
                 if step.unread < min(step.end, handle.record.size):
                     fetched = await context.engine.fill(handle, self._reader, step.unread, step.end)

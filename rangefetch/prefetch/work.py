@@ -19,7 +19,6 @@ from rangefetch.prefetch.pool import Pool, RateLimit
 from rangefetch.prefetch.read_list import ReadList
 from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE, SEGMENT, Span, page_floor, without
-from rangefetch.urls import origin_of
 
 _REQUESTS = 96
 _TABLE_READS = 32
@@ -91,14 +90,14 @@ class JobWork:
 
     def _reader(self, target: Target) -> Reader:
         deadline = self._context.deadline
-        if origin_of(target.url) in self._given_up and self._context.origin_is_down(target):
+        if target.origin in self._given_up and self._context.origin_is_down(target):
             deadline = min(deadline, _AFTER_GIVING_UP)
-        return Reader(deadline, urgent=False)
+        return Reader(deadline, urgent=False).of(target)
 
     def _fail(self, number: int, error: Error) -> None:
         self._progress.failures.setdefault(number, str(error))
         if isinstance(error, GaveUp):
-            self._given_up.add(origin_of(self._target(number).url))
+            self._given_up.add(self._target(number).origin)
         if item := self.items.get(number):
             item.missing = 0
 

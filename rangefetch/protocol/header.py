@@ -28,6 +28,8 @@ VERSION = "Rangefetch-Version"
 """Reply to a child: the origin's own size and validators. JSON."""
 CHECKSUM = "Rangefetch-Checksum"
 """Reply to a child: see `checksum`."""
+REQUEST_PAYER = "x-amz-request-payer"
+"""Request: S3's own header, by which a reader agrees that the daemon's account pays."""
 
 
 def checksum(version: str, start: int, body: Iterable[bytes | memoryview]) -> str:

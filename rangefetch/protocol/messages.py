@@ -1,6 +1,6 @@
 """The JSON bodies of the control routes. Released clients read them, so a field may be added but never changed."""
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 
 class Hello(TypedDict):
@@ -9,6 +9,7 @@ class Hello(TypedDict):
     format: int  # Of the segment files.
     objects: str  # The folder that holds them.
     sources: list[str]
+    listable: NotRequired[list[str]]  # Those of the sources that can be listed.
 
 
 class JobRequest(TypedDict, total=False):

@@ -4,6 +4,10 @@ HEALTHY = "/-/healthy"
 READY = "/-/ready"
 METRICS = "/metrics"
 
+# Other services' dialects. No source can have these names.
+HUB = "/-/hub"
+GCS = "/-/gcs"
+
 # The control routes need the socket or the token. Released clients use them, so they only ever gain fields.
 CONTROL = "/-/"
 HELLO = "/-/hello"

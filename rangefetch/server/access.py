@@ -43,6 +43,10 @@ class Access:
     def __init__(self, settings: Settings, resolver: TargetResolver) -> None:
         self._settings = settings
         self._allow = tuple(resolver.expand(prefix) for prefix in settings.allow)
+        self._prefixes = (
+            *self._allow,
+            *(one.sites[0].prefix for one in resolver.sources.values() if not one.sites[0].alias),
+        )
         self._listed = bool(settings.allow or settings.sources)
 
     def screen(self, listener: ListenerInfo, headers: Mapping[str, str], proxied: bool) -> None:
@@ -91,10 +95,7 @@ class Access:
             )
         return False
 
-    def sees_bucket(self, listener: ListenerInfo, bucket: str) -> bool:
-        """Whether anything in a bucket may be read."""
-        root = f"s3://{bucket}/"
-        prefixes = (*self._allow, *(source.sites[0].prefix for source in self._settings.sources))
-        return listener.kind == "socket" or any(
-            prefix == "s3://" or f"{prefix}/".startswith(root) for prefix in prefixes
-        )
+    def require_some_of(self, listener: ListenerInfo, folder: Target) -> None:
+        """Raises unless something in a bucket or a repository may be read."""
+        if not any(f"{prefix}/".startswith(folder.url) for prefix in self._prefixes):
+            self.privilege(listener, folder)

@@ -1,10 +1,11 @@
 """From a request to its route, past the access rules, and from any failure to a safe reply."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -15,8 +16,9 @@ from rangefetch import urls
 from rangefetch.config import Address
 from rangefetch.engine.reader import GaveUp
 from rangefetch.errors import Error, Unavailable, printable
+from rangefetch.origin.stores.hub import HubBackend
 from rangefetch.protocol import codes, header, routes
-from rangefetch.server import data, metrics, replies, s3
+from rangefetch.server import data, gcs, metrics, replies, s3
 from rangefetch.server.access import Access, is_local_name
 from rangefetch.server.call import Call
 from rangefetch.server.children import ChildRoutes
@@ -24,8 +26,10 @@ from rangefetch.server.clients import ClientRoutes
 from rangefetch.server.connections import Connection, Connections
 from rangefetch.server.contents import CacheRoutes
 from rangefetch.server.core import Core
+from rangefetch.server.hub import HubRoutes
 from rangefetch.server.indexes import IndexRoutes
 from rangefetch.server.jobs import JobRoutes
+from rangefetch.server.listings import Listings
 from rangefetch.server.replies import Refusal
 from rangefetch.server.status import Status
 
@@ -33,6 +37,7 @@ log = logging.getLogger(__name__)
 
 _MAX_HEADERS = 32 * 1024
 _ABSOLUTE = re.compile(r"(https?)://([^/?]*)(.*)", re.IGNORECASE | re.DOTALL)
+_FIRST_STEP = re.compile(r"(?:https?://[^/]*)?/((?:-/)?[^/?]*)")
 _NOT_REPLAYED = ("If-None-Match", "If-Range", header.CHILD, header.VIA)
 
 
@@ -43,14 +48,19 @@ class App:
         self._deadline, self._identity = settings.deadline, core.identity
         self._versions, self._fetches, self._stats = versions, core.fetches, stats
         self._ports = {address.port for address in addresses}
-        self._resolve = lru_cache(maxsize=2048)(lambda path: resolver.resolve(urls.from_route(path)))
+        self._resolve = lru_cache(maxsize=2048)(resolver.from_route)
+        self._resolver, self._backends = resolver, core.backends
         self._access = access = Access(settings, resolver)
         self._objects = data.ObjectRoutes(engine, versions, clock, stats)
-        self._buckets = s3.BucketRoutes(engine, resolver, access)
+        listings, hub = Listings(engine, resolver, core.backends, access), core.backends.of("hf://")
+        assert isinstance(hub, HubBackend)
+        self._buckets = s3.BucketRoutes(listings, resolver, access)
+        self._gcs = gcs.GcsRoutes(versions, listings, resolver, access)
+        self._hub = HubRoutes(hub, engine, versions, self._objects, resolver, access, core.tasks, settings.revalidate)
         self._children = ChildRoutes(engine, versions, resolver, access)
         status = Status(settings, cache, core.origins, core.jobs, clock, stats, listen, self._load)
         self._metrics = metrics.Metrics(status, cache, core.jobs, stats)
-        clients = ClientRoutes(settings, engine, versions, cache, resolver, access, stats, self._objects, self._buckets)
+        clients = ClientRoutes(settings, engine, versions, cache, resolver, access, stats, self._objects, listings)
         contents, jobs = CacheRoutes(cache, versions, resolver, stats), JobRoutes(core.jobs)
         indexes = IndexRoutes(cache, clock)
         # A handler returns a reply or something to send as JSON, and may raise any Error.
@@ -100,7 +110,7 @@ class App:
             try:
                 reply = await self._route(request, connection)
             except Error as error:
-                reply = await replies.failure(request, error)
+                reply = await replies.failure(request, error, self._dialect(request.raw_path))
             await reply.prepare(request)
             await reply.write_eof()
         except Exception as error:
@@ -117,10 +127,24 @@ class App:
             log.error("a request crashed", exc_info=error, extra={"event": "crash"})
             if not request.writer.output_size:
                 return await replies.failure(
-                    request, Unavailable(f"internal error ({type(error).__name__}); see the daemon's log")
+                    request,
+                    Unavailable(f"internal error ({type(error).__name__}); see the daemon's log"),
+                    self._dialect(request.raw_path),
                 )
         connection.transport.abort()  # Anything more that we wrote would be taken for data.
         return web.Response(status=502)
+
+    def _dialect(self, path: str) -> replies.Dialect:
+        step = _FIRST_STEP.match(path)
+        return (
+            "plain"
+            if step is None
+            else "hub"
+            if f"/{step[1]}" == routes.HUB
+            else "s3"
+            if self._resolver.has_buckets(step[1])
+            else "plain"
+        )
 
     async def _route(self, request: web.BaseRequest, connection: Connection) -> web.StreamResponse:
         path, listener, headers = request.raw_path, connection.listener.info, request.headers
@@ -144,7 +168,15 @@ class App:
             return web.Response(body=self._metrics.render(), headers={"Content-Type": metrics.CONTENT_TYPE})
         if listener.kind == "metrics":
             raise Refusal("this listener serves only /metrics, /-/healthy and /-/ready", 403)
-        if route.startswith(routes.CONTROL):
+        if self._identity in headers.get(header.VIA, ""):
+            raise Refusal(
+                "a loop: the request came back to a daemon that was waiting for it", 508, {header.BLAME: "loop"}
+            )
+        if route.startswith(f"{routes.HUB}/"):
+            with self._counting_failures(call):
+                return await self._hub.serve(call)
+        for_gcs = route.startswith(f"{routes.GCS}/")
+        if route.startswith(routes.CONTROL) and not for_gcs:
             self._access.may_control(listener, headers)
             return await self._serve_control(call, route)
         if request.method not in ("GET", "HEAD"):
@@ -154,11 +186,11 @@ class App:
                 else s3.READ_ONLY
             )
             raise Refusal(hint, 405, {"Allow": "GET, HEAD"})
-        if self._identity in headers.get(header.VIA, ""):
-            raise Refusal(
-                "a loop: the request came back to a daemon that was waiting for it", 508, {header.BLAME: "loop"}
-            )
-        if (route == "/s3" or route.startswith("/s3/")) and (bucket := s3.bucket_of(path)):
+        if for_gcs:
+            if (download := gcs.download_route(call)) is None:
+                return await self._gcs.serve(call)
+            call = replace(call, path=download)
+        elif self._dialect(path) == "s3" and header.CHILD not in headers and (bucket := s3.bucket_of(call)):
             return await self._buckets.serve(call, bucket)
         return await self._read(call, connection)
 
@@ -170,24 +202,31 @@ class App:
         result = await handler(replace(call, path=rest))
         return result if isinstance(result, web.StreamResponse) else web.json_response(result)
 
-    async def _read(self, call: Call, connection: Connection) -> web.StreamResponse:
-        request, headers = call.request, call.request.headers
+    @contextlib.contextmanager
+    def _counting_failures(self, call: Call) -> Iterator[None]:
         try:
-            if connection.failure is not None:
-                raise connection.failure
-            if header.CHILD in headers:
-                return await self._children.serve(call, urls.from_route(call.path))
-            target = self._resolve(call.path)
-            reader = call.reader(self._access.privilege(call.listener, target))
-            reply = await self._objects.serve(call, target, reader)
+            yield
         except (Error, data.FailedAfterHeaders) as raised:
             error = raised.__cause__ if isinstance(raised, data.FailedAfterHeaders) else raised
-            waiting = isinstance(error, GaveUp) and header.CHILD in headers
+            waiting = isinstance(error, GaveUp) and header.CHILD in call.request.headers
             if isinstance(error, Error) and not waiting:
                 self._stats.failed_reads[codes.code_of(error)] += 1
                 if isinstance(error, Unavailable):
                     log.error("a read failed: %s", error, extra={"event": "read_failed"})
             raise
+
+    async def _read(self, call: Call, connection: Connection) -> web.StreamResponse:
+        request, headers = call.request, call.request.headers
+        with self._counting_failures(call):
+            if connection.failure is not None:
+                raise connection.failure
+            if header.CHILD in headers:
+                return await self._children.serve(call)
+            target = self._resolve(call.path)
+            reader = call.reader(self._access.privilege(call.listener, target)).of(target)
+            if reader.privileged and header.REQUEST_PAYER in headers:
+                self._backends.of(target.url).accept_charges(target.replicas[0])
+            reply = await self._objects.serve(call, target, reader)
         plain = request.method == "GET" and request.keep_alive and request.version == (1, 1) and not request.body_exists
         plain = plain and len(headers.getall("Range", ())) == 1 and not any(name in headers for name in _NOT_REPLAYED)
         if reply.status == 206 and plain and connection.head:

@@ -4,6 +4,7 @@ import contextlib
 import json
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import parse_qsl
 
 from aiohttp import web
 
@@ -22,6 +23,10 @@ class Call:
     longest_deadline: float
     path: str
     """The request target, undecoded. For a control route, only what follows the route's own prefix."""
+
+    @property
+    def parameters(self) -> dict[str, str]:
+        return dict(parse_qsl(self.path.partition("?")[2], keep_blank_values=True))
 
     def reader(self, privileged: bool = True, urgent: bool = True) -> Reader:
         headers, deadline = self.request.headers, self.longest_deadline

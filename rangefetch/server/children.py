@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from aiohttp import web
 
+from rangefetch import urls
 from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import GaveUp, Reader
@@ -44,7 +45,7 @@ class ChildRoutes:
         finally:
             self._sending.release()
 
-    async def serve(self, call: Call, url: str) -> web.StreamResponse:
+    async def serve(self, call: Call) -> web.StreamResponse:
         request = call.request
         wanted = parse_range(request.headers.get("Range", ""))
         try:
@@ -56,8 +57,11 @@ class ChildRoutes:
             raise Invalid(f"the {header.CHILD} header is malformed") from None
         if wanted is None or wanted.end is None or wanted.end - wanted.start > routes.MAX_HOP:
             raise Invalid(f"a child daemon must ask for one range of at most {routes.MAX_HOP} bytes")
-        target = self._resolver.resolve(url, endpoint)
-        reader = call.reader(self._access.privilege(call.listener, target) and trusted, urgent)
+        # The child has applied its own sources, except for one that has no other URL than its name.
+        by_name = bool(options.get("source")) or (endpoint is None and call.path.startswith("/s3/"))
+        url = urls.from_route(call.path, self._resolver.sources if by_name else ())
+        target = self._resolver.resolve(url, endpoint, by_name=by_name)
+        reader = call.reader(self._access.privilege(call.listener, target) and trusted, urgent).of(target)
         if not trusted and target.replicas[0].site.has_credentials:
             raise Denied(f"{target} needs credentials. List it with --allow on the node to read it over TCP there.")
         reader = replace(reader, via=reader.via or frozenset({"child"}))

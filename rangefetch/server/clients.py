@@ -8,22 +8,25 @@ from typing import Any
 
 from aiohttp import web
 
-from rangefetch import release, schemes, urls
+from rangefetch import release, urls
 from rangefetch.cache.cache import Cache
 from rangefetch.cache.record import KEY_LENGTH
 from rangefetch.config import Settings
 from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
+from rangefetch.engine.reader import Reader
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Error, Invalid, OutOfRange
+from rangefetch.origin.backend import ListQuery
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.protocol import codes, routes
 from rangefetch.protocol.messages import Hello
 from rangefetch.protocol.segment import FORMAT
 from rangefetch.ranges import MAX_OFFSET, SEGMENT, Span, merge, page_ceil, page_floor
-from rangefetch.server import data, replies, s3
+from rangefetch.server import data, replies
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
+from rangefetch.server.listings import MAX_KEYS, Listings
 from rangefetch.stats import Stats
 
 _HITS_AT_ONCE = 512
@@ -39,7 +42,7 @@ class ClientRoutes:
     _access: Access
     _stats: Stats
     _objects: data.ObjectRoutes
-    _buckets: s3.BucketRoutes
+    _listings: Listings
 
     async def hello(self, call: Call) -> Hello:
         return {
@@ -47,7 +50,8 @@ class ClientRoutes:
             "deadline": self._settings.deadline,
             "format": FORMAT,
             "objects": self._cache.objects_path,
-            "sources": [source.name for source in self._settings.sources],
+            "sources": list(sources := self._resolver.sources),
+            "listable": [name for name, one in sources.items() if self._resolver.can_list(one.sites[0].prefix)],
         }
 
     async def hits(self, call: Call) -> dict[str, Any]:
@@ -66,24 +70,17 @@ class ClientRoutes:
         body = await call.json()
         url = urls.normalize(str(body.get("prefix")))
         name, _, rest = url.partition("://")
-        is_source = name not in schemes.SCHEMES
-        if not schemes.of(self._resolver.resolve(url).url if is_source else url).listable:
-            raise Invalid(f"{urls.redact(url)} {s3.NOT_LISTABLE}")
-        bucket, _, prefix = (name, "", urls.decode(rest)) if is_source else rest.partition("/")
-        parameters = {
-            "prefix": prefix,
-            "delimiter": "" if body.get("recursive") else "/",
-            "continuation-token": str(body.get("token") or ""),
-        }
-        page = await self._buckets.listing(call, bucket, parameters)
+        if name in self._resolver.sources:
+            rest = urls.decode(urls.source_path(url))
+        elif name in urls.WEB:
+            raise Invalid(f"{urls.redact(url)} cannot be listed: web servers have no listings. Name the files.")
+        if rest and "/" not in rest and self._resolver.has_buckets(name):
+            rest += "/"
+        query = ListQuery(rest, MAX_KEYS, "" if body.get("recursive") else "/", str(body.get("token") or ""))
+        page = await self._listings.page(call, root := f"{name}://", query)
         entries = [(item.key, item.size) for item in page.objects] + [(folder, None) for folder in page.folders]
-        return {
-            "entries": [
-                (f"{name}://{urls.encode(key)}" if is_source else f"{name}://{bucket}/{key}", size)
-                for key, size in sorted(entries, key=lambda entry: entry[0])
-            ],
-            "token": page.token,
-        }
+        entries.sort(key=lambda entry: entry[0])
+        return {"entries": [(self._listings.url_of(root, key), size) for key, size in entries], "token": page.token}
 
     async def read(self, call: Call) -> web.StreamResponse:
         """Many ranges, fetched together and sent in order: for each, a line of JSON and then its bytes.
@@ -95,16 +92,16 @@ class ClientRoutes:
             raise replies.Refusal(
                 f"a batch has at most {routes.MAX_BATCH_RANGES} ranges, of {routes.MAX_BATCH_RANGE} bytes each", 413
             )
-        reader = call.reader()
         wanted: dict[tuple[str, str | None], list[Span]] = {}
         for route, offset, length, etag in ranges:
             wanted.setdefault((route, etag), []).append((page_floor(offset), page_ceil(offset + length)))
         reply = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
         with contextlib.ExitStack() as cleanup:
 
-            async def prepare(route: str, etag: str | None, spans: list[Span]) -> ObjectHandle | Error:
+            async def prepare(route: str, etag: str | None, spans: list[Span]) -> tuple[ObjectHandle, Reader] | Error:
                 try:
-                    target = self._resolver.resolve(urls.from_route(route))
+                    target = self._resolver.from_route(route)
+                    reader = call.reader().of(target)
                     self._access.privilege(call.listener, target)
                     first, lone = spans[0] if spans else (0, 0), len(wanted[route, etag]) == 1
                     handle = await self._objects.open_matching(target, reader, *first, etag, reads=lone)
@@ -114,7 +111,7 @@ class ClientRoutes:
                     if start < handle.record.size:
                         cursor = self._engine.read(handle, reader, start, min(end, handle.record.size))
                         await cleanup.enter_context(contextlib.closing(cursor)).plan(optional=True)
-                return handle
+                return handle, reader
 
             tasks = {name: asyncio.create_task(prepare(*name, merge(spans))) for name, spans in wanted.items()}
             for task in tasks.values():
@@ -122,7 +119,7 @@ class ClientRoutes:
             await reply.prepare(call.request)
             for route, offset, length, etag in ranges:
                 try:
-                    line, pieces = await self._item(call, await tasks[route, etag], etag, offset, length)
+                    line, pieces = await self._item(await tasks[route, etag], etag, offset, length)
                 except Error as error:
                     self._stats.failed_reads[codes.code_of(error)] += 1
                     line, pieces = {"error": codes.code_of(error), "reason": error.reason, "message": str(error)}, []
@@ -132,15 +129,16 @@ class ClientRoutes:
         return reply
 
     async def _item(
-        self, call: Call, handle: ObjectHandle | Error, etag: str | None, offset: int, length: int
+        self, opened: tuple[ObjectHandle, Reader] | Error, etag: str | None, offset: int, length: int
     ) -> tuple[dict[str, Any], list[bytes | memoryview]]:
-        if isinstance(handle, Error):
-            raise handle
+        if isinstance(opened, Error):
+            raise opened
+        handle, reader = opened
         record = handle.record
         if offset + length > record.size:
             raise OutOfRange(f"{handle} bytes {offset}-{offset + length - 1}: the object has only {record.size} bytes")
         self._engine.report_read(record.key, offset, offset + length)
-        with contextlib.closing(self._engine.read(handle, call.reader(), offset, offset + length)) as cursor:
+        with contextlib.closing(self._engine.read(handle, reader, offset, offset + length)) as cursor:
             pieces = await data.gather(cursor)
         name = etag if etag and handle.is_called(etag) else record.etag
         return {"etag": name, "size": record.size, "fresh": self._versions.fresh_for(handle)}, pieces

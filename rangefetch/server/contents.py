@@ -37,7 +37,9 @@ class CacheRoutes:
         return (
             found
             async for found in self._cache.contents()
-            if not targets or found.record.key in keys or any(urls.is_under(found.record.url, t.url) for t in targets)
+            if not targets
+            or found.record.key in keys
+            or any(urls.is_under(found.record.url, t.public_url) for t in targets)
         )
 
     async def ls(self, call: Call) -> web.StreamResponse:

@@ -49,7 +49,7 @@ class Core:
         self.settings, self.clock, self.identity = settings, clock, secrets.token_hex(8)
         self.stats, self.tasks = stats, tasks
         setup = BackendSetup(network, clock, environ, self.identity)
-        backends, parent = Backends(setup), None
+        self.backends, parent = (backends := Backends(setup)), None
         if settings.parent:
             parent = Parent(ParentBackend(setup, settings.parent, settings.token, stats), clock, stats)
         registry = OriginRegistry(backends, clock, stats, min(max(descriptors // 16, 2), 128), settings.deadline)
@@ -80,3 +80,4 @@ class Core:
     async def stop(self) -> None:
         """Jobs stay on disk as they are, and go on at the next start."""
         await self.tasks.stop()
+        await self.backends.close()

@@ -35,7 +35,15 @@ log = logging.getLogger(__name__)
 _GRACE = 5.0
 _HANDOVER = 60.0  # With inherited sockets a successor is waiting, and no reader should notice the change.
 _SWITCH_INTERVAL = 0.0001  # How long a busy loop may keep the disk's threads from the GIL. Python's 5 ms starves them.
-_REDIRECTIONS = ("http_proxy", "https_proxy", "all_proxy", "aws_endpoint_url", "aws_endpoint_url_s3", "hf_endpoint")
+_REDIRECTIONS = (
+    "http_proxy",
+    "https_proxy",
+    "all_proxy",
+    "aws_endpoint_url",
+    "aws_endpoint_url_s3",
+    "hf_endpoint",
+    "storage_emulator_host",
+)
 
 
 def run(settings: Settings, *, temporary: bool = False) -> None:
@@ -132,7 +140,7 @@ def _announce(settings: Settings, listen: list[str], listeners: sockets.Listener
         lines.append(f"Metrics: http://{sockets.address_of(listeners.metrics)}/metrics")
     example = "https://example.org/"
     if settings.sources:
-        example = f"{settings.sources[0].name}://"
+        example = f"{settings.sources[0].name}://{'bucket/' * settings.sources[0].sites[0].prefix.endswith('://')}"
     elif settings.allow and not settings.allow[0].endswith("://"):
         example = settings.allow[0].rstrip("/") + "/"
     route = urls.to_route(f"{example}part-0.npy")

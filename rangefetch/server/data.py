@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from aiohttp import web
 
@@ -18,7 +18,7 @@ from rangefetch.errors import ObjectChanged, OutOfRange
 from rangefetch.origin.http.responses import http_time
 from rangefetch.origin.target import Target
 from rangefetch.protocol import header
-from rangefetch.ranges import MAX_OFFSET, PAGE, Wanted, parse_range
+from rangefetch.ranges import MAX_OFFSET, PAGE, parse_range
 from rangefetch.server.call import Call
 from rangefetch.server.replies import Unsatisfiable
 from rangefetch.stats import Stats
@@ -44,7 +44,10 @@ class ObjectRoutes:
         self._clock = clock
         self._stats = stats
 
-    async def serve(self, call: Call, target: Target, reader: Reader) -> web.StreamResponse:
+    async def serve(
+        self, call: Call, target: Target, reader: Reader, label: Callable[[ObjectHandle], dict[str, str]] | None = None
+    ) -> web.StreamResponse:
+        """`label` gives further headers for the version that is served."""
         headers = call.request.headers
         wanted = parse_range(headers["Range"]) if "Range" in headers else None
         start, end, reads = 0, PAGE, False
@@ -59,7 +62,7 @@ class ObjectRoutes:
                 if (http_time(modified) or 0) > since:
                     raise ObjectChanged(f"{target}: it was changed on {modified}, which is after If-Unmodified-Since.")
             try:
-                return await self._reply(call, handle, reader, wanted)
+                return await self.reply(call, handle, reader, label(handle) if label else {})
             except ObjectChanged:
                 if not tries_left or condition:
                     raise
@@ -82,16 +85,17 @@ class ObjectRoutes:
                 return handle
         raise ObjectChanged(f"{target}: it has changed since this reader first saw it, and is now {handle.version}.")
 
-    async def _reply(
-        self, call: Call, handle: ObjectHandle, reader: Reader, wanted: Wanted | None
+    async def reply(
+        self, call: Call, handle: ObjectHandle, reader: Reader, label: dict[str, str]
     ) -> web.StreamResponse:
+        """With this version. Raises ObjectChanged if it turns out to be gone before anything is sent."""
         request, engine, size, began = call.request, self._engine, handle.record.size, self._clock.now()
-        headers = describe(handle) | {header.FRESH: f"{self._versions.fresh_for(handle):.2f}"}
+        headers = describe(handle) | label | {header.FRESH: f"{self._versions.fresh_for(handle):.2f}"}
         if handle.is_called(name := request.headers.get("If-Match", "").strip('"')):
             headers["ETag"] = f'"{name}"'
         if matches(request.headers.get("If-None-Match", ""), handle.record.etag, weak=True):
             return web.Response(status=304, headers=headers)
-        span = _span(handle, wanted, request.headers)
+        span = _span(handle, request.headers)
         start, end = span or (0, size)
         if span:
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
@@ -157,7 +161,8 @@ def describe(handle: ObjectHandle) -> dict[str, str]:
     }
 
 
-def _span(handle: ObjectHandle, wanted: Wanted | None, headers: Mapping[str, str]) -> tuple[int, int] | None:
+def _span(handle: ObjectHandle, headers: Mapping[str, str]) -> tuple[int, int] | None:
+    wanted = parse_range(headers["Range"]) if "Range" in headers else None
     if wanted is None or headers.get("If-Range", f'"{handle.record.etag}"').strip() != f'"{handle.record.etag}"':
         return None
     try:

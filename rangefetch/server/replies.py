@@ -4,7 +4,7 @@ Loaders have been seen to use an error's Content-Length as the object's size, it
 reason to retry for ever.
 """
 
-import re
+from typing import Literal
 from xml.sax.saxutils import escape
 
 from aiohttp import web
@@ -50,15 +50,15 @@ _S3_CODES = {
     501: "NotImplemented",
     502: "BadGateway",
 }
-_S3_PATH = re.compile(r"(?:https?://[^/]*)?/s3(?:[/?]|$)")
+Dialect = Literal["plain", "s3", "hub"]
 
 
 def xml(body: str) -> bytes:
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n'.encode()
 
 
-async def failure(request: web.BaseRequest, error: Error) -> web.StreamResponse:
-    s3 = _S3_PATH.match(request.raw_path) is not None
+async def failure(request: web.BaseRequest, error: Error, dialect: Dialect) -> web.StreamResponse:
+    s3 = dialect == "s3"
     message = printable(str(error), 4000)
     status = next(status for kind, status in _STATUSES if isinstance(error, kind))
     headers = {
@@ -68,6 +68,10 @@ async def failure(request: web.BaseRequest, error: Error) -> web.StreamResponse:
     }
     if error.reason:
         headers[header.REASON] = error.reason
+    if dialect == "hub":
+        headers["X-Error-Message"] = headers[header.MESSAGE]
+        if code := error.store_code or ("EntryNotFound" if isinstance(error, NotFound) else ""):
+            headers["X-Error-Code"] = code
     if isinstance(error, Refusal):
         status = error.status
         headers |= error.headers

@@ -2,17 +2,37 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from rangefetch.errors import Invalid
+from rangefetch.protocol import routes
 
 # Opt-in, because each one steers every library in the process, and the daemon takes no writes.
 REDIRECTS = {
     "s3": {"AWS_ENDPOINT_URL_S3": "{url}/s3", "S3_ENDPOINT_URL": "{url}/s3"},
     "levanter": {"AWS_ENDPOINT_URL": "{url}/s3"},
+    "gs": {"STORAGE_EMULATOR_HOST": "{url}" + routes.GCS},
+    "r2": {"R2_ENDPOINT_URL": "{url}/r2"},
+    "weka": {"WEKA_ENDPOINT_URL": "{url}/weka"},
+    # Xet downloads would bypass the endpoint. The client's own timeouts are shorter than an outage.
+    "hf": {
+        "HF_ENDPOINT": "{url}" + routes.HUB,
+        "HF_HUB_DISABLE_XET": "1",
+        "HF_HUB_ETAG_TIMEOUT": "86400",
+        "HF_HUB_DOWNLOAD_TIMEOUT": "86400",
+    },
     "http": {"http_proxy": "{url}"},
-    "webdataset": {"GOPEN_REWRITE": "s3://={url}/s3/;https://={url}/https/;http://(?!{address}/)={url}/http/"},
+    "webdataset": {
+        "GOPEN_REWRITE": "s3://={url}/s3/;gs://={url}/gs/;https://={url}/https/;http://(?!{address}/)={url}/http/"
+    },
     "wids": {"CURL_HOME": "{folder}"},
 }
+
+# Where clouds give out a machine's credentials, by plain http. The daemon never contacts them.
+_METADATA_HOSTS = (
+    "169.254.169.254,169.254.170.2,169.254.170.23,100.100.100.200,metadata.google.internal,fd00:ec2::254,fd00:ec2::23"
+)
+_CREDENTIAL_URLS = ("AWS_EC2_METADATA_SERVICE_ENDPOINT", "AWS_CONTAINER_CREDENTIALS_FULL_URI", "IDENTITY_ENDPOINT")
 
 
 def reachable(url: str) -> str:
@@ -34,12 +54,14 @@ def variables(
     for name in redirects:
         for variable, form in REDIRECTS[name].items():
             values[variable] = form.format(url=url, address=address, folder=folder)
-    if "http" not in redirects and any(name.lower() in ("http_proxy", "all_proxy") for name in environ):
-        # A site's proxy cannot reach this host's loopback.
-        exempt = (environ.get("no_proxy") or environ.get("NO_PROXY") or "").strip()
-        if exempt != "*":
-            host = address.rpartition(":")[0].strip("[]")
-            values["no_proxy"] = values["NO_PROXY"] = f"{exempt},{host}".lstrip(",")
+    if "http" in redirects:
+        direct = [_METADATA_HOSTS, *(urlsplit(environ[name]).netloc for name in _CREDENTIAL_URLS if environ.get(name))]
+    elif any(name.lower() in ("http_proxy", "all_proxy") for name in environ):
+        direct = [address.rpartition(":")[0].strip("[]")]  # A site's proxy cannot reach this host's loopback.
+    else:
+        direct = []
+    if direct and (exempt := (environ.get("no_proxy") or environ.get("NO_PROXY") or "").strip()) != "*":
+        values["no_proxy"] = values["NO_PROXY"] = ",".join(filter(None, (exempt, *direct)))
     if "wids" in redirects:
         _write_curlrc(folder, environ)
     return values

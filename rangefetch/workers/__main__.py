@@ -21,6 +21,7 @@ from rangefetch.origin.faults import Fault
 from rangefetch.origin.http.client import HttpClient
 from rangefetch.origin.http.connection import HttpResponse
 from rangefetch.origin.http.dialer import Dialer
+from rangefetch.origin.http.network import Outgoing
 from rangefetch.protocol import codes, segment
 from rangefetch.workers.link import ARENA, Link
 
@@ -65,10 +66,8 @@ class Worker:
         self._unwritten += size
         self._writes.run(write_pages, order, data, segment.sums(data, order.seed), direct).add_done_callback(written)
 
-    async def _get(
-        self, call: int, asked: asyncio.Queue[int], url: str, headers: dict[str, str], proxied: bool, at: int, size: int
-    ) -> None:
-        response = await self._http.get(url, headers, proxied=proxied, into=self._arena[at : at + size])
+    async def _get(self, call: int, asked: asyncio.Queue[int], request: tuple[Any, ...], at: int, size: int) -> None:
+        response = await self._http.get(Outgoing(*request), into=self._arena[at : at + size])
         with contextlib.closing(response):
             self.link.send("head", call, response.status, _fields(response), response.in_place)
             if response.in_place:

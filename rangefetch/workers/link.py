@@ -2,7 +2,7 @@
 
     To the worker                                   From the worker
                                                     ready
-    get      url, headers, proxied, offset, size    head     status, headers, whether the body goes to the arena
+    get      an Outgoing, offset, size              head     status, headers, whether the body goes to the arena
                                                     filled   how much of the body is in the arena
     receive  most                                   data     bytes of a body that does not go there
     cancel                                          ended    a Fault's fields, if the call failed

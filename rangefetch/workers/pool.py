@@ -6,7 +6,6 @@ whenever they are full, the main process does their work.
 
 import asyncio
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 
 from rangefetch import buffers
@@ -14,7 +13,7 @@ from rangefetch.cache.disk import PageWrite
 from rangefetch.clock import Clock
 from rangefetch.origin.http.client import HttpClient
 from rangefetch.origin.http.dialer import Dialer
-from rangefetch.origin.http.network import Response
+from rangefetch.origin.http.network import Outgoing, Response
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 from rangefetch.workers.link import ARENA
@@ -53,9 +52,7 @@ class WorkerPool:
     def running(self) -> int:
         return self._stats.workers
 
-    async def get(
-        self, url: str, headers: Mapping[str, str], *, fresh: bool = False, proxied: bool = True, expected: int = 0
-    ) -> Response:
+    async def get(self, request: Outgoing, *, fresh: bool = False, expected: int = 0) -> Response:
         memory = None
         if expected >= _BULK:
             self._note_demand(expected)
@@ -63,10 +60,10 @@ class WorkerPool:
             ready = [] if fresh else [worker for worker in self._workers.values() if worker.ready]
             worker = min(ready, key=lambda worker: worker.load, default=None)
             if worker is not None and (memory := worker.arena.take(expected)):
-                return await worker.get(url, headers, proxied, memory)
+                return await worker.get(request, memory)
             self._arena = self._arena or buffers.Arena(ARENA)
             memory = self._arena.take(expected)
-        return await self._http.get(url, headers, fresh=fresh, proxied=proxied, into=memory)
+        return await self._http.get(request, fresh=fresh, into=memory)
 
     @property
     def busy_for(self) -> float:

@@ -18,6 +18,7 @@ from multidict import CIMultiDict
 from rangefetch import buffers
 from rangefetch.cache.disk import PageWrite
 from rangefetch.origin.faults import WORKER_LOST, Fault
+from rangefetch.origin.http.network import Outgoing
 from rangefetch.protocol import codes
 from rangefetch.workers.link import ARENA, Link
 
@@ -126,12 +127,12 @@ class WorkerProcess:
     async def connect(self) -> None:
         await asyncio.get_running_loop().create_unix_connection(lambda: self._link, sock=self._socket)
 
-    async def get(self, url: str, headers: Mapping[str, str], proxied: bool, memory: memoryview) -> RemoteResponse:
+    async def get(self, request: Outgoing, memory: memoryview) -> RemoteResponse:
         """`memory` is a part of its arena."""
         response = RemoteResponse(self._link, call := next(self._numbers), memory)
         self._gets[call] = response, memory
         self.load += len(memory)
-        self._link.send("get", call, url, dict(headers), proxied, self.arena.offset(memory), len(memory))
+        self._link.send("get", call, tuple(request), self.arena.offset(memory), len(memory))
         try:
             await response.wait_for_head()
         except BaseException:

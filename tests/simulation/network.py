@@ -49,10 +49,11 @@ class FakeNetwork:
         self._daemons[server.port] = server.client()
         return server
 
-    async def get(self, url, headers, *, fresh=False, proxied=True, expected=0):
+    async def get(self, outgoing, *, fresh=False, expected=0):
+        url, headers = outgoing.url, outgoing.headers
         await asyncio.sleep(_ROUND_TRIP)
         if client := self._daemons.get(urlsplit(url).port):
-            return await client.get(url, headers, fresh=fresh)
+            return await client.get(outgoing, fresh=fresh)
         origin = self._origins[urlsplit(url).port]
         if not origin.up:
             raise Fault("connect", f"cannot connect to 127.0.0.1:{origin.port}: Connection refused")

@@ -8,6 +8,7 @@ from tests.support import s3
 REPOSITORY = Path(__file__).resolve().parents[2]
 
 _CLEARED = ("RANGEFETCH_", "AWS_", "HF_", "HUGGING_FACE_", "HUGGINGFACE_", "FSSPEC_", "S3_", "PROMETHEUS_")
+_CLEARED += ("AZURE_", "GOOGLE_", "GCE_", "CLOUDSDK_", "STORAGE_EMULATOR_", "IDENTITY_", "MSI_", "R2_", "WEKA_")
 _NOWHERE = "http://127.0.0.1:1"
 
 
@@ -23,6 +24,9 @@ def safe_settings(folder):
     return s3.environment(_NOWHERE) | {
         "AWS_EC2_METADATA_DISABLED": "true",
         "NO_GCE_CHECK": "true",
+        "STORAGE_EMULATOR_HOST": _NOWHERE,
+        "CLOUDSDK_CONFIG": str(folder / "gcloud"),
+        "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",  # The others ask a metadata address, or run programs.
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "RANGEFETCH_SOCKET": str(folder / "default.sock"),

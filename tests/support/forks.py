@@ -22,6 +22,7 @@ from tests.support.environment import REPOSITORY
 
 # Only these may differ from the server's variables, since Python and some libraries read others as they load.
 _READ_LATER = ("RANGEFETCH_", "AWS_", "HF_", "XDG_", "PYTEST_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
+_READ_LATER += ("AZURE_", "GOOGLE_", "CLOUDSDK_", "STORAGE_EMULATOR_")
 
 _server = None
 

@@ -43,7 +43,7 @@ def _read(document: Document) -> None:
     """Lists the files that exist. Which ones should exist is written inside them, so that is left to the check."""
     ledger, location = _parse(document.json), document.location
     folder, files = locations.folder_of(location), None
-    if not locations.is_remote(folder) or locations.is_bucket(folder):
+    if document.store.can_list(folder):
         with contextlib.suppress(Denied):
             files = [one for one in document.store.walk(folder) if os.path.normpath(one) != os.path.normpath(location)]
     if files is None:
@@ -81,12 +81,12 @@ def _probe(ledger: CacheLedger, folder: str, store: Store) -> Iterator[str]:
         for field in ledger.field_counts or ("input_ids",):
             for array in ("offsets", "data", "shapes"):
                 path = "/".join(filter(None, (part, field, array)))
-                if not store.exists(metadata := locations.inside(folder, f"{path}/zarr.json")):
+                if not store.has_optional(metadata := locations.inside(folder, f"{path}/zarr.json")):
                     continue
                 yield metadata
                 column = "/0" if array == "shapes" else ""
                 for number in range(braces.MAX_NAMES + 1):
-                    if not store.exists(file := locations.inside(folder, f"{path}/c/{number}{column}")):
+                    if not store.has_optional(file := locations.inside(folder, f"{path}/c/{number}{column}")):
                         break
                     yield file
 

@@ -74,7 +74,7 @@ def resolve(folder: str, reference: str) -> str:
     if not separator:
         return posixpath.normpath(posixpath.join(folder, reference))
     path, mark, query = (reference, "", "") if _is_literal(folder) else reference.partition("?")
-    if scheme.lower() not in (*schemes.SCHEMES, "gs", "file"):  # A source has no host to keep.
+    if scheme.lower() not in (*schemes.PUBLIC, "file"):  # A source has no host to keep.
         return f"{scheme}://{posixpath.normpath(posixpath.join('/', rest, path)).lstrip('/')}{mark}{query}"
     host, _, inside = rest.partition("/")
     return f"{scheme}://{host}{posixpath.normpath(posixpath.join('/' + inside, path))}{mark}{query}"

@@ -1,4 +1,4 @@
-"""Sending GETs over pooled connections: each one once and unchanged, with no redirects, cookies or decompression."""
+"""Sending requests over pooled connections: each once and unchanged, with no redirects, cookies or decompression."""
 
 import asyncio
 import re
@@ -9,6 +9,7 @@ from rangefetch import release
 from rangefetch.origin.faults import BRIEF, Fault
 from rangefetch.origin.http.connection import Connection, HttpResponse
 from rangefetch.origin.http.dialer import Dialer, Route
+from rangefetch.origin.http.network import Outgoing
 
 _IDLE = 15.0  # Servers close idle connections, S3 after about 20 s, and a request may cross with that.
 _URL = re.compile(r"(https?://[^/?]+)([!-~]*)")
@@ -23,20 +24,13 @@ class HttpClient:
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
 
-    async def get(
-        self,
-        url: str,
-        headers: Mapping[str, str],
-        *,
-        fresh: bool = False,
-        proxied: bool = True,
-        into: memoryview | None = None,
-    ) -> HttpResponse:
+    async def get(self, outgoing: Outgoing, *, fresh: bool = False, into: memoryview | None = None) -> HttpResponse:
         """As `Network.get`. A body of declared length is received in `into`, if it fits."""
+        url, headers, proxied, ca_bundle, body = outgoing
         if (parts := _URL.fullmatch(url)) is None:
             raise _unsendable()
-        route = self._dialer.route(parts[1], proxied)
-        request = _request(route, parts[2], {**headers, "Connection": "close"} if fresh else headers)
+        route = self._dialer.route(parts[1], proxied, ca_bundle)
+        request = _request(route, parts[2], {**headers, "Connection": "close"} if fresh else headers, body)
         connection = (None if fresh else self._take(route)) or await self._dialer.connect(route)
         try:
             if not connection.ended:
@@ -76,7 +70,7 @@ class HttpClient:
         self._close_idle(0)
 
 
-def _request(route: Route, target: str, headers: Mapping[str, str]) -> bytes:
+def _request(route: Route, target: str, headers: Mapping[str, str], body: bytes | None) -> bytes:
     fields = {"host": f"Host: {route.server.authority}", **_DEFAULTS}
     if route.server.login:  # Only a redirect's target has one.
         fields["authorization"] = f"Authorization: {route.server.login}"
@@ -87,10 +81,12 @@ def _request(route: Route, target: str, headers: Mapping[str, str]) -> bytes:
         target = f"http://{route.server.authority}{target}"
         if route.proxy.login:
             fields["proxy-authorization"] = f"Proxy-Authorization: {route.proxy.login}"
-    head = "\r\n".join([f"GET {target} HTTP/1.1", *fields.values(), "\r\n"])
+    if body is not None:
+        fields["content-length"] = f"Content-Length: {len(body)}"
+    head = "\r\n".join([f"{'GET' if body is None else 'POST'} {target} HTTP/1.1", *fields.values(), "\r\n"])
     if not head.count("\r") == head.count("\n") == len(fields) + 2 or "\0" in head:
         raise _unsendable()
-    return head.encode(errors="surrogateescape")
+    return head.encode(errors="surrogateescape") + (body or b"")
 
 
 def _unsendable() -> Fault:

@@ -10,7 +10,7 @@ import ssl
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote_to_bytes, urlsplit
@@ -78,6 +78,7 @@ class Server(NamedTuple):
 class Route(NamedTuple):
     server: Server
     proxy: Server | None
+    ca_bundle: str = ""
 
     @property
     def tunnelled(self) -> bool:
@@ -88,17 +89,24 @@ class Route(NamedTuple):
 class Dialer:
     def __init__(self, ca_file: Path | None) -> None:
         self._ca_file = ca_file
+        self._tls = lru_cache(maxsize=64)(self._new_context)
         if ca_file is not None:
-            _ = self._tls  # A bad file should stop the start, not the first read.
+            self._tls("")  # A bad file should stop the start, not the first read.
         self._scratch = memoryview(bytearray(SCRATCH))
         self._lookups: dict[Server, asyncio.Future[list[Any]]] = {}
         self._lookup_slots = threading.BoundedSemaphore(_MAX_LOOKUPS)
         self._turn = 0
         self.route = lru_cache(maxsize=1024)(self._route)
 
-    @cached_property
-    def _tls(self) -> ssl.SSLContext:
+    def _new_context(self, ca_bundle: str) -> ssl.SSLContext:
         context = ssl.create_default_context()
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # It refuses the CA that a plain `openssl req -x509` makes.
+        if ca_bundle:
+            try:
+                context.load_verify_locations(**{"capath" if os.path.isdir(ca_bundle) else "cafile": ca_bundle})
+            except OSError as error:
+                detail = f"the CA bundle {printable(ca_bundle)} cannot be loaded: {error.strerror}"
+                raise Fault("certificate", detail, AT_ONCE) from None
         for bundle in {os.environ.get(name) for name in _CA_VARIABLES} - {None, ""}:
             with contextlib.suppress(OSError):
                 context.load_verify_locations(bundle)
@@ -109,12 +117,12 @@ class Dialer:
                 raise Invalid(f"--ca-file {self._ca_file} cannot be loaded: {error.strerror}") from None
         return context
 
-    def _route(self, origin: str, proxied: bool) -> Route:
+    def _route(self, origin: str, proxied: bool, ca_bundle: str) -> Route:
         try:
             server = Server.of(origin, _WEB_PORTS)
             _refuse_link_local(server.host)
             proxy = proxies.proxy_for(server.scheme, server.host, os.environ) if proxied else None
-            return Route(server, Server.of(proxy, proxies.DEFAULT_PORTS) if proxy else None)
+            return Route(server, Server.of(proxy, proxies.DEFAULT_PORTS) if proxy else None, ca_bundle)
         except (ValueError, KeyError):
             raise Fault("bad_status", "a URL, or a proxy variable, that cannot be used", BRIEF) from None
 
@@ -126,7 +134,7 @@ class Dialer:
                 connection = await self._open(route)
                 if route.proxy is not None and route.tunnelled:
                     server = route.server
-                    await self._tunnel(connection, route.proxy, server)
+                    await self._tunnel(connection, route.proxy, server, route.ca_bundle)
                 return connection
         except ssl.SSLCertVerificationError as error:
             cause = f"the TLS certificate of {server.host} is not trusted: {error.verify_message}"
@@ -151,12 +159,14 @@ class Dialer:
         first = usual[self._turn % len(usual)]
         ordered = [first, *(address for address in addresses if address is not first)]
         opened = await aiohappyeyeballs.start_connection(ordered, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
-        tls: dict[str, Any] = {"ssl": self._tls, "server_hostname": server.host.rstrip(".")} if server.tls else {}
+        tls: dict[str, Any] = (
+            {"ssl": self._tls(route.ca_bundle), "server_hostname": server.host.rstrip(".")} if server.tls else {}
+        )
         scratch = self._scratch if server.tls or route.server.tls else self._scratch[:PLAIN_SCRATCH]
         made = await asyncio.get_running_loop().create_connection(partial(Connection, scratch), sock=opened, **tls)
         return made[1]
 
-    async def _tunnel(self, connection: Connection, proxy: Server, server: Server) -> None:
+    async def _tunnel(self, connection: Connection, proxy: Server, server: Server, ca_bundle: str) -> None:
         host, (user, _, password) = server.host, proxy.userinfo.partition(":")
         try:
             if proxy.scheme in ("socks4", "socks5"):  # The others look names up themselves.
@@ -171,7 +181,7 @@ class Dialer:
             connection.buffered.clear()  # Nothing that the proxy sent may pass for the origin's.
             if server.tls:
                 secured = await asyncio.get_running_loop().start_tls(
-                    connection.transport, connection, self._tls, server_hostname=server.host.rstrip(".")
+                    connection.transport, connection, self._tls(ca_bundle), server_hostname=server.host.rstrip(".")
                 )
                 assert secured is not None
                 connection.connection_made(secured)

@@ -1,7 +1,7 @@
 """The network that backends are given. Every failure is a Fault."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from rangefetch.origin.backend import Body
 
@@ -11,11 +11,19 @@ class Response(Body, Protocol):
     headers: Mapping[str, str]
 
 
+class Outgoing(NamedTuple):
+    url: str
+    headers: dict[str, str]
+    proxied: bool = True
+    ca_bundle: str = ""
+    """A file of further authorities to trust."""
+    body: bytes | None = None
+    """With one, it is a POST that changes nothing."""
+
+
 class Network(Protocol):
-    async def get(
-        self, url: str, headers: Mapping[str, str], *, fresh: bool = False, proxied: bool = True, expected: int = 0
-    ) -> Response:
-        """Send one GET, once and byte for byte. The caller must close the response.
+    async def get(self, request: Outgoing, *, fresh: bool = False, expected: int = 0) -> Response:
+        """Send one request, once and byte for byte. The caller must close the response.
 
         `fresh` asks for a connection of its own. `expected` is the length of the body, if all goes well.
         """

@@ -15,6 +15,8 @@ _MISTAKEN_PAUSE = 7 * 86400.0
 _PLAIN = {"identity", "chunked", "aws-chunked", "none", "utf-8", "binary"}  # Labels seen on bytes as stored.
 _DIGEST = re.compile(r"\b(sha-512|sha-256|sha|md5)=:([A-Za-z0-9+/]+)=*:", re.IGNORECASE)
 _ALGORITHMS = {("sha-512", 86): "sha512", ("sha-256", 43): "sha256", ("sha", 27): "sha1", ("md5", 22): "md5"}
+_EMPTY_RANGE = re.compile(r"bytes [0-9]+--?[0-9]+/([0-9]{1,18})")  # Some stores send this where 416 is due.
+_JSON_MESSAGE = re.compile(rb'\s*\{\s*"error"\s*:[^"]*(?:"code"[^"]*"message"\s*:\s*)?"((?:[^"\\]|\\.)*)"')
 _XML_CODE = re.compile(rb"<Code>([A-Za-z0-9.]{1,64})</Code>")
 _XML_MESSAGE = re.compile(rb"<Message>([^<]*)</Message>")
 
@@ -38,30 +40,38 @@ _STATUSES: dict[int, tuple[str, float | None, type[Error]]] = {
 _CODES = {"SlowDown": 503, "Throttling": 503, "RequestLimitExceeded": 503, "RequestTimeout": 408}
 
 
-def head(status: int, headers: Mapping[str, str], asked: int) -> Head:
-    """Judge the headers of a 200, 206 or 416. `asked` is the first byte requested, negative for a suffix."""
+def head(status: int, headers: Mapping[str, str], asked: int, identity: str = "", stored: bool = False) -> Head:
+    """Judge the headers of a 200, 206 or 416. `asked` is the first byte requested, negative for a suffix.
+
+    `identity` is the store's name for the version. The encoding of a `stored` body is a part of the object.
+    """
     content_range, framing, encoding, of_body, of_object = _joined(
         headers, "content-range", "transfer-encoding", "content-encoding", "content-digest", "repr-digest"
     )
     claimed = parse_content_range(content_range)
-    validator = Validator.of(headers)
+    validator = Validator.of(headers, identity)
     if status == 416:
         return Head(status, asked, asked, claimed.total if claimed else None, validator)
+    empty = None if claimed else _EMPTY_RANGE.fullmatch(content_range)
+    if empty and _length(headers) == 0 and int(empty[1]) <= max(asked, 0):
+        return Head(416, asked, asked, int(empty[1]), validator)
     kind = headers.get("Content-Type", "").lower()
     chunked = "chunked" in framing.lower()
     length = None if chunked else _length(headers)
-    came, encodings = partial(describe, status, headers), f"{encoding},{framing}"
+    came, encodings = partial(describe, status, headers), f"{'' if stored else encoding},{framing}"
     if (encoding or framing) and not _PLAIN.issuperset(re.findall(r"[^\s,]+", encodings.lower())):
         raise Fault(
             "encoding",
             f"{came()}, compressed with Content-Encoding {printable(encodings.strip(','), 40)} although identity "
-            "was asked for, so its offsets are not the object's. Store the object without a Content-Encoding",
+            "was asked for, so its offsets are not the object's. If it is stored that way, make it a source with "
+            "stored_bytes = true",
             BRIEF,
         )
-    html = "html" in kind
+    html = "html" in kind and not stored
     if status == 200 and "Content-Range" not in headers:
         digest = _digest(of_body) or _digest(of_object)
-        return Head(status, 0, length, length, validator, length is not None and not digest, chunked, html, digest)
+        counted = length is not None and not digest
+        return Head(status, 0, length, length, validator, counted, chunked, html, digest, stored)
     if claimed is None or claimed.span is None:
         found = printable(content_range or "missing", 80)
         raise Fault("bad_range", f"{came()}, but its Content-Range is unusable: {found}")
@@ -73,7 +83,12 @@ def head(status: int, headers: Mapping[str, str], asked: int) -> Head:
     whole = (start, end) == (0, claimed.total)
     digest = _digest(of_body) or (_digest(of_object) if whole else None)
     counted = length is not None and digest is None
-    return Head(status if whole else 206, start, end, claimed.total, validator, counted, chunked, html, digest)
+    return Head(status if whole else 206, start, end, claimed.total, validator, counted, chunked, html, digest, stored)
+
+
+def is_from_store(status: int, headers: Mapping[str, str]) -> bool:
+    """False for what a portal, or a proxy that compresses, could have sent in a store's place."""
+    return status == 206 or not headers.get("ETag", "W/").lstrip().upper().startswith("W/")
 
 
 def _digest(header: str) -> tuple[str, str] | None:
@@ -101,7 +116,9 @@ def refusal(status: int, headers: Mapping[str, str], body: bytes, now: float, se
         detail += f" ({words})"
     if reason == "throttled":
         detail += ", throttled"
-    return Fault(reason, detail, patience, error, pause(headers, now) if patience is None else 0.0)
+    wait = pause(status, headers, now) if patience is None else 0.0
+    code = error_code(body) or printable(headers.get("X-Error-Code", ""), 64)
+    return Fault(reason, detail, patience, error, wait, store_code=code)
 
 
 def describe(status: int, headers: Mapping[str, str]) -> str:
@@ -124,7 +141,8 @@ def _explanation(headers: Mapping[str, str], body: bytes, secrets: Iterable[str]
     elif body.lstrip().startswith(b"<"):
         return ""
     else:
-        text = headers.get("X-Error-Message") or body.decode(errors="replace")
+        message = _JSON_MESSAGE.match(body)
+        text = headers.get("X-Error-Message") or (message[1] if message else body).decode(errors="replace")
     for secret in sorted(secrets, key=len, reverse=True):
         if len(secret) >= 4:
             text = text.replace(secret, "...")
@@ -137,11 +155,13 @@ def _length(headers: Mapping[str, str]) -> int | None:
     return int(value) if value.isascii() and value.isdigit() and len(value) < 19 else None
 
 
-def pause(headers: Mapping[str, str], now: float) -> float:
-    """The seconds that Retry-After or RateLimit ask for, within reason. `now` is the wall clock."""
-    value = headers.get("Retry-After", "").strip()
+def pause(status: int, headers: Mapping[str, str], now: float) -> float:
+    """The seconds that RateLimit or Retry-After ask for, within reason. `now` is the wall clock."""
+    value, quota = headers.get("Retry-After", "").strip(), headers.get("RateLimit", "")
     seconds = r"([0-9]{1,30}(?:\.[0-9]{1,9})?)"
-    match = re.fullmatch(seconds, value) or re.search(rf"\b(?:t|reset)={seconds}", headers.get("RateLimit", ""))
+    # RateLimit may come with every reply. Its time is a wait only once the quota is spent.
+    spent = status == 429 and not re.search(r"\b(?:r|remaining)\s*=\s*0*[1-9]", quota)
+    match = (spent and re.search(rf"\b(?:t|reset)\s*=\s*{seconds}", quota)) or re.fullmatch(seconds, value)
     if match:
         wait = float(match[1])
     elif (until := http_time(value)) is not None:

@@ -1,51 +1,240 @@
-"""The Hugging Face hub: `hf://` URLs, and the `resolve` URLs that they stand for."""
+"""The Hugging Face hub: `hf://` URLs, the `resolve` URLs that they stand for, and the calls about a repository.
+
+The hub rations its requests, and the CDN that it redirects to does not. A request goes without the token first, since
+only that shows a file to be public. The token follows if the repository refuses, or the anonymous quota is spent.
+"""
 
 import contextlib
+import json
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from urllib.parse import quote
+from typing import NamedTuple
+from urllib.parse import quote, unquote
 
-from rangefetch import urls
-from rangefetch.errors import Invalid
-from rangefetch.origin.backend import Request
-from rangefetch.origin.http.backend import BackendSetup, HttpBackend, Prepared
-from rangefetch.sources import Site, web_base
+from rangefetch.errors import Denied, NotFound
+from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Reply, Request, receive_all
+from rangefetch.origin.faults import AT_ONCE, LONG, Fault
+from rangefetch.origin.http.backend import BackendSetup, Destination, Followed, HttpBackend, Label, Prepared
+from rangefetch.origin.http.cookies import Cookies
+from rangefetch.origin.stores import hub_urls, trees
+from rangefetch.origin.stores.buckets import iso_time
+from rangefetch.origin.stores.login import Login
+from rangefetch.origin.target import Replica
+from rangefetch.origin.version import Validator, Version
+from rangefetch.sources import web_base
+from rangefetch.tasks import on_thread
 
-_PATH = re.compile(r"((?:datasets/|spaces/)?[^/@]+/[^/@]+)(?:@(refs/(?:convert|pr)/[^/]+|[^/]+))?(?:/(.*))?")
+_NEXT = re.compile(r'<[^>?]*(\?[^>]*)>\s*;\s*rel="?next"?')
+_FROM_A_READABLE_REPOSITORY = ("EntryNotFound", "RevisionNotFound")
+_ADVICE = "A gated or private repository needs the daemon to have HF_TOKEN, and over TCP also --allow"
+_MAX_ANSWER = 64 * 1024 * 1024
+_MOST_REPOSITORIES = 10_000
+_LISTING_KEPT = 30.0
+
+
+class Answer(NamedTuple):
+    """To a call of the hub's API."""
+
+    body: bytes
+    next_query: str
+    """That of the next page, with its question mark."""
 
 
 class HubBackend(HttpBackend):
-    expects_redirect = True
-    denied_advice = ". A gated or private repository needs the daemon to have HF_TOKEN, and over TCP also --allow"
+    rations_redirects = True
+    most_redirects = 131_072
 
     def __init__(self, setup: BackendSetup) -> None:
         super().__init__(setup)
         self.web_prefix = web_base(setup.environ.get("HF_ENDPOINT") or "https://huggingface.co") + "/"
-        self._environ = setup.environ
-        self._token = _find_token(setup.environ)
-        self.has_token = bool(self._token)
+        self._token = Login[str](partial(on_thread, lambda: (_find_token(setup.environ), 0.0)), self._clock)
+        self._token.latest = _find_token(setup.environ)
+        self._listings = trees.TreeListings(self._clock, _LISTING_KEPT)
+        self._closed: set[str] = set()
+        """The repositories that have needed the token."""
+        self._commits: dict[tuple[str, str], tuple[str, float]] = {}
+        """By repository and revision: its commit, and when the hub said so."""
+        self._anonymous_from: dict[str, float] = {}
+        """By quota, when it is no longer spent."""
 
-    def renew_credentials(self, site: Site) -> None:
-        if token := _find_token(self._environ):
-            self._token, self.has_token = token, True
+    @property
+    def has_token(self) -> bool:
+        return bool(self._token.latest)
+
+    async def token(self) -> str:
+        """Read anew each time, because `hf auth login` and the hub's client rewrite its file."""
+        return await self._token.get()
 
     def expand(self, url: str) -> str:
-        if not url.startswith("hf://"):
-            return url
-        if url == "hf://":
-            return self.web_prefix
-        match = _PATH.fullmatch(url.removeprefix("hf://").removeprefix("models/"))
-        if match is None:
-            raise Invalid(f"'{urls.redact(url)}' is not of the form hf://[datasets/]ORG/REPO[@REVISION]/PATH")
-        repo, revision, path = match.groups()
-        return f"{self.web_prefix}{quote(repo)}/resolve/{quote(revision or 'main', safe='%')}/{quote(path or '')}"
+        return self.web_prefix + hub_urls.resolve_path(url) if url.startswith("hf://") else url
 
-    async def prepare(self, request: Request, query: str) -> Prepared:
-        url, headers, _ = prepared = await super().prepare(request, query)
-        if self._token and request.state.privileged and "authorization" not in map(str.lower, headers):
-            return Prepared(url, headers | {"Authorization": f"Bearer {self._token}"}, private=True)
-        return prepared
+    def _file(self, url: str) -> hub_urls.File | None:
+        return hub_urls.file_of(url.removeprefix(self.web_prefix))
+
+    def can_list(self, url: str) -> bool:
+        return self._file(url) is not None
+
+    def is_store(self, replica: Replica) -> bool:
+        return self._file(replica.url) is not None
+
+    def quota(self, replica: Replica) -> str:
+        if replica.url.startswith(f"{self.web_prefix}api/") or replica.url.endswith("/"):
+            return "api"
+        redirect = self._redirects.get(replica)
+        known = redirect.destination.location if redirect and redirect.destination else ""
+        return "cdn" if known and not known.startswith(self.web_prefix) else "resolve"
+
+    def confirmed_ago(self, replica: Replica, version: Version) -> float:
+        if (file := self._file(replica.url)) is None:
+            return math.inf
+        if hub_urls.is_commit(file.revision):
+            return 0.0
+        commit, seen_at = self._commits.get((file.repository, file.revision), (None, 0.0))
+        return self._clock.elapsed() - seen_at if commit == version.commit else math.inf
+
+    def label(self, headers: Mapping[str, str], earlier: Label) -> Label:
+        identity, commit = headers.get("X-Linked-ETag", ""), headers.get("X-Repo-Commit", "")
+        return Label(earlier.identity or identity, earlier.commit or (commit if hub_urls.is_commit(commit) else ""))
+
+    def may_follow(self, destination: Destination, request: Request) -> bool:
+        return not destination.private or request.state.privileged or request.known is not None
+
+    async def read(self, request: Request) -> Reply:
+        if (file := self._file(request.replica.url)) and (not file.path or file.path.endswith("/")):
+            raise Fault("not_found", "it is a folder", AT_ONCE, NotFound, store_code="EntryNotFound")
+        return await super().read(request)
+
+    async def _follow(
+        self, request: Request, url: str = "", cookies: Cookies | None = None, query: str = "", resolving: bool = False
+    ) -> Followed:
+        prepared, began = await self.prepare(request, query), self._clock.elapsed()
+        if url and not url.startswith(self.web_prefix):
+            return await self._send(request, prepared, url, cookies, resolving)
+        followed = await self._ask(request, prepared, url, cookies, resolving)
+        if not url and followed.label.commit and (file := self._file(request.replica.url)):
+            if len(self._commits) >= _MOST_REPOSITORIES:
+                self._commits.clear()
+            self._commits[file.repository, file.revision] = followed.label.commit, began
+        return followed
+
+    async def _ask(
+        self,
+        request: Request,
+        prepared: Prepared,
+        url: str = "",
+        cookies: Cookies | None = None,
+        resolving: bool = False,
+    ) -> Followed:
+        """Without the token, and then with it where that is allowed and may help."""
+
+        async def send(token: str) -> Followed:
+            login = {"Authorization": f"Bearer {token}"} if token else {}
+            sent = prepared._replace(headers=prepared.headers | login, private=prepared.private or bool(token))
+            return await self._send(request, sent._replace(advice=_ADVICE), url, cookies, resolving)
+
+        # The bytes of a version that is known to be public stay public, whoever's quota pays for them.
+        privileged, for_quota = request.state.privileged, request.state.privileged or request.known is not None
+        if not for_quota or "authorization" in map(str.lower, prepared.headers):
+            return await send("")
+        repository = hub_urls.repository_of(prepared.url.removeprefix(self.web_prefix))
+        quota = "api" if prepared.url.startswith(f"{self.web_prefix}api/") else "resolve"
+        if privileged and repository in self._closed:
+            return await send(await self.token())
+        if self._clock.now() < self._anonymous_from.get(quota, 0.0):
+            with _unless_denied():
+                return await send(await self.token())
+        try:
+            return await send("")
+        except Fault as fault:
+            refused = fault.patience == AT_ONCE and fault.error in (Denied, NotFound)
+            refused = refused and fault.store_code not in _FROM_A_READABLE_REPOSITORY
+            if not ((refused and privileged) or fault.reason == "throttled") or not (token := await self.token()):
+                raise
+            if not refused:
+                self._anonymous_from[quota] = self._clock.now() + fault.pause
+                with _unless_denied():
+                    return await send(token)
+                self._anonymous_from.pop(quota, None)
+                raise
+        followed = await send(token)
+        if len(self._closed) < _MOST_REPOSITORIES:
+            self._closed.add(repository)
+        return followed
+
+    async def call(self, request: Request, body: bytes | None = None, content_type: str = "") -> Answer:
+        """One try at a call of the API, whose URL is the replica's. With a body, it is a POST."""
+        prepared = await self.prepare(request, "")
+        if body is not None:
+            prepared = prepared._replace(body=body, headers=prepared.headers | {"Content-Type": content_type})
+        with contextlib.closing((await self._ask(request, prepared)).response) as response:
+            received = await receive_all(response, _MAX_ANSWER)
+        try:
+            json.loads(b"0" if received in (b"", b"OK") else received)
+        except (ValueError, RecursionError):
+            raise _malformed(received) from None
+        following = _NEXT.search(response.headers.get("Link", ""))
+        return Answer(received, following[1] if following else "")
+
+    async def list(self, request: Request, query: ListQuery) -> ListPage | None:
+        file = self._file(request.replica.url)
+        assert file is not None
+        folder, deep = unquote(file.path), trees.is_deep(query)
+        steps = (file.api, "tree", file.revision, quote(folder.rstrip("/"), safe=""))
+        url, seen = self.web_prefix + "/".join(filter(None, steps)), set[str]()
+
+        async def page(parameters: str, request: Request) -> trees.Found:
+            try:
+                answer = await self.call(replace(request, replica=replace(request.replica, url=url + parameters)))
+            except Fault as fault:
+                if fault.store_code == "EntryNotFound":
+                    return (), ()
+                raise
+            if answer.next_query in seen - {""}:
+                raise Fault("bad_status", "the hub's listing repeats its pages", AT_ONCE)
+            seen.add(parameters)
+            return _entries(answer.body, folder, deep), [partial(page, answer.next_query)] if answer.next_query else ()
+
+        return await self._listings.page(request, query, partial(page, f"?recursive={str(deep).lower()}"), "")
+
+    async def close(self) -> None:
+        self._token.close()
+
+
+@contextlib.contextmanager
+def _unless_denied() -> Iterator[None]:
+    """A token that has expired must not fail the read of a public file."""
+    try:
+        yield
+    except Fault as fault:
+        if fault.error is not Denied:
+            raise
+
+
+def _entries(body: bytes, folder: str, deep: bool) -> list[ListedObject]:
+    found = []
+    try:
+        for item in json.loads(body):
+            if not item["path"].startswith(folder):  # A bucket lists by prefix.
+                continue
+            key = item["path"][len(folder) :]
+            if item["type"] == "file":
+                identity = (item.get("lfs") or item).get("oid") or item.get("xetHash", "")
+                found.append(
+                    ListedObject(key, int(item["size"]), iso_time(item.get("mtime")), Validator.of({}, identity))
+                )
+            elif not deep:
+                found.append(trees.folder_entry(key))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise _malformed(body) from None
+    return found
+
+
+def _malformed(body: bytes) -> Fault:
+    return Fault("malformed", f"200 with {len(body)} bytes that are not an answer of the hub's API", LONG)
 
 
 def _find_token(environ: Mapping[str, str]) -> str:

@@ -20,6 +20,7 @@ from rangefetch.origin.backend import Backend, Head, Reply, Request
 from rangefetch.origin.faults import Fault
 from rangefetch.origin.http import responses
 from rangefetch.origin.http.backend import BackendSetup
+from rangefetch.origin.http.network import Outgoing
 from rangefetch.origin.version import Validator, Version
 from rangefetch.protocol import codes, header, routes
 from rangefetch.ranges import SEGMENT
@@ -52,9 +53,12 @@ class ParentBackend(Backend):
     async def read(self, request: Request) -> Reply:
         """Raises an Error where the parent has one."""
         assert request.span is not None
-        url, state, (start, end) = request.replica.url, request.state, request.span
+        url, site, state, (start, end) = request.replica.public_url, request.replica.site, request.state, request.span
+        route = urls.to_route(url, [site.alias.removesuffix("://")])
+        shard = url.partition("?")[0] if site.ignore_query else url
         options = {
-            "endpoint": request.replica.site.endpoint or None,
+            "endpoint": site.endpoint or None,
+            "source": bool(site.alias),
             "background": not state.urgent,
             "doubting": state.suspects_change,
             "privileged": state.privileged,
@@ -62,7 +66,7 @@ class ParentBackend(Backend):
         }
         headers = {
             "Range": f"bytes={start}-{end - 1}",
-            header.SHARD: f"{xxhash.xxh3_64_hexdigest(url.encode())}-{start // SEGMENT}",
+            header.SHARD: f"{xxhash.xxh3_64_hexdigest(shard.encode())}-{start // SEGMENT}",
             header.CHILD: json.dumps(options),
             header.DEADLINE: str(_WAIT),
             header.VIA: ",".join({self._identity, *state.via}),
@@ -73,7 +77,7 @@ class ParentBackend(Backend):
         count = 0
         try:
             async with asyncio.timeout(_SILENCE) as silence:
-                response = await self._network.get(self._base + urls.to_route(url), headers, proxied=False)
+                response = await self._network.get(Outgoing(self._base + route, headers, proxied=False))
                 with contextlib.closing(response):
                     while count <= routes.MAX_HOP and (data := await response.receive()):
                         pieces.append(data)

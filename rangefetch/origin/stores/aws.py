@@ -1,0 +1,240 @@
+"""Asking botocore for credentials, a bucket's address, signatures and the meaning of a redirect.
+
+s3fs makes the client. For each bucket, one GetObject runs through botocore up to the point of sending, which shows its
+address and how it is signed. Each read then costs only a signature. botocore itself talks only to the services that
+give out credentials or a region.
+"""
+
+import asyncio
+import contextlib
+import importlib
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from rangefetch import urls
+from rangefetch.errors import Denied, Invalid, printable
+from rangefetch.origin.faults import AT_ONCE, BRIEF, Fault
+from rangefetch.sources import web_base
+from rangefetch.tasks import on_thread, shared
+
+_KEY = "key"
+_STAMP = "%Y%m%dT%H%M%SZ"
+_MOST_BUCKETS = 10_000
+
+
+class Profile(NamedTuple):
+    """The settings of a source that botocore needs. None leaves one to the AWS config."""
+
+    name: str | None
+    endpoint: str | None
+    region: str | None
+    anonymous: bool
+    addressing_style: str | None
+
+
+def variable_endpoint(environ: Mapping[str, str]) -> str:
+    endpoint = environ.get("AWS_ENDPOINT_URL_S3") or environ.get("AWS_ENDPOINT_URL")
+    return web_base(endpoint) if endpoint else ""
+
+
+def configured_endpoint(profile: str | None, environ: Mapping[str, str]) -> str:
+    """The endpoint that variables or the AWS config give a profile, if any. It uses no network."""
+    import botocore.config
+    import botocore.exceptions
+    import botocore.session
+
+    session = botocore.session.Session(profile=profile)
+
+    def endpoint(**options: object) -> str:
+        config = botocore.config.Config(signature_version=botocore.UNSIGNED, defaults_mode="legacy", **options)
+        return web_base(session.create_client("s3", config=config).meta.endpoint_url)
+
+    try:
+        found = endpoint()
+        usual = found != variable_endpoint(environ) and found == endpoint(ignore_configured_endpoint_urls=True)
+    except (botocore.exceptions.BotoCoreError, ValueError):  # The login will say what is wrong.
+        return variable_endpoint(environ)
+    return "" if usual else found
+
+
+class _ShiftedContext(dict[str, Any]):
+    """A request's context. A signer reads the clock itself and notes the time here, where it is corrected."""
+
+    skew = 0.0
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name == "timestamp" and self.skew:
+            value = (datetime.strptime(value, _STAMP) + timedelta(seconds=self.skew)).strftime(_STAMP)
+        super().__setitem__(name, value)
+
+
+@dataclass(eq=False)
+class Address:
+    bucket: str
+    base: str = ""
+    """An encoded key or a query follows it."""
+    signer: Any = None
+    context: dict[str, Any] = field(default_factory=dict)
+    refusal: Any = None
+    """While it is being found: a response that botocore is to believe that it got."""
+    explained: dict[tuple[int, str], asyncio.Future["Address"]] = field(default_factory=dict)
+    """What botocore made of each kind of refusal from here."""
+
+    @property
+    def region(self) -> str:
+        return str(self.context.get("signing", {}).get("region", ""))
+
+    async def sign(self, url: str, headers: dict[str, str], skew: float) -> dict[str, str]:
+        from botocore.awsrequest import AWSRequest
+
+        signed = {name: value for name, value in headers.items() if name.lower().startswith("x-amz-")}
+        request = AWSRequest("GET", url, signed)
+        request.context = _ShiftedContext(self.context)
+        request.context.skew = skew
+        with _translated():
+            await self.signer.sign("GetObject", request)
+        return headers | dict(request.headers.items())
+
+
+class _Found(Exception):
+    """Ends a call at the point where botocore would send it."""
+
+
+_finding: ContextVar[Address] = ContextVar("address")
+
+
+def _note_signer(request: Any, request_signer: Any, **_: object) -> None:
+    if (address := _finding.get(None)) is not None:
+        address.signer, address.context = request_signer, dict(request.context)
+
+
+def _note_url(request: Any, **_: object) -> Any:
+    address = _finding.get()
+    if (refusal := address.refusal) is not None:
+        address.refusal = None
+        return refusal
+    address.base = urls.normalize(request.url).removesuffix(_KEY)
+    raise _Found
+
+
+class Session:
+    def __init__(self, client: Any, keys: Any, ca_bundle: str) -> None:
+        self.keys = keys
+        """Those at the login. botocore may have renewed them since."""
+        self.anonymous = keys is None
+        self.ca_bundle = ca_bundle
+        self._client = client
+        self._addresses: dict[str, Address] = {}
+        client.meta.events.register_last("before-sign.s3.GetObject", _note_signer)
+        client.meta.events.register_last("before-send.s3.GetObject", _note_url)
+
+    async def address(self, bucket: str) -> Address:
+        if (address := self._addresses.get(bucket)) is None:
+            if len(self._addresses) >= _MOST_BUCKETS:
+                self._addresses.clear()
+            address = self._addresses.setdefault(bucket, await self._find(Address(bucket)))
+        return address
+
+    async def _find(self, address: Address) -> Address:
+        """Its base stays empty if botocore makes nothing of its refusal."""
+        from botocore.exceptions import ClientError
+
+        token, hopeless = _finding.set(address), (ClientError, ValueError) if address.refusal else ()
+        try:
+            with _translated(), contextlib.suppress(_Found, *hopeless):
+                await self._client.get_object(Bucket=address.bucket, Key=_KEY)
+        finally:
+            _finding.reset(token)
+        return address
+
+    async def redirect(self, used: Address, status: int, headers: Mapping[str, str], body: bytes) -> str:
+        """The bucket's region, if botocore takes a refusal to mean that it lies elsewhere."""
+        from aiobotocore.awsrequest import AioAWSResponse
+        from botocore.awsrequest import HeadersDict
+
+        async def read() -> bytes:
+            return body
+
+        kind = (status, headers.get("x-amz-bucket-region", "") + "Region" * (b"<Region>" in body))
+        if kind not in used.explained and len(used.explained) < 16:
+            pairs = [(name.lower(), value) for name, value in headers.items()]
+            raw = SimpleNamespace(read=read, raw_headers=[(a.encode(), b.encode(errors="replace")) for a, b in pairs])
+            refusal = AioAWSResponse(used.base, status, HeadersDict(pairs), raw)
+            used.explained[kind] = asyncio.ensure_future(self._find(Address(used.bucket, refusal=refusal)))
+        try:
+            found = await shared(used.explained[kind])
+        except (Fault, KeyError):
+            used.explained.pop(kind, None)
+            return ""
+        if not found.base or (found.base, found.region) == (used.base, used.region):
+            return ""
+        if self._addresses.get(used.bucket) is used:
+            self._addresses[used.bucket] = found
+        return found.region
+
+    async def close(self) -> None:
+        await self._client.close()
+
+
+async def log_in(profile: Profile, endpoint: str, environ: Mapping[str, str]) -> Session:
+    """`endpoint` is what the daemon's cache keys take the profile's endpoint to be."""
+    if not profile.endpoint and await on_thread(partial(configured_endpoint, profile.name, environ)) != endpoint:
+        detail = "the endpoint in the AWS config has changed since the daemon read it. Restart the daemon"
+        raise Fault("credentials", detail, AT_ONCE, Denied)
+    with _translated():
+        s3fs = await on_thread(partial(importlib.import_module, "s3fs"))
+        from aiobotocore.session import AioSession
+
+        session = AioSession(profile=profile.name)
+        credentials = None if profile.anonymous else await session.get_credentials()
+        keys = credentials and await credentials.get_frozen_credentials()
+        config: dict[str, object] = {"retries": {"total_max_attempts": 1}}
+        if profile.addressing_style:
+            config["s3"] = {"addressing_style": profile.addressing_style}
+        system = s3fs.S3FileSystem(
+            asynchronous=True,
+            skip_instance_cache=True,
+            session=session,
+            anon=keys is None,
+            endpoint_url=profile.endpoint,
+            client_kwargs={"region_name": profile.region} if profile.region else {},
+            config_kwargs=config,
+        )
+        return Session(await system.set_session(), keys, session.get_config_variable("ca_bundle") or "")
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise _fault(error) from None
+
+
+def _fault(error: Exception) -> Fault:
+    from botocore import exceptions
+
+    kind, passing = type(error).__name__, (exceptions.ConnectionError, exceptions.HTTPClientError, TimeoutError)
+    if isinstance(error, exceptions.CredentialRetrievalError):  # Its text is the provider's, and may hold secrets.
+        if error.kwargs.get("provider") == "custom-process":
+            detail = "cannot get AWS credentials: the profile's credential_process failed. Run it by hand to see why"
+            return Fault("credentials", detail, BRIEF, Denied)
+        return Fault("credentials", f"cannot get AWS credentials from {error.kwargs.get('provider')}")
+    if isinstance(error, exceptions.ClientError):
+        status, code = error.response["ResponseMetadata"].get("HTTPStatusCode", 0), error.response["Error"].get("Code")
+        if status >= 500 or status == 429 or code in ("Throttling", "ThrottlingException", "IDPCommunicationError"):
+            return Fault("credentials", f"cannot get AWS credentials ({status} {printable(str(code))})")
+    elif isinstance(error, passing) or not isinstance(
+        error, exceptions.BotoCoreError | ImportError | ValueError | OSError
+    ):
+        return Fault("credentials", f"cannot get AWS credentials ({kind})")
+    if isinstance(error, exceptions.ParamValidationError):
+        return Fault("bad_status", printable(" ".join(str(error).split()), 150), AT_ONCE, Invalid)
+    return Fault(
+        "credentials", f"cannot log in to AWS: {printable(' '.join(str(error).split()), 500)}", AT_ONCE, Denied
+    )

@@ -1,0 +1,174 @@
+"""Azure Blob Storage, with the variables that adlfs reads. Azure's SDK makes the signatures and finds the tokens."""
+
+import logging
+import math
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from functools import cached_property, partial
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from rangefetch import urls
+from rangefetch.errors import Denied, Invalid, printable
+from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Request
+from rangefetch.origin.faults import AT_ONCE, Fault
+from rangefetch.origin.http.backend import BackendSetup, Prepared
+from rangefetch.origin.http.responses import http_time
+from rangefetch.origin.stores.buckets import BucketBackend, Grant, anonymous, install_line, parse_xml
+from rangefetch.origin.stores.login import Login
+from rangefetch.origin.version import Validator
+from rangefetch.sources import Site, web_base
+from rangefetch.tasks import on_thread
+
+_URL = re.compile(
+    r"az://([\w$][\w.-]*)(?:@([a-z0-9]+)\.(?:dfs|blob)\.(core\.(?:windows\.net|usgovcloudapi\.net|chinacloudapi\.cn)))?(/.*)?",
+    re.DOTALL | re.ASCII,
+)
+_VERSION = {"x-ms-version": "2021-08-06"}
+_SCOPE = "https://storage.azure.com/.default"
+_SIGNED_FOR = 3600.0  # Before and after now, since clocks differ.
+
+
+class Account(NamedTuple):
+    name: str = ""
+    endpoint: str = ""
+    key: str = ""
+    signature: str = ""
+    anonymous: str = ""
+    """Why no other credentials are to be looked for."""
+
+
+def configured_account(environ: Mapping[str, str]) -> Account:
+    name, key, signature, text, unsigned = (
+        environ.get(f"AZURE_STORAGE_{variable}", "").strip()
+        for variable in ("ACCOUNT_NAME", "ACCOUNT_KEY", "SAS_TOKEN", "CONNECTION_STRING", "ANON")
+    )
+    if not text:
+        why = "" if unsigned.lower() in ("false", "0", "f", "") else "AZURE_STORAGE_ANON is set"
+        return Account(name, name and f"https://{name}.blob.core.windows.net", key, signature.lstrip("?"), why)
+    fields = {field.strip().lower(): value for field, _, value in (part.partition("=") for part in text.split(";"))}
+    name, scheme = fields.get("accountname", ""), fields.get("defaultendpointsprotocol", "https")
+    usual = name and f"{scheme}://{name}.blob.{fields.get('endpointsuffix', 'core.windows.net')}"
+    if not (endpoint := fields.get("blobendpoint", usual)):
+        raise Invalid("AZURE_STORAGE_CONNECTION_STRING has neither an AccountName nor a BlobEndpoint")
+    signature, why = fields.get("sharedaccesssignature", "").lstrip("?"), "the connection string has no key"
+    return Account(name, web_base(endpoint), fields.get("accountkey", ""), signature, why)
+
+
+class AzureBackend(BucketBackend):
+    def __init__(self, setup: BackendSetup) -> None:
+        super().__init__(setup)
+        self._logins = {
+            own: Login[Grant](partial(on_thread, partial(self._log_in, own)), self._clock) for own in (True, False)
+        }
+
+    @cached_property
+    def _account(self) -> Account:
+        return configured_account(self._environ)
+
+    def expand(self, url: str) -> str:
+        """A URL names its account only if that is not the configured one."""
+        if url == "az://":
+            return url
+        if (match := _URL.fullmatch(url)) is None:
+            forms = "az://CONTAINER/KEY or abfs://CONTAINER@ACCOUNT.dfs.core.windows.net/KEY"
+            raise Invalid(f"'{urls.redact(url)}' is not of the form {forms}")
+        container, account, suffix, path = match.groups("")
+        return f"az://{container}{'' if account in ('', self._account.name) else f'@{account}.blob.{suffix}'}{path}"
+
+    def endpoint(self, site: Site) -> str:
+        return site.endpoint or self._account.endpoint
+
+    def scope(self, site: Site) -> str:
+        return self.endpoint(site)
+
+    async def prepare(self, request: Request, query: str) -> Prepared:
+        site, (bucket, key) = request.replica.site, self.split(request.replica.url)
+        container, _, host = bucket.partition("@")
+        if not (endpoint := site.endpoint or (f"https://{host}" if host else self._account.endpoint)):
+            detail = "it names no account. Set AZURE_STORAGE_ACCOUNT_NAME or AZURE_STORAGE_CONNECTION_STRING"
+            raise Fault("credentials", f"{detail} for the daemon", AT_ONCE, Denied)
+        # The account's own key and signature are for its own endpoint. Azurite has the account's name in its path.
+        own = (
+            endpoint == self._account.endpoint or endpoint.endswith(f"/{self._account.name}") or not self._account.name
+        )
+        url = f"{endpoint}/{quote(container)}" + (f"?{query}" if query else f"/{quote(key)}")
+        prepared = await self.granted(site, self._logins[own], lambda _: url)
+        return prepared._replace(headers=_VERSION | prepared.headers)
+
+    def _log_in(self, own: bool) -> tuple[Grant, float]:
+        account = self._account if own else Account()
+        try:
+            if account.key:
+                return Grant(query=self._sign(account)), _SIGNED_FOR
+            if account.signature:
+                return Grant(query=account.signature), math.inf
+            return (anonymous(account.anonymous), math.inf) if account.anonymous else self._get_token()
+        except ImportError:
+            return anonymous(install_line("azure")), math.inf
+
+    def _sign(self, account: Account) -> str:
+        """A shared access signature that can only read and list."""
+        from azure.storage.blob import generate_account_sas
+
+        start, expiry = (datetime.fromtimestamp(self._clock.wall() + side, UTC) for side in (-_SIGNED_FOR, _SIGNED_FOR))
+        try:
+            return str(generate_account_sas(account.name, account.key, "co", "rl", expiry, start))
+        except ValueError:
+            raise Fault("credentials", "the Azure account key is not valid base64", AT_ONCE, Denied) from None
+
+    def _get_token(self) -> tuple[Grant, float]:
+        from azure import identity
+        from azure.core import exceptions
+
+        logging.getLogger("azure").setLevel(logging.CRITICAL)  # Its failures are reported here, without tracebacks.
+        principal = [
+            self._environ.get(f"AZURE_STORAGE_{name}", "") for name in ("TENANT_ID", "CLIENT_ID", "CLIENT_SECRET")
+        ]
+        try:
+            credential = (
+                identity.ClientSecretCredential(*principal) if principal[1] else identity.DefaultAzureCredential()
+            )
+            with credential:
+                token = credential.get_token(_SCOPE)
+        except (exceptions.AzureError, ValueError) as error:
+            advice, cause = printable(" ".join(str(error).split()), 600), error.__cause__ or error
+            if isinstance(cause, exceptions.ServiceRequestError | exceptions.ServiceResponseError):
+                raise Fault("credentials", f"cannot get Azure credentials ({type(cause).__name__})") from None
+            if principal[1]:
+                raise Fault("credentials", f"cannot log in to Azure: {advice}", AT_ONCE, Denied) from None
+            return anonymous(f"no Azure credentials were found: {advice}"), math.inf
+        return Grant({"Authorization": f"Bearer {token.token}"}), token.expires_on - self._clock.wall()
+
+    def listing_parameters(self, query: ListQuery) -> dict[str, str]:
+        return {
+            "restype": "container",
+            "comp": "list",
+            "include": "metadata",
+            "prefix": query.prefix,
+            "maxresults": str(query.most),
+            "delimiter": query.delimiter,
+            "marker": query.token,
+        }
+
+    def parse_listing(self, body: bytes) -> ListPage:
+        root = parse_xml(body, "EnumerationResults")
+        items, folders = [], []
+        for entry in root.iterfind("Blobs/*"):
+            name = entry.findtext("Name", "")
+            name = name if entry.find("Name[@Encoded='true']") is None else unquote(name)
+            if entry.tag == "BlobPrefix":
+                folders.append(name)
+            elif entry.findtext("Metadata/hdi_isfolder") != "true":  # How a hierarchical account lists a folder.
+                size, modified = (
+                    entry.findtext("Properties/Content-Length", ""),
+                    entry.findtext("Properties/Last-Modified", ""),
+                )
+                validator = Validator.of({"ETag": entry.findtext("Properties/Etag", "")})
+                items.append(ListedObject(name, int(size), http_time(modified) or 0.0, validator))
+        return ListPage(items, folders, root.findtext("NextMarker"))
+
+    async def close(self) -> None:
+        for login in self._logins.values():
+            login.close()

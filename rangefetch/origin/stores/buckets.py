@@ -1,0 +1,113 @@
+"""What the cloud stores have in common: buckets of stored bytes, and listings that come in pages."""
+
+import contextlib
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from functools import partial
+from typing import NamedTuple
+from urllib.parse import quote
+from xml.etree import ElementTree
+
+from rangefetch import urls
+from rangefetch.errors import NotFound
+from rangefetch.origin.backend import ListPage, ListQuery, Reply, Request, receive_all
+from rangefetch.origin.faults import AT_ONCE, LONG, Fault
+from rangefetch.origin.http.backend import HttpBackend, Prepared
+from rangefetch.origin.stores.login import Login
+from rangefetch.origin.target import Replica
+from rangefetch.sources import Site
+
+_MAX_LISTING = 16 * 1024 * 1024
+
+
+class Grant(NamedTuple):
+    """What a login adds to each request. With neither headers nor a query, requests are anonymous."""
+
+    headers: Mapping[str, str] = {}
+    query: str = ""
+    advice: str = ""
+    project: str = ""
+    """Who pays, where the requester does."""
+
+
+def anonymous(why: str) -> Grant:
+    return Grant(advice=f"The request was anonymous, since {why}")
+
+
+def install_line(extra: str) -> str:
+    return f"the daemon lacks the extra '{extra}'. In a clone of rangefetch, run: pip install '.[{extra}]'"
+
+
+class BucketBackend(HttpBackend):
+    def expand(self, url: str) -> str:
+        if not url.endswith("://"):
+            urls.require_bucket(url)
+        return url
+
+    def split(self, url: str) -> tuple[str, str]:
+        """The bucket and the key."""
+        bucket, _, key = url.partition("://")[2].partition("/")
+        return bucket, key
+
+    def is_store(self, replica: Replica) -> bool:
+        return True
+
+    async def read(self, request: Request) -> Reply:
+        if not self.split(request.replica.url)[1]:
+            raise Fault("not_found", "it is a bucket. Name an object in it", AT_ONCE, NotFound)
+        return await super().read(request)
+
+    async def list(self, request: Request, query: ListQuery) -> ListPage:
+        folder = self.split(request.replica.url)[1]
+        query = query._replace(
+            prefix=folder + query.prefix, start_after=query.start_after and folder + query.start_after
+        )
+        parameters = sorted(self.listing_parameters(query).items())
+        text = "&".join(f"{name}={quote(value, safe='')}" for name, value in parameters if value)
+        with contextlib.closing((await self._follow(request, query=text)).response) as response:
+            body = await receive_all(response, _MAX_LISTING)
+        try:
+            objects, folders, token = self.parse_listing(body)
+            return ListPage(
+                [item._replace(key=item.key[len(folder) :]) for item in objects if item.key.startswith(folder)],
+                [name[len(folder) :] for name in folders if name.startswith(folder)],
+                token or None,
+            )
+        except (ElementTree.ParseError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise Fault("malformed", f"200 with {len(body)} bytes that are not a whole listing", LONG) from None
+
+    @abstractmethod
+    def listing_parameters(self, query: ListQuery) -> dict[str, str]:
+        """The query's keys are the bucket's own. Empty values are left out."""
+
+    @abstractmethod
+    def parse_listing(self, body: bytes) -> ListPage:
+        """Raises whatever its parser does."""
+
+    async def granted(self, site: Site, login: Login[Grant], url: Callable[[Grant], str]) -> Prepared:
+        """For a store whose login gives the same headers and query for every request."""
+        grant = anonymous("its source has anonymous = true") if site.anonymous else await login.get()
+        address = url(grant)
+        address += f"{'&' if '?' in address else '?'}{grant.query}" if grant.query else ""
+        renew = None if site.anonymous else partial(_differs, login, grant)
+        return Prepared(address, {**grant.headers, **dict(site.headers)}, True, advice=grant.advice, renew=renew)
+
+
+async def _differs(login: Login[Grant], used: Grant) -> bool:
+    return await login.after_refusal() != used
+
+
+def parse_xml(body: bytes, root: str) -> ElementTree.Element:
+    if b"<!DOCTYPE" in body or b"<!ENTITY" in body:
+        raise ValueError
+    if (found := ElementTree.fromstring(body)).tag.rpartition("}")[2] != root:
+        raise ValueError
+    return found
+
+
+def iso_time(text: str | None) -> float:
+    try:
+        return datetime.fromisoformat(text or "").timestamp()
+    except (ValueError, OverflowError):
+        return 0.0

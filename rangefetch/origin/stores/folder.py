@@ -1,0 +1,100 @@
+"""A folder on this machine, usually one of a slow shared file system. Links are followed only inside it."""
+
+import contextlib
+import errno
+import logging
+import os
+import stat
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from rangefetch.errors import Denied, printable
+from rangefetch.origin.faults import AT_ONCE, BRIEF, Fault
+from rangefetch.origin.stores.blocking import BlockingBackend, Scanned, Status, changed_meanwhile
+from rangefetch.sources import Site
+
+log = logging.getLogger(__name__)
+
+_NAMES_AT_ONCE = 500
+_PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY  # A folder need not be readable to be entered.
+
+
+class FolderBackend(BlockingBackend):
+    def scope(self, site: Site) -> str:
+        return site.root
+
+    def read_piece(self, site: Site, key: str, start: int, end: int) -> tuple[Status, bytes]:
+        with _opened(site, key) as file:
+            before = os.fstat(file)
+            if not stat.S_ISREG(before.st_mode) or key.endswith("/"):
+                raise FileNotFoundError
+            data = os.pread(file, max(min(end, before.st_size) - start, 0), start)
+            if _status(os.fstat(file)) != _status(before):
+                raise changed_meanwhile()
+        return _status(before), data
+
+    def scan(self, site: Site, folder: str, prefix: str) -> Scanned:
+        try:
+            with _opened(site, folder) as opened:
+                names = [name for name in os.listdir(opened) if name.startswith(prefix)]
+        except (FileNotFoundError, NotADirectoryError):
+            return Scanned()
+        batches = (names[at : at + _NAMES_AT_ONCE] for at in range(0, len(names), _NAMES_AT_ONCE))
+        return Scanned(more=[partial(_describe, site, folder, batch) for batch in batches])
+
+
+def _describe(site: Site, folder: str, names: list[str]) -> Scanned:
+    files, folders = [], []
+    with _opened(site, folder) as opened:
+        for name in names:
+            try:
+                name.encode()
+                if stat.S_ISLNK((found := os.stat(name, dir_fd=opened, follow_symlinks=False)).st_mode):
+                    found = _follow(site, folder, name)
+            except FileNotFoundError:
+                continue
+            except (UnicodeError, Fault) as error:
+                why = error.detail if isinstance(error, Fault) else "its name is not UTF-8"
+                shown = printable(os.path.join(site.root, folder, name))
+                log.warning("%s is left out of a listing: %s", shown, why, extra={"event": "not_listed"})
+                continue
+            if stat.S_ISDIR(found.st_mode):
+                folders.append(name)
+            elif stat.S_ISREG(found.st_mode):
+                files.append(_status(found).listed(name))
+    return Scanned(files, folders)
+
+
+def _follow(site: Site, folder: str, link: str) -> os.stat_result:
+    with _opened(site, folder + link) as opened:
+        found = os.fstat(opened)
+    above = (Path(site.root, parent) for parent in Path(folder, link).parents)
+    if stat.S_ISDIR(found.st_mode) and any(os.path.samestat(found, parent.stat()) for parent in above):
+        raise Fault("denied", "it is a link to a folder that holds it")
+    return found
+
+
+def _status(found: os.stat_result) -> Status:
+    """The change time also shows a copy that has kept the modification time."""
+    return Status(found.st_size, found.st_mtime, f"{found.st_mtime_ns:x}-{found.st_ctime_ns:x}")
+
+
+@contextlib.contextmanager
+def _opened(site: Site, key: str) -> Iterator[int]:
+    """Links are resolved first. The result is then opened step by step, so that no new link can lead elsewhere."""
+    root = os.path.realpath(site.root)
+    steps = Path(os.path.relpath(os.path.realpath(os.path.join(root, key)), root)).parts or (".",)
+    if steps[0] == "..":
+        raise Fault("denied", "it is a link that leads out of the source's folder", AT_ONCE, Denied)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.callback(os.close, opened := os.open(root, _PASS_THROUGH))
+        except (FileNotFoundError, NotADirectoryError):
+            raise Fault("connect", f"the source's folder {printable(site.root)} does not exist", BRIEF) from None
+        for flags, step in zip([*[_PASS_THROUGH] * (len(steps) - 1), os.O_RDONLY | os.O_NONBLOCK], steps, strict=True):
+            try:
+                stack.callback(os.close, opened := os.open(step, flags | os.O_NOFOLLOW, dir_fd=opened))
+            except OSError as error:  # A loop of links, or a socket.
+                raise FileNotFoundError if error.errno in (errno.ELOOP, errno.ENXIO) else error from None
+        yield opened

@@ -1,0 +1,105 @@
+"""Google Cloud Storage, through its JSON API. google-auth finds and renews the credentials."""
+
+import json
+import math
+from collections.abc import Mapping
+from datetime import UTC
+from functools import partial
+from urllib.parse import quote
+
+from rangefetch.errors import Denied, printable
+from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Request
+from rangefetch.origin.faults import AT_ONCE, Fault
+from rangefetch.origin.http.backend import BackendSetup, Label, Prepared
+from rangefetch.origin.stores.buckets import BucketBackend, Grant, anonymous, install_line, iso_time
+from rangefetch.origin.stores.login import Login
+from rangefetch.origin.version import Validator
+from rangefetch.sources import Site, web_base
+from rangefetch.tasks import on_thread
+
+_SCOPE = "https://www.googleapis.com/auth/devstorage.read_only"
+_FIELDS = "items(name,size,updated,generation),prefixes,nextPageToken"
+
+
+class GcsBackend(BucketBackend):
+    def __init__(self, setup: BackendSetup) -> None:
+        super().__init__(setup)
+        self._login = Login[Grant](partial(on_thread, self._log_in), self._clock)
+
+    def endpoint(self, site: Site) -> str:
+        """Empty for Google's own."""
+        if site.endpoint or (host := self._environ.get("STORAGE_EMULATOR_HOST", "")) in ("", "default"):
+            return site.endpoint or ""
+        return web_base(host if "://" in host else f"http://{host}")
+
+    def scope(self, site: Site) -> str:
+        return self.endpoint(site)
+
+    def label(self, headers: Mapping[str, str], earlier: Label) -> Label:
+        return Label(headers.get("x-goog-generation", ""))
+
+    async def prepare(self, request: Request, query: str) -> Prepared:
+        site, (bucket, key) = request.replica.site, self.split(request.replica.url)
+        universe = self._environ.get("GOOGLE_CLOUD_UNIVERSE_DOMAIN") or "googleapis.com"
+        base, objects = self.endpoint(site) or f"https://storage.{universe}", f"storage/v1/b/{quote(bucket)}/o"
+        url = f"{base}/{objects}?{query}" if query else f"{base}/download/{objects}/{quote(key, safe='')}?alt=media"
+
+        def address(grant: Grant) -> str:
+            return f"{url}&userProject={quote(grant.project)}" if site.requester_pays and grant.project else url
+
+        prepared = await self.granted(site, self._login, address)
+        if not query:  # Otherwise it unpacks an object that is stored as gzip, and ignores Range.
+            prepared.headers["Accept-Encoding"] = "gzip"
+        return prepared
+
+    def _log_in(self) -> tuple[Grant, float]:
+        named = self._environ.get("GOOGLE_APPLICATION_CREDENTIALS")
+        if not named and self.endpoint(Site()):
+            return anonymous("STORAGE_EMULATOR_HOST is set and GOOGLE_APPLICATION_CREDENTIALS is not"), math.inf
+        try:
+            import google.auth
+            from google.auth import exceptions
+            from google.auth.transport.requests import Request as Transport
+        except ImportError:
+            return anonymous(install_line("gcs")), math.inf
+        headers: dict[str, str] = {}
+        try:
+            credentials, project = google.auth.default([_SCOPE])
+            credentials.before_request(Transport(), "GET", "https://storage.googleapis.com/", headers)
+        except Exception as error:
+            if isinstance(error, exceptions.DefaultCredentialsError) and not named:
+                return anonymous("no Google credentials were found"), math.inf
+            if isinstance(error, exceptions.TransportError) or getattr(error, "retryable", False):
+                raise Fault("credentials", f"cannot get Google credentials ({type(error).__name__})") from None
+            advice = printable(str(error.args[0] if error.args else type(error).__name__), 500)
+            raise Fault("credentials", f"cannot log in to Google Cloud: {advice}", AT_ONCE, Denied) from None
+        expiry = credentials.expiry.replace(tzinfo=UTC).timestamp() if credentials.expiry else math.inf
+        return Grant(headers, project=credentials.quota_project_id or project or ""), expiry - self._clock.wall()
+
+    def listing_parameters(self, query: ListQuery) -> dict[str, str]:
+        return {
+            "prefix": query.prefix,
+            "maxResults": str(query.most),
+            "delimiter": query.delimiter,
+            "pageToken": query.token,
+            "startOffset": query.start_after,
+            "fields": _FIELDS,
+        }
+
+    def parse_listing(self, body: bytes) -> ListPage:
+        page = json.loads(body)
+        if "error" in page:
+            raise ValueError
+        items = [
+            ListedObject(
+                item["name"],
+                int(item["size"]),
+                iso_time(item.get("updated")),
+                Validator.of({}, str(item.get("generation", ""))),
+            )
+            for item in page.get("items", ())
+        ]
+        return ListPage(items, page.get("prefixes", ()), page.get("nextPageToken"))
+
+    async def close(self) -> None:
+        self._login.close()

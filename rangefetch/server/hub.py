@@ -1,0 +1,173 @@
+"""The Hugging Face hub's own routes, for programs that take HF_ENDPOINT. Files are cached, and calls passed on.
+
+A reader is privileged where the settings say so, and also if it sends the very token that the daemon has.
+"""
+
+import asyncio
+import contextlib
+import hmac
+import json
+from functools import partial
+from urllib.parse import quote, unquote
+
+from aiohttp import web
+
+from rangefetch import urls
+from rangefetch.engine.engine import Engine
+from rangefetch.engine.handle import ObjectHandle
+from rangefetch.engine.reader import Reader
+from rangefetch.engine.versions import Versions
+from rangefetch.errors import Denied, Error, NotFound, ObjectChanged
+from rangefetch.origin.resolver import TargetResolver
+from rangefetch.origin.stores import hub_urls
+from rangefetch.origin.stores.hub import Answer, HubBackend
+from rangefetch.origin.stores.hub_urls import File
+from rangefetch.origin.target import Replica, Target
+from rangefetch.protocol import routes
+from rangefetch.ranges import PAGE
+from rangefetch.server.access import Access
+from rangefetch.server.call import Call
+from rangefetch.server.data import ObjectRoutes
+from rangefetch.server.replies import Refusal
+from rangefetch.sources import Site
+from rangefetch.tasks import Tasks, shared
+
+_ANSWER_KEPT = 30.0  # Every rank and every worker of a run makes the same calls.
+_MOST_KEPT = 32 * 1024 * 1024
+_MAX_BODY = 1024 * 1024
+
+
+class HubRoutes:
+    def __init__(
+        self,
+        hub: HubBackend,
+        engine: Engine,
+        versions: Versions,
+        objects: ObjectRoutes,
+        resolver: TargetResolver,
+        access: Access,
+        tasks: Tasks,
+        revalidate: float,
+    ) -> None:
+        self._hub = hub
+        self._engine = engine
+        self._versions = versions
+        self._objects = objects
+        self._resolver = resolver
+        self._access = access
+        self._tasks = tasks
+        self._kept_for = min(revalidate, _ANSWER_KEPT)
+        self._answers: dict[tuple[str, bytes | None, bool], asyncio.Task[Answer]] = {}
+        self._kept_bytes = 0
+
+    async def serve(self, call: Call) -> web.StreamResponse:
+        path, method = call.path.removeprefix(f"{routes.HUB}/"), call.request.method
+        if method in ("GET", "HEAD") and (file := hub_urls.file_of(path)):
+            if urls.climbs(str(file)):
+                raise Denied(f"'..' may not climb out of the repository {urls.redact(file.repository)}")
+            return await self._serve_file(call, file._replace(path=quote(unquote(file.path))))
+        reads = method in ("GET", "HEAD") or (method == "POST" and "/paths-info" in path)
+        if reads and (repository := hub_urls.called_repository(path)):
+            return await self._serve_call(call, path, repository)
+        raise Refusal(
+            "of the hub's calls, rangefetch serves only those that read one repository. For uploads and searches, "
+            f"use HfApi(endpoint='{urls.origin_of(self._hub.web_prefix)}').",
+            501,
+        )
+
+    def _target(self, file: File) -> Target:
+        return self._resolver.resolve(urls.normalize(self._hub.web_prefix + str(file)))
+
+    async def _reader(self, call: Call, file: File) -> Reader:
+        """Clients read at a commit, so what the settings allow on the main branch is allowed at every revision."""
+        try:
+            allowed = self._access.privilege(call.listener, self._target(file))
+        except Denied:
+            allowed = self._access.privilege(call.listener, self._target(file.on_main()))
+        return call.reader(allowed or await self._has_our_token(call))
+
+    async def _has_our_token(self, call: Call) -> bool:
+        if not (given := call.request.headers.get("Authorization", "")) or not (token := await self._hub.token()):
+            return False
+        return hmac.compare_digest(given.encode(errors="replace"), f"Bearer {token}".encode(errors="replace"))
+
+    async def _serve_file(self, call: Call, file: File) -> web.StreamResponse:
+        reader, target, commit = await self._reader(call, file), self._target(file), file.revision
+        if hub_urls.is_commit(commit):
+            if "If-Match" not in call.request.headers and await self._versions.stored(target) is None:
+                with contextlib.suppress(ObjectChanged, NotFound):
+                    if handle := await self._cached_on_main(file, reader):
+                        return await self._objects.reply(call, handle, reader, _label(call, file, commit, handle))
+        elif commit and not (await self._versions.open(target, reader, 0, PAGE)).version.commit:
+            commit = await self._commit_of(file, reader)  # An earlier release kept none.
+        return await self._objects.serve(call, target, reader, partial(_label, call, file, commit))
+
+    async def _cached_on_main(self, file: File, reader: Reader) -> ObjectHandle | None:
+        """The file as a prefetch of the repository has cached it, if that is the commit that is asked for."""
+        handle = await self._versions.stored(main := self._target(file.on_main()))
+        if handle and (handle.version.commit != file.revision or (handle.version.private and not reader.privileged)):
+            handle = await self._versions.open(main, reader, 0, PAGE)
+        return handle if handle and handle.version.commit == file.revision else None
+
+    async def _commit_of(self, file: File, reader: Reader) -> str:
+        answer = await self._answer(f"{file.api}/revision/{file.revision}", reader)
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            return str(json.loads(answer.body)["sha"])
+        return ""
+
+    async def _serve_call(self, call: Call, path: str, repository: str) -> web.StreamResponse:
+        try:
+            reader = await self._reader(call, File(repository, "main", "").on_main())
+        except Denied:  # A part of it may be allowed. What anybody can learn of the rest is no secret.
+            self._access.require_some_of(call.listener, self._resolver.resolve(f"{self._hub.web_prefix}{repository}/"))
+            reader = call.reader(await self._has_our_token(call))
+        body = await call.body(_MAX_BODY) if call.request.method == "POST" else None
+        answer = await self._answer(path, reader, body, call.request.headers.get("Content-Type", ""))
+        following = f'<{_base(call)}/{path.partition("?")[0]}{answer.next_query}>; rel="next"'
+        return web.Response(
+            body=answer.body, content_type="application/json", headers={"Link": following} if answer.next_query else {}
+        )
+
+    async def _answer(self, path: str, reader: Reader, body: bytes | None = None, content_type: str = "") -> Answer:
+        name = (path, body, reader.privileged)
+        if (task := self._answers.get(name)) is None:
+            replica = Replica(urls.normalize(self._hub.web_prefix + path), Site())
+            once = partial(self._hub.call, body=body, content_type=content_type)
+            work = self._engine.call(replica, reader, urls.redact(replica.url), once)
+            task = self._answers[name] = self._tasks.spawn("listing", work, expected=(Error,))
+            task.add_done_callback(partial(self._keep, name))
+        return await shared(task)
+
+    def _keep(self, name: tuple[str, bytes | None, bool], task: asyncio.Task[Answer]) -> None:
+        size = (
+            _MOST_KEPT if task.cancelled() or task.exception() else len(task.result().body) + len(name[1] or b"") + PAGE
+        )
+
+        def drop() -> None:
+            del self._answers[name]
+            self._kept_bytes -= size
+
+        self._kept_bytes += size
+        if self._kept_bytes < _MOST_KEPT:
+            task.get_loop().call_later(self._kept_for, drop)
+        else:
+            drop()
+
+
+def _base(call: Call) -> str:
+    return f"{call.request.scheme}://{call.request.host}{routes.HUB}"
+
+
+def _label(call: Call, file: File, commit: str, handle: ObjectHandle) -> dict[str, str]:
+    """The headers by which the hub's client names and checks its own copy."""
+    validator = handle.version.validator
+    name = validator.identity or validator.etag
+    headers = {
+        "X-Linked-ETag": f'"{name if name.isalnum() else handle.record.etag}"',
+        "X-Linked-Size": str(handle.record.size),
+    }
+    if hub_urls.is_commit(commit := commit if hub_urls.is_commit(file.revision) else handle.version.commit or commit):
+        headers["X-Repo-Commit"] = commit
+        if call.request.method == "HEAD":  # The download that follows must be of this version, should the branch move.
+            headers["Location"] = f"{_base(call)}/{file._replace(revision=commit)}"
+    return headers

@@ -1,0 +1,143 @@
+"""Listing, for every front end: by any spelling of a URL, within the access rules, and with an end."""
+
+import base64
+import contextlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import xxhash
+
+from rangefetch import schemes, urls
+from rangefetch.engine.engine import Engine
+from rangefetch.errors import Denied, Invalid, Unavailable
+from rangefetch.origin.backend import ListedObject, ListPage, ListQuery
+from rangefetch.origin.backends import Backends
+from rangefetch.origin.resolver import TargetResolver
+from rangefetch.origin.target import Target
+from rangefetch.origin.version import Validator, Version
+from rangefetch.protocol import header
+from rangefetch.server.access import Access
+from rangefetch.server.call import Call
+from rangefetch.server.replies import Refusal
+
+MAX_KEYS = 1000
+
+_TOKEN = re.compile(r"([0-9]{1,12})\.([0-9a-f]{16})\.((?:[\w-]{4})*(?:[\w-]{2}==|[\w-]{3}=)?)", re.ASCII)
+
+
+class NotListable(Refusal):
+    def __init__(self, message: str) -> None:
+        super().__init__(message, 501)
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    modified: float
+    etag: str
+    """The one that a GET will have, since s3fs sends a listing's ETag back in If-Match."""
+
+
+class Page(NamedTuple):
+    objects: Sequence[Entry] = ()
+    folders: Sequence[str] = ()
+    token: str | None = None
+
+
+class Position(NamedTuple):
+    """A store's token, with enough of the earlier ones to notice a cycle of any length (Brent's method)."""
+
+    token: str = ""
+    pages: int = 0
+    earlier: str = ""
+    """A digest of the token at the latest page whose number was a power of two."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Position":
+        if match := _TOKEN.fullmatch(text):
+            return cls(base64.urlsafe_b64decode(match[3]).decode(errors="replace"), int(match[1]), match[2])
+        return cls(text)
+
+    def then(self, token: str) -> "Position | None":
+        """None if the store is repeating itself."""
+        digest, pages = xxhash.xxh3_64_hexdigest(token.encode(errors="replace")), self.pages + 1
+        if token == self.token or digest == self.earlier:
+            return None
+        return Position(token, pages, self.earlier if pages & self.pages else digest)
+
+    def __str__(self) -> str:
+        return f"{self.pages}.{self.earlier}.{base64.urlsafe_b64encode(self.token.encode(errors='replace')).decode()}"
+
+
+@dataclass
+class Listings:
+    _engine: Engine
+    _resolver: TargetResolver
+    _backends: Backends
+    _access: Access
+
+    def url_of(self, root: str, key: str) -> str:
+        name = root.partition("://")[0]
+        return root + (key if schemes.of(name).literal and name not in self._resolver.sources else urls.encode(key))
+
+    def _resolve(self, root: str, key: str) -> Target:
+        return self._resolver.resolve(urls.normalize(self.url_of(root, key)))
+
+    async def page(self, call: Call, root: str, query: ListQuery) -> Page:
+        """`root` is a URL that ends with a slash. Keys, in the query and the page, are literal and relative to it.
+
+        A page is empty only if it is the last.
+        """
+        folder = query.prefix[: query.prefix.rfind("/") + 1]
+        target = self._resolve(root, folder)
+        if target.url.endswith("://") or not self._resolver.can_list(target.url):
+            why = "name a bucket" if target.url.endswith("://") else "web servers have no listings. Name the files"
+            raise NotListable(f"{urls.redact(self.url_of(root, query.prefix))} cannot be listed: {why}.")
+        # A prefix may be that of a source or of --allow, less its slash.
+        inner = target if folder == query.prefix else self._resolve(root, f"{query.prefix}/")
+        reader = call.reader(self._access.privilege(call.listener, inner))
+        replica, backend = replace(target.replicas[0], site=inner.replicas[0].site), self._backends.of(target.url)
+        if reader.privileged and header.REQUEST_PAYER in call.request.headers:
+            backend.accept_charges(replica)
+        after, position = "" if query.token else query.start_after, Position.parse(query.token)
+        if after > folder and not after.startswith(folder):
+            return Page()
+        asked = query._replace(
+            prefix=query.prefix[len(folder) :],
+            most=max(query.most, 1),
+            start_after=after[len(folder) :] * (after > folder),
+        )
+        while True:
+            asked = asked._replace(token=position.token)
+            found = await self._engine.call(replica, reader, f"listing {target}", partial(backend.list, query=asked))
+            page = self._visible(call, root, folder, found, after) if query.most else Page()
+            if not (found.token and query.most):
+                return page
+            if (following := position.then(found.token)) is None:
+                raise Unavailable(
+                    f"listing {target}: the store repeats its continuation token, so the listing has no end."
+                )
+            if page.objects or page.folders:
+                return page._replace(token=str(following))
+            position = following
+
+    def _visible(self, call: Call, root: str, folder: str, found: ListPage, after: str) -> Page:
+        def allowed(key: str) -> Target | None:
+            with contextlib.suppress(Denied, Invalid):
+                if key > after:
+                    self._access.privilege(call.listener, target := self._resolve(root, key))
+                    return target
+            return None
+
+        objects = [_entry(folder, item, target) for item in found.objects if (target := allowed(folder + item.key))]
+        return Page(objects, [folder + name for name in found.folders if allowed(folder + name)])
+
+
+def _entry(folder: str, item: ListedObject, target: Target) -> Entry:
+    validator = Validator() if target.immutable or not item.size else item.validator
+    return Entry(
+        folder + item.key, item.size, item.modified, target.key + Version(item.size, {"": validator}).fingerprint
+    )
