@@ -18,6 +18,7 @@ import uvloop
 from rangefetch.origin.faults import Fault
 from rangefetch.origin.http.client import HttpClient
 from rangefetch.origin.http.dialer import Dialer
+from rangefetch.origin.http.network import Outgoing
 from tests.faults.shards import MIB, Shard
 
 
@@ -55,7 +56,7 @@ def one_reply(body, context=None):
 
 def get(url, ca_file=None, into=None, pause=0):
     async def run():
-        response, body = await HttpClient(Dialer(ca_file)).get(url, {}, into=into), b""
+        response, body = await HttpClient(Dialer(ca_file)).get(Outgoing(url, {}), into=into), b""
         while data := await response.receive(MIB // 4):
             body += data
             await asyncio.sleep(pause)

@@ -6,6 +6,7 @@ import pytest
 from rangefetch.origin.faults import Fault
 from rangefetch.origin.http.client import HttpClient
 from rangefetch.origin.http.dialer import Dialer, is_link_local
+from rangefetch.origin.http.network import Outgoing
 from tests.support import faults
 
 
@@ -45,7 +46,7 @@ def test_the_bytes_before_a_break_are_still_received(origin):
     url, origin.fault = origin.add("a", content := bytes(range(256)) * 64), faults.cut(7170)
 
     async def use(network):
-        with contextlib.closing(await network.get(url, {})) as response:
+        with contextlib.closing(await network.get(Outgoing(url, {}))) as response:
             async with asyncio.timeout(60):
                 while not response._connection.ended:
                     await asyncio.sleep(0.01)
@@ -60,9 +61,9 @@ def test_a_request_on_a_pooled_connection_that_breaks_is_not_sent_again(origin):
     url, origin.fault = origin.add("a", b"data"), faults.after(1, faults.hang_up())
 
     async def use(network):
-        assert await (await network.get(url, {})).receive() == b"data"
+        assert await (await network.get(Outgoing(url, {}))).receive() == b"data"
         with pytest.raises(Fault, match="the connection broke"):
-            await network.get(url, {})
+            await network.get(Outgoing(url, {}))
 
     with_network(use)
     assert [request.connection for request in origin.requests] == [0, 0]
