@@ -39,14 +39,40 @@ class SavedFolder:
         self._path = path
         self._health = health
         self._queue = queue
+        self._latest: dict[str, object] = {}
+        """By name, the save under way that no other change has followed."""
+        self._failed: dict[str, tuple[Any, Sequence[bytes]]] = {}
 
     async def load(self) -> dict[str, SavedFile]:
         return await self._run(self._load) or {}
 
     async def save(self, name: str, fields: Any, data: Sequence[bytes] = ()) -> bool:
-        return name not in self.newer and bool(await self._run(self._save, self._path / name, fields, data))
+        """If it fails, it is tried again by `catch_up`, and before each later save, which may depend on it."""
+        self._failed.pop(name, None)
+        self._latest[name] = call = object()
+        if self._failed:
+            await self.catch_up()
+        return await self._write(name, call, fields, data)
+
+    async def catch_up(self) -> None:
+        for name in list(self._failed):
+            if contents := self._failed.pop(name, None):
+                self._latest[name] = call = object()
+                await self._write(name, call, *contents)
+
+    async def _write(self, name: str, call: object, fields: Any, data: Sequence[bytes]) -> bool:
+        if self._latest.get(name) is not call:  # A later change has taken its place.
+            return True
+        saved = name not in self.newer and bool(await self._run(self._save, self._path / name, fields, data))
+        if self._latest.get(name) is call:
+            del self._latest[name]
+            if not saved and name not in self.newer and self._health.state != "off":
+                self._failed[name] = fields, data
+        return saved
 
     async def remove(self, name: str) -> bool:
+        self._failed.pop(name, None)
+        self._latest.pop(name, None)
         return name not in self.newer and bool(await self._run(self._remove, self._path / name))
 
     async def _run(self, action: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,6 +1,7 @@
 """The daemon's prefetch jobs, plans and pins."""
 
 import asyncio
+import itertools
 import secrets
 from collections import Counter
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ _FAILURES_KEPT = 100_000  # Of the ended jobs other than the newest.
 _MAX_WEIGHT = 96 * 1024 * 1024  # Of a job's reads, and of all plans' together: some 20 million at random.
 _MAX_UNREACHED = 16_000_000
 _ABANDONED = 600.0
+_TURNS_BETWEEN_SAVES = 20
 
 
 class Jobs:
@@ -53,9 +55,12 @@ class Jobs:
                 await folder.remove(name)
 
     async def keep_up(self) -> None:
-        """Expire pins, forget old jobs, and save everything again into a new folder, for ever."""
-        while True:
+        """Expire pins, forget old jobs, and save what a failing disk or a new folder lacks, for ever."""
+        for turn in itertools.count():
             await asyncio.sleep(0.25)
+            if not turn % _TURNS_BETWEEN_SAVES:
+                await self._shared.folder.catch_up()
+                await self.pins.catch_up()
             await self.pins.expire()
             if self._generation != self._context.cache.generation:
                 await self.load()

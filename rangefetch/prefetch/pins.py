@@ -69,6 +69,9 @@ class Pins:
         fields = {"name": pin.name, "keys": list(pin.keys), "expires": pin.expires}
         return await self._folder.save(_file(pin.name), fields)
 
+    async def catch_up(self) -> None:
+        await self._folder.catch_up()
+
     async def save_all(self) -> None:
         async with self._changing:
             for pin in self._pins.values():

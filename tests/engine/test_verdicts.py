@@ -1,6 +1,7 @@
 """What fails a read of a known object, or drops its cached bytes, is how long a fault lasts."""
 
 import asyncio
+import errno
 
 import pytest
 
@@ -140,3 +141,18 @@ async def test_a_node_with_no_way_to_the_origin_learns_from_its_parent_that_a_ve
     began, target = now(), node.core.resolver.resolve(shard.url)
     handle = await node.core.versions.open_named(target, Reader(600), 0, PAGE, etag, reads=False)
     assert handle.record.etag != etag and now() - began < 15
+
+
+@pytest.mark.parametrize("origin_is_back", [True, False])
+async def test_a_job_that_could_not_be_saved_at_first_outlasts_a_later_restart(world, origin_is_back):
+    shard, node = Shard(world.origin(), 4_000_000), await world.node()
+    shard.origin.stop()
+    node.disk.error = errno.EIO
+    job = await node.submit([(shard.url, 0, shard.size)], rate=100_000)
+    await asyncio.sleep(0.1)
+    node.disk.error, shard.origin.up = None, origin_is_back
+    await asyncio.sleep(2 if origin_is_back else 6)
+    node = await world.restart(node)
+    shard.origin.start()
+    await asyncio.sleep(60)
+    assert node.core.jobs.find(job.id).state == "done"
