@@ -21,7 +21,18 @@ from tests.support.programs import require
 
 pytest.register_assert_rewrite("tests.faults.shards")
 
-_SLOWEST_FOLDERS = ["simulation", "cluster", "supervisor", "faults", "cli", "engine", "prefetch", "service", "release"]
+_SLOWEST_FOLDERS = [
+    "simulation",
+    "stores",
+    "cluster",
+    "supervisor",
+    "faults",
+    "cli",
+    "engine",
+    "prefetch",
+    "service",
+    "release",
+]
 
 with suppress(ImportError):  # The loaders' environment has no Hypothesis.
     from hypothesis import HealthCheck, settings

@@ -17,7 +17,7 @@ from rangefetch.origin.backend import ListedObject, ListPage, ListQuery
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.target import Target
-from rangefetch.origin.version import Validator, Version
+from rangefetch.origin.version import Version, sample_of
 from rangefetch.protocol import header
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
@@ -137,7 +137,8 @@ class Listings:
 
 
 def _entry(folder: str, item: ListedObject, target: Target) -> Entry:
-    validator = Validator() if target.immutable or not item.size else item.validator
-    return Entry(
-        folder + item.key, item.size, item.modified, target.key + Version(item.size, {"": validator}).fingerprint
-    )
+    if target.immutable:
+        version = Version(item.size)
+    else:  # As a probe would find it.
+        version = Version(item.size, {"": item.validator}) if item.size else Version(0, sample=sample_of(b""))
+    return Entry(folder + item.key, item.size, item.modified, target.key + version.fingerprint)

@@ -37,6 +37,8 @@ def configure(log_format: str) -> None:
     logging.captureWarnings(True)
     logging.getLogger("rangefetch").setLevel(logging.INFO)
     logging.getLogger("aiohttp.access").disabled = True
+    for sdk in ("aiobotocore", "azure", "botocore", "google"):  # Their failures are reported as faults.
+        logging.getLogger(sdk).setLevel(logging.CRITICAL)
 
 
 def describe(record: logging.LogRecord) -> tuple[str, Kind, str]:

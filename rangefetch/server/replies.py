@@ -87,7 +87,9 @@ async def failure(request: web.BaseRequest, error: Error, dialect: Dialect) -> w
         status = 403
     if s3:
         code = _S3_CODES.get(status, "InvalidRequest")
-        body = xml(f"<Error><Code>{code}</Code><Message>{escape(message)}</Message></Error>")
+        # By this, AWS's own C client tells an empty object from a bad range.
+        size = f"<ActualObjectSize>{error.size}</ActualObjectSize>" if isinstance(error, Unsatisfiable) else ""
+        body = xml(f"<Error><Code>{code}</Code><Message>{escape(message)}</Message>{size}</Error>")
     else:
         body = f"{message}\n".encode()
     headers["Content-Type"] = "application/xml" if s3 else "text/plain; charset=utf-8"

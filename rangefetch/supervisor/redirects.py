@@ -30,7 +30,8 @@ REDIRECTS = {
 
 # Where clouds give out a machine's credentials, by plain http. The daemon never contacts them.
 _METADATA_HOSTS = (
-    "169.254.169.254,169.254.170.2,169.254.170.23,100.100.100.200,metadata.google.internal,fd00:ec2::254,fd00:ec2::23"
+    "169.254.169.254,169.254.170.2,169.254.170.23,100.100.100.200,metadata.google.internal,fd00:ec2::254,fd00:ec2::23,"
+    "[fd00:ec2::254],[fd00:ec2::23]"
 )
 _CREDENTIAL_URLS = ("AWS_EC2_METADATA_SERVICE_ENDPOINT", "AWS_CONTAINER_CREDENTIALS_FULL_URI", "IDENTITY_ENDPOINT")
 

@@ -25,7 +25,7 @@ def test_cat_runs_a_temporary_daemon_that_fills_the_usual_cache(daemon, origin):
         (["cat", "{}small", "--range", "9-"], 1, "has 4 bytes"),
         (["cat", "{}small", "--range", "9-1"], 2, "FIRST-LAST"),
         (["cat", "shard.npy"], 2, "not a URL"),
-        (["cat", "gs://bucket/key"], 2, "no source called 'gs'"),
+        (["cat", "r2://bucket/key"], 2, "no source called 'r2'"),
         (["cat", "s3://bucket/"], 2, "is a bucket"),
         (["url", "htps://example.org/a"], 2, "no source called 'htps'"),
         (["serve", "--config", "absent.toml"], 2, "absent.toml"),

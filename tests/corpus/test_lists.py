@@ -56,7 +56,7 @@ def test_a_list_under_a_shard_s_name_is_still_a_list(read):
         ("https://host/a\0.npy", "control character"),
         ("https://host/{0..9.npy", "never closed"),
         ("https://host/{0..99999999999}.npy", "limit of 1,000,000"),
-        ("https://host/*.npy", "can be listed"),
+        ("https://host/*.npy", "no listings"),
         ("pipe:curl https://host/a.tar", "one on each line"),
         ("pipe:cat a.tgz", "never run"),
     ],

@@ -51,7 +51,7 @@ def test_a_source_is_listed_if_it_is_on_s3(read_through, start_daemon, store, or
         assert [shard.name for shard in shards] == names
         assert all(daemon.client().read(shard.location, 0, 2) == b"\0\1" for shard in shards)
     for argument in "web://data/", "web://*.npy":
-        with pytest.raises(Invalid, match="only S3"):
+        with pytest.raises(Invalid, match="no listings"):
             read_through(daemon, argument)
 
 

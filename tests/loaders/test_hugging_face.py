@@ -1,4 +1,6 @@
+import duckdb
 import fsspec
+import pyarrow.dataset
 import pyarrow.parquet
 import pytest
 
@@ -19,3 +21,19 @@ def test_pyarrow_reads_parquet_through_fsspec(table_corpus, gateway):
     fs = fsspec.filesystem("rangefetch", socket=gateway.socket)
     tables = [pyarrow.parquet.ParquetFile(fs.open(path)).read() for path in fs.glob("s3://data/tables/*.parquet")]
     assert [row for table in tables for row in table.to_pylist()] == table_corpus.samples
+
+
+@pytest.mark.parametrize("folder", ["s3://data/tables", "nfs://tables"])
+def test_pyarrow_and_duckdb_find_and_read_a_folder_through_fsspec(
+    table_corpus, corpus_root, start_origin, start_daemon, folder
+):
+    store = start_origin(folder=corpus_root, s3=True)
+    daemon = start_daemon("--source", f"nfs={table_corpus.folder.parent.as_uri()}", env=store.aws_environment)
+    fs = fsspec.filesystem("rangefetch", socket=daemon.socket)
+    others = table_corpus.names("*.jsonl")
+    dataset = pyarrow.dataset.dataset(folder, filesystem=fs, format="parquet", ignore_prefixes=others)
+    assert dataset.to_table().to_pylist() == table_corpus.samples
+    with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
+        database.register_filesystem(fs)
+        rows = database.sql(f"select * from read_parquet('rangefetch://{folder}/*.parquet') order by id")
+        assert [dict(zip(rows.columns, row, strict=True)) for row in rows.fetchall()] == table_corpus.samples

@@ -94,6 +94,7 @@ def test_another_host_needs_the_token_unless_that_is_waived():
 
 def test_a_new_scheme_is_closed_on_tcp_until_it_is_listed(monkeypatch):
     monkeypatch.setitem(schemes.SCHEMES, "new", schemes.Scheme("new", "http.backend:HttpBackend"))
+    monkeypatch.setattr(schemes, "PUBLIC", (*schemes.PUBLIC, "new"))
     resolver = TargetResolver((), Backends(BackendSetup(None, Clock(), {}, "")))
     target, tcp = resolver.resolve("new://bucket/key"), ListenerInfo("tcp")
     closed, listed = (Access(config.build(flags, {}, {}), resolver) for flags in ({}, {"allow": ["new://bucket/"]}))

@@ -80,7 +80,7 @@ class DaemonServer:
     def client(self):
         return HttpClient(self)
 
-    def route(self, origin, proxied):
+    def route(self, origin, proxied, ca_bundle):
         return Route(Server.of(origin, {"http": 80}), None)
 
     async def connect(self, route):

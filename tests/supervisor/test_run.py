@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
+from botocore.utils import get_environ_proxies
 
 from rangefetch.config_files import load_settings
 from rangefetch.errors import Error
@@ -308,3 +309,15 @@ def test_webdatasets_rules_rewrite_every_url_but_the_daemons_own(tmp_path):
 def test_a_sites_proxy_is_not_used_for_the_daemon(tmp_path):
     site = {"http_proxy": "http://proxy.invalid", "NO_PROXY": ".internal"}
     assert variables("s", "http://127.0.0.1:99", [], site, tmp_path)["no_proxy"] == ".internal,127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    "url", ["http://169.254.169.254/", "http://[fd00:ec2::254]/", "http://169.254.170.2/v2", "http://127.0.0.9:9/keys"]
+)
+def test_the_http_redirect_leaves_the_machine_s_role_within_reach(monkeypatch, tmp_path, url):
+    """botocore's own rule decides, and no request is made."""
+    environ = {"no_proxy": "example.org", "AWS_CONTAINER_CREDENTIALS_FULL_URI": "http://127.0.0.9:9/keys"}
+    for name, value in variables("socket", "http://127.0.0.1:1", ["http"], environ, tmp_path).items():
+        monkeypatch.setenv(name, value)
+    assert not get_environ_proxies(url) and not get_environ_proxies("http://example.org/")
+    assert get_environ_proxies("http://127.0.0.1:8/data")["http"] == "http://127.0.0.1:1"

@@ -19,6 +19,7 @@ class Request:
     status: int | None = None
     sent: int = 0
     """Body bytes handed to the kernel. Each piece is counted just before it is sent."""
+    body: bytes = b""
 
     @property
     def raw_path(self):

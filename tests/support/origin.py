@@ -144,8 +144,7 @@ def _read_request(lines):
     while line := lines.readline(1 << 17).decode("latin-1").strip():
         name, _, value = line.partition(":")
         headers[name.lower()] = value.strip()
-    lines.read(int(headers.get("content-length", 0)))
-    return Request(words[0], words[1], headers)
+    return Request(words[0], words[1], headers, body=lines.read(int(headers.get("content-length", 0))))
 
 
 def _wire(request, reply):

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import sys
 
 from tests.support.environment import REPOSITORY
 
 
 def find(name):
     folders = [os.environ.get("PATH", os.defpath), "/usr/sbin", str(REPOSITORY / ".tools/conda/bin")]
+    folders += [str(REPOSITORY / ".tools/azurite/node_modules/.bin"), os.path.dirname(sys.executable)]
     return shutil.which(name, path=os.pathsep.join(folders))
 
 

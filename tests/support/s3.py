@@ -149,7 +149,13 @@ def require_signature(region=REGION, skew=0.0, tolerance=900.0):
         headers = {name: request.headers.get(name, "") for name in said["SignedHeaders"].split(";")}
         payload = request.headers.get("x-amz-content-sha256", "UNSIGNED-PAYLOAD")
         if said["Signature"] != _signature(
-            SECRET_KEY, said["Scope"], said["Date"], request.method, request.target, headers, payload
+            SECRET_KEY,
+            said["Scope"],
+            said["Date"],
+            request.method,
+            re.sub("^http://[^/]*", "", request.target),
+            headers,
+            payload,
         ):
             return error(403, "SignatureDoesNotMatch", headers=date)
 

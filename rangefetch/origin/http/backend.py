@@ -46,8 +46,8 @@ class Prepared(NamedTuple):
     private: bool
     ca_bundle: str = ""
     body: bytes | None = None
-    advice: str = ""
-    """It ends the message of a refusal."""
+    advice: Mapping[str, str] = {}
+    """What ends the message of a refusal, by the store's code for it. The empty code stands for any."""
     correct: Callable[[Response, bytes], Awaitable[Fault | None]] | None = None
     """The store's own fault for a response that carries no data, if it has one."""
     renew: Callable[[], Awaitable[bool]] | None = None
@@ -245,8 +245,9 @@ class HttpBackend(Backend):
                     fault.detail += f" from {urls.origin_of(url)}, after a redirect"
                     if fault.patience is not None:  # The signed URL may just have expired.
                         fault.patience = BRIEF
-                if at_home and fault.reason == "denied" and prepared.advice:
-                    fault.detail += f". {prepared.advice}"
+                advice = prepared.advice.get(fault.store_code) or prepared.advice.get("")
+                if at_home and fault.reason == "denied" and advice:
+                    fault.detail += f". {advice}"
                 raise fault
             cookies.take(url, response.headers)
             url = _next_hop(url, location)

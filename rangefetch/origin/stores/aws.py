@@ -181,11 +181,8 @@ class Session:
         await self._client.close()
 
 
-async def log_in(profile: Profile, endpoint: str, environ: Mapping[str, str]) -> Session:
-    """`endpoint` is what the daemon's cache keys take the profile's endpoint to be."""
-    if not profile.endpoint and await on_thread(partial(configured_endpoint, profile.name, environ)) != endpoint:
-        detail = "the endpoint in the AWS config has changed since the daemon read it. Restart the daemon"
-        raise Fault("credentials", detail, AT_ONCE, Denied)
+async def log_in(profile: Profile, endpoint: str, environ: Mapping[str, str], previous: Session | None) -> Session:
+    """`previous` stays unless other keys are found. `endpoint` is the one that the profile's cache keys stand for."""
     with _translated():
         s3fs = await on_thread(partial(importlib.import_module, "s3fs"))
         from aiobotocore.session import AioSession
@@ -193,6 +190,10 @@ async def log_in(profile: Profile, endpoint: str, environ: Mapping[str, str]) ->
         session = AioSession(profile=profile.name)
         credentials = None if profile.anonymous else await session.get_credentials()
         keys = credentials and await credentials.get_frozen_credentials()
+        if previous is not None and previous.keys == keys:
+            return previous
+        if not profile.endpoint and await on_thread(partial(configured_endpoint, profile.name, environ)) != endpoint:
+            raise ValueError("the endpoint in the AWS config has changed since the daemon read it. Restart the daemon")
         config: dict[str, object] = {"retries": {"total_max_attempts": 1}}
         if profile.addressing_style:
             config["s3"] = {"addressing_style": profile.addressing_style}
@@ -205,7 +206,10 @@ async def log_in(profile: Profile, endpoint: str, environ: Mapping[str, str]) ->
             client_kwargs={"region_name": profile.region} if profile.region else {},
             config_kwargs=config,
         )
-        return Session(await system.set_session(), keys, session.get_config_variable("ca_bundle") or "")
+        client = await system.set_session()
+        if previous is not None:
+            await previous.close()
+        return Session(client, keys, session.get_config_variable("ca_bundle") or "")
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Azure Blob Storage, with the variables that adlfs reads. Azure's SDK makes the signatures and finds the tokens."""
 
-import logging
 import math
 import re
 from collections.abc import Mapping
@@ -48,12 +47,24 @@ def configured_account(environ: Mapping[str, str]) -> Account:
         why = "" if unsigned.lower() in ("false", "0", "f", "") else "AZURE_STORAGE_ANON is set"
         return Account(name, name and f"https://{name}.blob.core.windows.net", key, signature.lstrip("?"), why)
     fields = {field.strip().lower(): value for field, _, value in (part.partition("=") for part in text.split(";"))}
+    if fields.get("usedevelopmentstorage", "").lower() == "true":
+        return _development_account(text)
     name, scheme = fields.get("accountname", ""), fields.get("defaultendpointsprotocol", "https")
     usual = name and f"{scheme}://{name}.blob.{fields.get('endpointsuffix', 'core.windows.net')}"
     if not (endpoint := fields.get("blobendpoint", usual)):
         raise Invalid("AZURE_STORAGE_CONNECTION_STRING has neither an AccountName nor a BlobEndpoint")
     signature, why = fields.get("sharedaccesssignature", "").lstrip("?"), "the connection string has no key"
     return Account(name, web_base(endpoint), fields.get("accountkey", ""), signature, why)
+
+
+def _development_account(text: str) -> Account:
+    """Only the SDK has its address and key."""
+    try:
+        from azure.storage.blob import BlobServiceClient
+    except ImportError:
+        raise Invalid(f"UseDevelopmentStorage cannot be used, since {install_line('azure')}") from None
+    service = BlobServiceClient.from_connection_string(text)
+    return Account(service.account_name, web_base(service.url), service.credential.account_key)
 
 
 class AzureBackend(BucketBackend):
@@ -122,7 +133,6 @@ class AzureBackend(BucketBackend):
         from azure import identity
         from azure.core import exceptions
 
-        logging.getLogger("azure").setLevel(logging.CRITICAL)  # Its failures are reported here, without tracebacks.
         principal = [
             self._environ.get(f"AZURE_STORAGE_{name}", "") for name in ("TENANT_ID", "CLIENT_ID", "CLIENT_SECRET")
         ]

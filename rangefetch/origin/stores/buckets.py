@@ -91,7 +91,7 @@ class BucketBackend(HttpBackend):
         address = url(grant)
         address += f"{'&' if '?' in address else '?'}{grant.query}" if grant.query else ""
         renew = None if site.anonymous else partial(_differs, login, grant)
-        return Prepared(address, {**grant.headers, **dict(site.headers)}, True, advice=grant.advice, renew=renew)
+        return Prepared(address, {**grant.headers, **dict(site.headers)}, True, advice={"": grant.advice}, renew=renew)
 
 
 async def _differs(login: Login[Grant], used: Grant) -> bool:

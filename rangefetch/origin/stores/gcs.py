@@ -65,7 +65,8 @@ class GcsBackend(BucketBackend):
         headers: dict[str, str] = {}
         try:
             credentials, project = google.auth.default([_SCOPE])
-            credentials.before_request(Transport(), "GET", "https://storage.googleapis.com/", headers)
+            credentials.refresh(Transport())
+            credentials.apply(headers)
         except Exception as error:
             if isinstance(error, exceptions.DefaultCredentialsError) and not named:
                 return anonymous("no Google credentials were found"), math.inf

@@ -134,7 +134,7 @@ class HubBackend(HttpBackend):
         async def send(token: str) -> Followed:
             login = {"Authorization": f"Bearer {token}"} if token else {}
             sent = prepared._replace(headers=prepared.headers | login, private=prepared.private or bool(token))
-            return await self._send(request, sent._replace(advice=_ADVICE), url, cookies, resolving)
+            return await self._send(request, sent._replace(advice={"": _ADVICE}), url, cookies, resolving)
 
         # The bytes of a version that is known to be public stay public, whoever's quota pays for them.
         privileged, for_quota = request.state.privileged, request.state.privileged or request.known is not None

@@ -13,19 +13,16 @@ T = TypeVar("T")
 
 _TIMEOUT = 50.0
 _MARGIN = 240.0
+_LEAST_AGE = 1.0  # Requests that are refused together start one search.
 
 
 class Login(Generic[T]):
     """All who ask at one time share one search."""
 
-    def __init__(self, find: Callable[[], Awaitable[tuple[T, float]]], clock: Clock, least_age: float = 2.0) -> None:
-        """`find` gives the credentials and the seconds that they last, or raises a Fault.
-
-        A refusal starts a new search only if the last is older than `least_age`.
-        """
+    def __init__(self, find: Callable[[], Awaitable[tuple[T, float]]], clock: Clock) -> None:
+        """`find` gives the credentials and the seconds that they last, or raises a Fault."""
         self._find = find
         self._clock = clock
-        self._least_age = least_age
         self._search: asyncio.Task[T] | None = None
         self._found_at = self._good_until = -math.inf
         self.latest: T | None = None
@@ -38,7 +35,7 @@ class Login(Generic[T]):
         return await shared(self._search)
 
     async def after_refusal(self) -> T:
-        if self._clock.elapsed() - self._found_at >= self._least_age:
+        if self._clock.elapsed() - self._found_at >= _LEAST_AGE:
             self._good_until = -math.inf
         return await self.get()
 

@@ -1,5 +1,6 @@
 """S3, and the stores that speak its protocol. `aws.py` has botocore's part."""
 
+import math
 import re
 from functools import partial
 from urllib.parse import quote, unquote_plus
@@ -21,6 +22,9 @@ from rangefetch.sources import Site
 _ARN = re.compile(r"s3://(arn:[^/]*?:(?:outpost[:/][^/:]+[:/])?accesspoint[:/][^/]+)/?(.*)", re.DOTALL)
 _STALE_KEYS = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken", "InvalidAccessKeyId"}
 _PAYER = {header.REQUEST_PAYER: "requester"}
+_MAY_NEED_PAYING = {
+    "AccessDenied": "If the requester pays for this bucket, make it a source with requester_pays = true"
+}
 _MOST_PAID = 10_000
 
 
@@ -57,25 +61,23 @@ class S3Backend(BucketBackend):
     def _profile(self, site: Site) -> aws.Profile:
         return aws.Profile(site.profile, site.endpoint, site.region, site.anonymous, site.addressing_style)
 
+    def _login(self, profile: aws.Profile, site: Site) -> Login[aws.Session]:
+        async def log_in() -> tuple[aws.Session, float]:
+            session = await aws.log_in(profile, self.endpoint(site), self._environ, self._logins[profile].latest)
+            return session, math.inf  # botocore renews what can run out.
+
+        return self._logins.get(profile) or self._logins.setdefault(profile, Login(log_in, self._clock))
+
     async def prepare(self, request: Request, query: str) -> Prepared:
         site, (bucket, key) = request.replica.site, self.split(request.replica.url)
-        if (login := self._logins.get(profile := self._profile(site))) is None:
-
-            async def log_in() -> tuple[aws.Session, float]:
-                session = await aws.log_in(profile, self.endpoint(site), self._environ)
-                if login and login.latest:
-                    await login.latest.close()
-                return session, float("inf")  # botocore renews what can run out.
-
-            login = self._logins[profile] = Login(log_in, self._clock)
-        session, headers, advice = await login.get(), dict(site.headers), ""
-        if site.requester_pays or (profile, bucket) in self._paid:
+        login = self._login(profile := self._profile(site), site)
+        session, headers = await login.get(), dict(site.headers)
+        if paid := site.requester_pays or (profile, bucket) in self._paid:
             headers |= _PAYER
-        else:
-            advice = "If the bucket is a requester-pays one, make it a source with requester_pays = true"
+        advice = {} if paid else _MAY_NEED_PAYING
         if session.anonymous:
             why = "its source has anonymous = true" if site.anonymous else "no AWS credentials were found"
-            advice = anonymous(why).advice
+            advice = {"": anonymous(why).advice}
         try:
             address = await session.address(bucket)
             url = address.base + (f"?{query}" if query else quote(key))
@@ -146,4 +148,4 @@ class S3Backend(BucketBackend):
 
 
 async def _has_other_keys(login: Login[aws.Session], used: aws.Session) -> bool:
-    return bool((await login.after_refusal()).keys != used.keys)
+    return await login.after_refusal() is not used

@@ -1,0 +1,274 @@
+"""S3 as botocore does it: addresses, profiles, logins, and what a store may hold."""
+
+import asyncio
+import contextlib
+import gzip
+import hashlib
+import io
+import json
+import os
+import ssl
+import subprocess
+from urllib.parse import urlsplit
+
+import botocore.session
+import pytest
+from botocore.endpoint_provider import EndpointProvider
+
+import rangefetch
+from rangefetch.clock import Clock
+from rangefetch.origin.backend import Request
+from rangefetch.origin.faults import Fault, FetchState
+from rangefetch.origin.http.backend import BackendSetup
+from rangefetch.origin.stores.s3 import S3Backend
+from rangefetch.origin.target import Replica
+from rangefetch.sources import Site
+from tests.faults.shards import Shard, each
+from tests.support import faults, s3
+from tests.support.messages import Reply
+from tests.support.programs import require
+from tests.support.waiting import wait_until
+
+NO_KEYS = {"AWS_ACCESS_KEY_ID": None, "AWS_SECRET_ACCESS_KEY": None}
+KEYS = f"aws_access_key_id = {s3.ACCESS_KEY}\naws_secret_access_key = {s3.SECRET_KEY}\n"
+CLOSED_PROXY = {"https_proxy": "http://127.0.0.1:1"}  # Should an endpoint be ignored, nothing leaves loopback.
+
+
+class Canned(io.BytesIO):
+    def __init__(self, status, headers):
+        super().__init__(b"x")
+        self.status, self.headers = status, headers
+
+    async def receive(self, most=-1):
+        return self.read(most)
+
+
+class RecordingNetwork:
+    """The bucket lies in us-west-2."""
+
+    def __init__(self):
+        self.sent = []
+
+    async def get(self, outgoing, **_):
+        self.sent.append(outgoing)
+        if "us-west-2" not in outgoing.url and "usw2" not in outgoing.url:
+            return Canned(301, {"x-amz-bucket-region": "us-west-2"})
+        return Canned(206, {"Content-Range": "bytes 0-0/1", "Content-Length": "1"})
+
+
+def sent_for(url, site=None):
+    async def read():
+        backend = S3Backend(BackendSetup(network := RecordingNetwork(), Clock(), os.environ, ""))
+        try:
+            for _ in range(2):
+                with contextlib.suppress(Fault):
+                    await backend.read(Request(Replica(url, site or Site()), FetchState(0), (0, 1)))
+        finally:
+            await backend.close()
+        return network.sent[-1]
+
+    return asyncio.run(read())
+
+
+@pytest.fixture
+def real_aws(monkeypatch, no_network):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    yield monkeypatch
+    assert not no_network
+
+
+ARN = "arn:aws:s3:us-west-2:111111111111:accesspoint"
+
+
+@pytest.mark.parametrize(
+    ("bucket", "options"),
+    [
+        ("bucket", {}),
+        ("my.bucket", {}),
+        (f"{ARN}/point", {}),
+        (f"{ARN}:point", {}),
+        ("arn:aws:s3-outposts:us-west-2:111111111111:outpost/op-0123/accesspoint/point", {}),
+        ("bucket", {"UseDualStack": True}),
+        ("bucket", {"UseFIPS": True}),
+    ],
+)
+def test_the_address_is_botocore_s_also_after_a_redirect(real_aws, bucket, options):
+    for option in options:
+        real_aws.setenv(f"AWS_USE_{option[3:].upper()}_ENDPOINT", "true")
+    loader = botocore.session.get_session().get_component("data_loader")
+    rules = EndpointProvider(loader.load_service_model("s3", "endpoint-rule-set-1"), loader.load_data("partitions"))
+    sent = sent_for(f"s3://{bucket}/a b/../k")
+    assert sent.url == rules.resolve_endpoint(Region="us-west-2", Bucket=bucket, **options).url + "/a%20b/../k"
+    assert "/us-west-2/s3" in sent.headers["Authorization"]
+
+
+def test_express_has_its_own_address_and_session(real_aws):
+    from aiobotocore.utils import AioS3ExpressIdentityCache
+
+    async def session(*_):
+        return {"access_key": "express", "secret_key": "s", "token": "session", "expiry_time": "2100-01-01T00:00:00Z"}
+
+    real_aws.setattr(AioS3ExpressIdentityCache, "build_refresh_callback", lambda *_, **__: session)
+    real_aws.setenv("AWS_DEFAULT_REGION", "us-west-2")
+    sent = sent_for("s3://data--usw2-az1--x-s3/k")
+    assert sent.url == "https://data--usw2-az1--x-s3.s3express-usw2-az1.us-west-2.amazonaws.com/k"
+    assert sent.headers["x-amz-s3session-token"] == "session"
+    assert "Credential=express/" in sent.headers["Authorization"] and "/s3express/" in sent.headers["Authorization"]
+
+
+@pytest.mark.parametrize("in_source", [True, False])
+def test_a_store_can_be_virtual_hosted(start_daemon, start_origin, tmp_path, in_source):
+    store = start_origin(
+        {"key": b"data"}, fault=s3.require_signature()
+    )  # It is its own proxy, so no name is looked up.
+    (tmp_path / "config").write_text("[default]\n" + "s3 =\n    addressing_style = virtual\n" * (not in_source))
+    source = '[sources.cw]\nurl = "s3://bucket"\naddressing_style = "virtual"' * in_source
+    env = {"AWS_ENDPOINT_URL": "http://s3.invalid", "http_proxy": store.base, "AWS_CONFIG_FILE": tmp_path / "config"}
+    assert start_daemon(env=env, config=source).client().read("s3://bucket/key", 0, 4) == b"data"
+    assert {urlsplit(request.target).netloc for request in store.requests} == {"bucket.s3.invalid"}
+
+
+@pytest.mark.parametrize("in_source", [True, False])
+def test_two_endpoints_never_share_a_cache_entry(start_daemon, start_origin, tmp_path, in_source):
+    """Not even under one profile's name, for immutable objects of one size."""
+    source = '[sources.data]\nurl = "s3://data"\nimmutable = true\n' + 'profile = "one"' * in_source
+    for content in (b"first", b"other"):
+        store = start_origin({"data/key": content}, s3=True)
+        (tmp_path / "config").write_text(f"[profile one]\nendpoint_url = {store.base}\n{KEYS}")
+        env = {
+            "AWS_ENDPOINT_URL": None,
+            "AWS_CONFIG_FILE": tmp_path / "config",
+            "AWS_PROFILE": None if in_source else "one",
+        }
+        daemon = start_daemon(env=env | CLOSED_PROXY, config=source, cache_dir=tmp_path / "cache")
+        assert daemon.client().read("s3://data/key", 0, 5) == content
+        daemon.stop()
+
+
+@pytest.mark.parametrize(
+    ("variable", "site", "scope"),
+    [
+        (None, Site(), ""),
+        (None, Site(profile="plain"), "plain"),
+        (None, Site(profile="r2"), "r2"),
+        (None, Site(profile="absent"), "absent"),
+        (None, Site(profile="r2", endpoint="http://own"), "http://own"),
+        ("http://variable/", Site(profile="r2"), "http://variable"),
+        ("https://s3.amazonaws.com", Site(), "https://s3.amazonaws.com"),
+    ],
+)
+def test_keys_that_were_right_stay_as_they_were_released(real_aws, tmp_path, variable, site, scope):
+    (tmp_path / "config").write_text("[profile plain]\nregion = eu-west-1\n[profile r2]\nendpoint_url = http://r2\n")
+    real_aws.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    if variable:
+        real_aws.setenv("AWS_ENDPOINT_URL", variable)
+    assert S3Backend(BackendSetup(None, Clock(), os.environ, "")).scope(site) == scope
+
+
+def test_a_profile_s_ca_bundle_is_trusted_by_workers_too(start_daemon, start_origin, tmp_path):
+    def openssl(line):
+        subprocess.run([require("openssl"), *line.split()], check=True, capture_output=True, cwd=tmp_path)
+
+    (tmp_path / "names").write_text("subjectAltName=IP:127.0.0.1\n")
+    openssl("req -x509 -newkey rsa:2048 -nodes -keyout ca.key -out ca.pem -subj /CN=site")
+    openssl("req -newkey rsa:2048 -nodes -keyout store.key -out store.csr -subj /CN=store")
+    openssl("x509 -req -in store.csr -CA ca.pem -CAkey ca.key -CAcreateserial -extfile names -out store.pem")
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "store.pem", tmp_path / "store.key")
+    (tmp_path / "config").write_text(f"[default]\nca_bundle = {tmp_path}/ca.pem\n")
+    store = start_origin(s3=True, tls=tls)
+    daemon = start_daemon("--workers", "1", env=store.aws_environment | {"AWS_CONFIG_FILE": tmp_path / "config"})
+    with pytest.raises(rangefetch.Unavailable, match="not trusted"):
+        daemon.client().size(store.add("bucket/web", b"only the profile trusts it"))
+    for _ in range(20):
+        running = daemon.metric("rangefetch_workers")
+        Shard(store, 40 << 20).read_all(daemon.client())
+        if running:
+            break
+    assert running and daemon.metric("rangefetch_origin_failures_total", origin="s3://bucket") == 0
+
+
+def test_credentials_that_appear_are_picked_up(start_daemon, s3_origin, tmp_path):
+    s3_origin.fault, shard = s3.require_signature(), Shard(s3_origin)
+    env = s3_origin.aws_environment | NO_KEYS | {"AWS_SHARED_CREDENTIALS_FILE": tmp_path / "keys"}
+    daemon = start_daemon(env=env)
+    assert "anonymous, since no AWS credentials were found" in shard.fails(daemon.client(), rangefetch.Denied)
+    (tmp_path / "keys").write_text(f"[default]\n{KEYS}")
+    wait_until(lambda: daemon.get(shard.url, method="HEAD", over="socket").status == 200, "the keys to be found")
+    shard.read(daemon.client())
+
+
+LOGINS = {
+    "an expired SSO session": (
+        "sso_session = work\nsso_account_id = 1\nsso_role_name = R\n[sso-session work]\n"
+        "sso_start_url = http://127.0.0.1:1\nsso_region = us-east-1\n",
+        "Token has expired",
+    ),
+    "a role that is refused": (
+        f"role_arn = arn:aws:iam::111111111111:role/reader\nsource_profile = keys\n[profile keys]\n{KEYS}",
+        "not authorized to perform: sts:AssumeRole",
+    ),
+    "half of a key": ("aws_access_key_id = dummy\n", "aws_secret_access_key"),
+    "a process that fails": (
+        "credential_process = sh -c 'echo secret-marker >&2; false'\n",
+        "credential_process failed",
+    ),
+}
+
+
+@each(("profile", "advice"), LOGINS)
+def test_a_permanent_login_error_fails_long_before_the_deadline_with_advice(
+    start_daemon, origin, tmp_path, profile, advice
+):
+    message = "<Code>AccessDenied</Code><Message>User is not authorized to perform: sts:AssumeRole</Message>"
+    origin.fault = faults.status(403, f"<ErrorResponse><Error>{message}</Error></ErrorResponse>".encode())
+    (cache := tmp_path / ".aws/sso/cache").mkdir(parents=True)
+    expired = {"accessToken": "dummy", "expiresAt": "2020-01-01T00:00:00Z"}
+    (cache / f"{hashlib.sha1(b'work').hexdigest()}.json").write_text(json.dumps(expired))
+    (tmp_path / "config").write_text(f"[default]\n{profile}")
+    env = origin.aws_environment | NO_KEYS | CLOSED_PROXY | {"AWS_CONFIG_FILE": tmp_path / "config", "HOME": tmp_path}
+    with pytest.raises(rangefetch.Denied, match=advice) as caught:
+        start_daemon(env=env).client().size("s3://bucket/key")
+    assert "gave up" not in str(caught.value) and "secret-marker" not in str(caught.value)
+
+
+def test_a_token_service_that_fails_for_a_while_is_retried(start_daemon, start_origin, s3_origin, tmp_path):
+    keys = f"<AccessKeyId>{s3.ACCESS_KEY}</AccessKeyId><SecretAccessKey>{s3.SECRET_KEY}</SecretAccessKey>"
+    keys += "<SessionToken>t</SessionToken><Expiration>2100-01-01T00:00:00Z</Expiration>"
+    granted = f"<Response><AssumeRoleResult><Credentials>{keys}</Credentials></AssumeRoleResult></Response>"
+    sts = start_origin(fault=faults.chain(faults.status(200, granted.encode()), faults.first(3, faults.status(503))))
+    (tmp_path / "config").write_text("[default]\n" + LOGINS["a role that is refused"][0])
+    env = {"AWS_CONFIG_FILE": tmp_path / "config", "AWS_ENDPOINT_URL_STS": sts.base, "AWS_MAX_ATTEMPTS": 1}
+    s3_origin.fault = s3.require_signature()
+    Shard(s3_origin).read(start_daemon(env=s3_origin.aws_environment | NO_KEYS | env).client())
+    assert [request.status for request in sts.requests] == [503, 503, 503, 200]
+
+
+def test_the_requester_pays_if_a_source_or_an_allowed_reader_says_so(start_daemon, s3_origin):
+    unpaid = lambda request: "x-amz-request-payer" not in s3.claims(request)["SignedHeaders"]  # noqa: E731
+    s3_origin.fault = faults.chain(s3.require_signature(), faults.when(unpaid, faults.s3_error(403, "AccessDenied")))
+    shards = [Shard(s3_origin, key=f"{bucket}/key") for bucket in ("paid", "allowed", "closed")]
+    config = 'allow = ["s3://allowed"]\n[sources.paid]\nurl = "s3://paid"\nrequester_pays = true'
+    daemon = start_daemon(config=config, env=s3_origin.aws_environment)
+    shards[0].read(daemon.client())
+    assert list(daemon.client().listing("paid://")) == [("paid://key", shards[0].size)]
+    statuses = [shard.request(daemon, headers={"x-amz-request-payer": "requester"}).status for shard in shards[1:]]
+    assert statuses == [206, 403]
+    assert "requester_pays = true" in shards[2].fails(daemon.client(), rangefetch.Denied)
+
+
+def test_a_stored_encoding_is_part_of_the_object_but_a_proxy_s_is_not(start_daemon, s3_origin):
+    packed = gzip.compress(os.urandom(50_000))
+    s3_origin.add("bucket/a.gz", packed)
+    portal = faults.in_turn(
+        faults.html_page(), lambda *_: Reply(200, {"ETag": 'W/"x"', "Content-Encoding": "gzip"}, b"z" * 99)
+    )
+    s3_origin.fault = faults.chain(faults.with_headers({"Content-Encoding": "gzip"}), faults.first(2, portal))
+    assert start_daemon(env=s3_origin.aws_environment).client().open("s3://bucket/a.gz").read() == packed
+
+
+def test_a_redirect_that_is_not_about_the_region_is_followed(start_daemon, s3_origin, origin):
+    s3_origin.fault = faults.redirect(origin.add("elsewhere", b"data"), 307)
+    client = start_daemon(env=s3_origin.aws_environment).client()
+    assert [client.read(f"s3://bucket/{key}", 0, 4) for key in "abc"] == [b"data"] * 3
+    assert sum(request.method == "HEAD" for request in s3_origin.requests) <= 2
+    assert not any("authorization" in request.headers for request in origin.requests)

@@ -1,0 +1,183 @@
+"""Sources that are a folder, or lie in one of fsspec's protocols."""
+
+import os
+import threading
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import rangefetch
+from rangefetch import config
+from rangefetch.ranges import PAGE
+from tests.stores.backends import INSTALLED
+from tests.support.waiting import wait_until
+
+_HANGING = """
+import os, runpy, time
+real = os.open
+
+def hanging(path, *arguments, **options):
+    while str(path).startswith("hangs") and os.path.exists({flag!r}):
+        time.sleep(0.05)
+    return real(path, *arguments, **options)
+
+os.open = hanging
+runpy.run_module("rangefetch", run_name="__main__")
+"""
+
+
+@pytest.fixture
+def root(tmp_path):
+    (root := tmp_path / "data set" / "sub").mkdir(parents=True)
+    (root / "file").write_bytes(b"inside")
+    (tmp_path / "secret").write_bytes(b"outside")
+    return root.parent
+
+
+@pytest.fixture
+def serve(start_daemon, root):
+    return lambda *flags, **options: start_daemon("--source", f"nfs={root.as_uri()}", *flags, **options)
+
+
+def test_nothing_leads_out_of_the_folder(serve, root):
+    links = {
+        "out": "../secret",
+        "up": "..",
+        "absolute": root.parent / "secret",
+        "in": "sub/file",
+        "sub/loop": "..",
+        "self": "self",
+    }
+    for name, target in links.items():
+        (root / name).symlink_to(target)
+    os.mkfifo(root / "pipe")
+    daemon = serve()
+    client = daemon.client()
+    assert client.read("nfs://in", 0, 6) == client.read("nfs://sub/loop/sub/file", 0, 6) == b"inside"
+    for path in (
+        "out",
+        "up/secret",
+        "absolute",
+        "../secret",
+        "sub/%2e%2e/../secret",
+        f"{root.parent}/secret",
+        "sub/file%00",
+    ):
+        with pytest.raises(rangefetch.Denied):
+            client.size(f"nfs://{path}")
+    for url in (f"file://{root}/sub/file", "file://nfs/sub/file"):
+        with pytest.raises(rangefetch.Denied, match="only through a source"):
+            client.size(url)
+    for path in ("pipe", "self", "sub", "sub/file/", "x" * 300):
+        with pytest.raises(rangefetch.NotFound):
+            client.size(f"nfs://{path}")
+    assert list(client.listing("nfs://", recursive=True)) == [("nfs://in", 6), ("nfs://sub/file", 6)]
+    with pytest.raises(rangefetch.Denied):
+        list(client.listing("nfs://up/"))
+    daemon.wait_for_line("is left out of a listing", "leads out")
+
+
+def test_a_copy_that_keeps_the_size_and_the_time_is_another_version(serve, root):
+    (file := root / "shard").write_bytes(b"a" * 9 * PAGE)
+    client, before = serve("--deadline", "3s").client(), file.stat()
+    assert client.read("nfs://shard", 0, 1) == b"a"
+    assert client.modified("nfs://shard").timestamp() == int(before.st_mtime)
+    file.write_bytes(b"b" * 9 * PAGE)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(rangefetch.ObjectChanged, match="nfs://shard"):
+        client.read("nfs://shard", 8 * PAGE, 1)
+
+
+def test_a_hung_file_holds_up_neither_other_reads_nor_the_exit(serve, root, tmp_path):
+    for name in ("hangs-1", "hangs-2"):
+        (root / name).write_bytes(b"late")
+    daemon = serve("--deadline", "3s", launcher=("-c", _HANGING.format(flag=str(flag := tmp_path / "hang"))))
+    client, threads = daemon.client(), lambda: len(os.listdir(f"/proc/{daemon.pid}/task"))
+    flag.touch()
+    before = threads()
+    with ThreadPoolExecutor(8) as pool:
+        hung = [pool.submit(client.size, "nfs://hangs-1") for _ in range(8)]
+        wait_until(lambda: daemon.status()["waiting"]["readers"] == 8, "the reads to hang")
+        assert client.read("nfs://sub/file", 0, 6) == b"inside"
+        assert all("nfs://hangs-1: gave up after 3s" in str(read.exception()) for read in hung)
+    assert threads() <= before + 2
+    (timer := threading.Timer(0.5, flag.unlink)).start()
+    assert client.read("nfs://hangs-1", 0, 4) == b"late"
+    timer.join()
+    flag.touch()
+    with pytest.raises(rangefetch.Unavailable):
+        client.size("nfs://hangs-2")
+    assert daemon.stop() == 0
+
+
+def test_a_folder_that_is_away_is_an_outage_and_not_a_missing_file(serve, root):
+    daemon = serve("--deadline", "1s", "--revalidate", "0s")
+    assert daemon.client().read("nfs://sub/file", 0, 6) == b"inside"
+    root.rename(root.with_name("unmounted"))
+    assert daemon.client().read("nfs://sub/file", 0, 6) == b"inside"
+    with pytest.raises(rangefetch.Unavailable, match="data set does not exist"):
+        daemon.client().size("nfs://other")
+    assert [found["url"] for found in daemon.get("/-/cache-ls", method="POST", over="socket").json()["objects"]] == [
+        "nfs://sub/file"
+    ]
+    assert list(daemon.status()["origins"]) == ["nfs://"]
+
+
+def test_a_folder_can_mirror_a_server_and_is_never_asked_of_a_parent(start_daemon, serve, root, origin):
+    origin.stop()
+    mirrored = start_daemon("--source", f"web={origin.base}", "--source", f"web={root.as_uri()}")
+    assert mirrored.client().read("web://sub/file", 0, 6) == b"inside"
+    assert serve("--parent", mirrored.base).client().read("nfs://sub/file", 0, 6) == b"inside"
+
+
+def test_a_large_folder_is_scanned_once_for_all_its_pages(serve, root):
+    for number in range(3500):
+        (root / f"{number:04}").touch()
+    entries = serve().client().listing("nfs://")
+    first = next(entries)
+    (root / "3499").unlink()
+    assert [first, *entries] == [*((f"nfs://{number:04}", 0) for number in range(3500)), ("nfs://sub/", None)]
+
+
+def test_a_file_inside_a_zip_is_read_through_fsspec(start_daemon, tmp_path):
+    with zipfile.ZipFile(tmp_path / "corpus.zip", "w") as archive:
+        archive.writestr("shards/a.bin", content := os.urandom(100_000))
+    daemon = start_daemon("--source", f"packed=zip://shards::{tmp_path}/corpus.zip")
+    assert list(daemon.client().listing("packed://")) == [("packed://a.bin", 100_000)]
+    assert daemon.client().read("packed://a.bin", 70_000, 99) == content[70_000:70_099]
+    with pytest.raises(rangefetch.Invalid, match="no source called 'zip'"):
+        daemon.client().size("zip://shards/a.bin")
+
+
+def test_a_file_that_is_replaced_during_a_read_is_read_again(start_daemon, root, tmp_path):
+    (tmp_path / "session").touch()
+    (tmp_path / "replacement").write_bytes(b"INSIDE")
+    source = (
+        f'[sources.other]\nurl = "flaky://{root}"\noptions = {{ control = "{tmp_path}", password = "secret-marker" }}'
+    )
+    daemon = start_daemon(config=source, env=INSTALLED)
+    assert daemon.client().read("other://sub/file", 0, 6) == b"INSIDE"
+    version = daemon.client().version("other://sub/file")
+    assert (
+        start_daemon(config=source.replace("secret-marker", "new"), env=INSTALLED).client().version("other://sub/file")
+        == version
+    )
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"url": "htps://user:secret-marker@host/"}, "'htps://host/' is not an http"),
+        ({"url": "hdfs3x::file:///a"}, "is not an http"),
+        ({"url": "dropbox://a"}, "fsspec cannot load dropbox://.*dropboxdrivefs"),
+        ({"url": "file://relative/path"}, "three slashes"),
+        ({"url": "/mnt/data"}, "file:///mnt/data"),
+        ({"url": "file:///a", "options": {}}, "options does not apply"),
+        ({"url": "s3://a", "ignore_query": True}, "ignore_query does not apply"),
+        ({"url": "s3://a", "addressing_style": "dns"}, "auto, path, virtual"),
+    ],
+)
+def test_a_source_that_cannot_work_is_refused_at_the_start(table, message):
+    with pytest.raises(rangefetch.Invalid, match=f"source 'data': .*{message}"):
+        config.build({}, {}, {"sources": {"data": table}})
