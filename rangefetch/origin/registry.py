@@ -31,16 +31,17 @@ class Rangeless:
     measured: Version | None = None
     """Its version, once a probe has read two whole replies that declare no length."""
     _kept: tuple[Reply, int] | None = None
+    _replica: Replica | None = None
     _timer: asyncio.TimerHandle | None = None
 
-    def keep(self, reply: Reply, read_to: int) -> None:
+    def keep(self, replica: Replica, reply: Reply, read_to: int) -> None:
         self.close()
-        self._kept = reply, read_to
+        self._kept, self._replica = (reply, read_to), replica
         self._timer = asyncio.get_running_loop().call_later(_KEPT_OPEN_FOR, self.close)
 
-    def take(self, start: int) -> tuple[Reply, int] | None:
-        """The open reply and how far it has been read, unless that is past `start`."""
-        if self._kept is None or self._kept[1] > start:
+    def take(self, replica: Replica, start: int) -> tuple[Reply, int] | None:
+        """This replica's open reply and how far it has been read, unless that is past `start`."""
+        if self._kept is None or replica != self._replica or self._kept[1] > start:
             return None
         kept, self._kept = self._kept, None
         return kept

@@ -96,7 +96,7 @@ class Transfer:
         backend, counts = self._registry.backend(replica), self._registry.counts(limiter)
         rangeless, asked_end = self._registry.rangeless.get(self.target.key), self.request_end()
         attempt.wanted = asked_end - asked
-        if kept := rangeless and rangeless.take(asked):
+        if kept := rangeless and rangeless.take(replica, asked):
             reply, at = kept
         else:
             reply = await backend.read(Request(replica, self._state, (asked, asked_end), self.known, attempt.hedge))
@@ -120,7 +120,7 @@ class Transfer:
             if head.counted:
                 at = await self._stream(reply, at, first, attempt)
                 if rangeless and head.status == 200 and at != head.end:
-                    rangeless.keep(reply, at)
+                    rangeless.keep(replica, reply, at)
                     keep_open = True
             else:
                 await self._collect(reply, first, attempt)

@@ -156,3 +156,19 @@ async def test_a_job_that_could_not_be_saved_at_first_outlasts_a_later_restart(w
     shard.origin.start()
     await asyncio.sleep(60)
     assert node.core.jobs.find(job.id).state == "done"
+
+
+async def test_a_mirror_s_open_reply_is_never_taken_for_the_origin_s(world):
+    main, mirror = world.origin(fault=faults.with_headers({"ETag": None})), world.origin(fault=faults.ignore_range())
+    shard, file = Shard(main), {"sources": {"data": {"url": f"{main.base}/", "mirrors": [f"{mirror.base}/"]}}}
+    mirror.add(shard.key, shard.content)
+    node = await world.node(file=file, deadline="10s")
+    await node.read(shard, 0)
+    main.stop()
+    for page in (5, 10):
+        await node.read(shard, page * PAGE)
+    main.start()
+    await asyncio.sleep(2)
+    for page in (20, 30):
+        await node.read(shard, page * PAGE)
+    assert not (await node.open(shard.url)).version.validators[""] and not node.stats.changed

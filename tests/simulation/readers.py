@@ -8,6 +8,7 @@ import rangefetch
 from rangefetch import urls
 from rangefetch.origin.backend import receive_all
 from rangefetch.origin.faults import Fault
+from rangefetch.origin.http.network import Outgoing
 from rangefetch.protocol import codes, header
 from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE, parse_content_range
@@ -34,7 +35,7 @@ class HttpReader:
         headers = {"Range": f"bytes={offset}-{offset + length - 1}"}
         if etag := self._etags.get(history):
             headers["If-Match"] = etag
-        response = await self._client.get(self._host.server.base + urls.to_route(history.url), headers)
+        response = await self._client.get(Outgoing(self._host.server.base + urls.to_route(history.url), headers))
         with contextlib.closing(response):
             if header.ERROR in response.headers and response.status != 416:
                 message = codes.decode_text(response.headers[header.MESSAGE])

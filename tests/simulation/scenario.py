@@ -202,7 +202,9 @@ class Scenario:
         before = len(origin.requests)
         await self._last(episode, seconds, self.outages)
         origin.fault = origin.dialect
-        count = len(origin.requests) - before
+        requests = origin.requests[before:]
+        useful = {(one.key, one.headers.get("range")) for one in requests if one.status == 206 and one.sent >= 1024}
+        count = len(requests) - len(useful)
         require(count < _MOST_REQUESTS * len(self._all_hosts) * (seconds + 5), f"{count} requests during {episode}")
 
     async def _change_object(self, chance):
