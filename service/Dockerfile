@@ -3,7 +3,7 @@ FROM python:3.13-slim AS build
 COPY pyproject.toml README.md /src/
 COPY rangefetch /src/rangefetch
 RUN python -m venv --without-pip /opt/rangefetch \
-    && pip --python /opt/rangefetch/bin/python install --no-cache-dir /src
+    && pip --python /opt/rangefetch/bin/python install --no-cache-dir '/src[azure,gcs]'
 
 FROM python:3.13-slim
 COPY --from=build /opt/rangefetch /opt/rangefetch

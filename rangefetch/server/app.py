@@ -135,16 +135,10 @@ class App:
         return web.Response(status=502)
 
     def _dialect(self, path: str) -> replies.Dialect:
-        step = _FIRST_STEP.match(path)
-        return (
-            "plain"
-            if step is None
-            else "hub"
-            if f"/{step[1]}" == routes.HUB
-            else "s3"
-            if self._resolver.has_buckets(step[1])
-            else "plain"
-        )
+        step = match[1] if (match := _FIRST_STEP.match(path)) else ""
+        if self._resolver.has_buckets(step):
+            return "s3"
+        return "hub" if f"/{step}" == routes.HUB else "plain"
 
     async def _route(self, request: web.BaseRequest, connection: Connection) -> web.StreamResponse:
         path, listener, headers = request.raw_path, connection.listener.info, request.headers
@@ -190,8 +184,11 @@ class App:
             if (download := gcs.download_route(call)) is None:
                 return await self._gcs.serve(call)
             call = replace(call, path=download)
-        elif self._dialect(path) == "s3" and header.CHILD not in headers and (bucket := s3.bucket_of(call)):
-            return await self._buckets.serve(call, bucket)
+        elif self._dialect(path) == "s3" and header.CHILD not in headers:
+            if bucket := s3.bucket_of(call):
+                return await self._buckets.serve(call, bucket)
+            if "?" in path and "partNumber" in call.parameters:
+                call = replace(call, as_part=True)
         return await self._read(call, connection)
 
     async def _serve_control(self, call: Call, route: str) -> web.StreamResponse:

@@ -23,6 +23,8 @@ class Call:
     longest_deadline: float
     path: str
     """The request target, undecoded. For a control route, only what follows the route's own prefix."""
+    as_part: bool = False
+    """Whether it asks for part 1 of an S3 object, which is all of it."""
 
     @property
     def parameters(self) -> dict[str, str]:

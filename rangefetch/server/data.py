@@ -95,7 +95,7 @@ class ObjectRoutes:
             headers["ETag"] = f'"{name}"'
         if matches(request.headers.get("If-None-Match", ""), handle.record.etag, weak=True):
             return web.Response(status=304, headers=headers)
-        span = _span(handle, request.headers)
+        span = _span(handle, request.headers) or ((0, size) if call.as_part and size else None)
         start, end = span or (0, size)
         if span:
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"

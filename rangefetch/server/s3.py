@@ -21,7 +21,7 @@ from rangefetch.server.listings import MAX_KEYS, Listings, NotListable, Page
 from rangefetch.server.replies import Refusal, xml
 
 _NAMESPACE = 'xmlns="http://s3.amazonaws.com/doc/2006-03-01/"'
-_UNSUPPORTED = {"versionId", "partNumber", "uploadId", "acl", "tagging", "attributes", "torrent"}
+_UNSUPPORTED = {"versionId", "uploadId", "acl", "tagging", "attributes", "torrent"}
 _OF_VERSION_1 = {"prefix", "delimiter", "marker", "max-keys", "encoding-type"}
 _OF_SIGNATURES = re.compile("x-.*|AWSAccessKeyId|Signature|Expires", re.IGNORECASE)
 _NOT_XML_TEXT = re.compile('[&<>"\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]')
@@ -38,6 +38,8 @@ def bucket_of(call: Call) -> str | None:
     name, bucket, key = [*call.path.partition("?")[0][1:].split("/", 2), "", ""][:3]
     if key and "?" in call.path and (unsupported := _UNSUPPORTED & set(call.parameters)):
         raise Refusal(f"the S3 parameter {min(unsupported)} is not supported", 501)
+    if key and "partNumber=" in call.path and call.parameters.get("partNumber", "1") != "1":
+        raise Refusal("every object has only one part", 416)
     if not bucket:
         raise Refusal("buckets cannot be listed; name one", 501)
     return None if key else urls.normalize(f"{name}://{urls.decode(bucket)}/")

@@ -22,9 +22,7 @@ REDIRECTS = {
         "HF_HUB_DOWNLOAD_TIMEOUT": "86400",
     },
     "http": {"http_proxy": "{url}"},
-    "webdataset": {
-        "GOPEN_REWRITE": "s3://={url}/s3/;gs://={url}/gs/;https://={url}/https/;http://(?!{address}/)={url}/http/"
-    },
+    "webdataset": {"GOPEN_REWRITE": "s3://={url}/s3/;https://={url}/https/;http://(?!{address}/)={url}/http/"},
     "wids": {"CURL_HOME": "{folder}"},
 }
 

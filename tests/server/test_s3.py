@@ -41,6 +41,9 @@ def test_objects_are_read_by_bucket_or_by_a_source_name(s3):
     assert s3.get_object(Bucket="bucket", Key=f"data/{KEYS[0]}")["Body"].read() == KEYS[0].encode() * 100
     assert s3.head_object(Bucket="named", Key="2.bin")["ContentLength"] == 900
     assert s3.get_object(Bucket="web", Key="x.bin", Range="bytes=-3")["Body"].read() == b"web"
+    part = s3.get_object(Bucket="web", Key="x.bin", PartNumber=1)
+    assert (part["ContentRange"], part["Body"].read()) == ("bytes 0-11/12", b"from the web")
+    assert code(s3.get_object, Bucket="web", Key="x.bin", PartNumber=2)["Code"] == "InvalidRange"
 
 
 def test_listings_page_and_fold(s3):

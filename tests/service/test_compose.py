@@ -116,3 +116,8 @@ def test_the_demo_runs_outside_docker(services, minio, tmp_path):
         for route in ("minio/tokens.npy", "-/status"):
             with pytest.raises(urllib.error.HTTPError):
                 urllib.request.urlopen(here(f"http://0.0.0.0:7462/{route}"))
+
+
+def test_the_variables_of_every_store_reach_the_daemon(services):
+    named = set(re.findall(r"`((?:AZURE|GOOGLE|STORAGE|HF)_[A-Z_]+)", (REPOSITORY / "docs/stores.md").read_text()))
+    assert len(named) > 10 and named <= set(services["rangefetch"]["environment"])
