@@ -32,7 +32,8 @@ def collect(folder):
     lines, failures = set(), []
     with Origin(s3=True) as origin, Origin() as parent:
         flags = surface_daemon.prepare(origin, parent)
-        env = origin.aws_environment | {"HF_ENDPOINT": origin.base}
+        env = origin.aws_environment | dict.fromkeys(("HF_ENDPOINT", "STORAGE_EMULATOR_HOST"), origin.base)
+        env["AZURE_STORAGE_CONNECTION_STRING"] = f"BlobEndpoint={origin.base}"
         with Daemon(*flags, env=env) as daemon:
             for collector in (
                 surface_settings.commands(),

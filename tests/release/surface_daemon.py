@@ -13,6 +13,8 @@ from tests.release.contents import MEMBERS, tar_of
 from tests.support import faults
 
 _CONTENT = bytes(range(256)) * 200
+_COMMIT = "c" * 40
+_ON_GCS = "download/storage/v1/b/bucket/o/part.bin"
 _KEYED_BY_DATA = ("origins", "failures", "failed_reads", "formats", "validators")
 _FIXED_LABELS = ("error", "source", "state")
 _AS_A_CHILD = {"endpoint": None, "background": False, "doubting": False, "privileged": True, "known": None}
@@ -20,7 +22,12 @@ _AS_A_CHILD = {"endpoint": None, "background": False, "doubting": False, "privil
 
 def prepare(origin, parent):
     """Returns the daemon's flags. Its parent only records what a child sends, and fails, so reads go to the origin."""
-    for key in ("bucket/part.bin", "bucket/down.bin", "datasets/org/repo/resolve/main/part.bin"):
+    for key in (
+        "bucket/part.bin",
+        "bucket/down.bin",
+        _ON_GCS,
+        *(f"datasets/org/repo/resolve/{at}/part.bin" for at in ("main", _COMMIT)),
+    ):
         origin.add(key, _CONTENT)
     origin.fault = faults.on_path("bucket/down.bin", faults.status(503))
     parent.fault = faults.status(502)
@@ -52,6 +59,10 @@ def data_routes(daemon, origin):
         "/s3/SOURCE/KEY": "/s3/store/part.bin",
         "/SOURCE/PATH": "/name/part.bin",
         "/hf/PATH": "/hf/datasets/org/repo/part.bin",
+        "/-/hub/REPO/resolve/REVISION/PATH": f"/-/hub/datasets/org/repo/resolve/{_COMMIT}/part.bin",
+        "/gs/BUCKET/KEY": "/gs/bucket/part.bin",
+        "/-/gcs/download/storage/v1/b/BUCKET/o/KEY": f"/-/gcs/{_ON_GCS}?alt=media",
+        "/az/CONTAINER/KEY": "/az/bucket/part.bin",
     }
     for name, route in objects.items():
         if _call(daemon, "GET", route).body == _CONTENT:
@@ -71,6 +82,7 @@ def data_routes(daemon, origin):
         ("HEAD", "/s3/bucket", b""),
         ("GET", "/s3/bucket?location", b"LocationConstraint"),
         ("GET", "/s3/bucket?list-type=2", b"<Key>part.bin</Key>"),
+        ("GET", "/s3/bucket?marker=", b"<Key>part.bin</Key>"),
         ("GET", "/metrics", b"rangefetch_"),
         ("GET", "/-/healthy", b"ok"),
         ("GET", "/-/ready", b"ok"),

@@ -111,6 +111,14 @@ def _config_examples(folder):
     source |= {f"mirrors[].{key}": f'mirrors = [{{ url = "s3://mirror", {source[key]} }}]' for key in site}
     for number, (key, text) in enumerate(source.items()):
         examples[f"sources.NAME.{key}"] = f'sources.name{number} = {{ url = "s3://bucket/{number}", {text} }}'
+    for key, (url, value) in {
+        "addressing_style": ("s3://", '"virtual"'),
+        "requester_pays": ("s3://paid", "true"),
+        "ignore_query": (f"{_NOWHERE}/signed", "true"),
+        "stored_bytes": (f"{_NOWHERE}/stored", "true"),
+        "options": ("memory://folder", "{ name = 1 }"),
+    }.items():
+        examples[f"sources.NAME.{key}"] = f'sources.{key} = {{ url = "{url}", {key} = {value} }}'
     examples["sources.NAME.url"] = 'sources.plain = { url = "s3://bucket/plain" }'
     return examples
 
