@@ -24,13 +24,17 @@ class Scheme(NamedTuple):
     route: str = ""
     """The scheme that it is another spelling of."""
     settings: tuple[str, ...] = ()
-    """The keys of a source that apply to it alone."""
+    """The keys of a source that apply to it."""
 
 
-_CLOUD = Scheme("", literal=True, listable=True, buckets=True)
+_OF_CLOUDS = ("headers", "endpoint", "anonymous")
+_OF_AWS = (*_OF_CLOUDS, "profile", "region")  # A web source may have them too, for its mirrors on S3.
+_CLOUD = Scheme("", literal=True, listable=True, buckets=True, settings=_OF_CLOUDS)
 _AZURE = _CLOUD._replace(backend="stores.azure:AzureBackend")
 _PRIVATE = Scheme("", literal=True, listable=True, source_only=True)
-_WEB = Scheme("", "http.backend:HttpBackend", anonymous=True, reserved=True, settings=("ignore_query", "stored_bytes"))
+_WEB = Scheme(
+    "", "http.backend:HttpBackend", anonymous=True, reserved=True, settings=(*_OF_AWS, "ignore_query", "stored_bytes")
+)
 
 SCHEMES = {
     scheme.name: scheme
@@ -38,13 +42,16 @@ SCHEMES = {
         _WEB._replace(name="http", port=80),
         _WEB._replace(name="https", port=443),
         _CLOUD._replace(
-            name="s3", backend="stores.s3:S3Backend", reserved=True, settings=("addressing_style", "requester_pays")
+            name="s3",
+            backend="stores.s3:S3Backend",
+            reserved=True,
+            settings=(*_OF_AWS, "addressing_style", "requester_pays"),
         ),
-        _CLOUD._replace(name="gs", backend="stores.gcs:GcsBackend", settings=("requester_pays",)),
+        _CLOUD._replace(name="gs", backend="stores.gcs:GcsBackend", settings=(*_OF_CLOUDS, "requester_pays")),
         _AZURE._replace(name="az"),
         _AZURE._replace(name="abfs", route="az"),
         _AZURE._replace(name="abfss", route="az"),
-        Scheme("hf", "stores.hub:HubBackend", literal=True, listable=True, anonymous=True, reserved=True),
+        _WEB._replace(name="hf", backend="stores.hub:HubBackend", literal=True, listable=True, settings=_OF_AWS),
         _PRIVATE._replace(name="file", backend="stores.folder:FolderBackend", reserved=True),
         _PRIVATE._replace(name="fsspec", backend="stores.fsspec:FsspecBackend", settings=("options",)),
     )

@@ -13,22 +13,11 @@ from rangefetch.errors import Invalid, printable
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _OUR_HEADERS = {"range", "accept-encoding", "content-length", "transfer-encoding", "connection"}
-_COMMON_KEYS: dict[str, type] = {
-    "url": str,
-    "headers": dict,
-    "endpoint": str,
-    "profile": str,
-    "region": str,
-    "anonymous": bool,
+_SITE_KEYS: dict[str, type] = {
+    **dict.fromkeys(("url", "endpoint", "profile", "region", "addressing_style"), str),
+    **dict.fromkeys(("anonymous", "requester_pays", "ignore_query", "stored_bytes"), bool),
+    **dict.fromkeys(("headers", "options"), dict),
 }
-_SCHEME_KEYS: dict[str, type] = {
-    "addressing_style": str,
-    "requester_pays": bool,
-    "ignore_query": bool,
-    "stored_bytes": bool,
-    "options": dict,
-}
-_SITE_KEYS = _COMMON_KEYS | _SCHEME_KEYS
 _SOURCE_KEYS = _SITE_KEYS | {"mirrors": list, "immutable": bool}
 _TYPE_NAMES = {str: "text", dict: "a table", list: "a list", bool: "true or false"}
 _ADDRESSING_STYLES = ("auto", "path", "virtual")
@@ -140,12 +129,14 @@ def _checked(table: Any, keys: Mapping[str, type]) -> dict[str, Any]:
 
 def _site(name: str, table: Mapping[str, Any]) -> Site:
     site = _place(name, table["url"].strip())
-    for key in _SCHEME_KEYS.keys() & table.keys():
+    for key in _SITE_KEYS.keys() & table.keys() - {"url"}:
         if key not in schemes.of(site.prefix).settings:
             raise Invalid(f"{key} does not apply to {urls.redact(table['url'])}")
     style, endpoint = table.get("addressing_style"), table.get("endpoint")
     if style is not None and style.lower() not in _ADDRESSING_STYLES:
         raise Invalid(f"addressing_style must be one of {', '.join(_ADDRESSING_STYLES)}")
+    if endpoint and not endpoint.strip().lower().startswith(("http://", "https://")):
+        raise Invalid("endpoint must begin with https:// or http://")
     plain = ("profile", "region", "anonymous", "requester_pays", "ignore_query", "stored_bytes")
     return replace(
         site,
@@ -187,7 +178,7 @@ def _place(name: str, text: str) -> Site:
 def _require_protocols(url: str) -> None:
     import fsspec
 
-    for protocol in (link.partition("://")[0] for link in url.partition("://")[0].split("::")):
+    for protocol in filter(urls.NAME.fullmatch, (link.partition("://")[0] for link in url.split("::"))):
         try:
             fsspec.get_filesystem_class(protocol)
         except ImportError as error:

@@ -17,6 +17,7 @@ from rangefetch.stats import Stats
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+F = TypeVar("F", bound=asyncio.Future[Any])
 TaskName = Literal[
     "watcher", "scrub", "repair", "upkeep", "disk", "probe", "fetch", "listing", "job", "plan", "workers"
 ]
@@ -61,10 +62,15 @@ def on_thread(function: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.wrap_future(answer)
 
 
+def unobserved(task: F) -> F:
+    """For a task or future whose failure is news only to those who wait for it, and so may go unnoticed."""
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return task
+
+
 async def shared(future: asyncio.Future[T]) -> T:
     """The result of a future that others may wait for too. It goes on if this caller is cancelled."""
-    future.add_done_callback(lambda _: future.cancelled() or future.exception())  # It may fail when nobody waits.
-    await asyncio.wait([future])
+    await asyncio.wait([unobserved(future)])
     return future.result()
 
 

@@ -49,8 +49,9 @@ def split(url: str) -> tuple[str, str, str]:
 def redact(url: str) -> str:
     """The URL without its userinfo and query, where secrets live."""
     url = _OUR_SCHEME.sub("", url)
-    if not ("://" in url and schemes.of(url).literal):
-        url, mark, _ = _USERINFO.sub(r"\1", url).partition("?")
+    literal = "://" in url and schemes.of(url).literal
+    if not (literal and schemes.of(url).reserved):
+        url, mark, _ = (url if literal else _USERINFO.sub(r"\1", url)).partition("?")
         url += "?..." if mark else ""
     return printable(url, 1200)
 
@@ -58,7 +59,8 @@ def redact(url: str) -> str:
 def has_secrets(url: str) -> bool:
     """Whether a normalized URL has parts that must never be stored."""
     scheme, authority, rest = split(url)
-    return scheme not in _LITERAL and ("?" in rest or (scheme in WEB and "@" in authority))
+    only_keys = scheme in _LITERAL and scheme in RESERVED
+    return not only_keys and ("?" in rest or (scheme in WEB and "@" in authority))
 
 
 def normalize(url: str) -> str:
@@ -79,8 +81,8 @@ def normalize(url: str) -> str:
                 require_bucket(f"{scheme}://{rest}")
             return f"{scheme}://{rest}"
         if scheme not in WEB:
-            return f"{scheme}://{source_path(f'{scheme}://{rest}')}"
-        rest = _without_fragment(rest, url)
+            return f"{scheme}://{_escape(_checked(rest, url))}"
+        rest = _checked(rest.partition("#")[0], url)
         _, authority, target = split("://" + rest)
         slash = "" if target.startswith("/") else "/"
         return f"{scheme}://{_authority(scheme, authority, url)}{slash}{_escape(target)}"
@@ -93,14 +95,14 @@ def require_bucket(url: str) -> None:
         raise Invalid(f"'{redact(url)}' has no valid bucket or repository name")
 
 
-def source_path(url: str) -> str:
-    """The normalized PATH of a source's NAME://PATH."""
-    return _escape(_without_fragment(url.partition("://")[2], url))
+def source_path(url: str, literal: bool) -> str:
+    """The PATH of a source's NAME://PATH. In a `literal` store, `?` and `#` are parts of a name."""
+    path = _escape(_checked(url.partition("://")[2], url))
+    return path.replace("?", "%3F").replace("#", "%23") if literal else path.partition("#")[0]
 
 
-def _without_fragment(rest: str, url: str) -> str:
-    rest = rest.rstrip().partition("#")[0]
-    if _CONTROL.search(rest):
+def _checked(rest: str, url: str) -> str:
+    if _CONTROL.search(rest := rest.rstrip()):
         raise Invalid(f"'{redact(url)}' contains a control character")
     return rest
 
@@ -126,12 +128,12 @@ def origin_of(url: str) -> str:
     return f"{scheme}://{authority if scheme in _LITERAL else authority.rpartition('@')[2]}"
 
 
-def to_route(url: str, sources: Container[str] = ()) -> str:
+def to_route(url: str, sources: Container[str] = (), literal_sources: Container[str] = ()) -> str:
     """The request target that asks a daemon with these sources for a URL."""
     scheme, _, rest = (url := normalize(url)).partition("://")
-    if scheme in sources:
-        return f"/{scheme}/{source_path(url)}"
-    return f"/{schemes.of(scheme).route or scheme}/{encode(rest)}" if scheme in _LITERAL else f"/{scheme}/{rest}"
+    if scheme in sources or scheme not in schemes.SCHEMES:
+        return f"/{scheme}/{source_path(url, scheme in literal_sources)}"
+    return f"/{schemes.of(scheme).route or scheme}/{encode(rest) if scheme in _LITERAL else rest}"
 
 
 def from_route(target: str, sources: Container[str] = ()) -> str:

@@ -73,6 +73,9 @@ def _advise(settings: Settings, redirects: tuple[str, ...], url: str | None) -> 
         _say("the S3 endpoint will refuse every read until you name a bucket: add --allow s3://BUCKET")
     if "gs" in redirects and not (settings.allow or settings.sources):
         _say("every read of gs:// will be refused until you name a bucket: add --allow gs://BUCKET")
+    prefixes = [*settings.allow, *(source.sites[0].prefix for source in settings.sources)]
+    if "hf" in redirects and prefixes and not any(prefix.startswith("hf://") for prefix in prefixes):
+        _say("only what --allow and the sources name is served, so the hub needs --allow hf://datasets/ORG/REPO")
     for name in sorted({"r2", "weka"}.intersection(redirects) - {source.name for source in settings.sources}):
         _say(
             f'--redirect {name} needs a source called {name} in the --config file, with url = "s3://" and its endpoint'

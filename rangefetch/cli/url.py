@@ -19,7 +19,7 @@ def url(urls: tuple[str, ...], socket: str | None) -> None:
     """Print the address to give a loader in place of each URL."""
     daemon = hello(socket)
     sources = daemon["sources"] if daemon else []
-    routes = [to_route(text, sources) for text in urls]
+    routes = [to_route(text, sources, daemon.get("literal", ()) if daemon else ()) for text in urls]
     if daemon:
         listen = Client(socket).control.status()["listen"]
     else:

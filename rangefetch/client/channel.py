@@ -174,9 +174,11 @@ class Channel:
         return self.hello
 
     def route(self, url: str) -> str:
-        """The daemon's sources decide it where one of them may have taken a scheme's name."""
-        scheme = schemes.of(url := urls.normalize(url))
-        return urls.to_route(url, self.greeting()["sources"] if scheme.name and not scheme.reserved else ())
+        """It depends on the daemon's sources, unless its scheme is reserved."""
+        if schemes.of(url := urls.normalize(url)).reserved:
+            return urls.to_route(url)
+        hello = self.greeting()
+        return urls.to_route(url, hello["sources"], hello.get("literal", ()))
 
     def close(self) -> None:
         with contextlib.suppress(IndexError):

@@ -5,9 +5,11 @@ fsspec's own `exists`, `isdir` and `walk` take any error for absence. Here only 
 
 import operator
 import os
+import re
 from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime
 from typing import Any, NoReturn
+from urllib.parse import quote, unquote
 
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
 from fsspec.utils import stringify_path
@@ -23,6 +25,7 @@ from rangefetch.urls import WEB, redact
 Info = dict[str, Any]
 
 _THREADS = 32
+_NOT_PLAIN = re.compile(r"%(?=[0-9A-Fa-f]{2})|[\x00-\x1f\x7f]|\s$")
 
 
 class _SocketVariable:
@@ -34,6 +37,13 @@ class _SocketVariable:
 
 def _as_folder(url: str) -> str:
     return url if url.endswith("://") else f"{url}/"
+
+
+def _as_listed(url: str) -> str:
+    """A source's path is percent-encoded. fsspec matches and copies by name, so only what has to be stays encoded."""
+    if schemes.of(url).name:
+        return url
+    return _NOT_PLAIN.sub(lambda found: quote(found[0]), unquote(url))
 
 
 def _info(name: str, size: int | None) -> Info:
@@ -171,7 +181,8 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def _entries(self, folder: str, recursive: bool) -> Iterator[Info]:
         for url, size in without_markers(self._client.listing(_as_folder(folder), recursive)):
-            if url.rstrip("/") != folder:  # Consoles make a folder as an empty object with a slash at its end.
+            # Consoles make a folder as an empty object with a slash at its end.
+            if (url := _as_listed(url)).rstrip("/") != _as_listed(folder):
                 yield _info(url, None if url.endswith("/") else size)
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Info] | list[str]:
@@ -196,6 +207,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if maxdepth is not None and maxdepth < 1:
             raise Invalid(f"maxdepth must be at least 1, not {maxdepth}")
         root = self._strip_protocol(path)
+        root = _as_listed(root) if self._can_list(root) else root
         found: dict[str, Info] = {}
         for entry in self._entries(root, maxdepth != 1) if self._can_list(root) else ():
             steps = entry["name"][len(_as_folder(root)) :].split("/")
@@ -226,7 +238,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
 
 def _unlistable(url: str) -> Invalid:
-    return Invalid(f"{redact(url)} cannot be listed: web servers have no listings. Name the files.")
+    return Invalid(f"{redact(url)} cannot be listed: it is on a web server, or in no source that the daemon has.")
 
 
 def _clip(size: int, start: int | None, end: int | None) -> tuple[int, int]:

@@ -5,25 +5,28 @@ import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from urllib.parse import unquote
 
 from rangefetch.corpus import locations
 from rangefetch.corpus.store import Store
 from rangefetch.errors import Invalid
 from rangefetch.urls import redact
 
+_ENCODED = re.compile("(?:%[0-9A-Fa-f]{2})+")
 _WILD = re.compile(r"[*?\[]")
 
 
-def is_glob(location: str, marks: str) -> bool:
-    if locations.is_remote(location) and not locations.is_bucket(location):
-        starred = "*" in location.partition("?")[0]
-        if starred and not locations.is_source(location):
-            raise Invalid(
-                f"'{redact(location)}' has a '*', but web servers have no listings. "
-                "Use a brace range such as {000..127}, or a list."
-            )
-        return starred
-    return any(mark in location for mark in marks) and not os.path.lexists(location)
+def is_glob(location: str, marks: str, store: Store) -> bool:
+    if not any(mark in location for mark in marks) or os.path.lexists(location):
+        return False
+    if store.can_list(location):
+        return True
+    if "*" in location.partition("?")[0]:
+        raise Invalid(
+            f"'{redact(location)}' has a '*', but web servers have no listings. "
+            "Use a brace range such as {000..127}, or a list."
+        )
+    return False
 
 
 def matches(pattern: str, store: Store) -> Iterator[str]:
@@ -33,8 +36,9 @@ def matches(pattern: str, store: Store) -> Iterator[str]:
         return
     prefix = _WILD.split(pattern, maxsplit=1)[0]
     deep = "/" in pattern[len(prefix) :] or "**" in pattern
-    wanted = pattern.split("/")
-    yield from (url for url in store.walk(prefix, recursive=deep) if _fits(url.split("/"), wanted))
+    decode = unquote if locations.is_source(pattern) else str
+    wanted = _ENCODED.sub(lambda found: glob.escape(decode(found[0])), pattern).split("/")
+    yield from (url for url in store.walk(prefix, recursive=deep) if _fits(decode(url).split("/"), wanted))
 
 
 def _escape_folder(pattern: str) -> str:

@@ -25,10 +25,6 @@ def is_remote(location: str) -> bool:
     return _SCHEME.match(location) is not None
 
 
-def is_bucket(location: str) -> bool:
-    return is_remote(location) and schemes.of(location).listable
-
-
 def is_source(location: str) -> bool:
     """Whether it is a source's NAME://PATH. Only the daemon knows whether that source can be listed."""
     return is_remote(location) and location.partition("://")[0] not in (*urls.RESERVED, *schemes.PUBLIC)
@@ -78,7 +74,7 @@ def base_name(location: str) -> str:
 
 
 def is_folder_url(location: str) -> bool:
-    bucket = location.count("/") == 2 and is_bucket(location) and schemes.of(location).reserved
+    bucket = location.count("/") == 2 and schemes.of(location).buckets and schemes.of(location).reserved
     return is_remote(location) and (location.endswith("/") or bucket)
 
 

@@ -82,7 +82,7 @@ class _CorpusReader:
 
     def _add(self, location: str, source: str, look: bool) -> None:
         remote = locations.is_remote(location)
-        if globs.is_glob(location, "*" if source else "*?["):
+        if globs.is_glob(location, "*" if source else "*?[", self._store):
             if found := list(globs.matches(location, self._store)):
                 return self._members(found, source, few=not source and len(found) <= _FEW)
             if "*" in location:
@@ -117,8 +117,11 @@ class _CorpusReader:
         try:
             if "." not in locations.base_name(location) or self._store.can_list(location):
                 return self._folder(location + "/", "")
-        except (_EmptyFolder, Denied):
+        except _EmptyFolder:
             pass
+        except Denied:
+            if location.count("/") == 2:  # It names a bucket, so it was meant as a folder.
+                raise
         return self._builder.add([Shard(location)])
 
     def _folder(self, folder: str, source: str) -> None:

@@ -12,6 +12,7 @@ from rangefetch.client.client import Client
 from rangefetch.client.listing import without_markers
 from rangefetch.corpus.locations import is_remote, show
 from rangefetch.errors import Denied, Error, Invalid, NotFound, ObjectChanged, Unavailable
+from rangefetch.urls import WEB
 
 PIECE = 1 << 20
 HTML_PAGE, LFS_POINTER, ERROR_REPLY = "HTML page", "Git LFS pointer", "XML error reply"
@@ -102,6 +103,8 @@ class Store:
             return False
 
     def can_list(self, location: str) -> bool:
+        if location.partition("://")[0] in WEB:
+            return False
         return not is_remote(location) or self.client.control.can_list(location)
 
     def check_source(self, url: str) -> None:

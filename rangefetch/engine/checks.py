@@ -87,7 +87,7 @@ class _SlowOrigins:
         from_mirror = isinstance(answer, ProbeResult) and min(answer.version.validators)
         if from_mirror and took > _FAILOVER:
             self.note(origin)
-        elif last_try_took < _BRIEF_WAIT:
+        elif last_try_took < _BRIEF_WAIT and not isinstance(answer, Unavailable):
             self._noted_at.pop(origin, None)
 
 

@@ -81,7 +81,7 @@ class Engine:
 
     async def _read_ahead(self, handle: ObjectHandle, stream: readahead.ReadStream, start: int, end: int) -> None:
         def launch(at: int, stop: int) -> Fetch | None:
-            reader = Reader(deadline=0, urgent=False)  # Nobody waits.
+            reader = Reader(deadline=0, privileged=False, urgent=False)  # Nobody waits.
             if fetch := self._fetches.launch(handle, at, min(at + LARGE // 2, stop), reader, optional=True):
                 fetch.awaits_reader = True
             else:  # Memory is short. A later read goes on from here.

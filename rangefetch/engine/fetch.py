@@ -21,6 +21,7 @@ class Fetch(SharedTask[None]):
         self, handle: ObjectHandle, start: int, end: int, reader: Reader, claim: Claim, clock: Clock, stats: Stats
     ) -> None:
         super().__init__(reader, clock, stats)
+        self.state.may_spend_token = reader.privileged
         self.handle = handle
         self.target = reader.own or handle.target
         self.start = start

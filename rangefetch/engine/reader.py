@@ -42,7 +42,7 @@ class Reader:
     """Its own URL for the object, where readers' URLs differ in their signatures."""
 
     def of(self, target: Target) -> "Reader":
-        return replace(self, own=target) if target.replicas[0].site.ignore_query else self
+        return replace(self, own=target) if target.is_signed else self
 
 
 class SharedTask(Generic[T]):

@@ -125,6 +125,10 @@ class Backend(ABC):
         """The server that the settings give a site whose URL does not name one."""
         return site.endpoint or ""
 
+    def required_endpoint(self, replica: Replica) -> str:
+        """The one that a parent must have too. If it is empty, the parent's own settings decide."""
+        return replica.site.endpoint or ""
+
     def scope(self, site: Site) -> str:
         """What tells apart two objects with the same URL. It is part of every cache key, so it must not change."""
         return ""

@@ -58,6 +58,8 @@ class FetchState:
     """Whether a reader is waiting, rather than a prefetch."""
     privileged: bool = False
     """Whether a backend's token may be used."""
+    may_spend_token: bool = False
+    """Whether its quota may be used, even for a version that is known to be public."""
     suspects_change: bool = False
     """Whether the object seems to have changed, so that a parent must ask the origin too."""
     via: frozenset[str] = frozenset()

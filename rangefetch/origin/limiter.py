@@ -70,8 +70,9 @@ class OriginLimiter:
                 self.leave()
             raise
         finally:
-            del self._waiting[state]
-            state.queue = None
+            if self._waiting.get(state) is future:  # Its next wait can begin before a cancelled one has ended.
+                del self._waiting[state]
+                state.queue = None
         if not state.faults:
             state.progress_at = max(state.progress_at, self.answered_at)
 

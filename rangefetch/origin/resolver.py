@@ -33,8 +33,17 @@ class TargetResolver:
         url = f"{scheme.route or scheme.name}://{url.partition('://')[2]}"
         return self._backends.of(url).expand(url)
 
+    def url_of(self, route: str) -> str:
+        """A store's key has no query, so there the query is the request's own."""
+        name = route[1:].partition("/")[0]
+        return urls.from_route(route.partition("?")[0] if self.is_literal(name) else route, self.sources)
+
     def from_route(self, route: str) -> Target:
-        return self.resolve(urls.from_route(route, self.sources))
+        return self.resolve(self.url_of(route))
+
+    def is_literal(self, name: str) -> bool:
+        """Whether it is a source in which `?` and `#` can only be parts of a name."""
+        return name in self.sources and schemes.of(self.sources[name].sites[0].prefix).literal
 
     def resolve(self, url: str, endpoint: str | None = None, *, by_name: bool = True) -> Target:
         """`url` is normalized. A child daemon gives the `endpoint` that it has for the URL's store.
@@ -42,7 +51,7 @@ class TargetResolver:
         Without `by_name`, its scheme and bucket are meant as they are, even if a source has the same name.
         """
         while url.startswith(self._own):  # A list or a config may hold the address that a loader was given.
-            url = urls.from_route(urls.split(url)[2], self.sources)
+            url = self.url_of(urls.split(url)[2])
         source, url = self._by_name(url) if by_name else (None, url)
         if source is None:
             _require_public(url)
@@ -53,13 +62,15 @@ class TargetResolver:
             source = next((s for s in fitting if endpoint in (None, backend.endpoint(s.sites[0]))), None)
         site = source.sites[0] if source else _NO_SITE
         if endpoint not in (None, backend.endpoint(site)):
-            raise Denied(f"{urls.redact(url)}: the parent has no source with the same S3 endpoint")
+            raise Denied(f"{urls.redact(url)}: the parent does not have the same endpoint for it")
         plain = url.partition("?")[0] if site.ignore_query else url
         replicas = [Replica(url, site)]
         for mirror in source.sites[1:] if source else ():
             rest = _convert(plain[len(site.prefix) :], site.prefix, mirror.prefix)
             replicas.append(Replica(mirror.prefix + rest, mirror, str(mirror)))
-        key = hashlib.blake2b(f"{backend.scope(site)} {plain}".encode(), digest_size=12).hexdigest()
+        # Other URLs lead to the same buckets with other credentials. What those fetch is not for this source's readers.
+        scope = backend.scope(site) + site.alias * site.prefix.endswith("://")
+        key = hashlib.blake2b(f"{scope} {plain}".encode(), digest_size=12).hexdigest()
         return Target(key, tuple(replicas), source, backend.endpoint(site))
 
     def can_list(self, url: str) -> bool:
@@ -74,19 +85,20 @@ class TargetResolver:
 
     def _by_name(self, url: str) -> tuple[Source | None, str]:
         name, _, rest = url.partition("://")
+        given = url
         if name == "s3":  # S3 clients reach a source by using its name as the bucket.
             name, _, rest = rest.partition("/")
             source = self.sources.get(name)
             if source is None or (not source.sites[0].alias and urls.is_under(url, source.sites[0].prefix)):
                 return None, url
         elif source := self.sources.get(name):
-            rest, url = urls.source_path(url), ""
+            rest, url = urls.source_path(url, self.is_literal(name)), ""
         else:
             return None, url
         prefix = source.sites[0].prefix
         url = prefix + _convert(rest, url, prefix)
         if not urls.is_under(url, prefix):
-            raise Denied(f"{urls.redact(url)}: '..' may not climb out of the source '{name}'")
+            raise Denied(f"{urls.redact(given)}: '..' may not climb out of the source '{name}'")
         return source, self.expand(urls.normalize(url)) if prefix.endswith("://") and url != prefix else url
 
 

@@ -59,6 +59,11 @@ class Target:
         return len(self.replicas) > 1
 
     @property
+    def is_signed(self) -> bool:
+        """Whether URLs with other queries name it too."""
+        return self.replicas[0].site.ignore_query
+
+    @property
     def immutable(self) -> bool:
         return self.source is not None and self.source.immutable
 

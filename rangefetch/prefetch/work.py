@@ -248,7 +248,9 @@ class JobWork:
             if self._rate:
                 await self._limit.wait_for(length(await self._absent(item, [(start, end)])))
             if number not in self._progress.failures:
-                fetched = await self._fill(handle, start, end)
+                fetched = await self._fill(
+                    handle, self._target(number) if handle.target.is_signed else handle.target, start, end
+                )
                 item.missing = max(item.missing - fetched, 0)
                 self._progress.fetched_bytes += fetched
                 self._progress.done_bytes += end - start if verify else 0
@@ -260,11 +262,11 @@ class JobWork:
         except Error as error:
             self._fail(number, error)
 
-    async def _fill(self, handle: ObjectHandle, start: int, end: int) -> int:
+    async def _fill(self, handle: ObjectHandle, target: Target, start: int, end: int) -> int:
         now = self._context.clock.now
         while True:
             try:
-                fetched = await self._context.engine.fill(handle, self._reader(handle.target), start, end)
+                fetched = await self._context.engine.fill(handle, self._reader(target), start, end)
             except CacheRefused:
                 self._refused_since = self._refused_since or now()
                 if now() - self._refused_since > self.cache_patience or not await self.await_cache():

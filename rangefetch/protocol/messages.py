@@ -10,6 +10,7 @@ class Hello(TypedDict):
     objects: str  # The folder that holds them.
     sources: list[str]
     listable: NotRequired[list[str]]  # Those of the sources that can be listed.
+    literal: NotRequired[list[str]]  # Those in which `?` and `#` are parts of a name.
 
 
 class JobRequest(TypedDict, total=False):

@@ -56,7 +56,9 @@ class App:
         assert isinstance(hub, HubBackend)
         self._buckets = s3.BucketRoutes(listings, resolver, access)
         self._gcs = gcs.GcsRoutes(versions, listings, resolver, access)
-        self._hub = HubRoutes(hub, engine, versions, self._objects, resolver, access, core.tasks, settings.revalidate)
+        self._hub = HubRoutes(
+            hub, engine, versions, cache, self._objects, resolver, access, core.tasks, settings.revalidate
+        )
         self._children = ChildRoutes(engine, versions, resolver, access)
         status = Status(settings, cache, core.origins, core.jobs, clock, stats, listen, self._load)
         self._metrics = metrics.Metrics(status, cache, core.jobs, stats)

@@ -51,6 +51,7 @@ class ClientRoutes:
             "format": FORMAT,
             "objects": self._cache.objects_path,
             "sources": list(sources := self._resolver.sources),
+            "literal": list(filter(self._resolver.is_literal, sources)),
             "listable": [name for name, one in sources.items() if self._resolver.can_list(one.sites[0].prefix)],
         }
 
@@ -71,7 +72,7 @@ class ClientRoutes:
         url = urls.normalize(str(body.get("prefix")))
         name, _, rest = url.partition("://")
         if name in self._resolver.sources:
-            rest = urls.decode(urls.source_path(url))
+            rest = urls.decode(urls.source_path(url, literal=True))
         elif name in urls.WEB:
             raise Invalid(f"{urls.redact(url)} cannot be listed: web servers have no listings. Name the files.")
         if rest and "/" not in rest and self._resolver.has_buckets(name):

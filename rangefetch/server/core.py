@@ -51,7 +51,7 @@ class Core:
         setup = BackendSetup(network, clock, environ, self.identity)
         self.backends, parent = (backends := Backends(setup)), None
         if settings.parent:
-            parent = Parent(ParentBackend(setup, settings.parent, settings.token, stats), clock, stats)
+            parent = Parent(ParentBackend(setup, backends, settings.parent, settings.token, stats), clock, stats)
         registry = OriginRegistry(backends, clock, stats, min(max(descriptors // 16, 2), 128), settings.deadline)
         self.resolver = TargetResolver(settings.sources, backends, own_addresses)
         self.origins = origins = Origins(registry, parent)

@@ -7,12 +7,14 @@ import asyncio
 import contextlib
 import hmac
 import json
+from dataclasses import dataclass
 from functools import partial
 from urllib.parse import quote, unquote
 
 from aiohttp import web
 
 from rangefetch import urls
+from rangefetch.cache.cache import Cache
 from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
@@ -27,7 +29,7 @@ from rangefetch.protocol import routes
 from rangefetch.ranges import PAGE
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
-from rangefetch.server.data import ObjectRoutes
+from rangefetch.server.data import ObjectRoutes, matches
 from rangefetch.server.replies import Refusal
 from rangefetch.sources import Site
 from rangefetch.tasks import Tasks, shared
@@ -37,26 +39,19 @@ _MOST_KEPT = 32 * 1024 * 1024
 _MAX_BODY = 1024 * 1024
 
 
+@dataclass(eq=False)
 class HubRoutes:
-    def __init__(
-        self,
-        hub: HubBackend,
-        engine: Engine,
-        versions: Versions,
-        objects: ObjectRoutes,
-        resolver: TargetResolver,
-        access: Access,
-        tasks: Tasks,
-        revalidate: float,
-    ) -> None:
-        self._hub = hub
-        self._engine = engine
-        self._versions = versions
-        self._objects = objects
-        self._resolver = resolver
-        self._access = access
-        self._tasks = tasks
-        self._kept_for = min(revalidate, _ANSWER_KEPT)
+    _hub: HubBackend
+    _engine: Engine
+    _versions: Versions
+    _cache: Cache
+    _objects: ObjectRoutes
+    _resolver: TargetResolver
+    _access: Access
+    _tasks: Tasks
+    _revalidate: float
+
+    def __post_init__(self) -> None:
         self._answers: dict[tuple[str, bytes | None, bool], asyncio.Task[Answer]] = {}
         self._kept_bytes = 0
 
@@ -66,8 +61,7 @@ class HubRoutes:
             if urls.climbs(str(file)):
                 raise Denied(f"'..' may not climb out of the repository {urls.redact(file.repository)}")
             return await self._serve_file(call, file._replace(path=quote(unquote(file.path))))
-        reads = method in ("GET", "HEAD") or (method == "POST" and "/paths-info" in path)
-        if reads and (repository := hub_urls.called_repository(path)):
+        if repository := hub_urls.called_repository(path, method):
             return await self._serve_call(call, path, repository)
         raise Refusal(
             "of the hub's calls, rangefetch serves only those that read one repository. For uploads and searches, "
@@ -94,20 +88,30 @@ class HubRoutes:
     async def _serve_file(self, call: Call, file: File) -> web.StreamResponse:
         reader, target, commit = await self._reader(call, file), self._target(file), file.revision
         if hub_urls.is_commit(commit):
-            if "If-Match" not in call.request.headers and await self._versions.stored(target) is None:
-                with contextlib.suppress(ObjectChanged, NotFound):
-                    if handle := await self._cached_on_main(file, reader):
-                        return await self._objects.reply(call, handle, reader, _label(call, file, commit, handle))
+            with contextlib.suppress(ObjectChanged, NotFound):
+                if handle := await self._cached_on_main(file, reader, call.request.headers.get("If-Match")):
+                    return await self._objects.reply(call, handle, reader, _label(call, file, commit, handle))
         elif commit and not (await self._versions.open(target, reader, 0, PAGE)).version.commit:
             commit = await self._commit_of(file, reader)  # An earlier release kept none.
         return await self._objects.serve(call, target, reader, partial(_label, call, file, commit))
 
-    async def _cached_on_main(self, file: File, reader: Reader) -> ObjectHandle | None:
-        """The file as a prefetch of the repository has cached it, if that is the commit that is asked for."""
-        handle = await self._versions.stored(main := self._target(file.on_main()))
-        if handle and (handle.version.commit != file.revision or (handle.version.private and not reader.privileged)):
+    async def _cached_on_main(self, file: File, reader: Reader, condition: str | None) -> ObjectHandle | None:
+        """The file as a prefetch of the main branch has cached it, if it is the same at this commit."""
+        own, main = self._target(file), self._target(file.on_main())
+        if (handle := await self._versions.stored(main)) is None:
+            return None
+        if handle.version.private and not reader.privileged:
             handle = await self._versions.open(main, reader, 0, PAGE)
-        return handle if handle and handle.version.commit == file.revision else None
+        if not (
+            matches(condition, handle.record.etag)
+            if condition
+            else self._cache.size_of(main.key) >= self._cache.size_of(own.key)
+        ):
+            return None
+        if handle.version.commit == file.revision:
+            return handle
+        identity = (await self._versions.open(own, reader, 0, PAGE)).version.validator.identity
+        return handle if identity and identity == handle.version.validator.identity else None
 
     async def _commit_of(self, file: File, reader: Reader) -> str:
         answer = await self._answer(f"{file.api}/revision/{file.revision}", reader)
@@ -149,7 +153,7 @@ class HubRoutes:
 
         self._kept_bytes += size
         if self._kept_bytes < _MOST_KEPT:
-            task.get_loop().call_later(self._kept_for, drop)
+            task.get_loop().call_later(min(self._revalidate, _ANSWER_KEPT), drop)
         else:
             drop()
 

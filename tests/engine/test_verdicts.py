@@ -172,3 +172,17 @@ async def test_a_mirror_s_open_reply_is_never_taken_for_the_origin_s(world):
     for page in (20, 30):
         await node.read(shard, page * PAGE)
     assert not (await node.open(shard.url)).version.validators[""] and not node.stats.changed
+
+
+async def test_an_origin_that_has_sent_only_garbage_since_a_restart_holds_up_one_cached_read(world):
+    origin, node = world.origin(), await world.node(revalidate="0s")
+    shards = [Shard(origin) for _ in range(40)]
+    for shard in shards:
+        await node.read(shard)
+    origin.fault, node, waited = faults.change(raw=b"hello"), await world.restart(node), 0
+    for shard in shards * 3:
+        began = now()
+        await node.read(shard)
+        waited += now() - began
+        await asyncio.sleep(0.5)
+    assert waited < 2.5

@@ -107,3 +107,14 @@ def test_a_connection_string_means_what_it_means_to_the_sdk(no_network, text):
         theirs.url.rstrip("/"),
         theirs.credential.account_key,
     )
+
+
+def test_neither_a_signature_nor_a_read_goes_to_another_account(start_daemon, start_origin):
+    mine, theirs = (start_origin({"data/key": content}) for content in (b"mine", b"else"))
+    env = {VARIABLE: f"BlobEndpoint={mine.base};SharedAccessSignature=sig=marker"}
+    client = start_daemon(env=env, config=f'[sources.theirs]\nurl = "az://"\nendpoint = "{theirs.base}"').client()
+    assert client.read("az://data/key", 0, 4) + client.read("theirs://data/key", 0, 4) == b"mineelse"
+    assert not any(request.query for request in theirs.requests)
+    parent = start_daemon("--allow", "az://", env={VARIABLE: f"BlobEndpoint={theirs.base}"})
+    with pytest.raises(rangefetch.Denied, match="same endpoint"):
+        start_daemon("--parent", parent.base, env=env).client().size("az://data/key")

@@ -5,11 +5,18 @@ import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import fsspec
 import pytest
 
 import rangefetch
 from rangefetch import config
+from rangefetch.clock import Clock
+from rangefetch.origin.faults import Fault
+from rangefetch.origin.http.backend import BackendSetup
+from rangefetch.origin.stores import folder
 from rangefetch.ranges import PAGE
+from rangefetch.sources import Site
+from tests.formats.archives import archive
 from tests.stores.backends import INSTALLED
 from tests.support.waiting import wait_until
 
@@ -170,6 +177,9 @@ def test_a_file_that_is_replaced_during_a_read_is_read_again(start_daemon, root,
     [
         ({"url": "htps://user:secret-marker@host/"}, "'htps://host/' is not an http"),
         ({"url": "hdfs3x::file:///a"}, "is not an http"),
+        ({"url": "zip://::nosuch://a"}, "is not an http"),
+        ({"url": "gs://a", "profile": "p"}, "profile does not apply"),
+        ({"url": "s3://", "endpoint": "example.org"}, "endpoint must begin"),
         ({"url": "dropbox://a"}, "fsspec cannot load dropbox://.*dropboxdrivefs"),
         ({"url": "file://relative/path"}, "three slashes"),
         ({"url": "/mnt/data"}, "file:///mnt/data"),
@@ -181,3 +191,47 @@ def test_a_file_that_is_replaced_during_a_read_is_read_again(start_daemon, root,
 def test_a_source_that_cannot_work_is_refused_at_the_start(table, message):
     with pytest.raises(rangefetch.Invalid, match=f"source 'data': .*{message}"):
         config.build({}, {}, {"sources": {"data": table}})
+
+
+def test_names_are_plain_to_readers_globs_and_copies(serve, root, tmp_path):
+    names = ["h", "h#1 é.bin", "h?2.bin", "100%.bin", "a%41.bin"]
+    for name in (*names, ".snapshot/old.bin", "lost+found/1.bin"):
+        (path := root / "my set" / name).parent.mkdir(exist_ok=True)
+        path.write_text(name)
+    (root / "my set/dangling").symlink_to("h/below")
+    daemon = serve()
+    for name in names[:4]:
+        assert daemon.client().open(f"nfs://my set/{name}").read().decode() == name
+    assert "Prefetched 2 files" in daemon.cli("prefetch", "nfs://my set/h?[12]*").stdout
+    system = fsspec.filesystem("rangefetch", socket=daemon.socket, skip_instance_cache=True)
+    found = system.glob("nfs://my set/**/*.bin")
+    assert sorted(system.cat_file(url).decode() for url in found) == sorted(names[1:])
+    system.get("nfs://my set/*é*", f"{tmp_path}/copy/")
+    assert os.listdir(tmp_path / "copy") == [names[1]]
+    assert [entry.size for entry in daemon.client().listing("nfs://my set/.snap", recursive=True)] == [17]
+
+
+def test_two_files_of_one_moment_are_two_versions():
+    first, second = (os.stat_result((0, inode, 0, 0, 0, 0, 9, 0, 0, 0, 0.0, 0.0, 0.0, 0, 0, 0)) for inode in (1, 2))
+    assert not folder._status(first).validator.admits(folder._status(second).validator)
+
+
+def test_an_empty_mount_point_is_an_outage(monkeypatch, tmp_path):
+    monkeypatch.setitem(folder._devices, str(tmp_path), tmp_path.stat().st_dev + 1)
+    backend, site = folder.FolderBackend(BackendSetup(None, Clock(), {}, "")), Site(root=str(tmp_path))
+    with pytest.raises(Fault, match="no longer mounted") as caught:
+        backend.read_piece(site, "file", 0, 9)
+    (tmp_path / "file").write_bytes(b"back")
+    assert caught.value.patience is None and backend.read_piece(site, "file", 0, 9)[1] == b"back"
+
+
+def test_an_archive_that_is_rewritten_is_another_version(start_daemon, tmp_path):
+    members = {name: os.urandom(20 * PAGE) for name in "ab"}
+    (path := tmp_path / "corpus.tar").write_bytes(archive(members))
+    daemon = start_daemon("--deadline", "3s", "--source", f"packed=tar://::{path}")
+    early = daemon.client()
+    assert early.read("packed://a", 0, 9) == members["a"][:9]
+    path.write_bytes(archive(dict(reversed(members.items()))))
+    with pytest.raises(rangefetch.ObjectChanged):
+        early.read("packed://a", 9 * PAGE, 9)
+    assert daemon.client().open("packed://a").read() == members["a"]

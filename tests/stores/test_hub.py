@@ -217,7 +217,8 @@ def test_what_the_token_has_learnt_of_a_private_repository_stays_private(hub, se
         "api/models/org/private/tree/../../../../whoami-v2",
     ):
         assert daemon.get(f"/-/hub/{other}", {"Authorization": f"Bearer {TOKEN}"}).status == 501
-    assert daemon.get("/-/hub/api/models/org/private/commit/main", method="POST").status == 501
+    for other in ("models/org/private/commit/main", "buckets/org/new?/paths-info"):
+        assert daemon.get(f"/-/hub/api/{other}", method="POST").status == 501
     assert not hub.site.requests
 
 
@@ -274,3 +275,34 @@ def test_a_large_repository_costs_one_call_for_each_page_even_through_faults(hub
     urls = [entry.url for entry in serve().client().listing("hf://datasets/org/many/data/", recursive=True)]
     assert urls == [f"hf://datasets/org/many/data/{number:05}" for number in range(20_000)]
     assert len(hub.site.unhedged) == 23
+
+
+def test_ranks_that_list_at_once_share_each_call(hub, serve):
+    hub.commit("datasets/org/many", {f"{number:03}": b"x" for number in range(200)})
+    hub.page_size, hub.site.latency, client = 10, 0.01, serve().client()
+    with ThreadPoolExecutor(8) as pool:
+        counts = list(pool.map(lambda _: len(list(client.listing("hf://datasets/org/many/"))), range(8)))
+    assert counts == [200] * 8 and len(hub.site.unhedged) == 20
+
+
+def test_a_pinned_file_serves_later_commits_that_left_it_alone(hub, serve):
+    daemon = serve()
+    hub.commit("datasets/org/set", {"a.bin": (content := Virtual("a", 1 << 20))})
+    assert daemon.cli("prefetch", "hf://datasets/org/set", "--pin", "set").returncode == 0
+    route = f"/-/hub/datasets/org/set/resolve/{hub.commit('datasets/org/set', {'README.md': b'New'})}/a.bin"
+    hub.cdn.clear_log()
+    first = daemon.get(route)
+    assert first.body == daemon.get(route, {"If-Match": first.headers["ETag"]}).body == content[:]
+    assert hub.cdn.bytes_sent <= 3 * PAGE
+
+
+def test_a_spent_quota_never_lends_the_token_to_an_anonymous_reader(hub, serve):
+    daemon, url = serve("--deadline", "1s"), "hf://datasets/org/open/data/a b.npy"
+    assert daemon.get(url, FIRST_BYTES).status == 206
+    hub.generation, hub.site.fault = 1, faults.status(429)
+    assert daemon.get(url, {"Range": "bytes=999999-1000000"}).status == 502
+    assert not [request for request in hub.site.requests if "authorization" in request.headers]
+
+
+def test_a_repository_that_is_closed_or_misspelt_says_so(hub, serve):
+    assert "HF_TOKEN" in serve(token=None).cli("prefetch", "hf://datasets/org/misspelt").stderr

@@ -9,7 +9,7 @@ import pytest
 
 import rangefetch
 from rangefetch.ranges import PAGE
-from tests.support import faults
+from tests.support import faults, s3
 from tests.support.content import Part
 from tests.support.messages import Reply
 
@@ -107,3 +107,30 @@ def test_a_large_object_that_comes_only_whole_and_in_chunks_streams(start_daemon
     for piece in start_daemon().client().stream(origin.url("unpacked"), 0, len(content)):
         assert piece == content[at : (at := at + len(piece))]
     assert at == len(content) and origin.bytes_sent < 3.2 * len(content)
+
+
+def test_a_parent_never_reads_a_profile_s_objects_from_another_store(start_daemon, two_stores, tmp_path):
+    aws, r2, _ = two_stores
+    (tmp_path / "config").write_text(f"[profile r2]\nendpoint_url = {r2.base}\n")
+    env = {"AWS_ENDPOINT_URL": None, "AWS_CONFIG_FILE": tmp_path / "config", "https_proxy": "http://127.0.0.1:1"}
+    options = {"env": env, "config": '[sources.data]\nurl = "s3://data"\nprofile = "r2"\nanonymous = true'}
+    alike, other = start_daemon(**options), start_daemon("--allow", "s3://", env=aws.aws_environment)
+    assert start_daemon("--parent", alike.base, **options).client().read("data://key", 0, 6) == b"on r2!"
+    with pytest.raises(rangefetch.Denied, match="same endpoint"):
+        start_daemon("--parent", other.base, **options).client().size("data://key")
+
+
+def test_an_anonymous_source_never_serves_what_the_daemon_s_keys_have_fetched(start_daemon, s3_origin):
+    s3_origin.objects["private/key"], s3_origin.fault = b"secret", s3.require_signature()
+    daemon = start_daemon(config='[sources.open]\nurl = "s3://"\nanonymous = true', env=s3_origin.aws_environment)
+    assert daemon.client().read("s3://private/key", 0, 6) == b"secret"
+    assert daemon.get("open://private/key").status == 403
+
+
+def test_the_query_of_a_source_with_a_scheme_s_name_is_sent_and_stays_secret(start_daemon, origin):
+    origin.add("a.bin", b"data")
+    daemon = start_daemon("--source", f"gs={origin.base}")
+    done = daemon.cli("prefetch", "gs://a.bin?sig=marker", "gs://none.bin?sig=marker")
+    assert done.returncode == 1 and "1 of 2" in done.stdout + done.stderr and "marker" not in done.stdout + done.stderr
+    assert {request.query["sig"] for request in origin.requests} == {"marker"}
+    assert daemon.client().read("gs://a.bin#fragment", 0, 4) == b"data"

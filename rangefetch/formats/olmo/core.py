@@ -101,7 +101,7 @@ class _CoreConfig:
         paths: list[str] = []
         for at, entry in enumerate(fields.items(self._dataset.get(key) or [], f"dataset.{key}")):
             path = locations.locate(fields.text(entry, f"dataset.{key}[{at}]"), self._location)
-            if not (self._dataset.get("expand_glob") and globs.is_glob(path, "*")):
+            if not (self._dataset.get("expand_glob") and globs.is_glob(path, "*", self._store)):
                 paths.append(path)
             elif found := sorted(globs.matches(path, self._store)):
                 paths += found

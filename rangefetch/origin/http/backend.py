@@ -223,7 +223,7 @@ class HttpBackend(Backend):
                 headers["Cookie"] = "; ".join([*own, cookie])
             expected = 0
             # A hub signs the Range header into the URL that it redirects to, which would then be good for one read.
-            if request.span and not (resolving and at_home):
+            if request.span and not (resolving and at_home and "/api/resolve-cache/" not in url):
                 start, end = request.span
                 headers["Range"] = "bytes=-1" if start < 0 else f"bytes={start}-{end - 1}"
                 expected = end - start

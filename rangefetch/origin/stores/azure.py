@@ -16,6 +16,7 @@ from rangefetch.origin.http.backend import BackendSetup, Prepared
 from rangefetch.origin.http.responses import http_time
 from rangefetch.origin.stores.buckets import BucketBackend, Grant, anonymous, install_line, parse_xml
 from rangefetch.origin.stores.login import Login
+from rangefetch.origin.target import Replica
 from rangefetch.origin.version import Validator
 from rangefetch.sources import Site, web_base
 from rangefetch.tasks import on_thread
@@ -91,6 +92,9 @@ class AzureBackend(BucketBackend):
     def endpoint(self, site: Site) -> str:
         return site.endpoint or self._account.endpoint
 
+    def required_endpoint(self, replica: Replica) -> str:
+        return (replica.site.endpoint or "") if "@" in self.split(replica.url)[0] else self.endpoint(replica.site)
+
     def scope(self, site: Site) -> str:
         return self.endpoint(site)
 
@@ -101,9 +105,8 @@ class AzureBackend(BucketBackend):
             detail = "it names no account. Set AZURE_STORAGE_ACCOUNT_NAME or AZURE_STORAGE_CONNECTION_STRING"
             raise Fault("credentials", f"{detail} for the daemon", AT_ONCE, Denied)
         # The account's own key and signature are for its own endpoint. Azurite has the account's name in its path.
-        own = (
-            endpoint == self._account.endpoint or endpoint.endswith(f"/{self._account.name}") or not self._account.name
-        )
+        account = self._account
+        own = account.endpoint in ("", endpoint) or bool(account.name and endpoint.endswith(f"/{account.name}"))
         url = f"{endpoint}/{quote(container)}" + (f"?{query}" if query else f"/{quote(key)}")
         prepared = await self.granted(site, self._logins[own], lambda _: url)
         return prepared._replace(headers=_VERSION | prepared.headers)

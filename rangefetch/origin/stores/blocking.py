@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from rangefetch.errors import Denied, NotFound, printable
 from rangefetch.origin.backend import Backend, Head, ListedObject, ListPage, ListQuery, Reply, Request
-from rangefetch.origin.faults import AT_ONCE, LONG, Fault
+from rangefetch.origin.faults import AT_ONCE, BRIEF, LONG, Fault
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.stores import trees
 from rangefetch.origin.target import Replica
@@ -96,7 +96,9 @@ class BlockingBackend(Backend):
             steps = [partial(step, folder, rest) for rest in more]
             if not deep:
                 return [*entries, *map(trees.folder_entry, folders)], steps
-            below = (f"{folder}{name}/" for name in folders)
+            # Hidden folders, such as a file server's snapshots, are entered only when the prefix names them.
+            named = not folder and query.prefix.startswith(".")
+            below = (f"{folder}{name}/" for name in folders if named or not name.startswith("."))
             return entries, [*steps, *(partial(step, one, partial(self.scan, site, root + one, "")) for one in below)]
 
         first = partial(step, "", partial(self.scan, site, root, query.prefix))
@@ -166,5 +168,10 @@ def _fault(error: Exception) -> Fault:
         return Fault("not_found", "there is no such file", AT_ONCE, NotFound)
     if isinstance(error, PermissionError):
         return Fault("denied", f"the daemon may not read it ({cause})", AT_ONCE, Denied)
-    passing = isinstance(error, OSError | EOFError)
-    return Fault("server_error", f"it cannot be read ({cause})", None if passing else LONG)
+    if isinstance(error, ValueError | TypeError | ImportError):
+        return Fault(
+            "bad_status", f"it cannot be read ({cause}). Check its source's url and options", BRIEF, stored=True
+        )
+    return Fault(
+        "server_error", f"it cannot be read ({cause})", None if isinstance(error, OSError | EOFError) else LONG
+    )

@@ -19,6 +19,9 @@ log = logging.getLogger(__name__)
 _NAMES_AT_ONCE = 500
 _PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY  # A folder need not be readable to be entered.
 
+_devices: dict[str, int] = {}
+"""By folder, the file system on which it was last seen."""
+
 
 class FolderBackend(BlockingBackend):
     def scope(self, site: Site) -> str:
@@ -40,6 +43,10 @@ class FolderBackend(BlockingBackend):
                 names = [name for name in os.listdir(opened) if name.startswith(prefix)]
         except (FileNotFoundError, NotADirectoryError):
             return Scanned()
+        except PermissionError:
+            raise Fault(
+                "denied", f"the daemon may not list {printable(os.path.join(site.root, folder))}", AT_ONCE, Denied
+            ) from None
         batches = (names[at : at + _NAMES_AT_ONCE] for at in range(0, len(names), _NAMES_AT_ONCE))
         return Scanned(more=[partial(_describe, site, folder, batch) for batch in batches])
 
@@ -52,14 +59,14 @@ def _describe(site: Site, folder: str, names: list[str]) -> Scanned:
                 name.encode()
                 if stat.S_ISLNK((found := os.stat(name, dir_fd=opened, follow_symlinks=False)).st_mode):
                     found = _follow(site, folder, name)
-            except FileNotFoundError:
+            except (FileNotFoundError, NotADirectoryError):
                 continue
             except (UnicodeError, Fault) as error:
                 why = error.detail if isinstance(error, Fault) else "its name is not UTF-8"
                 shown = printable(os.path.join(site.root, folder, name))
                 log.warning("%s is left out of a listing: %s", shown, why, extra={"event": "not_listed"})
                 continue
-            if stat.S_ISDIR(found.st_mode):
+            if stat.S_ISDIR(found.st_mode) and name != "lost+found":
                 folders.append(name)
             elif stat.S_ISREG(found.st_mode):
                 files.append(_status(found).listed(name))
@@ -76,8 +83,8 @@ def _follow(site: Site, folder: str, link: str) -> os.stat_result:
 
 
 def _status(found: os.stat_result) -> Status:
-    """The change time also shows a copy that has kept the modification time."""
-    return Status(found.st_size, found.st_mtime, f"{found.st_mtime_ns:x}-{found.st_ctime_ns:x}")
+    """The change time shows a copy that has kept the modification time, and the inode a file of the same moment."""
+    return Status(found.st_size, found.st_mtime, f"{found.st_ino:x}-{found.st_mtime_ns:x}-{found.st_ctime_ns:x}")
 
 
 @contextlib.contextmanager
@@ -91,7 +98,14 @@ def _opened(site: Site, key: str) -> Iterator[int]:
         try:
             stack.callback(os.close, opened := os.open(root, _PASS_THROUGH))
         except (FileNotFoundError, NotADirectoryError):
-            raise Fault("connect", f"the source's folder {printable(site.root)} does not exist", BRIEF) from None
+            raise Fault(
+                "connect", f"the source's folder {printable(site.root)} does not exist, or is no folder", BRIEF
+            ) from None
+        device = os.fstat(opened).st_dev
+        if _devices.setdefault(root, device) != device:
+            if not os.listdir(root):
+                raise Fault("connect", f"{printable(site.root)} is empty, and its file system is no longer mounted")
+            _devices[root] = device
         for flags, step in zip([*[_PASS_THROUGH] * (len(steps) - 1), os.O_RDONLY | os.O_NONBLOCK], steps, strict=True):
             try:
                 stack.callback(os.close, opened := os.open(step, flags | os.O_NOFOLLOW, dir_fd=opened))

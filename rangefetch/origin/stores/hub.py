@@ -101,10 +101,14 @@ class HubBackend(HttpBackend):
         return Label(earlier.identity or identity, earlier.commit or (commit if hub_urls.is_commit(commit) else ""))
 
     def may_follow(self, destination: Destination, request: Request) -> bool:
-        return not destination.private or request.state.privileged or request.known is not None
+        return not destination.private or request.state.privileged or request.state.may_spend_token
 
     async def read(self, request: Request) -> Reply:
         if (file := self._file(request.replica.url)) and (not file.path or file.path.endswith("/")):
+            if not file.path:  # Whoever names a repository should hear if it is closed or misspelt.
+                await self.call(
+                    replace(request, replica=replace(request.replica, url=self.web_prefix + file.api), span=None)
+                )
             raise Fault("not_found", "it is a folder", AT_ONCE, NotFound, store_code="EntryNotFound")
         return await super().read(request)
 
@@ -136,14 +140,13 @@ class HubBackend(HttpBackend):
             sent = prepared._replace(headers=prepared.headers | login, private=prepared.private or bool(token))
             return await self._send(request, sent._replace(advice={"": _ADVICE}), url, cookies, resolving)
 
-        # The bytes of a version that is known to be public stay public, whoever's quota pays for them.
-        privileged, for_quota = request.state.privileged, request.state.privileged or request.known is not None
+        privileged, for_quota = request.state.privileged, request.state.privileged or request.state.may_spend_token
         if not for_quota or "authorization" in map(str.lower, prepared.headers):
             return await send("")
         repository = hub_urls.repository_of(prepared.url.removeprefix(self.web_prefix))
         quota = "api" if prepared.url.startswith(f"{self.web_prefix}api/") else "resolve"
-        if privileged and repository in self._closed:
-            return await send(await self.token())
+        if repository in self._closed:
+            return await send(await self.token() if privileged else "")
         if self._clock.now() < self._anonymous_from.get(quota, 0.0):
             with _unless_denied():
                 return await send(await self.token())
@@ -184,21 +187,23 @@ class HubBackend(HttpBackend):
         assert file is not None
         folder, deep = unquote(file.path), trees.is_deep(query)
         steps = (file.api, "tree", file.revision, quote(folder.rstrip("/"), safe=""))
-        url, seen = self.web_prefix + "/".join(filter(None, steps)), set[str]()
+        url = self.web_prefix + "/".join(filter(None, steps))
 
-        async def page(parameters: str, request: Request) -> trees.Found:
+        async def page(parameters: str, earlier: frozenset[str], request: Request) -> trees.Found:
             try:
                 answer = await self.call(replace(request, replica=replace(request.replica, url=url + parameters)))
             except Fault as fault:
                 if fault.store_code == "EntryNotFound":
                     return (), ()
                 raise
-            if answer.next_query in seen - {""}:
+            if answer.next_query in (seen := earlier | {parameters}):
                 raise Fault("bad_status", "the hub's listing repeats its pages", AT_ONCE)
-            seen.add(parameters)
-            return _entries(answer.body, folder, deep), [partial(page, answer.next_query)] if answer.next_query else ()
+            more = [partial(page, answer.next_query, seen)] if answer.next_query else []
+            return _entries(answer.body, folder, deep), more
 
-        return await self._listings.page(request, query, partial(page, f"?recursive={str(deep).lower()}"), "")
+        return await self._listings.page(
+            request, query, partial(page, f"?recursive={str(deep).lower()}", frozenset()), ""
+        )
 
     async def close(self) -> None:
         self._token.close()

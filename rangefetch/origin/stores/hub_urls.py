@@ -15,7 +15,7 @@ _SPELLING = re.compile(
 _BUCKET_FILE = re.compile(r"(buckets/[^/?]+/[^/?]+)/resolve/()([^?]*)(?:\?.*)?")
 _FILE = re.compile(rf"(?!api/)((?:(?:{_KINDS})/)?{_NAME}?)/resolve/([^/?]+)/([^?]*)(?:\?.*)?")
 _CALL = re.compile(
-    rf"api/(models|{_KINDS})/({_NAME})(?:/(?:revision|tree|treesize|paths-info|refs|commits|auth-check)(?:/[^?]*)?)?(?:\?.*)?"
+    rf"api/(models|{_KINDS})/({_NAME})(?:/(revision|tree|treesize|paths-info|refs|commits|auth-check)(?:/[^?]*)?)?(?:\?.*)?"
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -56,9 +56,11 @@ def file_of(path: str) -> File | None:
     return File(*match.groups()) if match else None
 
 
-def called_repository(path: str) -> str | None:
-    """The repository, if the path is that of a call that only reads about one."""
+def called_repository(path: str, method: str = "GET") -> str | None:
+    """The repository, if this is a call that only reads about one."""
     if (match := _CALL.fullmatch(path)) is None or urls.climbs(path.partition("?")[0]):
+        return None
+    if method not in ("GET", "HEAD") and (method, match[3]) != ("POST", "paths-info"):
         return None
     return match[2] if match[1] == "models" else f"{match[1]}/{match[2]}"
 

@@ -1,13 +1,14 @@
 """Credentials that are looked for when they are first needed, when they run out, and after a refusal."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
 
 from rangefetch.clock import Clock
 from rangefetch.origin.faults import Fault
-from rangefetch.tasks import shared
+from rangefetch.tasks import shared, unobserved
 
 T = TypeVar("T")
 
@@ -24,20 +25,29 @@ class Login(Generic[T]):
         self._find = find
         self._clock = clock
         self._search: asyncio.Task[T] | None = None
-        self._found_at = self._good_until = -math.inf
+        self._searched_at = self._renew_at = self._expires_at = -math.inf
         self.latest: T | None = None
 
     async def get(self) -> T:
-        if self.latest is not None and self._clock.elapsed() < self._good_until:
-            return self.latest
-        if self._search is None or self._search.done():
-            self._search = asyncio.create_task(self._look())
-        return await shared(self._search)
+        """Credentials that are about to run out stay in use while the next are looked for."""
+        now = self._clock.elapsed()
+        if self.latest is None or now >= self._expires_at:
+            return await shared(self._searching())
+        if now >= max(self._renew_at, self._searched_at + _LEAST_AGE):
+            self._searching()
+        return self.latest
 
-    async def after_refusal(self) -> T:
-        if self._clock.elapsed() - self._found_at >= _LEAST_AGE:
-            self._good_until = -math.inf
-        return await self.get()
+    async def after_refusal(self) -> T | None:
+        """The refusal may be about one object, so the credentials in use stay unless others are found."""
+        if self._clock.elapsed() - self._searched_at >= _LEAST_AGE:
+            with contextlib.suppress(Fault):
+                await shared(self._searching())
+        return self.latest
+
+    def _searching(self) -> asyncio.Task[T]:
+        if self._search is None or self._search.done():
+            self._search = unobserved(asyncio.create_task(self._look()))
+        return self._search
 
     async def _look(self) -> T:
         try:
@@ -45,8 +55,10 @@ class Login(Generic[T]):
                 found, lasts = await self._find()
         except TimeoutError:
             raise Fault("credentials", f"the search for credentials had no result after {_TIMEOUT:.0f}s") from None
-        self.latest, self._found_at = found, self._clock.elapsed()
-        self._good_until = self._found_at + max(lasts - _MARGIN, lasts / 2)
+        finally:
+            self._searched_at = now = self._clock.elapsed()
+        self.latest, self._renew_at = found, now + max(lasts - _MARGIN, lasts / 2)
+        self._expires_at = now + lasts * 0.99
         return found
 
     def close(self) -> None:

@@ -17,6 +17,7 @@ import xxhash
 from rangefetch import urls
 from rangefetch.errors import OutOfRange, Unavailable
 from rangefetch.origin.backend import Backend, Head, Reply, Request
+from rangefetch.origin.backends import Backends
 from rangefetch.origin.faults import Fault
 from rangefetch.origin.http import responses
 from rangefetch.origin.http.backend import BackendSetup
@@ -42,9 +43,10 @@ class _VerifiedBody(io.BytesIO):
 class ParentBackend(Backend):
     """It serves every scheme. A reply is whole, matches the parent's checksum, and has the version."""
 
-    def __init__(self, setup: BackendSetup, url: str, token: str | None, stats: Stats) -> None:
+    def __init__(self, setup: BackendSetup, backends: Backends, url: str, token: str | None, stats: Stats) -> None:
         _, authority, path = urls.split(url)
         self.label = urls.origin_of(url)
+        self._backends = backends
         self._base = self.label + path
         self._token = unquote(authority.rpartition("@")[0].partition(":")[2]) or token
         self._network, _, _, self._identity = setup
@@ -57,7 +59,7 @@ class ParentBackend(Backend):
         route = urls.to_route(url, [site.alias.removesuffix("://")])
         shard = url.partition("?")[0] if site.ignore_query else url
         options = {
-            "endpoint": site.endpoint or None,
+            "endpoint": self._backends.of(request.replica.url).required_endpoint(request.replica) or None,
             "source": bool(site.alias),
             "background": not state.urgent,
             "doubting": state.suspects_change,

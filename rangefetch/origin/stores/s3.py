@@ -48,6 +48,10 @@ class S3Backend(BucketBackend):
             self._configured[site.profile] = aws.configured_endpoint(site.profile, self._environ)
         return self._configured[site.profile]
 
+    def required_endpoint(self, replica: Replica) -> str:
+        endpoint = self.endpoint(replica.site)
+        return endpoint if replica.site.endpoint or endpoint != aws.variable_endpoint(self._environ) else ""
+
     def scope(self, site: Site) -> str:
         """The same bucket name at two endpoints is two buckets. A source's profile stands for its own endpoint."""
         endpoint = self.endpoint(site)

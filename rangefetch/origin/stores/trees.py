@@ -15,6 +15,7 @@ from rangefetch.errors import Invalid
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Request
 from rangefetch.origin.faults import AT_ONCE, Fault
 from rangefetch.origin.version import Validator
+from rangefetch.tasks import unobserved
 
 MAX_ENTRIES = 2_000_000
 
@@ -40,7 +41,14 @@ class _Scan:
     steps: list[Step]
     entries: list[ListedObject] = field(default_factory=list)
     finished_at: float | None = None
+    running: asyncio.Task[None] | None = None
+    """The step under way, which all who list wait for."""
     expiry: asyncio.TimerHandle | None = None
+
+    def abandon_step(self) -> None:
+        if self.running is not None:
+            self.running.cancel()
+        self.running = None
 
 
 class TreeListings:
@@ -62,7 +70,7 @@ class TreeListings:
             scan.expiry.cancel()
         scan.expiry = asyncio.get_running_loop().call_later(_KEPT + request.state.tries, self._forget, name)
         if scan.steps:
-            await self._advance(scan, request)
+            await (self._advance(scan, request) if request.fresh else self._join(scan, request))  # A hedge goes alone.
             if len(scan.entries) > MAX_ENTRIES:
                 self._forget(name)
                 raise Fault("bad_status", f"it has over {MAX_ENTRIES:,} entries. List a part of it", AT_ONCE, Invalid)
@@ -73,9 +81,20 @@ class TreeListings:
             self._forget(name)
         return page
 
+    async def _join(self, scan: _Scan, request: Request) -> None:
+        if (running := scan.running) is None or running.done():
+            running = scan.running = unobserved(asyncio.create_task(self._advance(scan, request)))
+        await asyncio.wait([running])
+        if not running.cancelled():
+            running.result()
+
     async def _advance(self, scan: _Scan, request: Request) -> None:
+        if not scan.steps:
+            return
         entries, more = await (step := scan.steps[-1])(request)
         if scan.steps and scan.steps[-1] is step:  # Or another try was quicker.
+            if scan.running is not asyncio.current_task():
+                scan.abandon_step()
             scan.steps[-1:] = more
             scan.entries += entries
             if not scan.steps:
@@ -85,6 +104,7 @@ class TreeListings:
     def _forget(self, name: Hashable) -> None:
         if (scan := self._scans.pop(name, None)) and scan.expiry:
             scan.expiry.cancel()
+            scan.abandon_step()
 
 
 def page_of(entries: Sequence[ListedObject], query: ListQuery) -> ListPage:
