@@ -36,9 +36,8 @@ def test_any_text_is_refused_or_makes_a_safe_route_that_leads_back(start, rest):
         return
     route = urls.to_route(url)
     assert route.isascii() and route.isprintable() and " " not in route
-    assert (
-        urls.from_route(route) == url == (url.partition("#")[0] if url.startswith("x://") else url)
-    )  # Only its daemon knows what `#` is there.
+    assert url == urls.normalize(url)
+    assert urls.from_route(route) == (url.partition("#")[0] if url.startswith("x://") else url)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from rangefetch.origin.hedges import HedgePolicy
 
 _DOWN_AFTER = 8  # Failures in a row. With a fifth of all replies bad, that is one run in 400,000.
 _SILENT_AFTER = 10.0
+_LOST_AFTER = 20.0  # No congestion holds a request up for so long.
 _NO_REPLY = {"connect", "dns", "tls", "timeout", "disconnected"}
 _ORIGIN_WIDE = {"throttled", "server_error", "malformed", *_NO_REPLY}
 
@@ -17,6 +18,8 @@ class OriginLimiter:
     def __init__(self, label: str, ceiling: int, deadline: float, clock: Clock) -> None:
         self.label = label
         self.answered_at = 0.0
+        self.replied_at = 0.0
+        """When it last sent a reply of any kind."""
         self.last_fault: Fault | None = None
         self.serves_ranges = False
         self.hedges = HedgePolicy(clock.now)
@@ -119,7 +122,7 @@ class OriginLimiter:
 
     def answered(self, latency: float) -> None:
         """A request got sound headers after `latency` seconds, and then the start of its body."""
-        self.answered_at = self._asked_at = self._now()
+        self.answered_at = self.replied_at = self._asked_at = self._now()
         self._unanswered = 0.0
         if self.down:  # The origin has recovered. Restart with at most 8 concurrent requests.
             self._limit = min(self._limit, 8.0)
@@ -141,7 +144,7 @@ class OriginLimiter:
     def failed(self, fault: Fault) -> None:
         now = self._now()
         if fault.reason not in _NO_REPLY:
-            self._unanswered, self._asked_at = 0.0, now
+            self._unanswered, self._asked_at, self.replied_at = 0.0, now, now
         if fault.reason not in _ORIGIN_WIDE:
             return
         self.last_fault = fault
@@ -158,6 +161,10 @@ class OriginLimiter:
         if self.down:
             self._space_out()
 
-    def may_hedge(self, wanted: int, stalled_for: float) -> bool:
-        """As `HedgePolicy.spend`, but never during a pause that the origin has asked for."""
-        return self._now() >= self._paused_until and self.hedges.spend(wanted, stalled_for)
+    def may_hedge(self, wanted: int, stalled_for: float, tried_at: float) -> bool:
+        """As `HedgePolicy.spend`, but never during a pause that the origin has asked for.
+
+        A request that was lost in an outage needs no budget once the origin has replied since its latest try.
+        """
+        lost = stalled_for > _LOST_AFTER and self.replied_at > tried_at
+        return self._now() >= self._paused_until and (lost or self.hedges.spend(wanted, stalled_for))

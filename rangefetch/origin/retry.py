@@ -199,7 +199,7 @@ class RetryLoop:
             return False
         replica = self._choose(tuple(attempt.replica for attempt in attempts))
         failover = replica != first.replica and not first.received
-        if not failover and not first.limiter.may_hedge(wanted, now - first.moved):
+        if not failover and not first.limiter.may_hedge(wanted, now - first.moved, attempts[-1].started):
             return False
         if len(running) >= _MAX_ATTEMPTS:  # The oldest stays, in case the origin is merely slow to begin.
             slowest = min(list(running)[1:], key=lambda task: running[task].received)

@@ -4,6 +4,8 @@ import asyncio
 
 import pytest
 
+from rangefetch.origin.faults import Fault
+from rangefetch.origin.limiter import OriginLimiter
 from rangefetch.ranges import PAGE
 from tests.faults.shards import Shard, each
 from tests.simulation.loop import now, until
@@ -46,3 +48,13 @@ async def test_an_origin_that_trickled_is_not_taken_for_a_slow_link_afterwards(w
     began = now()
     await asyncio.gather(*(node.read(shard, page * PAGE, 6 * PAGE) for page in range(4000, 3000, -200)))
     assert now() - began < 26
+
+
+async def test_a_request_that_was_lost_in_an_outage_needs_no_budget_once_the_origin_replies(world):
+    limiter, tried_at, large = OriginLimiter("origin", 128, 600, world.clock), now(), 1 << 20
+    await asyncio.sleep(30)
+    while limiter.may_hedge(large, 30, tried_at):  # Others use up the budget.
+        pass
+    limiter.failed(Fault("not_found", "404"))
+    assert limiter.may_hedge(large, 30, tried_at)
+    assert not limiter.may_hedge(large, 30, now()) and not limiter.may_hedge(large, 10, tried_at)

@@ -61,6 +61,8 @@ class History:
     changed_at: float = -math.inf
     named: dict = field(default_factory=dict)
     """By ETag, the versions that all the replies with it fit."""
+    first_seen: dict = field(default_factory=dict)
+    """By ETag, when a reader first got it."""
 
     @property
     def current(self):
@@ -70,17 +72,24 @@ class History:
         self.versions.append(Virtual(self.key, size, len(self.versions)))
         self.changed_at = now
 
-    def saw(self, etag, size, offset, data):
+    def saw(self, etag, size, offset, data, now):
         def fits(version):
             return size == len(version) and version[offset : offset + len(data)] == data
 
         what = f"{self.url}: {len(data)} bytes at {offset} of {size}"
         require(any(map(fits, self.versions)), f"wrong bytes: {what}")
+        self.first_seen.setdefault(etag, now)
         self.named[etag] = list(filter(fits, self.named.get(etag, self.versions)))
         require(self.named[etag], f"mixed versions: {what}")
 
     def is_outdated(self, etag):
         return any(version is not self.current for version in self.named.get(etag, self.versions))
+
+    def was_mislabelled(self, etag, outages):
+        """Whether this is the current version's first name, and the origin gave false ETags while it was new."""
+        first = next((name for name, versions in self.named.items() if self.current in versions), None)
+        episodes = outages.between(self.changed_at, self.first_seen[etag]) if etag and etag == first else ()
+        return any(episode.name.endswith("another ETag") for episode in episodes)
 
     def was_removed(self, since=-math.inf):
         return any(episode.end + RECOVERY >= since for episode in self.removed)

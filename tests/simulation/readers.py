@@ -50,7 +50,7 @@ class HttpReader:
                 data = await receive_all(response, length)
             except Fault:
                 raise _BodyCut("the body was cut") from None
-        history.saw(response.headers["ETag"], claimed.total, offset, data)
+        history.saw(response.headers["ETag"], claimed.total, offset, data, self._now())
         if self._keeps:
             self._etags[history] = response.headers["ETag"]
         return response.headers["ETag"]
@@ -83,7 +83,10 @@ class HttpReader:
         outages = scenario.outages
         misled = outages.misled(0, now)
         excuses = {
-            rangefetch.ObjectChanged: history.is_outdated(etag) or history.was_removed() or misled,
+            rangefetch.ObjectChanged: history.is_outdated(etag)
+            or history.was_removed()
+            or misled
+            or history.was_mislabelled(etag, outages),
             rangefetch.NotFound: history.was_removed(began - 60) or outages.misled(began - 60, now),
             rangefetch.Unavailable: now - began >= scenario.deadline * 0.99
             and (outages.longest_run(began, now) >= scenario.deadline * 0.99 or history.has_vanished(began)),

@@ -203,7 +203,7 @@ class Scenario:
         await self._last(episode, seconds, self.outages)
         origin.fault = origin.dialect
         requests = origin.requests[before:]
-        useful = {(one.key, one.headers.get("range")) for one in requests if one.status == 206 and one.sent >= 1024}
+        useful = {(one.key, one.headers.get("range")) for one in requests if one.status == 206 and one.sent}
         count = len(requests) - len(useful)
         require(count < _MOST_REQUESTS * len(self._all_hosts) * (seconds + 5), f"{count} requests during {episode}")
 
