@@ -7,7 +7,7 @@ anybody waits, unless a fault has lasted long enough to be permanent at every re
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,16 +128,18 @@ class RetryLoop:
         finally:
             limiter.leave()
 
-    def _choose(self, busy: tuple[Replica, ...] = ()) -> Replica:
+    def _choose(self, running: Iterable[Attempt] = ()) -> Replica:
+        """Of those that are ready, the one that has gone longest without a fault or a request that is now stalled."""
         if len(replicas := self._target.replicas) == 1:
             return replicas[0]
         if (own := self._streaks.get(replicas[0])) and own[0] == "changed":
             return replicas[0]  # A mirror that still has the old version would hide the change.
         since = self._now() - _REFUSAL_KEPT
         replicas = tuple(one for one in replicas if one not in self._refusals or self._failed_at[one] < since)
-        return min(
-            replicas, key=lambda one: (one in busy, not self._registry.limiter(one).ready, self._failed_at.get(one, 0))
-        )
+        tried_at = dict(self._failed_at)
+        for attempt in running:
+            tried_at[attempt.replica] = max(attempt.started, tried_at.get(attempt.replica, 0))
+        return min(replicas, key=lambda one: (not self._registry.limiter(one).ready, tried_at.get(one, 0)))
 
     async def _race(self, replica: Replica, limiter: OriginLimiter) -> bool:
         running: _Running = {}
@@ -197,7 +199,7 @@ class RetryLoop:
         least = max(0.9 * window, policy.turn(wanted), 0.0 if self._state.urgent else _UNAWAITED_DELAY)
         if now - max(attempt.moved for attempt in attempts) < least:
             return False
-        replica = self._choose(tuple(attempt.replica for attempt in attempts))
+        replica = self._choose(attempts)
         failover = replica != first.replica and not first.received
         if not failover and not first.limiter.may_hedge(wanted, now - first.moved, attempts[-1].started):
             return False

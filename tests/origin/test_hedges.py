@@ -58,3 +58,14 @@ async def test_a_request_that_was_lost_in_an_outage_needs_no_budget_once_the_ori
     limiter.failed(Fault("not_found", "404"))
     assert limiter.may_hedge(large, 30, tried_at)
     assert not limiter.may_hedge(large, 30, now()) and not limiter.may_hedge(large, 10, tried_at)
+
+
+async def test_a_failing_mirror_does_not_keep_a_trickling_request_from_being_replaced(world):
+    main, mirror = world.origin(), world.origin()
+    shard, file = Shard(main), {"sources": {"data": {"url": f"{main.base}/", "mirrors": [f"{mirror.base}/"]}}}
+    mirror.add(shard.key, shard.content)
+    node = await world.node(file=file, deadline="60s")
+    await node.read(shard)
+    main.fault, mirror.fault, began = faults.first(1, faults.STALLS["trickling body"]), faults.status(400), now()
+    await node.read(shard, 20 * PAGE)
+    assert now() - began < 10
