@@ -12,7 +12,8 @@ from rangefetch import urls
 from rangefetch.errors import Denied, Invalid, printable
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Request
 from rangefetch.origin.faults import AT_ONCE, Fault
-from rangefetch.origin.http.backend import BackendSetup, Prepared
+from rangefetch.origin.http.backend import BackendSetup
+from rangefetch.origin.http.redirects import Prepared
 from rangefetch.origin.http.responses import http_time
 from rangefetch.origin.stores.buckets import BucketBackend, Grant, anonymous, install_line, parse_xml
 from rangefetch.origin.stores.login import Login

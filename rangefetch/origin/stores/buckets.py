@@ -13,7 +13,8 @@ from rangefetch import urls
 from rangefetch.errors import NotFound
 from rangefetch.origin.backend import ListPage, ListQuery, Reply, Request, receive_all
 from rangefetch.origin.faults import AT_ONCE, LONG, Fault
-from rangefetch.origin.http.backend import HttpBackend, Prepared
+from rangefetch.origin.http.backend import HttpBackend
+from rangefetch.origin.http.redirects import Prepared
 from rangefetch.origin.stores.login import Login
 from rangefetch.origin.target import Replica
 from rangefetch.sources import Site

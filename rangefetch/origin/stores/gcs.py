@@ -10,7 +10,8 @@ from urllib.parse import quote
 from rangefetch.errors import Denied, printable
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Request
 from rangefetch.origin.faults import AT_ONCE, Fault
-from rangefetch.origin.http.backend import BackendSetup, Label, Prepared
+from rangefetch.origin.http.backend import BackendSetup
+from rangefetch.origin.http.redirects import Label, Prepared
 from rangefetch.origin.stores.buckets import BucketBackend, Grant, anonymous, install_line, iso_time
 from rangefetch.origin.stores.login import Login
 from rangefetch.origin.version import Validator

@@ -18,8 +18,9 @@ from urllib.parse import quote, unquote
 from rangefetch.errors import Denied, NotFound
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Reply, Request, receive_all
 from rangefetch.origin.faults import AT_ONCE, LONG, Fault
-from rangefetch.origin.http.backend import BackendSetup, Destination, Followed, HttpBackend, Label, Prepared
+from rangefetch.origin.http.backend import BackendSetup, Destination, HttpBackend
 from rangefetch.origin.http.cookies import Cookies
+from rangefetch.origin.http.redirects import Followed, Label, Prepared
 from rangefetch.origin.stores import hub_urls, trees
 from rangefetch.origin.stores.buckets import iso_time
 from rangefetch.origin.stores.login import Login
@@ -117,7 +118,7 @@ class HubBackend(HttpBackend):
     ) -> Followed:
         prepared, began = await self.prepare(request, query), self._clock.elapsed()
         if url and not url.startswith(self.web_prefix):
-            return await self._send(request, prepared, url, cookies, resolving)
+            return await self._follower.send(request, prepared, url, cookies, resolving)
         followed = await self._ask(request, prepared, url, cookies, resolving)
         if not url and followed.label.commit and (file := self._file(request.replica.url)):
             if len(self._commits) >= _MOST_REPOSITORIES:
@@ -138,7 +139,7 @@ class HubBackend(HttpBackend):
         async def send(token: str) -> Followed:
             login = {"Authorization": f"Bearer {token}"} if token else {}
             sent = prepared._replace(headers=prepared.headers | login, private=prepared.private or bool(token))
-            return await self._send(request, sent._replace(advice={"": _ADVICE}), url, cookies, resolving)
+            return await self._follower.send(request, sent._replace(advice={"": _ADVICE}), url, cookies, resolving)
 
         privileged, for_quota = request.state.privileged, request.state.privileged or request.state.may_spend_token
         if not for_quota or "authorization" in map(str.lower, prepared.headers):

@@ -9,8 +9,9 @@ from rangefetch.errors import Denied
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Request
 from rangefetch.origin.faults import BRIEF, Fault
 from rangefetch.origin.http import responses
-from rangefetch.origin.http.backend import BackendSetup, Prepared
+from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.http.network import Response
+from rangefetch.origin.http.redirects import Prepared
 from rangefetch.origin.stores import aws
 from rangefetch.origin.stores.buckets import BucketBackend, anonymous, iso_time, parse_xml
 from rangefetch.origin.stores.login import Login
