@@ -1,5 +1,6 @@
 """A client that reads thousands of segments keeps them open, within its share of the descriptors."""
 
+import contextlib
 import os
 import resource
 import sys
@@ -12,7 +13,10 @@ from tests.support.waiting import wait_until
 
 
 def open_segments(daemon):
-    links = {int(name): os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd")}
+    links = {}
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):  # It has been closed since.
+            links[int(name)] = os.readlink(f"/proc/self/fd/{name}")
     return [number for number, path in links.items() if path.startswith(f"{daemon.cache_dir.resolve()}/")]
 
 

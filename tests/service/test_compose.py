@@ -18,6 +18,7 @@ from tests.support.daemon import Daemon
 from tests.support.environment import REPOSITORY, clean_environment
 from tests.support.ports import bind
 from tests.support.programs import require
+from tests.support.waiting import wait_until
 
 DOCKERFILE = (REPOSITORY / "service/Dockerfile").read_text()
 
@@ -107,7 +108,8 @@ def test_the_demo_runs_outside_docker(services, minio, tmp_path):
         assert set(keys) == set(services["reader"]["environment"])
         assert "every byte right" in start("reader", keys | {"RANGEFETCH_SOCKET": daemon.socket})
 
-        assert daemon.metric("rangefetch_origin_failures_total", origin=here("http://flaky:8000")) > 0
+        # The origin's first fault is its 26th reply, and an epoch can need fewer.
+        wait_until(lambda: daemon.metric("rangefetch_origin_failures_total", origin=here("http://flaky:8000")))
         assert daemon.get("/minio/tokens.npy", {"Range": "bytes=0-9"}).status == 206
         assert daemon.get(f"{minio.endpoint}/demo/tokens.npy").status == 403
         assert daemon.cli(*json.loads(re.search(r"HEALTHCHECK .* CMD (.*)", DOCKERFILE)[1])[1:]).returncode == 0
