@@ -94,6 +94,9 @@ class History:
     def was_removed(self, since=-math.inf):
         return any(episode.end + RECOVERY >= since for episode in self.removed)
 
+    def was_removed_for(self, seconds, by):
+        return any(min(episode.end, by) - episode.start >= seconds for episode in self.removed)
+
     def has_vanished(self, since):
         """An object that has become empty is doubted for as long as a removed one."""
         return self.was_removed(since) or not all(map(len, self.versions[1:]))

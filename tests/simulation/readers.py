@@ -95,6 +95,8 @@ class HttpReader:
             excuses[rangefetch.Unavailable] |= now - began >= scenario.deadline * 0.99
         excuses[rangefetch.Denied] = excuses[rangefetch.Unavailable]
         excuses[_BodyCut] = any(excuses.values())
+        # Once the daemon has believed that an object is gone, it treats it as new.
+        known &= not history.was_removed_for(min(scenario.deadline, 60), began)
         refused = (not known or misled) and any(episode.refuses for episode in outages.between(began, now))
         kind = type(error).__name__
         require(excuses.get(type(error)) or refused, f"a read failed, from {began:.1f} to {now:.1f}: {kind}: {error}")
