@@ -7,8 +7,9 @@ import contextlib
 import difflib
 import ipaddress
 import os
+import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,6 +24,9 @@ from rangefetch.units import parse_duration, parse_size
 
 _USUAL_WORKERS = 16
 _MAX_WORKERS = 128
+_LEAST_BARE_SIZE = 1024 * 1024
+_NOT_A_TOKEN = re.compile(r"\s#|:$|^tokens?$", re.IGNORECASE)
+_IN_FILE = "the config file"
 
 
 class Address(NamedTuple):
@@ -64,7 +68,8 @@ class Settings:
     sources: tuple[Source, ...] = field(default=(), repr=False)
     allow: tuple[str, ...] = ()
     parent: str | None = field(default=None, repr=False)
-    token: str | None = field(default=None, repr=False)
+    tokens: tuple[str, ...] = field(default=(), repr=False)
+    """Each is accepted, and the first is sent."""
     token_file: Path | None = None
     open_reads: bool = False
     group: str | None = None
@@ -73,6 +78,8 @@ class Settings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     metrics_listen: Address | None = None
+    given_by: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """For each setting that is not a default, its flag, its variable or its file."""
 
 
 def parse_address(text: str) -> Address | None:
@@ -84,9 +91,13 @@ def parse_address(text: str) -> Address | None:
     return Address(host.strip("[]").lower() or "127.0.0.1", int(port))
 
 
+def _size(text: str) -> int:
+    return parse_size(text, least_bare=_LEAST_BARE_SIZE)
+
+
 def _floor(text: str) -> Floor:
     if not text.endswith("%"):
-        return Floor(size=parse_size(text))
+        return Floor(size=_size(text))
     try:
         if 0 <= (percent := float(text[:-1])) <= 100:
             return Floor(share=percent / 100)
@@ -137,6 +148,22 @@ def parse_token(text: str) -> str:
     return text
 
 
+def parse_tokens(text: str) -> tuple[str, ...]:
+    """One on each line. A file's only line may be a token that begins with #, but not with "# "."""
+    lines = [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
+    if len(lines) == 1 and lines[0][1].split()[0].strip("#"):
+        return (parse_token(lines[0][1]),)
+    tokens = []
+    for number, line in lines:
+        if not line.startswith("#"):
+            if _NOT_A_TOKEN.search(line):  # Whatever is taken for a token lets its holder in.
+                raise Invalid(f"line {number} has a title or a remark. Put that on a line of its own, after a #")
+            tokens.append(_parse(f"line {number}", parse_token, line))
+    if not tokens:
+        raise Invalid("it has no token")
+    return tuple(tokens)
+
+
 def _prefix(text: str) -> str:
     text = text.strip().removesuffix("*")
     if text.lower() in (f"{name}://" for name in schemes.PUBLIC):
@@ -158,13 +185,15 @@ OPTIONS = {
     "socket": Option(sockets.socket_path, "PATH", "The Unix socket. [default: /tmp/rangefetch-UID/daemon.sock]"),
     "listen": Option(parse_address, "HOST:PORT", "The TCP listener. Port 0 picks one.", "127.0.0.1:7460"),
     "cache_dir": Option(_path, "DIR", "Where to cache. [default: ~/.cache/rangefetch]"),
-    "max_size": Option(parse_size, "SIZE", "The most that the cache may hold.", "200GiB"),
+    "max_size": Option(_size, "SIZE", "The most that the cache may hold.", "200GiB"),
     "min_free": Option(_floor, "SIZE|N%", "Free space to leave on the cache's disk.", "5%"),
     "deadline": Option(_deadline, "TIME", "Give a read up after this long without progress.", "10m"),
     "revalidate": Option(parse_duration, "TIME", "Ask whether an object changed after this long.", "5m"),
     "workers": Option(_workers, "N", "Processes for large fetches. [default: the usable CPUs, up to 16]"),
     "parent": Option(sources.web_base, "URL", "Fetch through another daemon, or a router in front of some."),
-    "token_file": Option(_path, "FILE", "A file with the token for TCP and the parent, or set RANGEFETCH_TOKEN."),
+    "token_file": Option(
+        _path, "FILE", "The tokens for TCP and the parent, one on each line. Or set RANGEFETCH_TOKEN."
+    ),
     "open_reads": Option(_switch, "", "Let reads from other hosts in without the token."),
     "group": Option(str, "NAME", "Let this group use the socket and read the cache."),
     "ca_file": Option(_path, "FILE", "More certificate authorities to trust, as PEM."),
@@ -206,24 +235,38 @@ def build(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[st
     defaults = {"socket": sockets.default_socket(), "cache_dir": platformdirs.user_cache_dir("rangefetch")}
     defaults["workers"] = str(_usual_workers())
     values: dict[str, Any] = {}
-    if _parse("RANGEFETCH_NO_LISTEN", _switch, environ.get("RANGEFETCH_NO_LISTEN", "").strip() or "no"):
-        environ = {**environ, "RANGEFETCH_LISTEN": "off"}
+    given_by: dict[str, str] = {}
+    no_listen = _parse("RANGEFETCH_NO_LISTEN", _switch, environ.get("RANGEFETCH_NO_LISTEN", "").strip() or "no")
     for name, option in _SCALARS.items():
-        variable = f"RANGEFETCH_{name.upper()}"
-        for label, value in (
+        variable = "RANGEFETCH_NO_LISTEN" if name == "listen" and no_listen else f"RANGEFETCH_{name.upper()}"
+        for place, value in (
             (f"--{name.replace('_', '-')}", flags.get(name)),
-            (variable, environ.get(variable, "").strip() or None),
-            (f"{name} in the config file", file.get(name)),
-            (name, defaults.get(name, option.default)),
+            (variable, "off" if variable == "RANGEFETCH_NO_LISTEN" else environ.get(variable, "").strip() or None),
+            (_IN_FILE, file.get(name)),
+            ("", defaults.get(name, option.default)),
         ):
             if value is not None:
-                values[name] = _parse(label, option.parse, value)
+                label = f"{name} in {place}" if place == _IN_FILE else place or name
+                values[name], given_by[name] = _parse(label, option.parse, value), place
                 break
-    allow = flags.get("allow") or _items(environ, "RANGEFETCH_ALLOW") or file.get("allow", ())
-    values["allow"] = tuple(
-        _parse("allow", _prefix, prefix) for prefix in (allow if isinstance(allow, list | tuple) else [allow])
-    )
-    values["sources"] = sources.from_tables(_source_tables(flags, environ, file))
+    if "token" in values:
+        values["tokens"], given_by["tokens"] = (values.pop("token"),), given_by.pop("token")
+    for place, allow in (
+        ("--allow", flags.get("allow")),
+        ("RANGEFETCH_ALLOW", _items(environ, "RANGEFETCH_ALLOW")),
+        (_IN_FILE, file.get("allow")),
+    ):
+        if allow or (place == _IN_FILE and allow is not None):
+            prefixes = allow if isinstance(allow, list | tuple) else [allow]
+            values["allow"], given_by["allow"] = tuple(_parse("allow", _prefix, one) for one in prefixes), place
+            break
+    tables: dict[str, Any] = {}
+    for place, found in _source_tables(flags, environ, file):
+        # A source is replaced whole, so that the file's credentials never follow a flag to another host.
+        tables |= found
+        given_by |= {f"sources.{name}": place for name in found}
+    values["sources"] = sources.from_tables(tables)
+    values["given_by"] = {name: place for name, place in given_by.items() if place}
     settings = Settings(**values)
     _check(settings)
     return settings
@@ -242,15 +285,17 @@ def _items(environ: Mapping[str, str], variable: str) -> list[str]:
     return environ.get(variable, "").replace(",", " ").split()
 
 
-def _source_tables(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[str, Any]) -> Any:
+def _source_tables(
+    flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[str, Any]
+) -> Iterator[tuple[str, dict[str, Any]]]:
     tables = file.get("sources", {})
     if isinstance(tables, list) and all(isinstance(item, str) for item in tables):
         tables = sources.from_flags(tables)
     if not isinstance(tables, dict):
         raise Invalid("sources in the config file: write each one as a [sources.NAME] table")
-    # A source is replaced whole, so that the file's credentials never follow a flag to another host.
-    variable = sources.from_flags(_items(environ, "RANGEFETCH_SOURCE"))
-    return tables | variable | sources.from_flags(flags.get("source", ()))
+    yield _IN_FILE, tables
+    yield "RANGEFETCH_SOURCE", sources.from_flags(_items(environ, "RANGEFETCH_SOURCE"))
+    yield "--source", sources.from_flags(flags.get("source", ()))
 
 
 def _check(settings: Settings) -> None:
@@ -267,7 +312,7 @@ def check_exposure(settings: Settings, address: Address) -> None:
         return
     if not (settings.allow or settings.sources):
         raise Invalid(f"other hosts can reach {address}: say what they may read with --allow or --source")
-    if not (settings.token or settings.token_file or settings.open_reads):
+    if not (settings.tokens or settings.token_file or settings.open_reads):
         raise Invalid(
             f"other hosts can reach {address}: set a token with RANGEFETCH_TOKEN or --token-file, "
             "or waive it for reads with --open-reads"

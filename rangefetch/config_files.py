@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +15,10 @@ from rangefetch.errors import Invalid
 _MAX_FILE = 4 * 1024 * 1024
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path, again: bool) -> str:
     try:
+        if again and not stat.S_ISREG(path.stat().st_mode):  # It would read as empty, or block.
+            raise Invalid("it is not a regular file, so it cannot be read again")
         with open(path, "rb") as file:
             raw = file.read(_MAX_FILE + 1)
         if len(raw) > _MAX_FILE:
@@ -27,7 +30,7 @@ def _read_text(path: Path) -> str:
         raise Invalid(error.strerror or str(error)) from None
 
 
-def load_settings(flags: Mapping[str, Any]) -> Settings:
+def load_settings(flags: Mapping[str, Any], *, again: bool = False) -> Settings:
     if flags.get("no_listen"):
         if flags.get("listen"):
             raise Invalid("--listen and --no-listen contradict each other")
@@ -35,14 +38,15 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
     file = {}
     if path := flags.get("config") or os.environ.get("RANGEFETCH_CONFIG", "").strip():
         try:
-            text = _read_text(Path(os.path.expanduser(path)))
+            text = _read_text(Path(os.path.expanduser(path)), again)
             file = config.parse_file(text.replace("\r\n", "\n").replace("\r", "\n"))
         except Invalid as error:
             raise Invalid(f"the config file {path}: {error}") from None
     settings = config.build(flags, os.environ, file)
-    if settings.token_file is not None and (flags.get("token_file") or settings.token is None):
+    if settings.token_file is not None and (flags.get("token_file") or not settings.tokens):
         try:
-            settings = replace(settings, token=config.parse_token(_read_text(settings.token_file).strip()))
+            tokens = config.parse_tokens(_read_text(settings.token_file, again))
+            settings = replace(settings, tokens=tokens, given_by={**settings.given_by, "tokens": "the token file"})
         except Invalid as error:
             raise Invalid(f"the token file {settings.token_file}: {error}") from None
     return settings

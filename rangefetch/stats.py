@@ -5,9 +5,10 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from rangefetch.protocol.messages import FailureInfo
+from rangefetch.waits import MAX_ORIGINS, Waits
 
 _BOUNDS = (0.0001, 0.00025, 0.001, 0.0025, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0)
-_MAX_ORIGINS = 64
+_RECENT = 500
 
 
 class Histogram:
@@ -32,6 +33,16 @@ class OriginStats:
     hedges: int = 0
     failures: Counter[str] = field(default_factory=Counter)
     latency: Histogram = field(default_factory=Histogram)
+    _recent: deque[float] = field(default_factory=lambda: deque(maxlen=_RECENT))
+
+    def answered(self, latency: float) -> None:
+        self.latency.observe(latency)
+        self._recent.append(latency)
+
+    def percentiles(self) -> dict[str, float]:
+        """Of its latest replies' latencies. Empty if there were none."""
+        ordered = sorted(self._recent)
+        return {f"p{rank}": round(ordered[len(ordered) * rank // 100], 6) for rank in (50, 90, 99) if ordered}
 
 
 @dataclass
@@ -53,13 +64,13 @@ class Stats:
     task_failures: Counter[str] = field(default_factory=Counter)
     hit_latency: Histogram = field(default_factory=Histogram)
     wait: Histogram = field(default_factory=Histogram)
-    waiting: dict[object, float] = field(default_factory=dict)
-    """When each reader that is now waiting for an origin began to, oldest first."""
+    waits: Waits = field(default_factory=Waits)
+    refusals: Counter[str] = field(default_factory=Counter)
     origins: dict[str, OriginStats] = field(default_factory=dict)
     latest_failures: deque[FailureInfo] = field(default_factory=lambda: deque(maxlen=20))
 
     def origin(self, label: str) -> OriginStats:
-        if label not in self.origins and len(self.origins) >= _MAX_ORIGINS:
+        if label not in self.origins and len(self.origins) >= MAX_ORIGINS:
             label = "other"
         return self.origins.get(label) or self.origins.setdefault(label, OriginStats())
 

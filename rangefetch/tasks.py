@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Collection, Coroutine
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from rangefetch.stats import Stats
 
@@ -77,14 +77,14 @@ async def shared(future: asyncio.Future[T]) -> T:
 class Tasks:
     def __init__(self, stats: Stats) -> None:
         self._stats = stats
-        self._must_finish: dict[asyncio.Task[Any], bool] = {}
+        self._running: dict[asyncio.Task[Any], tuple[TaskName, bool]] = {}
 
     def spawn(
         self, name: TaskName, work: Coroutine[Any, Any, T], *, expected: Expected = (), must_finish: bool = False
     ) -> asyncio.Task[T]:
         """An `expected` exception is a result, not a crash. `stop` waits for a task that `must_finish`."""
         task = asyncio.create_task(work)
-        self._must_finish[task] = must_finish
+        self._running[task] = name, must_finish
         task.add_done_callback(partial(self._ended, name, expected))
         return task
 
@@ -99,17 +99,18 @@ class Tasks:
 
         self.spawn(name, run_again_and_again())
 
-    async def stop(self) -> None:
+    async def stop(self, names: Collection[TaskName] = get_args(TaskName), patience: float = _STOP_TIMEOUT) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_STOP_TIMEOUT):
-                while self._must_finish:  # A cancelled fetch still starts a write of what it has received.
-                    for task, must_finish in self._must_finish.items():
+            async with asyncio.timeout(patience):
+                # A cancelled fetch still starts a write of what it has received.
+                while found := {task: must for task, (name, must) in self._running.items() if name in names}:
+                    for task, must_finish in found.items():
                         if not must_finish:
                             task.cancel()
-                    await asyncio.wait(self._must_finish)
+                    await asyncio.wait(found)
 
     def _ended(self, name: TaskName, expected: Expected, task: asyncio.Task[Any]) -> None:
-        del self._must_finish[task]
+        del self._running[task]
         if not task.cancelled() and (error := task.exception()) and not isinstance(error, expected):
             self._report(name, error)
 

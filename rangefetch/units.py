@@ -24,12 +24,19 @@ _SECONDS = {
 } | {"": 1}
 
 
-def parse_size(text: str) -> int:
-    """`200GiB`, `1.5 TB` or `4096` in bytes. A bare K, M, G or T is a power of 1024."""
+def parse_size(text: str, *, least_bare: int = 0) -> int:
+    """`200GiB`, `1.5 TB` or `4096` in bytes. A bare K, M, G or T is a power of 1024.
+
+    A number with no unit is refused if it is below `least_bare`, unless it is 0.
+    """
     match = _QUANTITY.fullmatch(text.strip().lower())
     if match is None or match[2] not in _BYTES:
-        raise Invalid(f"'{printable(text)}' is not a size. Write it like 200GiB, 500MB or 4096.")
+        raise Invalid(f"'{printable(text)}' is not a size. Write it like 200GiB or 500MB.")
     number = float(match[1]) if "." in match[1] else int(match[1])
+    if not match[2] and 0 < number < least_bare:
+        raise Invalid(
+            f"{match[1]} has no unit, so it would be {match[1]} bytes. Write it like {match[1]}GiB, or {match[1]}B."
+        )
     return int(number * _BYTES[match[2]])
 
 

@@ -7,7 +7,7 @@ import shutil
 import signal
 import ssl
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
@@ -16,6 +16,7 @@ from tests.support import forks
 from tests.support.daemon import Daemon
 from tests.support.environment import is_inherited_setting, safe_settings
 from tests.support.minio import Minio
+from tests.support.node import Node
 from tests.support.origin import Origin
 from tests.support.programs import require
 
@@ -134,6 +135,12 @@ def start_daemon():
 @pytest.fixture
 def daemon(start_daemon):
     return start_daemon()
+
+
+@pytest.fixture
+def node():
+    with closing(Node()) as node:
+        yield node
 
 
 @pytest.fixture(scope="module")

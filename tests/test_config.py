@@ -19,10 +19,10 @@ headers = { Authorization = "Bearer x" }
 
 def test_a_flag_beats_a_variable_which_beats_the_file():
     file, environ = (
-        {"max_size": "1", "deadline": 1, "revalidate": "1s"},
-        {"RANGEFETCH_MAX_SIZE": "2", "RANGEFETCH_DEADLINE": "2"},
+        {"max_size": "1B", "deadline": 1, "revalidate": "1s"},
+        {"RANGEFETCH_MAX_SIZE": "2B", "RANGEFETCH_DEADLINE": "2"},
     )
-    settings = config.build({"max_size": "3"}, environ, file)
+    settings = config.build({"max_size": "3B"}, environ, file)
     assert (settings.max_size, settings.deadline, settings.revalidate) == (3, 2, 1)
     assert str(settings.listen) == "127.0.0.1:7460"
     assert config.build({}, {"RANGEFETCH_NO_LISTEN": "1"}, {"listen": ":1"}).listen is None
@@ -68,3 +68,35 @@ def test_a_bad_setting_is_refused_by_name(flags, file, cause):
 def test_sizes_and_durations_are_read_as_people_write_them():
     assert [parse_size(text) for text in ("200GiB", " 1.5 kb", "2M", "7")] == [200 << 30, 1500, 2 << 20, 7]
     assert [parse_duration(text) for text in ("10m", "1h 30m", "500MS", "2")] == [600, 5400, 0.5, 2]
+
+
+@pytest.mark.parametrize("name", ["max_size", "min_free"])
+def test_a_small_size_needs_its_unit(name):
+    for number in (1, 500, 1.5, 1_000_000):
+        with pytest.raises(Invalid, match="has no unit"):
+            config.build({}, {}, {name: number})
+    for meant in (0, "500B", 2**30):
+        config.build({}, {}, {name: meant})
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens"),
+    [
+        ("#one", ("#one",)),
+        ("\ufeffnew\r\n\r\n  old token \r\n", ("new", "old token")),
+        ("# since March\nnew\n#old\n", ("new",)),
+        ("new\nold # until May", "line 2 has a title or a remark"),
+        ("Token\nnew", "line 1 has a title"),
+        ("new\nnaïve", "line 2: a token is"),
+        ("# a\n# b", "it has no token"),
+        ("# fleet tokens", "it has no token"),
+        ("", "it has no token"),
+    ],
+)
+def test_a_token_file_has_one_on_each_line(tmp_path, text, tokens):
+    (file := tmp_path / "tokens").write_bytes(text.encode())
+    if isinstance(tokens, tuple):
+        assert load_settings({"token_file": str(file)}).tokens == tokens
+    else:
+        with pytest.raises(Invalid, match=tokens):
+            load_settings({"token_file": str(file)})

@@ -66,6 +66,7 @@ class Cache:
         most_open: int,
     ) -> None:
         self._stats = stats
+        self._tasks = tasks
         self._store = store = StoreFolder(settings.cache_dir, group)
         self._catalog = catalog = Catalog(store.root / "catalog", disk.queue(1), tasks)
         self._indexes = Catalog(store.root / "indexes", disk.queue(1), tasks, settings.max_size // _INDEX_SHARE)
@@ -85,9 +86,20 @@ class Cache:
 
     # The folder and its state
 
-    async def open(self, *, share: bool = False) -> None:
-        """Raises if another daemon has the folder, unless `share` says to do without it then."""
-        await self._watcher.open(share=share)
+    async def open(self, *, temporary: bool = False) -> None:
+        """Raises if another daemon has the folder. A temporary daemon does without it then, and never shrinks it."""
+        self._health.keeps_found = temporary
+        await self._watcher.open(share=temporary)
+
+    async def release(self) -> None:
+        """Let the next daemon have the folder. From now on it is only read, as a Client reads it."""
+        await self._watcher.release()
+
+    def set_limits(self, settings: Settings) -> None:
+        """The next check of the disk acts on them."""
+        if settings.max_size != self._health.max_size:
+            self._tasks.spawn("disk", self._indexes.set_budget(settings.max_size // _INDEX_SHARE))
+        self._health.set_limits(settings.max_size, settings.min_free)
 
     async def watch(self) -> None:
         """Keep to the limits and recover from trouble, for ever. Pins must be held before it starts."""
@@ -111,6 +123,11 @@ class Cache:
         return self._health.capacity
 
     @property
+    def is_temporary(self) -> bool:
+        """Whether this daemon only stands in for the usual one, whose limits may be larger."""
+        return self._health.keeps_found
+
+    @property
     def generation(self) -> int:
         """It changes when the folder or its catalog starts afresh, so that owners can save their data again."""
         return self._catalog.generation
@@ -126,7 +143,7 @@ class Cache:
 
     async def lookup(self, key: str, *, beyond_pages: bool = False) -> Record | None:
         """The version of an object that is on record. `remember` explains `beyond_pages`."""
-        if self._health.state == "off":
+        if not self._health.has_pages:
             return None
         record = None
         with contextlib.suppress(TimeoutError):
@@ -177,7 +194,7 @@ class Cache:
 
     def may_have(self, record: Record, offset: int) -> bool:
         """Whether the segment with this offset has a file, or may have one that has not been counted yet."""
-        if self._health.state == "off":
+        if not self._health.has_pages:
             return False
         part = self._ledger.find(record.etag, offset // SEGMENT)
         return bool(part and part.allocated) or record.etag[:2] in self._changes.unscanned

@@ -123,6 +123,15 @@ class Catalog:
         finally:
             self._saving = None
 
+    async def set_budget(self, budget: int) -> None:
+        self._budget = budget
+        await self._queue.run(self._disconnect)  # A connection has its own copy of it.
+        await self.trim()
+
+    async def keep_size(self) -> None:
+        """Raise the budget to what it takes now."""
+        self._budget = max(self._budget or 0, await self._queue.run(self._size_on_disk))
+
     async def trim(self) -> None:
         """Come within the budget, which may have been larger before."""
         self._trimming = True

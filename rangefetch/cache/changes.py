@@ -78,7 +78,7 @@ class Changes:
         return self.queues[int(etag[:2], 16) % len(self.queues)]
 
     async def scan(self, prefix: str) -> None:
-        if prefix in self.unscanned and prefix not in self._scans:
+        if prefix in self.unscanned and prefix not in self._scans and not self._health.released:
             self._scans[prefix] = self.queue_for(prefix).run(self._files.scan, prefix)
             self._scans[prefix].add_done_callback(partial(self._scanned, prefix))
         if prefix in self._scans:
@@ -95,6 +95,7 @@ class Changes:
             for version in sorted(found, key=lambda version: version.modified):
                 for number, allocated in version.allocated.items():
                     self._ledger.resize(version.record, number, allocated)
+                    self._health.found += allocated
 
     async def scan_all(self) -> None:
         for prefix in PREFIXES:

@@ -31,6 +31,12 @@ class Health:
         self.disk_limit = max_size
         """How large the cache could be with the floor left free. Negative if even an empty one is too large."""
         self.inodes_short = 0
+        self.found = 0
+        """What the folder held when it was opened, as far as that has been counted."""
+        self.keeps_found = False
+        """Whether that much may stay, whatever the limits are."""
+        self.released = False
+        """Whether the next daemon has the folder. It is then off, but its pages may still be read."""
         self._floor = floor
         self._clock = clock
         self._stats = stats
@@ -38,7 +44,14 @@ class Health:
 
     @property
     def capacity(self) -> int:
-        return max(min(self.max_size - self.overhead, self.disk_limit), 0)
+        return max(min(self.max_size - self.overhead, self.disk_limit), self.found if self.keeps_found else 0)
+
+    @property
+    def has_pages(self) -> bool:
+        return self.state != "off" or self.released
+
+    def set_limits(self, max_size: int, floor: Floor) -> None:
+        self.max_size, self._floor = max_size, floor
 
     def set(self, state: CacheState, reason: str = "") -> None:
         if state != self.state or (state == "off" and reason != self.reason):

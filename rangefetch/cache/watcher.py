@@ -25,6 +25,7 @@ _LOGGED_EXCESS = 256 * 1024
 _INTERVAL = 0.25
 _SWEEP_EVERY = 30.0
 _QUOTA_PATIENCE = 5.0
+_RELEASE_PATIENCE = 0.75
 
 
 @dataclass
@@ -47,13 +48,15 @@ class Watcher:
         self._ok_at = self._clock.now()
 
     async def open(self, *, share: bool = False) -> None:
-        self._health.state = "off"
+        self._health.state, self._health.found = "off", 0
         self._enable_catalogs(False)
         self._pages.forget_all()
         self._ledger.clear()
         try:
             await self._queue.run(self._store.open)
             folders = await self._queue.run(os.listdir, self._store.objects)
+            if self._health.keeps_found:
+                await self._indexes.keep_size()
             self._enable_catalogs(True)
             self._tasks.spawn("disk", self._indexes.trim())
             await asyncio.sleep(0)  # The trim begins, so that its excess is not measured.
@@ -68,6 +71,18 @@ class Watcher:
         self._note_shortage()
         self._scanning = self._tasks.spawn("disk", self._changes.scan_all())
         await asyncio.wait([self._scanning], timeout=0.2)  # A large cache serves while it is still being counted.
+
+    async def release(self) -> None:
+        """`run` must have ended. What a slow disk writes late does no harm, since pages prove themselves."""
+        health = self._health
+        health.released, health.state, health.reason = health.state != "off", "off", "the next daemon has the cache"
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_RELEASE_PATIENCE):
+                await self._catalog.flush()
+                await self._indexes.flush()
+        self._enable_catalogs(False)
+        await self._tasks.stop(["disk"], _RELEASE_PATIENCE)
+        self._store.close()
 
     def _enable_catalogs(self, enabled: bool) -> None:
         self._catalog.enable(enabled)

@@ -6,11 +6,16 @@ import click
 
 from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import counted
+from rangefetch.cli.progress import Activity, Progress
 from rangefetch.errors import Invalid, printable
 from rangefetch.supervisor.temporary import with_cache
 from rangefetch.units import format_size
 
 _prefixes = click.argument("prefixes", metavar="[URL or PREFIX]...", nargs=-1)
+
+
+def _scanning() -> Activity:
+    return Activity("Scanning", lambda: "going through the cache")
 
 
 @click.group()
@@ -24,7 +29,7 @@ def cache() -> None:
 @socket_option
 def ls(prefixes: tuple[str, ...], as_json: bool, socket: str | None) -> None:
     """List cached objects: what each takes on disk, and its whole size."""
-    with with_cache(socket) as client:
+    with with_cache(socket) as client, _scanning():
         objects = client.control.cached(prefixes)
     if as_json:
         return click.echo(json.dumps(objects))
@@ -42,7 +47,7 @@ def rm(prefixes: tuple[str, ...], everything: bool, socket: str | None) -> None:
     """Remove objects from the cache. Pinned ones stay."""
     if bool(prefixes) == everything:
         raise Invalid("name the URLs or prefixes to remove, or else pass --all")
-    with with_cache(socket) as client:
+    with with_cache(socket) as client, Activity("Removing", lambda: "going through the cache"):
         done = client.control.remove(prefixes)
     click.echo(f"Removed {counted(done['removed'], 'object')}, {format_size(done['freed'])}.")
     if done["pinned"]:
@@ -57,15 +62,20 @@ def verify(prefixes: tuple[str, ...], socket: str | None) -> None:
 
     Damaged pages are dropped, and a running daemon fetches them again. The exit status is 1 if there were any.
     """
-    checked, damaged = 0, 0
+    checked, damaged = 0, list[str]()
     with with_cache(socket) as client:
-        objects = client.control.cached(prefixes)
-        for result in client.control.verify(objects):
-            checked += result["checked"]
-            damaged += len(result["damaged"])
-            for url in result["damaged"]:
-                click.echo(f"damaged: {printable(url, 2000)}")
-    click.echo(f"Checked {format_size(checked)} in {counted(len(objects), 'object')}: {damaged} had damaged pages.")
+        with _scanning():
+            objects = client.control.cached(prefixes)
+        with Progress("Verifying", sum(found["on_disk"] for found in objects)) as progress:
+            for result in client.control.verify(objects):
+                checked += result["checked"]
+                damaged += result["damaged"]
+                progress.update(checked)
+    for url in damaged:
+        click.echo(f"damaged: {printable(url, 2000)}")
+    click.echo(
+        f"Checked {format_size(checked)} in {counted(len(objects), 'object')}: {len(damaged)} had damaged pages."
+    )
     if damaged:
         raise SystemExit(1)
 

@@ -10,11 +10,10 @@ import numpy as np
 
 from rangefetch.check import Finding, Options, Report, Severity, check_corpus
 from rangefetch.check.run import files_to_check
-from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store, scan_options
+from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store, read_showing_progress, scan_options
 from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import counted
 from rangefetch.cli.progress import Progress
-from rangefetch.corpus import read_corpus
 from rangefetch.errors import printable
 from rangefetch.formats.table import FORMATS
 from rangefetch.units import format_size
@@ -71,10 +70,9 @@ def check(
         raise click.UsageError("--structure-only rules out the scan that --vocab-size and --max-length ask for.")
     bad_indexes: list[Finding] = []
     with open_store(socket) as store:
-        found = read_corpus(
+        found = read_showing_progress(
             corpus,
             store,
-            FORMATS,
             mix_base=mix_base,
             tokenizer=tokenizer,
             on_bad_index=lambda location, error: bad_indexes.append(Finding.bad_index(location, error)),

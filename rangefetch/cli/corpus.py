@@ -1,11 +1,14 @@
 """The arguments and options that prefetch, get and check share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
 
-from rangefetch.corpus import Store
+from rangefetch.cli.progress import Activity
+from rangefetch.corpus import Corpus, Store, read_corpus
+from rangefetch.corpus.documents import BadIndex
+from rangefetch.formats.table import FORMATS
 from rangefetch.supervisor.temporary import connected
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -47,3 +50,8 @@ def scan_options(command: Command) -> Command:
 def open_store(socket: str | None) -> Store:
     """A context manager that reaches the daemon, or starts a temporary one, only once a URL is touched."""
     return Store(lambda: connected(socket))
+
+
+def read_showing_progress(arguments: Sequence[str], store: Store, on_bad_index: BadIndex, **mix: str | None) -> Corpus:
+    with Activity("Preparing", store.describe):
+        return read_corpus(arguments, store, FORMATS, on_bad_index, **mix)

@@ -2,14 +2,12 @@
 
 import click
 
-from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store
+from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store, read_showing_progress
 from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import counted
 from rangefetch.cli.progress import Progress
-from rangefetch.corpus import read_corpus
 from rangefetch.corpus.download import download_corpus
 from rangefetch.corpus.locations import show
-from rangefetch.formats.table import FORMATS
 from rangefetch.units import format_size
 
 
@@ -26,10 +24,9 @@ def get(corpus: tuple[str, ...], mix_base: str | None, tokenizer: str | None, ou
     """
     failures: list[str] = []
     with open_store(socket) as store:
-        found = read_corpus(
+        found = read_showing_progress(
             corpus,
             store,
-            FORMATS,
             mix_base=mix_base,
             tokenizer=tokenizer,
             on_bad_index=lambda _, error: failures.append(str(error)),

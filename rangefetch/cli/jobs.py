@@ -3,15 +3,16 @@
 import json
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import click
 
 from rangefetch.cli.options import socket_option
-from rangefetch.cli.phrases import ago, counted
+from rangefetch.cli.phrases import ago, counted, table
 from rangefetch.cli.watch import report, with_progress
 from rangefetch.client.client import Client
 from rangefetch.client.jobs import updates
+from rangefetch.client.notices import in_words
 from rangefetch.errors import NotFound, printable
 from rangefetch.protocol.messages import JobInfo, JobList
 from rangefetch.units import format_duration, format_size
@@ -46,7 +47,7 @@ def jobs(id: str | None, follow: bool, cancel: bool, as_json: bool, socket: str 
     if as_json:
         click.echo(json.dumps(job, indent=2))
     elif job["state"] == "running":
-        click.echo("\n".join(_jobs([job])))
+        click.echo("\n".join([*_jobs([job]), *(f"It is {in_words(wait)}" for wait in job.get("waits", ()))]))
     else:
         report(job)
     if follow and job["state"] != "done":
@@ -64,20 +65,22 @@ def _only_one(listed: list[JobInfo]) -> str:
 def _lines(listing: JobList) -> Iterator[str]:
     listed = listing["jobs"] + listing["plans"]
     yield from _jobs(listed) if listed else ["No jobs."]
-    rows = [("PIN", "FILES", "ON DISK", "EXPIRES")]
+    rows = [("PIN", "FILES", "ON DISK", "EXPIRES", "OWNER", "MADE")]
     for pin in listing["pins"]:
         end = "never" if pin["expires"] is None else f"in {format_duration(max(pin['expires'] - time.time(), 0))}"
-        rows.append((pin["name"], f"{pin['files']:,}", format_size(pin["bytes"]), end))
+        made = ago(created) if (created := pin.get("created")) else "-"
+        rows.append((pin["name"], f"{pin['files']:,}", format_size(pin["bytes"]), end, pin.get("owner") or "-", made))
     if listing["pins"]:
-        yield from ("", *_table(rows))
+        yield from ("", *table(rows))
 
 
 def _jobs(listed: list[JobInfo]) -> Iterator[str]:
-    rows = [("ID", "STATE", "PROGRESS", "FAILED", "STARTED", "NAME")]
+    rows = [("ID", "STATE", "PROGRESS", "FAILED", "STARTED", "OWNER", "NAME")]
     for job in listed:
         state = job.get("phase") or ("following" if job["state"] == "running" else job["state"])
-        rows.append((job["id"], state, _progress(job), f"{job['failures']:,}", ago(job["created"]), job["name"]))
-    return _table(rows)
+        made = ago(job["created"]), job.get("owner") or "-"
+        rows.append((job["id"], state, _progress(job), f"{job['failures']:,}", *made, job["name"]))
+    return table(rows)
 
 
 def _progress(job: JobInfo) -> str:
@@ -86,8 +89,3 @@ def _progress(job: JobInfo) -> str:
     if job["phase"] in ("receiving", "sizing"):
         return f"{job['sized_files']:,} of {counted(job['files'], 'file')}"
     return f"{format_size(job['done_bytes'])} of {format_size(job['total_bytes'])}"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

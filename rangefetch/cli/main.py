@@ -1,6 +1,8 @@
 """The command line's entry: loads one subcommand, and turns errors into a line and an exit status."""
 
+import contextlib
 import importlib
+import logging
 import os
 import sys
 from typing import NoReturn
@@ -22,7 +24,7 @@ try:
 except ModuleNotFoundError as error:
     _lacking(error)
 
-_COMMANDS = ("serve", "url", "cat", "status", "prefetch", "jobs", "get", "check", "cache", "run")
+_COMMANDS = ("serve", "url", "cat", "status", "prefetch", "jobs", "get", "check", "cache", "run", "config", "reload")
 
 
 class _Commands(click.Group):
@@ -54,8 +56,19 @@ def _fill_closed_streams() -> None:
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
 
 
+class _Notices(logging.Handler):
+    """It looks standard error up each time, because a progress bar replaces that while it is shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):
+            print(f"rangefetch: {printable(record.getMessage(), 4000)}", file=sys.stderr, flush=True)
+
+
 def main() -> None:
     _fill_closed_streams()
+    logging.basicConfig(handlers=[notices := _Notices()])  # A daemon replaces it with its log.
+    notices.addFilter(logging.Filter("rangefetch"))
+    logging.getLogger("rangefetch").setLevel(logging.INFO)
     try:
         _group(prog_name="rangefetch")
     except ModuleNotFoundError as error:

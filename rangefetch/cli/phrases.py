@@ -1,7 +1,7 @@
-"""Numbers as the commands put them in words."""
+"""Numbers and tables, as the commands write them."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from rangefetch.units import format_duration
 
@@ -22,3 +22,8 @@ def hit_ratio(counts: Mapping[str, int]) -> str:
 
 def ago(timestamp: float) -> str:
     return f"{format_duration(max(round(time.time() - timestamp), 0))} ago"
+
+
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

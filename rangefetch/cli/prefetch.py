@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, scan_options
+from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, read_showing_progress, scan_options
 from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import counted
-from rangefetch.cli.progress import Progress
+from rangefetch.cli.progress import Activity, Progress
 from rangefetch.cli.ray import prefetch_everywhere
 from rangefetch.cli.steps import planned_reads, step_options
 from rangefetch.cli.watch import as_json_lines, report, with_progress
@@ -20,7 +20,7 @@ from rangefetch.client.control import hello
 from rangefetch.client.jobs import Watch, run_job, run_plan
 from rangefetch.client.plans import Read
 from rangefetch.cluster.share import Share, is_auto, own_part, parse_share
-from rangefetch.corpus import Corpus, Store, read_corpus
+from rangefetch.corpus import Corpus, Store
 from rangefetch.corpus.locations import is_remote, show
 from rangefetch.errors import Invalid, Unavailable
 from rangefetch.formats.olmo.plan import Steps
@@ -84,7 +84,7 @@ class _NotingStore(Store):
 @click.option(
     "--limit-rate",
     metavar="SIZE",
-    callback=_positive(lambda text: parse_size(text.strip().lower().removesuffix("/s"))),
+    callback=_positive(lambda text: parse_size(text.strip().lower().removesuffix("/s"), least_bare=1024)),
     help="Fetch at most this much a second, as 100MiB.",
 )
 @click.option("--dry-run", is_flag=True, help="Only say how large it is, what is cached and whether it fits.")
@@ -196,7 +196,8 @@ def _refuse_conflicts(given: dict[str, object]) -> None:
 def _exact(reads: Iterable[Read], sized: set[str]) -> Callable[[], Iterator[Read]]:
     from rangefetch.corpus.spans import Spans  # It loads NumPy.
 
-    spans = Spans(reads)
+    with Activity("Preparing", lambda: "working out the run's reads"):
+        spans = Spans(reads)
 
     def all_of_them() -> Iterator[Read]:
         yield from spans
@@ -217,10 +218,9 @@ def _whole_files(
     scan: _Scan | None,
 ) -> "tuple[JobInfo, Report | None]":
     errors: list[str] = []
-    found = read_corpus(
+    found = read_showing_progress(
         corpus,
         store,
-        FORMATS,
         mix_base=mix_base,
         tokenizer=tokenizer,
         on_bad_index=lambda _, error: errors.append(str(error)),

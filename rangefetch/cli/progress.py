@@ -4,6 +4,7 @@ import collections
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Self
 
 import rich.console
@@ -13,12 +14,13 @@ from rangefetch.units import format_duration, format_size
 
 _RATE_WINDOW = 20.0
 _BAR_INTERVAL = 0.2
+_FIRST_LINE = 3.0
 
 
 class Progress:
     """Counts bytes, and files if they are given. A context manager; any thread may report to it.
 
-    Without a terminal, a line appears every `interval` seconds, so quick work prints nothing.
+    Without a terminal, a line appears after a few seconds and then every `interval`, so quick work prints nothing.
     """
 
     def __init__(self, label: str, total: int = 0, *, files: int | None = None, interval: float = 5.0) -> None:
@@ -40,7 +42,6 @@ class Progress:
                 auto_refresh=False,
                 transient=True,
                 redirect_stdout=False,
-                redirect_stderr=False,
             )
             self._task = self._bar.add_task(label, total=None, figures="")
         self._interval = interval if self._bar is None else _BAR_INTERVAL
@@ -97,9 +98,23 @@ class Progress:
             return ", ".join(parts)
 
     def _tick(self) -> None:
-        while not self._stopped.wait(self._interval):
+        pause = min(self._interval, _FIRST_LINE)
+        while not self._stopped.wait(pause):
+            pause = self._interval
             if self._bar is None:
                 print(f"{self._label}: {self.figures()}", file=sys.stderr, flush=True)
                 continue
             done, total = (self._done, self._total) if self._total else (self._files_done, self._files)
             self._bar.update(self._task, completed=done, total=total, figures=self.figures(), refresh=True)
+
+
+class Activity(Progress):
+    """For work of unknown length. It shows what `describe` says of it, and for how long it has gone on."""
+
+    def __init__(self, label: str, describe: Callable[[], str]) -> None:
+        super().__init__(label)
+        self._describe = describe
+        self._began = time.monotonic()
+
+    def figures(self) -> str:
+        return f"{self._describe()}, {format_duration(round(time.monotonic() - self._began))}"

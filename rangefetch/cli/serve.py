@@ -1,12 +1,15 @@
 """`rangefetch serve`."""
 
+import signal
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import click
 
 from rangefetch import config
 from rangefetch.config_files import load_settings
+from rangefetch.supervisor.linger import fork_daemon
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -42,14 +45,21 @@ def serve_options(command: F) -> F:
 
 @click.command()
 @serve_options
+@click.option(
+    "--linger",
+    is_flag=True,
+    help="For a service manager: on SIGTERM, exit at once and leave a process to finish the replies under way.",
+)
 @click.option("--temporary", is_flag=True, hidden=True)
-def serve(temporary: bool, **flags: Any) -> None:
+def serve(linger: bool, temporary: bool, **flags: Any) -> None:
     """Run the daemon.
 
     Each flag is also a variable (--max-size is RANGEFETCH_MAX_SIZE) and a key of the config file (max_size).
-    A flag beats a variable, which beats the file.
+    A flag beats a variable, which beats the file. SIGHUP does what `rangefetch reload` does.
     """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the daemon can act on it.
     settings = load_settings(flags)
+    parent = fork_daemon() if linger else None
     from rangefetch.server import daemon  # It is slow to load, and `--help` loads every command.
 
-    daemon.run(settings, temporary=temporary)
+    daemon.run(settings, partial(load_settings, flags, again=True), parent, temporary=temporary)

@@ -1,6 +1,13 @@
-"""The daemon's status, laid out for a terminal. All text goes in as Text, so that none is read as markup."""
+"""The daemon's status, laid out for a terminal of 60 columns or more.
+
+All text goes in as Text, so that none is read as markup.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
 
 from rich.console import Group, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -10,8 +17,9 @@ from rangefetch.protocol.messages import DaemonStatus
 from rangefetch.supervisor.totals import counters
 from rangefetch.units import format_duration, format_size
 
-_BAR = 20
-_MOST_ROWS = 6
+_BAR = 10
+_NOTICEABLE = 1.0  # Shorter waits are the usual misses.
+_MOST_ROWS = 3
 
 
 def view(now: DaemonStatus, before: DaemonStatus | None = None, *, brief: bool = False) -> RenderableType:
@@ -22,9 +30,14 @@ def view(now: DaemonStatus, before: DaemonStatus | None = None, *, brief: bool =
         f"  pid {now['pid']}, up {format_duration(round(now['uptime_seconds']))}",
     )
     parts: list[RenderableType] = [title, _overview(now, before)]
-    for table in (_origins(now, most), _jobs(now, most), _failures(now, most)):
-        if table.row_count:
-            parts += ["", table]
+    for heading, rows in (
+        ("Waiting", _waits(now)),
+        ("Origins", _origins(now)),
+        ("Jobs", _jobs(now)),
+        ("Latest failed requests", _failures(now)),
+    ):
+        if entries := list(islice(rows, most)):
+            parts += ["", Text(heading, "bold"), *(line for entry in entries for line in _entry(*entry))]
     return Group(*parts)
 
 
@@ -63,6 +76,8 @@ def _overview(now: DaemonStatus, before: DaemonStatus | None) -> Table:
         grid.add_row("", _text(f"Not caching ({cache['state']}): {cache['reason']}", "bold red"))
     if now["failed_reads"]:
         grid.add_row("Failed", _text(f"reads: {by_count(now['failed_reads'])}", "bold red"))
+    if refusals := now.get("refusals"):
+        grid.add_row("Refused", _text(by_count(refusals), "yellow"))
     seen = {"corruption": cache["corruptions"], "disk error": cache["errors"]}
     seen["changed object"] = now["objects_changed"]
     if any(seen.values()):
@@ -70,54 +85,50 @@ def _overview(now: DaemonStatus, before: DaemonStatus | None) -> Table:
     return grid
 
 
-def _table(*headers: str, numbers: tuple[str, ...] = ()) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers:
-        is_number = header in numbers
-        table.add_column(header, justify="right" if is_number else "left", overflow="fold", no_wrap=is_number)
-    return table
+def _entry(first: Text, *details: Text) -> Iterator[RenderableType]:
+    for indent, line in ((2, first), *((4, detail) for detail in details)):
+        line.overflow = "fold"
+        yield Padding(line, (0, 0, 0, indent), expand=False)
 
 
-def _origins(now: DaemonStatus, most: int | None) -> Table:
-    numbers = ("Fetched", "Latency", "Requests", "Retries", "Hedges")
-    table = _table("Origin", *numbers, "Failed", numbers=(*numbers, "Failed"))
-    ranked = sorted(now["origins"].items(), key=lambda item: (item[1]["up"], -item[1]["requests"]))
-    for label, origin in ranked[:most]:
-        failed = sum(origin["failures"].values())
-        table.add_row(
-            _text(label) if origin["up"] else _text(f"{label} (down)", "bold red"),
-            format_size(origin["received_bytes"]),
-            f"{origin['mean_latency_seconds'] * 1000:,.0f} ms" if origin["mean_latency_seconds"] else "-",
-            *(f"{count:,}" for count in (origin["requests"], origin["retries"], origin["hedges"])),
-            Text(f"{failed:,}", "yellow" if failed else ""),
+def _waits(now: DaemonStatus) -> Iterator[tuple[Text, ...]]:
+    for wait in now.get("waits", ()):
+        if wait["seconds"] >= _NOTICEABLE:
+            left = wait["gives_up_in_seconds"]
+            figures = [f"for {format_duration(round(wait['seconds']))}", f"try {wait['tries']:,}"]
+            figures += [] if left is None else [f"gives up in {format_duration(round(left))}"]
+            first = Text.assemble(_text(wait["reader"], "bold yellow"), " ", ", ".join(figures))
+            yield first, _text(wait["url"]), _text(wait["cause"], "dim")
+
+
+def _origins(now: DaemonStatus) -> Iterator[tuple[Text, ...]]:
+    for label, origin in sorted(now["origins"].items(), key=lambda item: (item[1]["up"], -item[1]["requests"])):
+        name = _text(label) if origin["up"] else _text(f"{label} (down)", "bold red")
+        counts = [counted(origin["requests"], "request")]
+        counts += [f"{origin[key]:,} {key}" for key in ("retries", "hedges") if origin[key]]
+        requests = _text(", ".join(counts), "dim")
+        if failed := sum(origin["failures"].values()):
+            requests = Text.assemble(requests, ", ", (f"{failed:,} failed", "yellow"))
+        recent = origin.get("recent_latency_seconds", {})
+        latency = ", ".join(f"{rank} {seconds * 1000:,.0f} ms" for rank, seconds in recent.items())
+        yield (
+            Text.assemble(name, f"  {format_size(origin['received_bytes'])}"),
+            requests,
+            *([_text(f"latency {latency}", "dim")] if latency else []),
         )
-    return table
 
 
-def _jobs(now: DaemonStatus, most: int | None) -> Table:
-    table = _table("Job", "State", "Progress", "Failed", numbers=("Failed",))
-    for column in table.columns[1:]:
-        column.no_wrap = True
-    for job in sorted(now["jobs"], key=lambda job: job["state"] != "running")[: most and most // 2]:
+def _jobs(now: DaemonStatus) -> Iterator[tuple[Text, ...]]:
+    for job in sorted(now["jobs"], key=lambda job: job["state"] != "running"):
         done, total = job["done_bytes"], job["total_bytes"]
-        name = _text(f"{job['id']} {job['name']}")
-        name.no_wrap, name.overflow = True, "ellipsis"
-        table.add_row(
-            name,
-            _text(job["state"]),
-            _bar(done, total).append(f" {format_size(done)} of {format_size(total)}"),
-            Text(f"{job['failures']:,}", "red" if job["failures"] else ""),
-        )
-    return table
+        progress = _bar(done, total).append(f" {format_size(done)} of {format_size(total)}")
+        if job["failures"]:
+            progress.append(f", {job['failures']:,} failed", "red")
+        owner = f", by {job['owner']}" if job.get("owner") else ""
+        yield _text(f"{job['id']} {job['state']}{owner}"), _text(job["name"], "dim"), progress
 
 
-def _failures(now: DaemonStatus, most: int | None) -> Table:
-    table = _table("When", "Reason", "Latest failed requests", numbers=("When",))
-    table.columns[1].no_wrap = True
-    for failure in now["latest_failures"][:most]:
-        table.add_row(
-            ago(failure["time"]),
-            _text(failure["reason"], "yellow"),
-            Text.assemble(_text(failure["url"]), " ", _text(failure["detail"], "dim")),
-        )
-    return table
+def _failures(now: DaemonStatus) -> Iterator[tuple[Text, ...]]:
+    for failure in now["latest_failures"]:
+        reason, detail = _text(failure["reason"], "yellow"), _text(failure["detail"], "dim")
+        yield Text.assemble(f"{ago(failure['time'])} ", reason, " ", detail), _text(failure["url"])

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from rangefetch.cli.progress import Activity
 from rangefetch.cluster.share import Share
 from rangefetch.corpus import Store, locations
 from rangefetch.errors import Invalid, printable
@@ -94,7 +95,8 @@ def planned_reads(
     steps = dataclasses.replace(steps, ranks=_own_ranks(steps, share))
     if steps.global_indices is not None and locations.is_remote(steps.global_indices):
         raise Invalid("--global-indices takes a local file. Download it first, with rangefetch get.")
-    return RunReads(find_run(steps, corpus, store, FORMATS, **mix), store, steps)
+    with Activity("Preparing", store.describe):
+        return RunReads(find_run(steps, corpus, store, FORMATS, **mix), store, steps)
 
 
 def _own_ranks(steps: Steps, share: Share | None) -> tuple[int, ...] | None:

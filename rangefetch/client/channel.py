@@ -1,4 +1,4 @@
-"""A minimal HTTP/1.1 client for the daemon's Unix socket, which waits out the daemon's restarts.
+"""A pool of connections to the daemon, which waits out the daemon's restarts.
 
 A connection serves one exchange at a time and goes back to the pool only when its reply has been read to the end, so
 an interrupted read can never leave bytes for the next one. A forked child starts with no connections.
@@ -7,100 +7,22 @@ an interrupted read can never leave bytes for the next one. A forked child start
 import contextlib
 import json
 import os
-import socket
 import time
 import weakref
 from collections.abc import Iterator
-from typing import Any, Self
+from functools import partial
+from typing import Any
 
 from rangefetch import schemes, urls
-from rangefetch.errors import Denied, Error, Unavailable, printable
-from rangefetch.protocol import codes, header, routes, sockets
+from rangefetch.client import notices
+from rangefetch.client.connection import PATIENCE, BadReply, DaemonConnection, is_socket_timeout
+from rangefetch.errors import Denied, Error, Unavailable
+from rangefetch.protocol import routes, sockets
 from rangefetch.protocol.messages import Hello
 
 _FIRST_CONTACT = 3.0
 _LEAST_PATIENCE = 15.0
 _MAX_IDLE = 16
-_CLOSED = "it closed the connection"
-
-
-class BadReply(ConnectionError):
-    """The reply is cut short or malformed. The request may be sent again."""
-
-
-class DaemonConnection:
-    def __init__(self, path: str, timeout: float) -> None:
-        sockets.check_default_folder(path)
-        self.socket = socket.socket(socket.AF_UNIX)
-        self.socket.settimeout(timeout)
-        self.socket.connect(path)
-        self._file = self.socket.makefile("rb", 32768)
-        self.status = 0
-        self.headers: dict[str, str] = {}
-        self.left: int | None = 0
-        """The bytes of the body that are still to come. None until a chunked body has ended."""
-
-    def send(self, method: str, target: str, headers: str = "", body: bytes = b"") -> Self:
-        """Send a request, and read its reply's headers. Their names are lower-cased."""
-        if method not in ("GET", "HEAD") or body:
-            headers += f"Content-Length: {len(body)}\r\n"
-        self.left = None
-        request = f"{method} {target} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n".encode()
-        self.socket.sendall(request + body, getattr(socket, "MSG_NOSIGNAL", 0))
-        try:
-            self.status, self.headers = int(self._file.readline(256)[9:12]), {}
-            while (line := self._file.readline(65536)) != b"\r\n":
-                name, value = line.decode("latin-1").split(":", 1)
-                self.headers[name.lower()] = value.strip()
-        except ValueError:
-            raise BadReply(_CLOSED) from None
-        if method == "HEAD" or self.status in (204, 304):
-            self.left = 0
-        elif "content-length" in self.headers:
-            self.left = int(self.headers["content-length"])
-        return self
-
-    def expect(self, status: int) -> Self:
-        """Raise the error that the reply describes, unless it has this status."""
-        if self.status == status:
-            return self
-        fallback = f"the daemon answered {self.status}: {printable(self.body().decode(errors='replace'))}"
-        code, message, reason = (self.headers.get(n.lower(), "") for n in (header.ERROR, header.MESSAGE, header.REASON))
-        raise codes.rebuild(code, codes.decode_text(message) or fallback, reason)
-
-    def read(self, count: int) -> bytes:
-        """Up to `count` more bytes of a body of known length. Fewer only at its end, or if the connection broke."""
-        assert self.left
-        if not (data := self._file.read(min(count, self.left))):
-            raise BadReply(_CLOSED)
-        self.left -= len(data)
-        return data
-
-    def chunks(self) -> Iterator[bytes]:
-        while self.left:
-            yield self.read(self.left)
-        while self.left is None:
-            try:
-                count = int(self._file.readline(64), 16)
-            except ValueError:
-                raise BadReply(_CLOSED) from None
-            data = self._file.read(count)
-            if len(data) != count or self._file.read(2) != b"\r\n":
-                raise BadReply(_CLOSED)
-            if count:
-                yield data
-            else:
-                self.left = 0
-
-    def body(self) -> bytes:
-        return b"".join(self.chunks())
-
-    def close(self) -> None:
-        # The file is bypassed, because a thread of the parent may have held its lock when this process was forked.
-        if hasattr(self, "socket") and (descriptor := self.socket.detach()) >= 0:
-            os.close(descriptor)
-
-    __del__ = close
 
 
 class Channel:
@@ -129,6 +51,8 @@ class Channel:
             patience = max(self.deadline, _LEAST_PATIENCE) if self.hello else _FIRST_CONTACT
             if (waited > patience or self._timeout) and not attempt.stale:
                 break
+            if waited > PATIENCE and not attempt.stale:
+                notices.daemon_is_away(self.path, attempt.why, waited, patience - waited)
             began = time.monotonic()
             time.sleep(pause := min(waited / 4, 0.25))
             if (overslept := time.monotonic() - began - pause) > 1:  # This process was paused, perhaps with the daemon.
@@ -142,7 +66,8 @@ class Channel:
 
     def connect(self) -> DaemonConnection:
         try:  # A daemon at its limit of connections leaves new ones waiting, for up to its deadline.
-            connection = DaemonConnection(self.path, self._timeout or _LEAST_PATIENCE + self.deadline)
+            timeout = self._timeout or _LEAST_PATIENCE + self.deadline
+            connection = DaemonConnection(self.path, timeout, partial(notices.explain_silence, self.path))
         except PermissionError:
             raise Denied(f"{self.path} is another user's socket. Its daemon can let a --group in.") from None
         self._all.add(connection)
@@ -150,7 +75,7 @@ class Channel:
             raise BadReply(f"it answered {connection.status}")
         self.hello = json.loads(connection.body())
         # The daemon may wait one deadline for a version and another for its bytes.
-        connection.socket.settimeout(self._timeout or 2 * self.deadline + 2 * _LEAST_PATIENCE)
+        connection.set_timeout(self._timeout or 2 * self.deadline + 2 * _LEAST_PATIENCE)
         return connection
 
     def exchange(self, method: str, path: str, body: bytes = b"", *, check: bool = False) -> tuple[int, bytes]:
@@ -166,9 +91,9 @@ class Channel:
         sent = b"" if body is None else json.dumps(body).encode()
         return json.loads(self.exchange(method, path, sent, check=True)[1])
 
-    def greeting(self) -> Hello:
-        """`hello`, from a daemon that is asked for it if need be."""
-        if not self.hello:
+    def greeting(self, source: str = "") -> Hello:
+        """`hello`, from a daemon that is asked for it if need be. A reload may have added the `source` since."""
+        if not self.hello or (source and source not in schemes.SCHEMES and source not in self.hello["sources"]):
             self.hello = self.call("GET", routes.HELLO)
         assert self.hello is not None
         return self.hello
@@ -177,7 +102,7 @@ class Channel:
         """It depends on the daemon's sources, unless its scheme is reserved."""
         if schemes.of(url := urls.normalize(url)).reserved:
             return urls.to_route(url)
-        hello = self.greeting()
+        hello = self.greeting(url.partition("://")[0])
         return urls.to_route(url, hello["sources"], hello.get("literal", ()))
 
     def close(self) -> None:
@@ -225,7 +150,7 @@ class ChannelAttempt:
                 idle.append(connection)
             else:
                 connection.close()
-        if isinstance(error, TimeoutError) and error.args == ("timed out",):
+        if is_socket_timeout(error):
             self.why = "it is not answering"
         elif isinstance(error, OSError) and (error.errno or isinstance(error, BadReply)):
             self.why = error.strerror or str(error)

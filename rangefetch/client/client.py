@@ -12,7 +12,8 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any, Self
 
 from rangefetch import urls
-from rangefetch.client.channel import BadReply, Channel
+from rangefetch.client.channel import Channel
+from rangefetch.client.connection import BadReply
 from rangefetch.client.control import ControlClient
 from rangefetch.client.direct import DirectReader
 from rangefetch.client.file import File

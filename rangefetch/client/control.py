@@ -3,11 +3,14 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from http import HTTPStatus
 from typing import cast
 
 from rangefetch import schemes, urls
-from rangefetch.client.channel import Channel, DaemonConnection
+from rangefetch.client import notices
+from rangefetch.client.channel import Channel
+from rangefetch.client.connection import DaemonConnection
 from rangefetch.errors import Denied, Error, NotFound, Unavailable, printable
 from rangefetch.protocol import messages, routes
 from rangefetch.protocol.messages import DaemonStatus, JobInfo
@@ -33,9 +36,12 @@ class ControlClient:
     def status(self) -> DaemonStatus:
         return cast(DaemonStatus, self._channel.call("GET", routes.STATUS))
 
+    def reload(self) -> messages.ReloadInfo:
+        return cast(messages.ReloadInfo, self._channel.call("POST", routes.RELOAD))
+
     def can_list(self, url: str) -> bool:
         name, found, _ = url.partition("://")
-        if found and name.lower() not in urls.RESERVED and name in (hello := self._channel.greeting())["sources"]:
+        if found and name.lower() not in urls.RESERVED and name in (hello := self._channel.greeting(name))["sources"]:
             return name in hello.get("listable", ())
         return bool(found) and name.lower() in schemes.PUBLIC and schemes.of(name).listable
 
@@ -112,7 +118,7 @@ def hello(socket: str | None) -> messages.Hello | None:
 def poll_status(path: str, timeout: float) -> DaemonStatus:
     """One try. It needs a timeout, because a supervisor's socket accepts even with no daemon behind it."""
     try:
-        with closing(DaemonConnection(path, timeout)) as connection:
+        with closing(DaemonConnection(path, timeout, partial(notices.explain_silence, path))) as connection:
             body = connection.send("GET", routes.STATUS).body()
     except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
         raise NoDaemon(f"no daemon is running at {printable(path)}. Start one with: rangefetch serve") from None

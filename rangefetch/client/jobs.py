@@ -5,6 +5,8 @@ import itertools
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 
+from rangefetch.client import notices
+from rangefetch.client.connection import PATIENCE
 from rangefetch.client.control import ControlClient, NoSuchJob
 from rangefetch.client.plans import Plan, Read, pack
 from rangefetch.protocol.messages import JobInfo, JobRequest
@@ -20,6 +22,9 @@ def updates(control: ControlClient, id: str) -> Iterator[JobInfo]:
     """The job's state, polled until it has ended."""
     pause = 0.01
     while (job := control.job(id))["state"] == "running":
+        for wait in job.get("waits", ()):
+            if wait["stalled_seconds"] >= PATIENCE:
+                notices.warn(notices.in_words(wait))
         yield job
         time.sleep(pause := min(pause * 1.5, 0.2))
     yield job

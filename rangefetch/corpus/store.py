@@ -29,6 +29,14 @@ class Store:
         self._lock = threading.Lock()
         self._stack = contextlib.ExitStack()
         self._failed: dict[str, Error] = {}
+        self._activity, self._files = "reading the corpus", 0
+
+    def begin(self, activity: str) -> None:
+        self._activity, self._files = activity, 0
+
+    def describe(self) -> str:
+        """What it is being used for, and how many files that has listed or sized, for a progress display."""
+        return self._activity + (f", {self._files:,} files" if self._files > 1 else "")
 
     def __enter__(self) -> Self:
         return self
@@ -49,6 +57,12 @@ class Store:
             _ = self.client
 
     def size(self, location: str) -> int:
+        try:
+            return self._size(location)
+        finally:
+            self._files += 1
+
+    def _size(self, location: str) -> int:
         if not is_remote(location):
             return _status(location).st_size
         if location in self._failed:  # Asking again could mean waiting out the deadline again.
@@ -120,6 +134,7 @@ class Store:
         if is_remote(prefix):
             for entry in without_markers(self.client.listing(prefix, recursive=recursive)):
                 if entry.size is not None and not entry.url.endswith("/"):
+                    self._files += 1
                     yield entry.url
             return
 
@@ -136,6 +151,7 @@ class Store:
                 seen.add(real)
                 folders[:] = sorted(name for name in folders if recursive and not name.startswith("."))
                 for name in sorted(name for name in names if not name.startswith(".")):
+                    self._files += 1
                     yield os.path.join(folder, name)
 
 

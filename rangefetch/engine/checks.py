@@ -42,8 +42,10 @@ Conclude = Callable[[Target, ObjectHandle | None, ProbeResult | NotFound, FetchS
 
 
 class Check(SharedTask[ObjectHandle]):
-    def __init__(self, reader: Reader, clock: Clock, stats: Stats, deadline: float, may_last: bool) -> None:
-        super().__init__(reader, clock, stats)
+    def __init__(
+        self, target: Target, reader: Reader, clock: Clock, stats: Stats, deadline: float, may_last: bool
+    ) -> None:
+        super().__init__(target, reader, clock, stats)
         self.doubt = Doubt(deadline)
         self.started = self.doubted_at = clock.now()
         self.answers = 0
@@ -59,6 +61,9 @@ class Check(SharedTask[ObjectHandle]):
         if self._may_last and (unanswered or (self.doubt.kind and self._now() - self.doubted_at < 3 * _SILENT_FOR)):
             return True
         return super().is_wanted()
+
+    def verdict_in(self) -> float:
+        return self.doubt.due_in if self.doubt.kind == "missing" else math.inf
 
     def time_left(self, reader: Reader, since: float) -> float:
         """A verdict can be due just as the deadline passes, and it names the cause better."""
@@ -152,7 +157,7 @@ class Checks:
         check = self._running.get(name)
         if check is None or check.task.done() or check.task.cancelling():
             may_last = len(self._running) < _MOST_UNAWAITED
-            check = self._running[name] = Check(reader, self._clock, self._stats, self._deadline, may_last)
+            check = self._running[name] = Check(target, reader, self._clock, self._stats, self._deadline, may_last)
             check.attach(self._tasks.spawn("probe", self._run(check, target, handle, name[1]), expected=(Error,)))
             check.task.add_done_callback(check.announce)
             check.task.add_done_callback(lambda _: self._running.get(name) is check and self._running.pop(name))

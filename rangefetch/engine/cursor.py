@@ -106,7 +106,8 @@ class Cursor:
             self._setback = self._setback or Setback(max(since, fetch.state.progress_at))
             await self._versions.recover(self.handle, self._reader, fetch.error, self._setback)
         elif not in_time:
-            raise fetch.give_up(f"{self.handle} bytes {self.position}-{self.end - 1}", self._reader)
+            error = fetch.give_up(f"{self.handle} bytes {self.position}-{self.end - 1}", self._reader)
+            raise self._versions.with_pin(self.handle, error)
         return moved.done() or self._has(fetch)
 
     def _has(self, fetch: Fetch) -> bool:

@@ -17,7 +17,7 @@ from rangefetch.engine.versions import Setback, Versions
 from rangefetch.errors import Error, ObjectChanged, Unavailable
 from rangefetch.origin.backend import Request
 from rangefetch.origin.origins import Origins
-from rangefetch.origin.target import Replica
+from rangefetch.origin.target import Replica, Target
 from rangefetch.ranges import PAGE, page_ceil, page_floor
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
@@ -137,7 +137,7 @@ class Engine:
         self, replica: Replica, reader: Reader, what: str, once: Callable[[Request], Awaitable[T | None]]
     ) -> T:
         """As `Origins.call`, up to the reader's deadline."""
-        shared = SharedTask[T](replace(reader, via=frozenset()), self._clock, self._stats)
+        shared = SharedTask[T](Target("", (replica,)), replace(reader, via=frozenset()), self._clock, self._stats)
         shared.state.privileged = reader.privileged
         shared.attach(self._tasks.spawn("listing", self._origins.call(replica, shared.state, once), expected=(Error,)))
         try:

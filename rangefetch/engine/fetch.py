@@ -11,6 +11,7 @@ from rangefetch.engine.reader import Reader, SharedTask
 from rangefetch.errors import Error
 from rangefetch.ranges import page_floor
 from rangefetch.stats import Stats
+from rangefetch.waits import Outlook
 
 Piece = tuple[int, bytes | memoryview]
 """Whole pages, with their offset."""
@@ -20,10 +21,9 @@ class Fetch(SharedTask[None]):
     def __init__(
         self, handle: ObjectHandle, start: int, end: int, reader: Reader, claim: Claim, clock: Clock, stats: Stats
     ) -> None:
-        super().__init__(reader, clock, stats)
+        super().__init__(reader.own or handle.target, reader, clock, stats)
         self.state.may_spend_token = reader.privileged
         self.handle = handle
-        self.target = reader.own or handle.target
         self.start = start
         self.end = end
         self.claim = claim
@@ -59,6 +59,12 @@ class Fetch(SharedTask[None]):
     def time_left(self, reader: Reader, since: float) -> float:
         """A deadline is for the origin. It does not end a wait for the disk."""
         return math.inf if self.received == self.end else super().time_left(reader, since)
+
+    def outlook(self, reader: Reader, since: float) -> Outlook:
+        outlook = super().outlook(reader, since)
+        return (
+            outlook._replace(cause="complete, and the cache's disk is slow") if self.received == self.end else outlook
+        )
 
     def receive(self, data: memoryview) -> None:
         self._pending.append(data)

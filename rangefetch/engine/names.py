@@ -24,7 +24,7 @@ async def learn_names(
     handle: ObjectHandle, etag: str, reader: Reader, origins: Origins, clock: Clock, stats: Stats, tasks: Tasks
 ) -> None:
     """Learn how the replicas label this version, until one's label explains `etag` or all have answered."""
-    target, version, shared = handle.target, handle.version, SharedTask[None](reader, clock, stats)
+    target, version, shared = handle.target, handle.version, SharedTask[None](handle.target, reader, clock, stats)
     believed_at = clock.now() + missing_patience(0.9 * reader.deadline)
 
     async def ask(replica: Replica) -> None:

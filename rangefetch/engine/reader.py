@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from rangefetch.clock import Clock
@@ -12,6 +13,7 @@ from rangefetch.origin.target import Target
 from rangefetch.stats import Stats
 from rangefetch.tasks import any_done
 from rangefetch.units import format_duration
+from rangefetch.waits import NOBODY, Caller, Outlook, Wait
 
 T = TypeVar("T")
 
@@ -40,6 +42,7 @@ class Reader:
     """The child daemons that it reads for."""
     own: Target | None = None
     """Its own URL for the object, where readers' URLs differ in their signatures."""
+    caller: Caller = NOBODY
 
     def of(self, target: Target) -> "Reader":
         return replace(self, own=target) if target.is_signed else self
@@ -50,9 +53,10 @@ class SharedTask(Generic[T]):
 
     task: asyncio.Task[T]
 
-    def __init__(self, reader: Reader, clock: Clock, stats: Stats) -> None:
+    def __init__(self, target: Target, reader: Reader, clock: Clock, stats: Stats) -> None:
+        self.target = target
         self._now = clock.now
-        self._stats = stats
+        self._waits = stats.waits
         self.wanted_at = clock.now()
         self.state = FetchState(self.wanted_at, urgent=reader.urgent, via=reader.via)
         self.leases = 0
@@ -75,10 +79,10 @@ class SharedTask(Generic[T]):
 
     async def wait(self, event: asyncio.Future[Any], reader: Reader, since: float, most: float) -> bool:
         """Wait up to `most` seconds for an event. False if the reader's deadline, which began at `since`, is over."""
-        token = object()
+        wait = Wait(reader.caller, self.target.origin, since, self._now(), partial(self.outlook, reader, since))
+        self._waits.begin(wait, reader.urgent)
         if reader.urgent:
             self.state.hurry()
-            self._stats.waiting[token] = since
         if reader.via:
             self.state.via |= reader.via
         self.waiters += 1
@@ -87,7 +91,7 @@ class SharedTask(Generic[T]):
         finally:
             self.waiters -= 1
             self.wanted_at = self._now()
-            self._stats.waiting.pop(token, None)
+            self._waits.end(wait, self.wanted_at)
         return self.time_left(reader, since) > 0
 
     async def finish(self, reader: Reader, since: float, what: str, unless: Callable[[], bool] | None = None) -> bool:
@@ -109,13 +113,26 @@ class SharedTask(Generic[T]):
         renewed = since if reader.via else max(since, self.state.alive_at())
         return renewed + reader.deadline - self._now()
 
+    def verdict_in(self) -> float:
+        """The seconds until it ends in an error by itself, if nothing changes."""
+        return self.state.permanent_at - self._now()
+
+    def outlook(self, reader: Reader, since: float) -> Outlook:
+        state, left = self.state, min(self.time_left(reader, since), self.verdict_in())
+        stalled = self._now() - max(since, state.alive_at())
+        return Outlook(str(self.target), _last_reply(state.last_faults()), state.tries, stalled, max(left, 0.0))
+
     def give_up(self, what: str, reader: Reader) -> GaveUp:
         return gave_up(what, reader, self.state.last_faults(), self.state.tries)
 
 
-def gave_up(what: str, reader: Reader, faults: dict[str, Fault], tries: int) -> GaveUp:
+def _last_reply(faults: dict[str, Fault]) -> str:
     last = "; ".join(f"{name}: {fault}" if name else str(fault) for name, fault in faults.items()).rstrip(".")
-    last = last or "none, the origin is silent or crawling"
+    return last or "none, the origin is silent or crawling"
+
+
+def gave_up(what: str, reader: Reader, faults: dict[str, Fault], tries: int) -> GaveUp:
+    last = _last_reply(faults)
     denied = faults and all(fault.error is Denied for fault in faults.values())
     error = (StillDenied if denied else GaveUp)(
         f"{what}: gave up after {format_duration(reader.deadline)} and {tries} {'try' if tries == 1 else 'tries'}. "

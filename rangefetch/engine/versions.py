@@ -1,9 +1,11 @@
 """Which version of each object is current: learning it, confirming it, and replacing it."""
 
 import asyncio
+import copy
 import json
 import logging
-from collections import Counter, OrderedDict
+import shlex
+from collections import OrderedDict
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +30,7 @@ from rangefetch.origin.version import Version
 from rangefetch.ranges import PAGE, page_ceil, page_floor, segment_end
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
+from rangefetch.units import format_size
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +64,8 @@ class Versions:
 
     def __post_init__(self) -> None:
         self._open: OrderedDict[str, ObjectHandle] = OrderedDict()
-        self._pinned: Counter[str] = Counter()
+        self._pinned: dict[str, tuple[str, ...]] = {}
+        """By key, the names of its pins."""
         self._probes: dict[tuple[Replica, bool, int | None], SharedTask[ObjectHandle]] = {}
         self._replaced_at: OrderedDict[str, list[float]] = OrderedDict()
         """By ETag, the versions that are gone. One that keeps coming back means that the origin's nodes disagree."""
@@ -69,7 +73,7 @@ class Versions:
 
     def current(self, target: Target, privileged: bool) -> ObjectHandle | None:
         """The version to serve, if the origin need not be asked."""
-        handle = self._open.get(target.key)
+        handle = self._opened(target)
         if handle is None or (handle.version.private and not privileged):
             return None
         if self._clock.elapsed() >= handle.fresh_until and target.key not in self._pinned:
@@ -77,28 +81,49 @@ class Versions:
         self._open.move_to_end(target.key)
         return handle
 
+    def _opened(self, target: Target) -> ObjectHandle | None:
+        """A handle from before a reload takes its source's new settings, and is checked with them."""
+        handle = self._open.get(target.key)
+        if handle is not None and handle.target.generation < target.generation:
+            changed, handle.target = handle.target.source != target.source, target
+            if changed:
+                self._refresh(handle, 0.0)
+        return handle
+
     def fresh_for(self, handle: ObjectHandle) -> float:
         if handle.target.key in self._pinned:
             return max(self._revalidate, 60.0)
         return min(max(handle.fresh_until - self._clock.elapsed(), 0.0), 86400.0)
 
-    def pin(self, keys: Iterable[str], change: int) -> None:
+    def pin(self, name: str, keys: Iterable[str], change: int) -> None:
         """Begin (+1) or end (-1) keeping objects from eviction, and their versions as they are."""
+        alone = (name,)  # One tuple for all the keys that have no other pin.
         for key in keys:
             self._cache.hold(key, change)
-            self._pinned[key] += change
-            if self._pinned[key] <= 0:
-                del self._pinned[key]
+            names = self._pinned.pop(key, ())
+            if change > 0:
+                self._pinned[key] = names + alone
+            elif len(names) > 1:
+                at = names.index(name)
+                self._pinned[key] = names[:at] + names[at + 1 :]
 
-    def is_pinned(self, key: str) -> bool:
-        return key in self._pinned
+    def with_pin(self, handle: ObjectHandle, error: Error) -> Error:
+        """The error, naming the object's pin if it has one."""
+        if not (names := self._pinned.get(handle.target.key)):
+            return error
+        size, held = handle.record.size, self._cache.size_of(handle.target.key)
+        share = f", of whose {format_size(size)} the cache has about {format_size(held)}" if held < size else ""
+        ends = " and ".join(f"`rangefetch cache unpin {shlex.quote(name)}`" for name in sorted(set(names)))
+        named = copy.copy(error)  # Other readers have the same error.
+        named.args = (f"{error} A pin keeps this version{share}. End it with {ends}.",)
+        return named
 
     def known(self, key: str) -> ObjectHandle | None:
         return self._open.get(key)
 
     async def stored(self, target: Target) -> ObjectHandle | None:
         """The version on record, however old."""
-        if (handle := self._open.get(target.key)) is not None:
+        if (handle := self._opened(target)) is not None:
             return handle
         record = await self._cache.lookup(target.key, beyond_pages=target.has_mirrors)
         if target.key in self._open or record is None:
@@ -185,6 +210,12 @@ class Versions:
 
     async def recover(self, handle: ObjectHandle, reader: Reader, error: Error, setback: Setback) -> None:
         """Wait until a fetch that ended in this error may be tried again, or raise what the origin has settled on."""
+        try:
+            await self._recover(handle, reader, error, setback)
+        except Error as final:
+            raise self.with_pin(handle, final) from None
+
+    async def _recover(self, handle: ObjectHandle, reader: Reader, error: Error, setback: Setback) -> None:
         target, version = handle.target, handle.version
         if not isinstance(error, ObjectChanged | NotFound | Denied) or handle.gone:
             raise error
@@ -214,7 +245,7 @@ class Versions:
         """The probe of this object that is under way, or else a new one that does `work`."""
         if (shared := self._running(target, reader, page)) is None:
             name = (target.replicas[0], reader.privileged, page)
-            shared = self._probes[name] = SharedTask(reader, self._clock, self._stats)
+            shared = self._probes[name] = SharedTask(target, reader, self._clock, self._stats)
             shared.attach(self._tasks.spawn("probe", work(shared.state), expected=(Error,)))
             shared.task.add_done_callback(lambda _: self._probes.get(name) is shared and self._probes.pop(name))
         return shared
@@ -243,7 +274,7 @@ class Versions:
             return old  # Another probe was quicker.
         if old is not None and (old.version.admits(result.version) or target.key in self._pinned):
             if not old.version.admits(result.version):
-                raise ObjectChanged(f"{target}: it is pinned, and the origin now has {result.version}.")
+                raise self.with_pin(old, ObjectChanged(f"{target}: the origin now has {result.version}."))
             old.version.private &= result.version.private
             return self._confirm(old, result, state)
         return self._adopt(target, result, state)

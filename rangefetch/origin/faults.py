@@ -1,6 +1,8 @@
 """A Fault is the failure of one request. A reader gets an Error only once a fault is permanent, or lasts too long."""
 
+import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -8,6 +10,9 @@ from rangefetch.errors import Error, Unavailable
 
 WORKER_LOST = "worker"
 """The reason of a fault that is the daemon's own, and so is not held against the origin."""
+
+LINK_LOCAL = "LinkLocal"
+"""The `store_code` of a refusal by the link-local guard."""
 
 AT_ONCE, BRIEF, LONG = 0.0, 2.0, 20.0
 """The usual values of `Fault.patience`."""
@@ -71,6 +76,10 @@ class FetchState:
     """How long its latest request that ended took."""
     faults: dict[str, Fault] = field(default_factory=dict)
     """The last one from each replica."""
+    permanent_at: float = math.inf
+    """When its faults will be believed, if they go on."""
+    is_outdated: Callable[[], bool] | None = None
+    """Whether a reload has changed its replicas."""
     queue: SlotQueue | None = None
 
     def hurry(self) -> None:

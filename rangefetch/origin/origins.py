@@ -3,8 +3,10 @@
 Every method retries until it is cancelled, and raises an Error only for a permanent fault.
 """
 
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from rangefetch import schemes
@@ -13,7 +15,7 @@ from rangefetch.origin.faults import FetchState
 from rangefetch.origin.parent import Parent
 from rangefetch.origin.probe import ProbeResult, probe
 from rangefetch.origin.registry import OriginRegistry
-from rangefetch.origin.retry import Attempt, RetryLoop
+from rangefetch.origin.retry import Attempt, Outdated, RetryLoop
 from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.transfer import Sink, Transfer
 from rangefetch.origin.version import Version, sample_of
@@ -24,13 +26,14 @@ T = TypeVar("T")
 
 
 class Origins:
-    def __init__(self, registry: OriginRegistry, parent: Parent | None) -> None:
+    def __init__(self, registry: OriginRegistry, parent: Parent | None, latest: Callable[[Target], Target]) -> None:
+        self._latest = latest
         self._registry = registry
         self._parent = parent
 
     async def probe(self, target: Target, state: FetchState, start: int, end: int, privileged: bool) -> ProbeResult:
         """The current version, with some of its pages: usually `start` to `end`, which are page boundaries."""
-        state.privileged = privileged
+        state.privileged, target = privileged, self._latest(target)
         if (parent := self._parent_for(target)) is None:
             return await self._probe(target, state, start, end)
         request = Request(target.replicas[0], state, (start, end))
@@ -43,10 +46,20 @@ class Origins:
             if validator := front.version.validators.get(replica.name):
                 return replace(front.version, validators={replica.name: validator}, sample=sample_of(front.data))
         state.privileged = privileged
-        return (await self._probe(replace(target, replicas=(replica,)), state, 0, PAGE)).version
+        return (await probe(self._registry, replace(target, replicas=(replica,)), state, 0, PAGE)).version
 
     async def _probe(self, target: Target, state: FetchState, start: int, end: int) -> ProbeResult:
-        return await probe(self._registry, target, state, start, end)
+        return await self._with_latest(target, state, lambda now: probe(self._registry, now, state, start, end))
+
+    async def _with_latest(self, target: Target, state: FetchState, work: Callable[[Target], Awaitable[T]]) -> T:
+        """Work that is failing takes up the mirrors and credentials of a reload."""
+        state.is_outdated = lambda: self._latest(target).replicas != target.replicas
+        try:
+            while True:
+                with contextlib.suppress(Outdated):
+                    return await work(target := self._latest(target))
+        finally:
+            state.is_outdated = None
 
     def _parent_for(self, target: Target) -> Parent | None:
         """A path means another thing on another machine, so each node reads its own."""
@@ -56,11 +69,12 @@ class Origins:
         self, target: Target, state: FetchState, version: Version, start: int, end: int, sink: Sink
     ) -> None:
         """Give the sink exactly these bytes of this version, in order. Raises ObjectChanged if it is gone."""
-        state.privileged = version.private
+        state.privileged, target = version.private, self._latest(target)
         transfer = Transfer(self._registry, target, state, version, start, end, sink)
+        direct = partial(self._with_latest, target, state, transfer.run)
         if (parent := self._parent_for(target)) is None:
-            return await transfer.run()
-        if result := await parent.fetch(Request(target.replicas[0], state, (start, end), version), transfer.run):
+            return await direct()
+        if result := await parent.fetch(Request(target.replicas[0], state, (start, end), version), direct):
             transfer.complete(start, result.data)
 
     async def call(self, replica: Replica, state: FetchState, once: Callable[[Request], Awaitable[T | None]]) -> T:

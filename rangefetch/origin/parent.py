@@ -101,7 +101,7 @@ class Parent:
                 await asyncio.sleep(_STUCK_AFTER)
         assert reply.version is not None
         self._answered(request, began)
-        self._counts.latency.observe(state.answered_in)
+        self._counts.answered(state.answered_in)
         if request.known is not None and not request.known.admits(reply.version):
             raise ObjectChanged(f"{url}: the parent has {reply.version}, where the object had {request.known}.")
         state.progress_at = self._clock.now()

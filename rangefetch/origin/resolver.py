@@ -1,11 +1,13 @@
 """From a URL to the object that it names, by way of the sources and each store's own spellings."""
 
+import contextlib
 import hashlib
 from collections.abc import Iterable
 from dataclasses import replace
 
 from rangefetch import schemes, urls
-from rangefetch.errors import Denied, Invalid
+from rangefetch.errors import Error, Invalid
+from rangefetch.forbidden import Forbidden
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.target import Replica, Target
 from rangefetch.sources import Site, Source
@@ -18,6 +20,11 @@ class TargetResolver:
         """`own` has the daemon's own addresses, each with its slash."""
         self._backends = backends
         self._own = own
+        self._generation = 0
+        self.configure(sources)
+
+    def configure(self, sources: Iterable[Source]) -> None:
+        self._generation += 1
         self.sources = {
             source.name: replace(source, sites=tuple(replace(s, prefix=self.expand(s.prefix)) for s in source.sites))
             for source in sources
@@ -62,7 +69,22 @@ class TargetResolver:
             source = next((s for s in fitting if endpoint in (None, backend.endpoint(s.sites[0]))), None)
         site = source.sites[0] if source else _NO_SITE
         if endpoint not in (None, backend.endpoint(site)):
-            raise Denied(f"{urls.redact(url)}: the parent does not have the same endpoint for it")
+            raise Forbidden(f"{urls.redact(url)}: the parent does not have the same endpoint for it", "source")
+        return self._target(url, source)
+
+    def latest(self, target: Target) -> Target:
+        """The same object with its source's present credentials and mirrors, for work that began before a reload."""
+        if target.generation != self._generation:
+            with contextlib.suppress(Error):
+                source = self.sources.get(target.source.name) if target.source else None
+                fits = source is not None and urls.is_under(target.url, source.sites[0].prefix)
+                found = self._target(target.url, source) if fits else self.resolve(target.public_url, by_name=False)
+                if (found.key, found.immutable) == (target.key, target.immutable):
+                    return found
+        return target
+
+    def _target(self, url: str, source: Source | None) -> Target:
+        backend, site = self._backends.of(url), source.sites[0] if source else _NO_SITE
         plain = url.partition("?")[0] if site.ignore_query else url
         replicas = [Replica(url, site)]
         for mirror in source.sites[1:] if source else ():
@@ -71,7 +93,7 @@ class TargetResolver:
         # Other URLs lead to the same buckets with other credentials. What those fetch is not for this source's readers.
         scope = backend.scope(site) + site.alias * site.prefix.endswith("://")
         key = hashlib.blake2b(f"{scope} {plain}".encode(), digest_size=12).hexdigest()
-        return Target(key, tuple(replicas), source, backend.endpoint(site))
+        return Target(key, tuple(replicas), source, backend.endpoint(site), self._generation)
 
     def can_list(self, url: str) -> bool:
         """`url` is a target's."""
@@ -98,14 +120,16 @@ class TargetResolver:
         prefix = source.sites[0].prefix
         url = prefix + _convert(rest, url, prefix)
         if not urls.is_under(url, prefix):
-            raise Denied(f"{urls.redact(given)}: '..' may not climb out of the source '{name}'")
+            raise Forbidden(f"{urls.redact(given)}: '..' may not climb out of the source '{name}'", "source")
         return source, self.expand(urls.normalize(url)) if prefix.endswith("://") and url != prefix else url
 
 
 def _require_public(url: str) -> None:
     name = url.partition("://")[0]
     if name == "file":
-        raise Denied(f"{urls.redact(url)}: a folder is read only through a source. Add --source NAME=file:///FOLDER.")
+        raise Forbidden(
+            f"{urls.redact(url)}: a folder is read only through a source. Add --source NAME=file:///FOLDER.", "source"
+        )
     if name not in schemes.PUBLIC:
         raise Invalid(
             f"there is no source called '{name}'. Add it with --source {name}=URL, or use an {schemes.in_words()} URL."

@@ -7,6 +7,7 @@ anybody waits, unless a fault has lasted long enough to be permanent at every re
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,10 @@ _AT_A_WORKING_ORIGIN: dict[str, float | None] = {
 }
 _INCAPABLE = {"malformed", "bad_range"}  # These become permanent only at an origin that has never worked.
 _INCAPABLE_AFTER = 10.0
+
+
+class Outdated(Exception):
+    """The work should go on with the replicas that its source has now."""
 
 
 @dataclass(eq=False)
@@ -94,7 +99,7 @@ class RetryLoop:
         self._failures = 0
         self._streaks.clear()
         self._refusals.clear()
-        self._state.progress_at = self._now()
+        self._state.progress_at, self._state.permanent_at = self._now(), math.inf
 
     async def run(self) -> None:
         """Raises an Error only when it is permanent."""
@@ -113,6 +118,8 @@ class RetryLoop:
                 finished = await self._round()
 
     async def _round(self) -> bool:
+        if self._failed_at and self._state.is_outdated and self._state.is_outdated():
+            raise Outdated
         while True:
             replica = self._choose()
             limiter = self._registry.limiter(replica)
@@ -228,7 +235,10 @@ class RetryLoop:
         if self._streaks.get(replica, ("",))[0] != fault.reason:
             self._streaks[replica] = fault.reason, now
         patience = self._patience(self._registry.limiter(replica), fault)
-        if patience is None or now - self._streaks[replica][1] < patience:
+        due = math.inf if patience is None else self._streaks[replica][1] + patience
+        if not (self._known or self._target.has_mirrors):
+            self._state.permanent_at = due
+        if now < due:
             return
         where = f"the mirror {replica.name} was refused: " if replica.name else ""
         error = self._refusals[replica] = fault.error(f"{self._target}: {where}{fault.detail.rstrip('.')}.")

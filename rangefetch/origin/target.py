@@ -1,6 +1,6 @@
 """An object, and the places that hold it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import xxhash
 
@@ -36,6 +36,12 @@ class Target:
     source: Source | None = None
     endpoint: str = ""
     """See `Backend.endpoint`."""
+    generation: int = field(default=0, compare=False)
+    """How often the sources had changed when it was resolved."""
+    origin: str = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "origin", self.replicas[0].origin)
 
     @property
     def url(self) -> str:
@@ -44,10 +50,6 @@ class Target:
     @property
     def public_url(self) -> str:
         return self.replicas[0].public_url
-
-    @property
-    def origin(self) -> str:
-        return self.replicas[0].origin
 
     @property
     def endpoint_digest(self) -> str:

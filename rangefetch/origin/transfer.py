@@ -56,7 +56,9 @@ class Transfer:
         """The most that one request asks for. A cut reply with a digest is lost whole, so the next is shorter."""
         self._first_pages: dict[Replica, tuple[Transfer, bytearray]] = {}
 
-    async def run(self) -> None:
+    async def run(self, target: Target) -> None:
+        """From where it has got to, with this spelling of its object."""
+        self.target = target
         await RetryLoop(self._registry, self.target, self._state, self.attempt, known=True).run()
         self._state.faults.clear()
 
@@ -114,7 +116,7 @@ class Transfer:
             if not kept:
                 attempt.latency = latency
                 limiter.serves_ranges |= head.status == 206
-                counts.latency.observe(latency)
+                counts.answered(latency)
             if first:
                 attempt.note_answer()
             if head.counted:

@@ -51,8 +51,9 @@ class JobContext(NamedTuple):
 
 
 class Job:
-    def __init__(self, shared: JobContext, id: str, order: JobOrder) -> None:
+    def __init__(self, shared: JobContext, id: str, order: JobOrder, owner: str) -> None:
         self.id = id
+        self.owner = owner
         self.order = order
         self.state = "receiving"
         self.reason = ""
@@ -68,6 +69,8 @@ class Job:
         self._work: JobWork | None = None
         self._held: set[str] = set()
         self._held_pages: dict[tuple[str, int], int] = {}
+        self._left_for_later = False
+        """Whether its stored form stays as it is, for the usual daemon to resume."""
         self._withheld = 0
         """How many URLs were lost in a restart, because they had secrets and were not stored."""
 
@@ -88,6 +91,7 @@ class Job:
             "phase": self.state if self.live else None,
             "reason": self.reason,
             "created": self.created,
+            "owner": self.owner,
             "pin": self.order.pin,
             "dry_run": self.order.dry_run,
             "urls_lost": self._withheld,
@@ -118,7 +122,9 @@ class Job:
         try:
             if not saved:
                 await self.save()
-            await self._end(await self._prefetch(resumed=saved))
+            state = await self._prefetch(resumed=saved)
+            self._left_for_later = saved and state == "refused" and self._cache.is_temporary
+            await self._end(state)
         except Exception as bug:
             self.reason = f"internal error ({type(bug).__name__}); see the daemon's log"
             await self._end("failed")
@@ -126,7 +132,7 @@ class Job:
 
     async def _prefetch(self, *, resumed: bool) -> str:
         cache, progress = self._cache, self.progress
-        work = self._work = JobWork(self._context, self.read_list, progress, self.order.rate)
+        work = self._work = JobWork(self._context, self.id, self.read_list, progress, self.order.rate)
         if cache.state == "sick" or resumed:
             await work.await_cache()
         if cache.state != "ok":
@@ -158,11 +164,11 @@ class Job:
                 self._hold_wanted(work)
         # Versions are fixed only now, because one that the origin has dropped could never be completed.
         fixed = {item.key for item in work.items.values()} if self.order.pin else set()
-        self._context.versions.pin(fixed, +1)
+        self._context.versions.pin(self.order.pin or "", fixed, +1)
         try:
             return await self._conclude(work)
         finally:
-            self._context.versions.pin(fixed, -1)
+            self._context.versions.pin(self.order.pin or "", fixed, -1)
 
     async def _fits(self, work: JobWork, patience: float) -> bool:
         """A job that was accepted before a restart has `patience` with a disk that is full for the moment.
@@ -188,7 +194,7 @@ class Job:
         sound = [item.key for number, item in work.items.items() if number not in progress.failures]
         pin = self.order.pin
         progress.pinned = bool(pin and sound)
-        if pin and sound and not await self._shared.pins.add(pin, sound, self.order.pin_seconds):
+        if pin and sound and not await self._shared.pins.add(pin, sound, self.order.pin_seconds, self.owner):
             self.reason = "the pin could not be saved, and lasts only until the daemon stops. See its log."
         return "failed" if progress.failures or self.reason else "done"
 
@@ -226,7 +232,7 @@ class Job:
         self._hold(set(), {})
         self.touched = self._context.clock.wall()
         self.state, self.read_list, self._work = state, ReadList(), None
-        if not self.order.dry_run:
+        if not (self.order.dry_run or self._left_for_later):
             log.info("job %s has ended: %s", self.id, self.reason or state, extra={"event": f"job_{state}"})
             await asyncio.shield(self._context.tasks.spawn("job", self._save_end(), must_finish=True))
 
@@ -235,7 +241,7 @@ class Job:
         await self._shared.folder.remove(f"{self.id}.reads.saved")
 
     async def save(self) -> None:
-        if self.order.dry_run or self.state == "receiving":
+        if self.order.dry_run or self._left_for_later or self.state == "receiving":
             return
         if self.live:
             listed = self.read_list.urls
@@ -257,6 +263,7 @@ class Job:
             "state": self.state,
             "reason": self.reason,
             "created": self.created,
+            "owner": self.owner,
             "held": list(self._held.union(etag[:KEY_LENGTH] for etag, _ in self._held_pages)),
             "urls_lost": self._withheld,
             "tally": vars(self.progress) | {"failures": list(self.progress.failures.items())},
@@ -268,7 +275,7 @@ class Job:
 
     @classmethod
     def restore(cls, shared: JobContext, fields: Any, reads: SavedFile | None) -> "Job":
-        job = cls(shared, fields["id"], JobOrder(**fields["order"]))
+        job = cls(shared, fields["id"], JobOrder(**fields["order"]), fields.get("owner", ""))
         job.state, job.reason, job.created = fields["state"], fields["reason"], fields["created"]
         job.progress = JobProgress(**fields["tally"] | {"failures": dict(fields["tally"]["failures"])})
         job._withheld, job.touched = fields["urls_lost"], job.created

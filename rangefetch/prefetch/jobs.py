@@ -95,7 +95,7 @@ class Jobs:
     def _live_plans(self) -> list[FollowedPlan]:
         return [plan for plan in self._plans.values() if plan.live]
 
-    def create(self, fields: Any) -> Job | FollowedPlan:
+    def create(self, fields: Any, owner: str) -> Job | FollowedPlan:
         """An empty job or plan, which then receives its reads."""
         if not isinstance(fields, dict) or fields.get("kind") not in ("job", "plan"):
             raise Invalid('the body must be a JSON object whose "kind" is "job" or "plan"')
@@ -104,13 +104,13 @@ class Jobs:
         if fields["kind"] == "plan":
             if len(plans := self._live_plans()) >= _MAX_PLANS:  # Most likely they were abandoned.
                 min(plans, key=lambda plan: plan.followed_at).cancel()
-            self._plans[id] = FollowedPlan(self._context, id, order.name, lambda: len(self._live_plans()))
+            self._plans[id] = FollowedPlan(self._context, id, order.name, owner, lambda: len(self._live_plans()))
             return self._plans[id]
         if order.pin is not None:
             self.pins.check(order.pin)
         if sum(job.live for job in self._jobs.values()) >= _MAX_JOBS:
             raise Invalid(f"{_MAX_JOBS} jobs are running, which is the limit. Wait for one, or cancel one.")
-        self._jobs[id] = Job(self._shared, id, order)
+        self._jobs[id] = Job(self._shared, id, order, owner)
         return self._jobs[id]
 
     def find(self, id: str) -> Job | FollowedPlan:

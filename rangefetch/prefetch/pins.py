@@ -4,13 +4,14 @@ import asyncio
 import hashlib
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Invalid, NotFound, Unavailable, printable
 from rangefetch.protocol.messages import PinInfo
+from rangefetch.units import format_duration
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,9 @@ class Pin:
     keys: frozenset[str]
     expires: float | None
     """By the wall clock."""
+    owner: str
+    created: float | None
+    """A pin from an earlier release has neither."""
 
 
 def _file(name: str) -> str:
@@ -43,7 +47,8 @@ class Pins:
         async with self._changing:
             for fields, _ in (await self._folder.load()).values():
                 if fields["name"] not in self._pins:
-                    self._set(Pin(fields["name"], frozenset(fields["keys"]), fields["expires"]))
+                    made = fields.get("owner", ""), fields.get("created")
+                    self._set(Pin(fields["name"], frozenset(fields["keys"]), fields["expires"], *made))
         await self.expire()
 
     def check(self, name: str) -> None:
@@ -52,21 +57,31 @@ class Pins:
         if _file(name) in self._folder.newer:
             raise Invalid(f"the pin '{name}' was made by a newer rangefetch. Upgrade, or use another name.")
 
-    async def add(self, name: str, keys: Iterable[str], lifetime: float | None) -> bool:
+    async def add(self, name: str, keys: Iterable[str], lifetime: float | None, owner: str) -> bool:
         """Objects join those that the name has already, and all get the new lifetime. False if not saved."""
         async with self._changing:
-            before = self._pins[name].keys if name in self._pins else frozenset()
-            pin = Pin(name, before.union(keys), None if lifetime is None else self._clock.wall() + lifetime)
+            now = self._clock.wall()
+            before = self._pins.get(name) or Pin(name, frozenset(), None, owner, now)
+            pin = replace(before, keys=before.keys.union(keys), expires=None if lifetime is None else now + lifetime)
+            if name in self._pins and pin.expires != before.expires:
+                end = "never to expire" if lifetime is None else f"to expire in {format_duration(lifetime)}"
+                log.info("a job of %s set the pin '%s' %s", owner, name, end, extra={"event": "pin_changed"})
             self._set(pin)
             return await self._save(pin)
 
     def _set(self, pin: Pin) -> None:
         old = self._pins.get(pin.name)
-        self._versions.pin(pin.keys - old.keys if old else pin.keys, +1)
+        self._versions.pin(pin.name, pin.keys - old.keys if old else pin.keys, +1)
         self._pins[pin.name] = pin
 
     async def _save(self, pin: Pin) -> bool:
-        fields = {"name": pin.name, "keys": list(pin.keys), "expires": pin.expires}
+        fields = {
+            "name": pin.name,
+            "keys": list(pin.keys),
+            "expires": pin.expires,
+            "owner": pin.owner,
+            "created": pin.created,
+        }
         return await self._folder.save(_file(pin.name), fields)
 
     async def catch_up(self) -> None:
@@ -86,7 +101,7 @@ class Pins:
             if not await self._folder.remove(_file(name)):
                 raise Unavailable(f"the pin '{name}' cannot be removed from the cache's disk. See the daemon's log.")
             pin = self._pins.pop(name)
-            self._versions.pin(pin.keys, -1)
+            self._versions.pin(name, pin.keys, -1)
             return self._describe(pin)
 
     async def expire(self) -> None:
@@ -94,7 +109,7 @@ class Pins:
             for pin in list(self._pins.values()):
                 if pin.expires is not None and pin.expires <= self._clock.wall():
                     log.info("the pin '%s' has expired", pin.name, extra={"event": "pin_expired"})
-                    self._versions.pin(self._pins.pop(pin.name).keys, -1)
+                    self._versions.pin(pin.name, self._pins.pop(pin.name).keys, -1)
                     await self._folder.remove(_file(pin.name))
 
     def summaries(self) -> list[PinInfo]:
@@ -102,4 +117,11 @@ class Pins:
 
     def _describe(self, pin: Pin) -> PinInfo:
         size = sum(map(self._cache.size_of, pin.keys))
-        return {"name": pin.name, "files": len(pin.keys), "bytes": size, "expires": pin.expires}
+        return {
+            "name": pin.name,
+            "files": len(pin.keys),
+            "bytes": size,
+            "expires": pin.expires,
+            "owner": pin.owner,
+            "created": pin.created,
+        }

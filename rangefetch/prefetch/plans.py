@@ -16,6 +16,7 @@ from rangefetch.prefetch.window import STEP, Step, Window
 from rangefetch.protocol.messages import JobInfo
 from rangefetch.protocol.pieces import Piece
 from rangefetch.ranges import MAX_OFFSET, PAGE
+from rangefetch.waits import Caller
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +32,20 @@ _STRAGGLERS = 5.0  # How long a finished plan waits for slower workers.
 
 
 class FollowedPlan:
-    def __init__(self, context: PrefetchContext, id: str, name: str, count_plans: Callable[[], int]) -> None:
+    def __init__(
+        self, context: PrefetchContext, id: str, name: str, owner: str, count_plans: Callable[[], int]
+    ) -> None:
         """`count_plans` gives the number of live plans, which share the cache."""
         self.id = id
         self.name = name
+        self.owner = owner
         self.state: Literal["running", "done", "cancelled", "expired"] = "running"
         self.created = context.clock.wall()
         self.read_list = ReadList()
         self._context = context
         self._now = context.clock.now
         self._count_plans = count_plans
-        self._reader = Reader(context.deadline, urgent=False)
+        self._reader = Reader(context.deadline, urgent=False, caller=Caller(job=id))
         self._window = Window()
         self._keys: list[str] = []
         self._numbers: dict[str, int] = {}
@@ -77,6 +81,7 @@ class FollowedPlan:
             "name": self.name,
             "state": self.state,
             "created": self.created,
+            "owner": self.owner,
             "reads": self.read_list.count,
             "position": self.read_list.count if self.state == "done" else self._window.position,
             "fetched_bytes": self._fetched,

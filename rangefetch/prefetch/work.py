@@ -19,6 +19,7 @@ from rangefetch.prefetch.pool import Pool, RateLimit
 from rangefetch.prefetch.read_list import ReadList
 from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE, SEGMENT, Span, page_floor, without
+from rangefetch.waits import Caller
 
 _REQUESTS = 96
 _TABLE_READS = 32
@@ -64,8 +65,11 @@ class SizedObject:
 
 
 class JobWork:
-    def __init__(self, context: PrefetchContext, read_list: ReadList, progress: JobProgress, rate: int | None) -> None:
+    def __init__(
+        self, context: PrefetchContext, id: str, read_list: ReadList, progress: JobProgress, rate: int | None
+    ) -> None:
         self.items: dict[int, SizedObject] = {}
+        self._caller = Caller(job=id)
         self._context = context
         self._cache = context.cache
         self._versions = context.versions
@@ -92,7 +96,7 @@ class JobWork:
         deadline = self._context.deadline
         if target.origin in self._given_up and self._context.origin_is_down(target):
             deadline = min(deadline, _AFTER_GIVING_UP)
-        return Reader(deadline, urgent=False).of(target)
+        return Reader(deadline, urgent=False, caller=self._caller).of(target)
 
     def _fail(self, number: int, error: Error) -> None:
         self._progress.failures.setdefault(number, str(error))
@@ -104,7 +108,11 @@ class JobWork:
     def _pool(self, group: asyncio.TaskGroup) -> Pool:
         context = self._context
         return Pool(
-            group, _REQUESTS, context.clock, lambda: context.stats.waiting, lambda: context.engine.fill_limits[1]
+            group,
+            _REQUESTS,
+            context.clock,
+            lambda: context.stats.waits.of_readers,
+            lambda: context.engine.fill_limits[1],
         )
 
     async def await_cache(self) -> bool:
@@ -256,9 +264,7 @@ class JobWork:
                 self._progress.done_bytes += end - start if verify else 0
         except ObjectChanged as error:
             if await self._handle(number):  # The old version is still in use, so no later round can have the new one.
-                pinned = self._versions.is_pinned(item.key)
-                advice = " A pin keeps the old version: see `rangefetch cache unpin`." if pinned else ""
-                self._fail(number, ObjectChanged(f"{error}{advice}"))
+                self._fail(number, error)
         except Error as error:
             self._fail(number, error)
 

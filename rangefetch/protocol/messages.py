@@ -13,6 +13,24 @@ class Hello(TypedDict):
     literal: NotRequired[list[str]]  # Those in which `?` and `#` are parts of a name.
 
 
+class WaitInfo(TypedDict):
+    reader: str
+    pid: int | None
+    job: str
+    url: str
+    origin: str
+    seconds: float
+    stalled_seconds: float  # Since its last progress.
+    cause: str
+    tries: int
+    gives_up_in_seconds: float | None
+
+
+class ReloadInfo(TypedDict):
+    changed: list[str]
+    needs_restart: list[str]
+
+
 class JobRequest(TypedDict, total=False):
     kind: Literal["job", "plan"]
     name: str
@@ -30,6 +48,8 @@ class JobInfo(TypedDict, total=False):
     name: str
     state: Literal["running", "done", "failed", "refused", "cancelled", "expired"]
     created: float
+    owner: str  # Empty if an earlier release made it.
+    waits: list[WaitInfo]  # Only in a reply about one job, while some of its fetches make no progress.
     fetched_bytes: int
     failures: int
     errors: list[str]  # This and the next are only in a reply about one job, and empty until it has ended.
@@ -60,6 +80,8 @@ class PinInfo(TypedDict):
     files: int
     bytes: int
     expires: float | None
+    owner: NotRequired[str]
+    created: NotRequired[float | None]
 
 
 class JobList(TypedDict):
@@ -110,6 +132,7 @@ class OriginStatus(TypedDict):
     hedges: int
     failures: dict[str, int]
     mean_latency_seconds: float
+    recent_latency_seconds: NotRequired[dict[str, float]]
 
 
 class FailureInfo(TypedDict):
@@ -131,6 +154,8 @@ class DaemonStatus(TypedDict):
     failed_reads: dict[str, int]
     objects_changed: int
     waiting: dict[str, float]
+    waits: NotRequired[list[WaitInfo]]
+    refusals: NotRequired[dict[str, int]]
     origins: dict[str, OriginStatus]
     latest_failures: list[FailureInfo]
     jobs: list[JobInfo]

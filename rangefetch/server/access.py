@@ -10,17 +10,13 @@ from typing import Literal
 
 from rangefetch import schemes, urls
 from rangefetch.config import Address, Settings
-from rangefetch.errors import Denied
+from rangefetch.forbidden import Forbidden
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.target import Target
 
 ListenerKind = Literal["socket", "tcp", "metrics"]
 
 _HOST = re.compile(r"(?:\[([^\]]*)\]|([^:]*))(?::[0-9]*)?")
-
-
-class NeedsToken(Denied):
-    """It is sent as 401 rather than 403."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +37,9 @@ def is_local_name(host: str) -> bool:
 
 class Access:
     def __init__(self, settings: Settings, resolver: TargetResolver) -> None:
+        self.configure(settings, resolver)
+
+    def configure(self, settings: Settings, resolver: TargetResolver) -> None:
         self._settings = settings
         self._allow = tuple(resolver.expand(prefix) for prefix in settings.allow)
         self._prefixes = (
@@ -54,29 +53,29 @@ class Access:
         if listener.kind == "socket":
             return
         if "Origin" in headers or headers.get("Sec-Fetch-Site", "none").lower() not in ("none", "same-origin"):
-            raise Denied("requests from web pages are refused")
+            raise Forbidden("requests from web pages are refused", "web_page")
         foreign = listener.loopback and not proxied and not is_local_name(headers.get("Host", "localhost"))
         if foreign and not self._has_token(headers):
-            raise Denied("the Host header must be localhost or a loopback address")
+            raise Forbidden("the Host header must be localhost or a loopback address", "host")
 
     def may_read(self, listener: ListenerInfo, headers: Mapping[str, str], *, child: bool = False) -> None:
-        guarded = not listener.loopback or (child and self._settings.token is not None)
+        guarded = not listener.loopback or (child and bool(self._settings.tokens))
         if listener.kind == "tcp" and guarded and not self._settings.open_reads and not self._has_token(headers):
-            raise NeedsToken("this daemon needs its token, as a bearer or as the password in the URL")
+            raise Forbidden("this daemon needs its token, as a bearer or as the password in the URL", "token")
 
     def may_control(self, listener: ListenerInfo, headers: Mapping[str, str]) -> None:
         if listener.kind != "socket" and not self._has_token(headers):
-            raise Denied("this call needs the daemon's Unix socket, or its token")
+            raise Forbidden("this call needs the daemon's Unix socket, or its token", "control")
 
     def _has_token(self, headers: Mapping[str, str]) -> bool:
-        token = self._settings.token
-        for name in ("Authorization", "Proxy-Authorization") if token else ():
+        tokens = self._settings.tokens
+        for name in ("Authorization", "Proxy-Authorization") if tokens else ():
             scheme, _, value = headers.get(name, "").strip().partition(" ")
             given = value.strip().encode(errors="replace")
             if scheme.lower() == "basic":
                 with contextlib.suppress(ValueError):
                     given = base64.b64decode(given).partition(b":")[2]
-            if token and hmac.compare_digest(given, token.encode()):
+            if any(hmac.compare_digest(given, token.encode()) for token in tokens):
                 return True
         return False
 
@@ -87,9 +86,9 @@ class Access:
         if any(urls.is_under(target.url, prefix) for prefix in self._allow):
             return True
         if self._listed:
-            raise Denied(f"{target} is not under any --source or --allow prefix, so it is not served over TCP")
+            raise Forbidden(f"{target} is not under any --source or --allow prefix, so it is not served over TCP")
         if not (scheme := schemes.of(target.url)).anonymous:
-            raise Denied(
+            raise Forbidden(
                 f"{target}: any local user can reach TCP, so {scheme.name.upper()} is served there only when listed. "
                 f"Start the daemon with --allow {urls.origin_of(target.url)}/, or use the Unix socket."
             )

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import re
+import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -13,12 +14,14 @@ from typing import Any
 from aiohttp import web
 
 from rangefetch import urls
-from rangefetch.config import Address
+from rangefetch.config import Address, Settings
 from rangefetch.engine.reader import GaveUp
 from rangefetch.errors import Error, Unavailable, printable
+from rangefetch.forbidden import Forbidden
 from rangefetch.origin.stores.hub import HubBackend
 from rangefetch.protocol import codes, header, routes
-from rangefetch.server import data, gcs, metrics, replies, s3
+from rangefetch.protocol.messages import ReloadInfo
+from rangefetch.server import callers, data, gcs, metrics, replies, s3
 from rangefetch.server.access import Access, is_local_name
 from rangefetch.server.call import Call
 from rangefetch.server.children import ChildRoutes
@@ -32,6 +35,7 @@ from rangefetch.server.jobs import JobRoutes
 from rangefetch.server.listings import Listings
 from rangefetch.server.replies import Refusal
 from rangefetch.server.status import Status
+from rangefetch.server.waits import WaitReports
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +46,14 @@ _NOT_REPLAYED = ("If-None-Match", "If-Range", header.CHILD, header.VIA)
 
 
 class App:
-    def __init__(self, core: Core, addresses: list[Address], listen: list[str]) -> None:
+    def __init__(
+        self, core: Core, addresses: list[Address], listen: list[str], reload: Callable[[str], Awaitable[ReloadInfo]]
+    ) -> None:
         settings, engine, versions, cache = core.settings, core.engine, core.versions, core.cache
         resolver, clock, stats = core.resolver, core.clock, core.stats
         self._deadline, self._identity = settings.deadline, core.identity
         self._versions, self._fetches, self._stats = versions, core.fetches, stats
+        self._reload, self._reloads = reload, 0
         self._ports = {address.port for address in addresses}
         self._resolve = lru_cache(maxsize=2048)(resolver.from_route)
         self._resolver, self._backends = resolver, core.backends
@@ -60,15 +67,18 @@ class App:
             hub, engine, versions, cache, self._objects, resolver, access, core.tasks, settings.revalidate
         )
         self._children = ChildRoutes(engine, versions, resolver, access)
-        status = Status(settings, cache, core.origins, core.jobs, clock, stats, listen, self._load)
+        waits = WaitReports(stats.waits, clock)
+        status = Status(settings, cache, core.origins, core.jobs, clock, stats, waits, listen, self._load)
         self._metrics = metrics.Metrics(status, cache, core.jobs, stats)
         clients = ClientRoutes(settings, engine, versions, cache, resolver, access, stats, self._objects, listings)
-        contents, jobs = CacheRoutes(cache, versions, resolver, stats), JobRoutes(core.jobs)
+        contents, jobs = CacheRoutes(cache, versions, resolver, stats), JobRoutes(core.jobs, waits)
         indexes = IndexRoutes(cache, clock)
         # A handler returns a reply or something to send as JSON, and may raise any Error.
         self._control: dict[str, dict[str, Callable[[Call], Awaitable[Any]]]] = {
             routes.HELLO: {"GET": clients.hello},
             routes.STATUS: dict.fromkeys(("GET", "HEAD", "POST"), status.serve),
+            routes.WAITS: {"GET": waits.serve},
+            routes.RELOAD: {"POST": self._serve_reload},
             routes.HITS: {"POST": clients.hits},
             routes.LIST: {"POST": clients.listing},
             routes.READ: {"POST": clients.read},
@@ -91,6 +101,16 @@ class App:
         )
         self.connections: Connections = Connections(server)
 
+    def configure(self, settings: Settings, tls: ssl.SSLContext | None) -> None:
+        """The core has taken these settings."""
+        self._reloads += 1
+        self._resolve.cache_clear()
+        self._access.configure(settings, self._resolver)
+        self.connections.configure(tls)
+
+    async def _serve_reload(self, call: Call) -> ReloadInfo:
+        return await self._reload(await callers.describe(call.caller))
+
     def _load(self) -> dict[str, int]:
         try:
             descriptors = len(os.listdir("/dev/fd"))
@@ -112,6 +132,7 @@ class App:
             try:
                 reply = await self._route(request, connection)
             except Error as error:
+                await callers.note_refusal(self._stats, connection.caller, request.method, request.raw_path, error)
                 reply = await replies.failure(request, error, self._dialect(request.raw_path))
             await reply.prepare(request)
             await reply.write_eof()
@@ -155,7 +176,7 @@ class App:
             ours = port.isascii() and port.isdigit() and int(port[:6]) in self._ports and is_local_name(host)
             path = rest or "/" if ours else f"/{scheme.lower()}/{host}{rest}"
         self._access.screen(listener, headers, bool(proxied))
-        call = Call(request, listener, self._deadline, path)
+        call = Call(request, listener, connection.caller, self._deadline, path)
         route = path.partition("?")[0]
         if route in (routes.HEALTHY, routes.READY):
             return web.Response(text="ok\n")
@@ -163,7 +184,7 @@ class App:
         if route == routes.METRICS:
             return web.Response(body=self._metrics.render(), headers={"Content-Type": metrics.CONTENT_TYPE})
         if listener.kind == "metrics":
-            raise Refusal("this listener serves only /metrics, /-/healthy and /-/ready", 403)
+            raise Forbidden("this listener serves only /metrics, /-/healthy and /-/ready", "listener")
         if self._identity in headers.get(header.VIA, ""):
             raise Refusal(
                 "a loop: the request came back to a daemon that was waiting for it", 508, {header.BLAME: "loop"}
@@ -174,6 +195,9 @@ class App:
         for_gcs = route.startswith(f"{routes.GCS}/")
         if route.startswith(routes.CONTROL) and not for_gcs:
             self._access.may_control(listener, headers)
+            connection.resumes |= route != routes.STATUS
+            if connection.resumes and self.connections.handed_over:
+                raise ConnectionAbortedError
             return await self._serve_control(call, route)
         if request.method not in ("GET", "HEAD"):
             hint = (
@@ -215,7 +239,7 @@ class App:
             raise
 
     async def _read(self, call: Call, connection: Connection) -> web.StreamResponse:
-        request, headers = call.request, call.request.headers
+        request, headers, reloads = call.request, call.request.headers, self._reloads
         with self._counting_failures(call):
             if connection.failure is not None:
                 raise connection.failure
@@ -228,7 +252,7 @@ class App:
             reply = await self._objects.serve(call, target, reader)
         plain = request.method == "GET" and request.keep_alive and request.version == (1, 1) and not request.body_exists
         plain = plain and len(headers.getall("Range", ())) == 1 and not any(name in headers for name in _NOT_REPLAYED)
-        if reply.status == 206 and plain and connection.head:
+        if reply.status == 206 and plain and connection.head and reloads == self._reloads:
             handle = self._versions.known(target.key)
             if handle is not None and handle.record.etag in reply.headers["ETag"]:
                 connection.listener.shortcut.approve(connection.head, handle, reader)

@@ -14,12 +14,14 @@ from rangefetch.protocol import header, routes
 from rangefetch.server.access import ListenerInfo
 from rangefetch.server.replies import Refusal
 from rangefetch.units import format_size
+from rangefetch.waits import Caller
 
 
 @dataclass(frozen=True, slots=True)
 class Call:
     request: web.BaseRequest
     listener: ListenerInfo
+    caller: Caller
     longest_deadline: float
     path: str
     """The request target, undecoded. For a control route, only what follows the route's own prefix."""
@@ -37,7 +39,7 @@ class Call:
                 deadline = asked
         via = headers.get(header.VIA, "").split(",")[:16]
         names = frozenset(name for name in via if name.isalnum() and name.isascii() and len(name) <= 32)
-        return Reader(deadline, privileged, urgent, names)
+        return Reader(deadline, privileged, urgent, names, caller=self.caller)
 
     async def body(self, most: int = routes.MAX_CONTROL_BODY) -> bytes:
         data = bytearray()

@@ -13,7 +13,8 @@ from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import GaveUp, Reader
 from rangefetch.engine.versions import Versions
-from rangefetch.errors import Denied, Invalid, ObjectChanged
+from rangefetch.errors import Invalid, ObjectChanged
+from rangefetch.forbidden import Forbidden
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.version import Version
 from rangefetch.protocol import header, routes
@@ -63,7 +64,7 @@ class ChildRoutes:
         target = self._resolver.resolve(url, endpoint, by_name=by_name)
         reader = call.reader(self._access.privilege(call.listener, target) and trusted, urgent).of(target)
         if not trusted and target.replicas[0].site.has_credentials:
-            raise Denied(f"{target} needs credentials. List it with --allow on the node to read it over TCP there.")
+            raise Forbidden(f"{target} needs credentials. List it with --allow on the node to read it over TCP there.")
         reader = replace(reader, via=reader.via or frozenset({"child"}))
         start, end = wanted.start, wanted.end
         handle = await self._versions.open(target, reader, start, end)

@@ -26,6 +26,7 @@ from rangefetch.ranges import MAX_OFFSET, SEGMENT, Span, merge, page_ceil, page_
 from rangefetch.server import data, replies
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
+from rangefetch.server.callers import note_refusal
 from rangefetch.server.listings import MAX_KEYS, Listings
 from rangefetch.stats import Stats
 
@@ -122,6 +123,7 @@ class ClientRoutes:
                 try:
                     line, pieces = await self._item(await tasks[route, etag], etag, offset, length)
                 except Error as error:
+                    await note_refusal(self._stats, call.caller, "GET", route, error)
                     self._stats.failed_reads[codes.code_of(error)] += 1
                     line, pieces = {"error": codes.code_of(error), "reason": error.reason, "message": str(error)}, []
                 await reply.write(b"".join([json.dumps(line).encode(), b"\n", *pieces]))

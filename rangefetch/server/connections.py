@@ -9,11 +9,14 @@ import ssl
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import cast
 
 from rangefetch.errors import Error
 from rangefetch.server.access import ListenerInfo
+from rangefetch.server.callers import caller_of
 from rangefetch.server.shortcut import Shortcut
+from rangefetch.waits import Caller
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +25,10 @@ _BURST = 16
 _ACCEPTS = 128
 _PEEK = 4096
 _IDLE = 1.0  # When room is needed, a connection that has been idle for this long is closed.
+_IDLE_AT_HANDOVER = 60.0  # A reader may not notice that its idle connection was closed. A reply tells it instead.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Listener:
     socket: socket.socket
     info: ListenerInfo
@@ -60,6 +64,8 @@ class Connection(asyncio.Protocol):
         self.failure: Error | None = None
         """How the shortcut's read of that request failed, so that it is not waited for twice."""
         self.requests = 0
+        self.resumes = False
+        """Whether it is a Client's or a command's. Those go on by themselves with the next daemon."""
         self.active_at = time.monotonic()
         self._owner = owner
         self._unsent = unsent
@@ -67,6 +73,10 @@ class Connection(asyncio.Protocol):
         self._delegating = False
         self._paused = False
         self._reading: asyncio.Task[bytes | None] | None = None
+
+    @cached_property
+    def caller(self) -> Caller:
+        return caller_of(self.transport)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -87,7 +97,7 @@ class Connection(asyncio.Protocol):
         elif reply := shortcut.answer(read):
             self._owner.send(self.transport, reply)
         else:
-            self.head, self._reading = data, shortcut.answer_later(read)
+            self.head, self._reading = data, shortcut.answer_later(read, self.caller)
             self.requests += 1
             self._reading.add_done_callback(self._read_ended)
 
@@ -157,12 +167,19 @@ class Connections:
         self._arriving: set[asyncio.Task[None]] = set()
         self._outgoing: list[tuple[asyncio.Transport, bytes]] = []
         self._stopping = False
+        self.handed_over = False
         self._loop = asyncio.get_running_loop()
 
     def serve(self, listener: Listener) -> None:
         listener.socket.setblocking(False)
         self._listeners.append(listener)
         self._loop.add_reader(listener.socket.fileno(), self._accept, listener)
+
+    def configure(self, tls: ssl.SSLContext | None) -> None:
+        """The settings have changed. Open connections keep their certificate, but not their approvals."""
+        for listener in self._listeners:
+            listener.shortcut.forget()
+            listener.tls = listener.tls and (tls or listener.tls)
 
     def send(self, transport: asyncio.Transport, reply: bytes) -> None:
         """Replies leave together after this turn of the loop. Waking a reader for each costs more than making it."""
@@ -211,9 +228,10 @@ class Connections:
         self._loop.call_later(0.02, self._resume)
 
     def _stop_accepting(self) -> None:
-        self.closing = True
-        for listener in self._listeners:
-            self._loop.remove_reader(listener.socket.fileno())
+        if not self.closing:
+            self.closing = True
+            for listener in self._listeners:
+                self._loop.remove_reader(listener.socket.fileno())
 
     def _resume(self) -> None:
         if not self._stopping:
@@ -221,13 +239,26 @@ class Connections:
             for listener in self._listeners:
                 self._loop.add_reader(listener.socket.fileno(), self._accept, listener)
 
-    def _close_idle(self) -> None:
+    def _close_idle(self, longer_than: float = _IDLE) -> None:
         for connection in list(self.open.values()):
-            if not connection.requests and time.monotonic() - connection.active_at > _IDLE:
+            if not connection.requests and time.monotonic() - connection.active_at > longer_than:
                 connection.transport.close()
 
     def remove(self, connection: Connection) -> None:
         self.open.pop(connection.transport, None)
+
+    def hand_over(self) -> None:
+        """Leave new connections, and the readers that can resume, to the next daemon."""
+        self._stopping = self.handed_over = True
+        self._stop_accepting()
+        for connection in [connection for connection in self.open.values() if connection.resumes]:
+            connection.transport.abort()
+
+    async def finish(self, unless: asyncio.Event) -> None:
+        """Wait for the last connection to end, however long its reader takes."""
+        while (self.open or self._arriving) and not unless.is_set():
+            self._close_idle(_IDLE_AT_HANDOVER)
+            await asyncio.sleep(0.1)
 
     async def drain(self, grace: float) -> None:
         """Stop accepting, and give the requests under way `grace` seconds."""

@@ -14,6 +14,7 @@ from rangefetch.errors import Invalid
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.protocol.messages import CachedObject, RemovalInfo, VerificationInfo
 from rangefetch.server.call import Call
+from rangefetch.server.callers import log_action
 from rangefetch.stats import Stats
 
 _SORTED_AT_ONCE = 10_000
@@ -26,13 +27,10 @@ class CacheRoutes:
     _resolver: TargetResolver
     _stats: Stats
 
-    async def _select(self, call: Call) -> AsyncIterator[CachedVersion]:
-        """The cached versions that `prefixes` name, whole path steps only, or all if there are none."""
-        texts = (await call.json()).get("prefixes", [])
-        if not isinstance(texts, list):
-            raise Invalid("'prefixes' in the request's body is malformed")
+    async def _select(self, texts: list[str]) -> AsyncIterator[CachedVersion]:
+        """The cached versions that these prefixes name, whole path steps only, or all if there are none."""
         await self._cache.count_all()
-        targets = [self._resolver.resolve(urls.normalize(str(text))) for text in texts]
+        targets = [self._resolver.resolve(urls.normalize(text)) for text in texts]
         keys = {target.key for target in targets}
         return (
             found
@@ -44,7 +42,8 @@ class CacheRoutes:
 
     async def ls(self, call: Call) -> web.StreamResponse:
         """The reply is sent in sorted runs, since it can have millions of entries."""
-        selected, reply = await self._select(call), web.StreamResponse(headers={"Content-Type": "application/json"})
+        selected = await self._select(await _prefixes(call))
+        reply = web.StreamResponse(headers={"Content-Type": "application/json"})
         await reply.prepare(call.request)
         await reply.write(b'{"objects": [')
         run: list[CachedObject] = []
@@ -60,7 +59,10 @@ class CacheRoutes:
 
     async def rm(self, call: Call) -> RemovalInfo:
         removed = freed = pinned = 0
-        async for record, _, allocated, _ in await self._select(call):
+        selected = await self._select(prefixes := await _prefixes(call))
+        named = ", ".join(map(urls.redact, prefixes[:3])) + (f" and {len(prefixes) - 3:,} more" if prefixes[3:] else "")
+        await log_action(call.caller, "remove", f"is removing {named or 'all that is not pinned'} from the cache")
+        async for record, _, allocated, _ in selected:
             if self._cache.is_needed(record):  # Asked now, since a pin can begin during a long removal.
                 pinned += 1
                 continue
@@ -77,6 +79,13 @@ class CacheRoutes:
         results = [await scrub.verify(self._cache, self._stats, version) for version in versions]
         damaged = [result.damaged_url for result in results if result.damaged_url is not None]
         return {"checked": sum(result.checked for result in results), "damaged": damaged}
+
+
+async def _prefixes(call: Call) -> list[str]:
+    texts = (await call.json()).get("prefixes", [])
+    if not isinstance(texts, list):
+        raise Invalid("'prefixes' in the request's body is malformed")
+    return [str(text) for text in texts]
 
 
 def _entries(objects: list[CachedObject]) -> bytes:

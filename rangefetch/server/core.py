@@ -29,6 +29,7 @@ from rangefetch.tasks import Tasks
 
 _MOST_OPEN = 65536  # The segments of 4 TiB.
 _OTHER_DESCRIPTORS = 8192  # For readers' connections and those to origins.
+_RELEASE_PATIENCE = 0.75
 
 
 class Core:
@@ -49,12 +50,12 @@ class Core:
         self.settings, self.clock, self.identity = settings, clock, secrets.token_hex(8)
         self.stats, self.tasks = stats, tasks
         setup = BackendSetup(network, clock, environ, self.identity)
-        self.backends, parent = (backends := Backends(setup)), None
-        if settings.parent:
-            parent = Parent(ParentBackend(setup, backends, settings.parent, settings.token, stats), clock, stats)
+        self.backends = backends = Backends(setup)
+        self._parent = ParentBackend(setup, backends, settings.parent, stats) if settings.parent else None
+        parent = Parent(self._parent, clock, stats) if self._parent else None
         registry = OriginRegistry(backends, clock, stats, min(max(descriptors // 16, 2), 128), settings.deadline)
         self.resolver = TargetResolver(settings.sources, backends, own_addresses)
-        self.origins = origins = Origins(registry, parent)
+        self.origins = origins = Origins(registry, parent, self.resolver.latest)
         most_open = min(max(descriptors // 8, descriptors - _OTHER_DESCRIPTORS, 2), _MOST_OPEN)
         self.cache = cache = Cache(settings, group, disk, workers, clock, stats, tasks, most_open)
         self.fetches = fetches = Fetches(origins, cache, workers, clock, stats, tasks, settings.revalidate)
@@ -67,15 +68,30 @@ class Core:
             PrefetchContext(cache, versions, engine, resolve, origins.is_down, clock, stats, tasks, deadline)
         )
         self._repair = partial(repair_damage, cache, versions, engine, self.resolver, tasks, deadline)
+        self.configure(settings)
 
-    async def start(self, *, share: bool = False) -> None:
-        """Raises if another daemon has the cache, unless `share` says to do without it then."""
-        await self.cache.open(share=share)
+    def configure(self, settings: Settings) -> None:
+        """Take the settings that can change while it runs."""
+        if settings.sources != self.settings.sources:
+            self.resolver.configure(settings.sources)
+        if self._parent is not None:
+            self._parent.token = next(iter(settings.tokens), None)
+        self.cache.set_limits(settings)
+        self.settings = settings
+
+    async def start(self, *, temporary: bool = False) -> None:
+        """`Cache.open` explains `temporary`."""
+        await self.cache.open(temporary=temporary)
         await self.jobs.load()
         self.tasks.keep_running("upkeep", self.jobs.keep_up)
         self.tasks.keep_running("watcher", self.cache.watch)
         self.tasks.keep_running("scrub", partial(scrub, self.cache, self.clock, self.stats))
         self.tasks.keep_running("repair", self._repair)
+
+    async def release(self) -> None:
+        """Leave the cache and the jobs to the next daemon. Reads go on."""
+        await self.tasks.stop(("upkeep", "watcher", "scrub", "repair", "job", "plan"), _RELEASE_PATIENCE)
+        await self.cache.release()
 
     async def stop(self) -> None:
         """Jobs stay on disk as they are, and go on at the next start."""

@@ -7,8 +7,9 @@ import logging
 import os
 import resource
 import signal
-import ssl
+import socket
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 
 import uvloop
@@ -17,14 +18,16 @@ from rangefetch import release, urls
 from rangefetch.cache.disk import Disk
 from rangefetch.clock import Clock, without_pauses
 from rangefetch.config import Address, Settings
-from rangefetch.errors import Invalid
+from rangefetch.errors import Error, Invalid
+from rangefetch.server import handover, logs
 from rangefetch.server import listeners as sockets
-from rangefetch.server import logs
 from rangefetch.server.access import ListenerInfo, ListenerKind, is_local_name
 from rangefetch.server.app import App
 from rangefetch.server.connections import Listener
 from rangefetch.server.core import Core
+from rangefetch.server.reload import Loaded, Reloader
 from rangefetch.server.shortcut import Shortcut
+from rangefetch.server.validation import listener_context
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 from rangefetch.units import format_size
@@ -33,7 +36,7 @@ from rangefetch.workers.pool import WorkerPool
 log = logging.getLogger(__name__)
 
 _GRACE = 5.0
-_HANDOVER = 60.0  # With inherited sockets a successor is waiting, and no reader should notice the change.
+_GRACE_IF_INHERITED = 60.0  # New connections wait meanwhile, rather than being refused.
 _SWITCH_INTERVAL = 0.0001  # How long a busy loop may keep the disk's threads from the GIL. Python's 5 ms starves them.
 _REDIRECTIONS = (
     "http_proxy",
@@ -46,8 +49,10 @@ _REDIRECTIONS = (
 )
 
 
-def run(settings: Settings, *, temporary: bool = False) -> None:
-    """Serve until SIGTERM. A temporary daemon also ends with its standard input, and does without a cache in use."""
+def run(
+    settings: Settings, read_again: Callable[[], Settings], parent: socket.socket | None, *, temporary: bool = False
+) -> None:
+    """Serve until SIGTERM. A temporary daemon also ends with its standard input. `handover.py` explains `parent`."""
     logs.configure(settings.log_format)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     for most in (131072, 10240):  # macOS refuses more than the second, whatever its hard limit says.
@@ -58,7 +63,8 @@ def run(settings: Settings, *, temporary: bool = False) -> None:
     group = sockets.group_id(settings.group)
     wanted = replace(settings, listen=None, tls_listen=None, metrics_listen=None) if temporary else settings
     with contextlib.closing(sockets.bind(wanted, group, sockets.inherit())) as listeners:
-        uvloop.run(_serve(settings, group, listeners, temporary))
+        listeners.handover = parent or listeners.handover
+        uvloop.run(_serve(settings, read_again, group, listeners, temporary))
 
 
 def _points_here(value: str, addresses: list[Address]) -> bool:
@@ -68,26 +74,44 @@ def _points_here(value: str, addresses: list[Address]) -> bool:
     return False
 
 
-def _tls_context(settings: Settings) -> ssl.SSLContext:
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(settings.tls_cert or "", settings.tls_key, password=lambda: b"")
-    except OSError as error:
-        why = (
-            "they are not a PEM certificate and its unencrypted key"
-            if isinstance(error, ssl.SSLError)
-            else error.strerror
-        )
-        raise Invalid(f"cannot load --tls-cert {settings.tls_cert} and --tls-key {settings.tls_key}: {why}") from None
-    return context
+class _Stop:
+    """The ways in which the daemon is told to stop."""
+
+    def __init__(self, parent: socket.socket | None, temporary: bool) -> None:
+        self.asked, self.soon = asyncio.Event(), asyncio.Event()
+        self._parent = parent
+        self._loop = loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self.asked.set)
+        loop.add_signal_handler(signal.SIGINT, self._hurry)
+        for descriptor in [0] if temporary else [parent.fileno()] if parent else []:
+            loop.add_reader(descriptor, self._read, descriptor)
+
+    def _hurry(self) -> None:
+        self.asked.set()
+        self.soon.set()
+
+    def _read(self, descriptor: int) -> None:
+        self._loop.remove_reader(descriptor)
+        self.asked.set()
+        with contextlib.suppress(OSError):
+            if os.read(descriptor, 1) == handover.QUIT:
+                self._hurry()
+
+    def tell_parent(self, message: bytes) -> None:
+        if self._parent is not None:
+            with contextlib.suppress(OSError):
+                self._parent.send(message)
 
 
-async def _serve(settings: Settings, group: int | None, listeners: sockets.Listeners, temporary: bool) -> None:
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stop.set)
-    if temporary:
-        loop.add_reader(0, stop.set)
+async def _serve(
+    settings: Settings,
+    read_again: Callable[[], Settings],
+    group: int | None,
+    listeners: sockets.Listeners,
+    temporary: bool,
+) -> None:
+    loop, stop, hung_up = asyncio.get_running_loop(), _Stop(listeners.handover, temporary), asyncio.Event()
+    loop.add_signal_handler(signal.SIGHUP, hung_up.set)
     data = {
         scheme: sockets.address_of(one) for scheme, one in (("http", listeners.tcp), ("https", listeners.tls)) if one
     }
@@ -99,7 +123,7 @@ async def _serve(settings: Settings, group: int | None, listeners: sockets.Liste
             del os.environ[name]
     if settings.parent and _points_here(settings.parent, addresses):
         raise Invalid("--parent names this daemon itself, which would be a loop")
-    tls = _tls_context(settings) if listeners.tls else None
+    tls = listener_context(settings) if listeners.tls else None
     prefixes = tuple(
         f"{scheme}://{Address(host, address.port)}/"
         for scheme, address in own.items()
@@ -112,9 +136,17 @@ async def _serve(settings: Settings, group: int | None, listeners: sockets.Liste
         cleanup.callback(pool.close)
         core = Core(settings, pool, pool, Disk(clock), clock, stats, tasks, os.environ, group, prefixes)
         cleanup.push_async_callback(core.stop)
-        await core.start(share=temporary)
+        await core.start(temporary=temporary)
         listen = [f"{scheme}://{address}" for scheme, address in data.items()]
-        connections = App(core, addresses, listen).connections
+
+        def apply(loaded: Loaded) -> None:
+            core.configure(loaded.settings)
+            app.configure(loaded.settings, loaded.tls)
+            pool.trust(loaded.settings.ca_file, loaded.dialer)
+
+        reloader = Reloader(core, read_again, list(data.values()), apply)
+        tasks.spawn("upkeep", _reload_on(hung_up, reloader))
+        connections = (app := App(core, addresses, listen, reloader.reload)).connections
         kinds: tuple[ListenerKind, ...] = ("socket", "tcp", "tcp", "metrics")
         for bound, kind in zip((listeners.unix, listeners.tcp, listeners.tls, listeners.metrics), kinds, strict=True):
             if bound is not None:
@@ -125,10 +157,26 @@ async def _serve(settings: Settings, group: int | None, listeners: sockets.Liste
             _announce(settings, listen, listeners)
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)  # A full collection over a large cache's ledger would stall every reader.
-        await stop.wait()
-        if temporary:
-            loop.remove_reader(0)
-        await connections.drain(0.0 if temporary else _HANDOVER if listeners.inherited else _GRACE)
+        stop.tell_parent(handover.SERVING)
+        await stop.asked.wait()
+        if listeners.handover is not None and not stop.soon.is_set():
+            connections.hand_over()
+            await core.release()
+            listeners.close()
+            message = "the next daemon may start. This one, pid %d, finishes the replies on %d connections"
+            log.info(message, os.getpid(), len(connections.open), extra={"event": "handover"})
+            stop.tell_parent(handover.RELEASED)
+            loop.add_signal_handler(signal.SIGTERM, stop.soon.set)
+            await connections.finish(unless=stop.soon)
+        patient = listeners.inherited and listeners.handover is None
+        await connections.drain(0.0 if temporary else _GRACE_IF_INHERITED if patient else _GRACE)
+
+
+async def _reload_on(hung_up: asyncio.Event, reloader: Reloader) -> None:
+    while await hung_up.wait():
+        hung_up.clear()
+        with contextlib.suppress(Error):  # It has been logged.
+            await reloader.reload("SIGHUP")
 
 
 def _announce(settings: Settings, listen: list[str], listeners: sockets.Listeners) -> None:

@@ -83,7 +83,8 @@ class ObjectRoutes:
             handle = await self._versions.open(target, reader, start, end)
             if matches(condition, handle.record.etag):
                 return handle
-        raise ObjectChanged(f"{target}: it has changed since this reader first saw it, and is now {handle.version}.")
+        change = f"{target}: it has changed since this reader first saw it, and is now {handle.version}."
+        raise self._versions.with_pin(handle, ObjectChanged(change))
 
     async def reply(
         self, call: Call, handle: ObjectHandle, reader: Reader, label: dict[str, str]

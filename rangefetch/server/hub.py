@@ -20,6 +20,7 @@ from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Denied, Error, NotFound, ObjectChanged
+from rangefetch.forbidden import Forbidden
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.stores import hub_urls
 from rangefetch.origin.stores.hub import Answer, HubBackend
@@ -59,7 +60,7 @@ class HubRoutes:
         path, method = call.path.removeprefix(f"{routes.HUB}/"), call.request.method
         if method in ("GET", "HEAD") and (file := hub_urls.file_of(path)):
             if urls.climbs(str(file)):
-                raise Denied(f"'..' may not climb out of the repository {urls.redact(file.repository)}")
+                raise Forbidden(f"'..' may not climb out of the repository {urls.redact(file.repository)}", "source")
             return await self._serve_file(call, file._replace(path=quote(unquote(file.path))))
         if repository := hub_urls.called_repository(path, method):
             return await self._serve_call(call, path, repository)

@@ -14,6 +14,8 @@ from rangefetch.prefetch.plans import FollowedPlan
 from rangefetch.protocol.messages import JobInfo, JobList, PinInfo
 from rangefetch.protocol.pieces import Piece
 from rangefetch.server.call import Call
+from rangefetch.server.callers import log_action, user_of
+from rangefetch.server.waits import WaitReports
 
 
 def _in_full(entry: Job | FollowedPlan) -> JobInfo:
@@ -22,26 +24,37 @@ def _in_full(entry: Job | FollowedPlan) -> JobInfo:
 
 
 class JobRoutes:
-    def __init__(self, jobs: Jobs) -> None:
+    def __init__(self, jobs: Jobs, waits: WaitReports) -> None:
+        self._waits = waits
         self._jobs = jobs
 
     async def show(self, call: Call) -> JobInfo | JobList:
         if call.path:
-            return _in_full(self._jobs.find(call.path))
+            waits, info = await self._waits.of_job(call.path), _in_full(self._jobs.find(call.path))
+            return info | {"waits": waits} if waits and info["state"] == "running" else info
         return {"jobs": self._jobs.summaries(), "plans": self._jobs.plans(), "pins": self._jobs.pins.summaries()}
 
     async def submit(self, call: Call) -> JobInfo:
         body = await call.json()
         if not call.path:
-            return self._jobs.create(body).describe()
+            return self._jobs.create(body, await user_of(call.caller)).describe()
         entry = self._jobs.find(call.path.removesuffix("/reads"))
         accepted = await self._jobs.receive(entry, Piece.from_json(body))
         return entry.describe() | {"accepted": accepted}
 
     async def cancel(self, call: Call) -> JobInfo:
         entry = self._jobs.find(call.path)
+        # A Client ends each of its own plans in this way.
+        if entry.live and (isinstance(entry, Job) or entry.owner != await user_of(call.caller)):
+            await log_action(call.caller, "cancel", f"cancelled the job {entry.id}{_of(entry.owner)}")
         await self._jobs.cancel(entry)
         return _in_full(entry)
 
     async def unpin(self, call: Call) -> PinInfo:
-        return await self._jobs.unpin(str((await call.json()).get("name", "")))
+        pin = await self._jobs.unpin(str((await call.json()).get("name", "")))
+        await log_action(call.caller, "unpin", f"ended the pin '{pin['name']}'{_of(pin['owner'])}")
+        return pin
+
+
+def _of(owner: str) -> str:
+    return f" of {owner}" if owner else ""

@@ -27,6 +27,8 @@ class Listeners:
     tcp: socket.socket | None = None
     tls: socket.socket | None = None
     metrics: socket.socket | None = None
+    handover: socket.socket | None = None
+    """It is no listener, but comes with them. See `handover.py`."""
     inherited: bool = False
     _own_path: str | None = None
     _lock: int | None = None
@@ -67,7 +69,7 @@ def inherit() -> Listeners:
         listener = socket.socket(fileno=_FIRST_INHERITED + index)
         listener.set_inheritable(False)
         kind = "unix" if listener.family == socket.AF_UNIX else "tcp"
-        setattr(listeners, labels[index] if labels.get(index) in ("tls", "metrics") else kind, listener)
+        setattr(listeners, labels[index] if labels.get(index) in ("tls", "metrics", "handover") else kind, listener)
         listeners.inherited = True
     return listeners
 

@@ -20,6 +20,7 @@ BURST = 10
 WINDOW = 10.0
 """Each kind of event gets BURST lines in this many seconds, then one that counts the rest."""
 
+_UNLIMITED = {"unpin", "pin_changed", "remove", "cancel"}  # Each is the only record of who did it.
 _MAX_QUEUED = 1000
 _MAX_MESSAGE = 4000
 _FLUSH_PATIENCE = 1.0
@@ -86,7 +87,7 @@ class Lines(logging.Handler):
         except (TypeError, ValueError):
             level, kind, message = "error", ("log", ""), f"{record.name}:{record.lineno} cannot be logged"
         with self._changed:
-            if self._shown[kind] >= BURST or len(self._queue) >= _MAX_QUEUED:
+            if (self._shown[kind] >= BURST and kind[0] not in _UNLIMITED) or len(self._queue) >= _MAX_QUEUED:
                 self._suppressed[kind] += 1
                 return
             self._shown[kind] += 1

@@ -13,6 +13,7 @@ from rangefetch import release
 from rangefetch.cache.cache import Cache, CacheState
 from rangefetch.prefetch.jobs import Jobs
 from rangefetch.protocol import codes
+from rangefetch.server.callers import RULES
 from rangefetch.server.status import Status
 from rangefetch.stats import Histogram, Stats
 from rangefetch.tasks import TaskName
@@ -21,6 +22,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 # These series exist from the start, because increase() cannot see the step from no series to 1.
 _READ_ERRORS = dict.fromkeys(codes.CLASSES, 0)
+_REFUSALS = dict.fromkeys(RULES, 0)
 _TASKS = dict.fromkeys(get_args(TaskName), 0)
 _JOB_STATES = dict.fromkeys(("running", "done", "failed", "cancelled"), 0)
 
@@ -72,8 +74,12 @@ class Metrics(Collector):
         failed = _READ_ERRORS | stats.failed_reads
         yield _family("served_bytes_total", "Bytes given to readers.", self._status.served_bytes(), "source")
         yield _family("read_failures_total", "Reads that ended in an error.", failed, "error")
-        yield _family("readers_waiting", "Readers that are waiting for an origin.", len(stats.waiting))
+        yield _family("readers_waiting", "Readers that are waiting for an origin.", len(stats.waits.of_readers))
         yield _family("longest_wait_seconds", "How long the oldest of those has waited.", self._status.longest_wait())
+        waited, oldest = self._status.waits_by_origin()
+        yield _family("origin_wait_seconds_total", "Readers' waiting, with the waits under way.", waited, "origin")
+        yield _family("origin_longest_wait_seconds", "The age of the oldest wait under way.", oldest, "origin")
+        yield _family("refusals_total", "Requests that the daemon's rules refused.", _REFUSALS | stats.refusals, "rule")
         yield _histogram("wait_seconds", "Readers' finished waits for an origin.", {"": stats.wait})
         yield _histogram("hit_latency_seconds", "The daemon's time to serve a hit.", {"": stats.hit_latency})
         yield _family("connections", "Open connections from readers.", load["connections"])

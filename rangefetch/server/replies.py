@@ -11,9 +11,9 @@ from aiohttp import web
 
 from rangefetch.engine.reader import GaveUp
 from rangefetch.errors import Denied, Error, Invalid, NotFound, ObjectChanged, OutOfRange, printable
+from rangefetch.forbidden import Forbidden
 from rangefetch.protocol import codes, header
 from rangefetch.ranges import parse_range
-from rangefetch.server.access import NeedsToken
 
 
 class Refusal(Invalid):
@@ -75,7 +75,7 @@ async def failure(request: web.BaseRequest, error: Error, dialect: Dialect) -> w
     if isinstance(error, Refusal):
         status = error.status
         headers |= error.headers
-    elif isinstance(error, NeedsToken):
+    elif isinstance(error, Forbidden) and error.rule == "token":
         status, headers["WWW-Authenticate"] = 401, 'Basic realm="rangefetch"'
     elif isinstance(error, Unsatisfiable):
         headers["Content-Range"] = f"bytes */{error.size}"

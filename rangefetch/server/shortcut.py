@@ -6,6 +6,7 @@ request, a byte-identical one on the same listener needs no second check. Anythi
 
 import asyncio
 import re
+from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from rangefetch.protocol import header
 from rangefetch.ranges import PAGE, SEGMENT
 from rangefetch.server.core import Core
 from rangefetch.server.data import describe
+from rangefetch.waits import Caller
 
 _RANGE = re.compile(rb"\r\n[Rr]ange: bytes=([0-9]{1,18})-([0-9]{1,18})\r\n")
 _MOST = 128 * 1024
@@ -50,6 +52,10 @@ class Shortcut:
             name = blake2b(head[: match.start()] + head[match.end(2) :], digest_size=16).digest()
             self._approved[name] = _Approved(handle.target.key, handle.record.etag, reader)
 
+    def forget(self) -> None:
+        """The rules have changed."""
+        self._approved.clear()
+
     def recognise(self, head: bytes) -> Read | None:
         """What an approved request asks for."""
         if (match := _RANGE.search(head)) is None:
@@ -79,9 +85,11 @@ class Shortcut:
         self._stats.hit_latency.observe(self._now() - began)
         return reply
 
-    def answer_later(self, read: Read) -> asyncio.Task[bytes | None]:
+    def answer_later(self, read: Read, caller: Caller) -> asyncio.Task[bytes | None]:
         """Its result is the whole reply, or None if the object has changed. It fails as the read does."""
-        return self._tasks.spawn("fetch", self._read(*read), expected=(Error,))
+        handle, reader, start, end = read
+        reader = reader if reader.caller is caller else replace(reader, caller=caller)
+        return self._tasks.spawn("fetch", self._read(handle, reader, start, end), expected=(Error,))
 
     async def _read(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> bytes | None:
         began, pieces = self._now(), []

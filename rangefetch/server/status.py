@@ -12,6 +12,7 @@ from rangefetch.origin.origins import Origins
 from rangefetch.prefetch.jobs import Jobs
 from rangefetch.protocol.messages import DaemonStatus
 from rangefetch.server.call import Call
+from rangefetch.server.waits import WaitReports
 from rangefetch.stats import Stats
 
 
@@ -23,6 +24,7 @@ class Status:
     _jobs: Jobs
     _clock: Clock
     _stats: Stats
+    _waits: WaitReports
     _listen: list[str]
     load: Callable[[], dict[str, int]]
 
@@ -30,6 +32,7 @@ class Status:
         self._started = self._clock.now()
 
     async def serve(self, call: Call) -> DaemonStatus:
+        waits = await self._waits.oldest()
         stats, usage, down = self._stats, self._cache.usage(), self.origins_down()
         return {
             "version": release.VERSION,
@@ -55,7 +58,9 @@ class Status:
             "served_bytes": self.served_bytes(),
             "failed_reads": dict(stats.failed_reads),
             "objects_changed": stats.changed,
-            "waiting": {"readers": len(stats.waiting), "longest_seconds": round(self.longest_wait(), 3)},
+            "waiting": {"readers": len(stats.waits.of_readers), "longest_seconds": round(self.longest_wait(), 3)},
+            "waits": waits,
+            "refusals": dict(stats.refusals),
             "origins": {
                 label: {
                     "up": label not in down,
@@ -65,6 +70,7 @@ class Status:
                     "hedges": counts.hedges,
                     "failures": dict(counts.failures),
                     "mean_latency_seconds": round(counts.latency.sum / max(sum(counts.latency.counts), 1), 6),
+                    "recent_latency_seconds": counts.percentiles(),
                 }
                 for label, counts in stats.origins.items()
             },
@@ -76,7 +82,10 @@ class Status:
         return {"cache": self._stats.from_cache, "direct": self._stats.direct, "origin": self._stats.from_origin}
 
     def longest_wait(self) -> float:
-        return self._clock.now() - min(self._stats.waiting.values()) if self._stats.waiting else 0.0
+        return max((self._clock.now() - wait.since for wait in self._stats.waits.of_readers), default=0.0)
+
+    def waits_by_origin(self) -> tuple[dict[str, float], dict[str, float]]:
+        return self._stats.waits.by_origin(self._clock.now())
 
     def origins_down(self) -> set[str]:
         return {label if label in self._stats.origins else "other" for label in self._origins.down()}

@@ -25,6 +25,7 @@ FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signa
 _POLL = 0.05
 _START_PATIENCE = 120.0
 _STOP_PATIENCE = 10.0
+_LOG_TAIL = 16384
 
 
 class SupervisorOrder(NamedTuple):
@@ -93,6 +94,19 @@ class DaemonLease:
             else:
                 self.supervised = self._has_supervisor()
                 return status
+
+    def log_size(self) -> int:
+        try:
+            return os.path.getsize(f"{self.socket}.log")
+        except OSError:
+            return 0
+
+    def failure_since(self, offset: int) -> str:
+        """The error with which a supervised daemon last ended, if its log has one beyond this offset."""
+        with contextlib.suppress(OSError), open(f"{self.socket}.log", "rb") as log:
+            log.seek(max(offset, self.log_size() - _LOG_TAIL))
+            return last_line(b"\n".join(line for line in log.read().splitlines() if line.startswith(b"rangefetch: ")))
+        return ""
 
     def _has_supervisor(self) -> bool:
         if self.descriptor is None:

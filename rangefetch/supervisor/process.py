@@ -14,24 +14,24 @@ import json
 import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
 from dataclasses import replace
 from typing import Any
 
-from rangefetch.client.control import poll_status
 from rangefetch.config import Address, Settings
 from rangefetch.config_files import load_settings
 from rangefetch.errors import Error, Unavailable
-from rangefetch.server import listeners, logs
+from rangefetch.server import handover, listeners, logs
 from rangefetch.supervisor.lease import FORWARDED, SupervisorOrder, last_line, open_private, python_command, try_lock
 
 log = logging.getLogger("rangefetch.keeper")
 
 _POLL = 0.05
 _STEADY = 10.0  # A daemon that lived this long is restarted without a pause.
-_STOP_PATIENCE = 70.0
+_STOP_PATIENCE = 15.0
 _MAX_LOG = 16 * 1024 * 1024
 _PR_SET_PDEATHSIG = 1
 
@@ -46,7 +46,7 @@ def bind(settings: Settings, any_port: bool) -> listeners.Listeners:
         return listeners.bind(replace(settings, listen=Address(settings.listen.host, 0)), group)
 
 
-def _start_daemon(held: listeners.Listeners, flags: dict[str, Any]) -> subprocess.Popen[bytes]:
+def _start_daemon(held: listeners.Listeners, link: socket.socket, flags: dict[str, Any]) -> subprocess.Popen[bytes]:
     """Start `rangefetch serve`, and pass it the sockets as systemd does."""
     command, supervisor = python_command("rangefetch", "serve"), os.getpid()
     for name, value in flags.items():
@@ -59,7 +59,7 @@ def _start_daemon(held: listeners.Listeners, flags: dict[str, Any]) -> subproces
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
         if os.getppid() != supervisor:
             os._exit(1)
-        named = {"unix": held.unix, "tcp": held.tcp, "tls": held.tls, "metrics": held.metrics}
+        named = {"unix": held.unix, "tcp": held.tcp, "tls": held.tls, "metrics": held.metrics, "handover": link}
         # They are copied to high numbers first, since one may have the number that another is about to take.
         copies = {name: fcntl.fcntl(it, fcntl.F_DUPFD_CLOEXEC, 3 + len(named)) for name, it in named.items() if it}
         for number, copy in enumerate(copies.values(), 3):
@@ -69,6 +69,26 @@ def _start_daemon(held: listeners.Listeners, flags: dict[str, Any]) -> subproces
     return subprocess.Popen(command, stdout=2, close_fds=False, preexec_fn=in_child)
 
 
+class _Daemon:
+    def __init__(self, held: listeners.Listeners, flags: dict[str, Any]) -> None:
+        self._link, theirs = socket.socketpair()
+        with theirs:
+            self.process = _start_daemon(held, theirs, flags)
+        self.started = time.monotonic()
+        self._said = b""
+
+    def has_said(self, message: bytes) -> bool:
+        with contextlib.suppress(OSError):
+            self._said += self._link.recv(16, socket.MSG_DONTWAIT)
+        return message in self._said
+
+    def quit(self) -> None:
+        with contextlib.suppress(OSError):
+            self._link.send(handover.QUIT)
+        if not self.has_said(handover.SERVING):
+            self.process.terminate()
+
+
 def _rotate_log(path: str) -> None:
     if os.fstat(2).st_size > _MAX_LOG:
         with contextlib.suppress(OSError), open(open_private(f"{path}.1"), "wb") as older:
@@ -76,34 +96,38 @@ def _rotate_log(path: str) -> None:
         os.ftruncate(2, 0)
 
 
-def _supervise(socket: str, held: listeners.Listeners, flags: dict[str, Any]) -> None:
-    users, log_start = open_private(f"{socket}.users"), os.fstat(2).st_size
-    daemon, started, serving, pause = _start_daemon(held, flags), time.monotonic(), False, 0.0
+def _supervise(path: str, held: listeners.Listeners, flags: dict[str, Any]) -> None:
+    users, log_start = open_private(f"{path}.users"), os.fstat(2).st_size
+    daemons, serving, pause = [_Daemon(held, flags)], False, 0.0
     try:
         while not try_lock(users, fcntl.LOCK_EX):
-            if (status := daemon.poll()) is not None and not serving:
+            # The last one serves. Any others are finishing their replies.
+            *earlier, daemon = daemons
+            daemons = [*(one for one in earlier if one.process.poll() is None), daemon]
+            status = daemon.process.poll()
+            if not serving and (serving := daemon.has_said(handover.SERVING)):
+                os.dup2(2, 1)
+            if status is not None and not serving:
                 said = last_line(os.pread(2, 4096, max(log_start, os.fstat(2).st_size - 4096)))
                 raise Unavailable(f"the daemon did not start: {said or f'it ended with status {status}'}")
-            if not serving:
-                with contextlib.suppress(Error):
-                    poll_status(socket, 0.5)
-                    serving = True
-                    os.dup2(2, 1)
-            elif status is not None:
-                log.warning("the daemon ended with status %s, and is restarted", status, extra={"event": "restart"})
-                time.sleep(pause := pause if time.monotonic() - started < _STEADY else 0.0)
-                started, pause = time.monotonic(), min(2 * pause + 0.05, 2.0)
+            if (released := daemon.has_said(handover.RELEASED)) or status is not None:
+                how = "was told to stop" if released else f"ended with status {status}"
+                log.warning("the daemon %s, and is restarted", how, extra={"event": "restart"})
+                time.sleep(pause := 0.0 if released or time.monotonic() - daemon.started > _STEADY else pause)
+                pause = min(2 * pause + 0.05, 2.0)
                 try:
-                    daemon = _start_daemon(held, flags)
+                    daemons.append(_Daemon(held, flags))
                 except OSError as error:
                     log.warning("the daemon cannot be started: %s", error)
-            _rotate_log(f"{socket}.log")
+            _rotate_log(f"{path}.log")
             time.sleep(_POLL)
     finally:
-        daemon.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            daemon.wait(_STOP_PATIENCE)
-        daemon.kill()
+        for daemon in daemons:
+            daemon.quit()
+        for daemon in daemons:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                daemon.process.wait(_STOP_PATIENCE)
+            daemon.process.kill()
 
 
 def main() -> None:

@@ -11,12 +11,15 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from rangefetch.client import notices
+from rangefetch.client.connection import PATIENCE
 from rangefetch.client.control import NoDaemon, poll_status
 from rangefetch.config import OPTIONS, Settings
 from rangefetch.errors import Error, printable
 from rangefetch.supervisor.lease import FORWARDED, DaemonLease, SupervisorOrder
 from rangefetch.supervisor.redirects import reachable, variables
 from rangefetch.supervisor.totals import RunTotals
+from rangefetch.units import format_duration
 
 _TICK = 0.5
 _OWNER_GRACE = 10.0  # For whoever runs a daemon by hand to restart it, before this run takes its socket.
@@ -69,11 +72,16 @@ class SupervisedRun:
 
         That happens when they were started in another Slurm job, which kills all its processes as it ends.
         """
-        seen_at, complaint = time.monotonic(), ""
+        seen_at, complaint, logged = time.monotonic(), "", self._lease.log_size()
         while not self._ended.wait(_TICK):
             try:
-                self.totals.add(poll_status(self._lease.socket, 2.0))
-                seen_at, complaint = time.monotonic(), ""
+                size = self._lease.log_size()
+                self.totals.add(status := poll_status(self._lease.socket, 2.0))
+                seen_at, complaint, logged = time.monotonic(), "", size
+                for wait in status.get("waits", ()):
+                    # A loader that reads by URL cannot say so itself, as a Client does.
+                    if not (wait["pid"] or wait["job"]) and wait["stalled_seconds"] >= PATIENCE:
+                        notices.warn(f"{wait['reader']} is {notices.in_words(wait)}")
             except NoDaemon:
                 try:
                     due = self._lease.supervised or time.monotonic() - seen_at > _OWNER_GRACE
@@ -83,8 +91,11 @@ class SupervisedRun:
                     if not complaint:
                         self._say(complaint := f"the daemon has gone, and so far cannot be replaced: {error}")
                     self._ended.wait(2.0)
-            except Error:
-                pass
+            except Error as error:
+                if (away := time.monotonic() - seen_at) > PATIENCE:
+                    failure = self._lease.failure_since(logged)
+                    why = f"the daemon does not start, and is tried again: {failure}" if failure else error
+                    notices.warn(f"reads have had to wait for {format_duration(round(away))}, because {why}")
 
 
 def _forward_signals(child: subprocess.Popen[bytes]) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import subprocess
 import tempfile
@@ -9,17 +10,24 @@ import time
 from collections.abc import Callable, Iterator
 
 from rangefetch.client.client import Client
-from rangefetch.client.control import hello
+from rangefetch.client.control import hello, poll_status
 from rangefetch.errors import Invalid, Unavailable
 from rangefetch.protocol import sockets
 from rangefetch.supervisor.lease import last_line, open_private, python_command, try_lock
+
+log = logging.getLogger(__name__)
+
+_STATUS_TIMEOUT = 60.0
 
 
 @contextlib.contextmanager
 def connected(socket: str | None) -> Iterator[Client]:
     with contextlib.ExitStack() as stack:
         if not hello(socket):
-            socket = stack.enter_context(_temporary_daemon())
+            absent, socket = sockets.socket_path(socket), stack.enter_context(_temporary_daemon())
+            cache = poll_status(socket, _STATUS_TIMEOUT)["cache"]
+            using = "no cache" if cache["state"] == "off" else f"the cache in {cache['dir']}"
+            log.info("no daemon is running on %s, so a temporary one is used, with %s", absent, using)
         yield stack.enter_context(Client(socket))
 
 
@@ -53,15 +61,20 @@ def _await_turn(path: str, stack: contextlib.ExitStack, on_wait: Callable[[], No
 @contextlib.contextmanager
 def _temporary_daemon() -> Iterator[str]:
     """It has the usual settings and cache, but a socket of its own, so that nobody else comes to rely on it."""
-    with tempfile.TemporaryDirectory(prefix="rangefetch-", dir="/tmp") as folder, open(f"{folder}/log", "w+b") as log:
+    with (
+        tempfile.TemporaryDirectory(prefix="rangefetch-", dir="/tmp") as folder,
+        open(f"{folder}/log", "w+b") as output,
+    ):
         socket = f"{folder}/socket"
         command = python_command("rangefetch", "serve", "--temporary", "--socket", socket)
         # It ends when this pipe closes, however this process ends. In a session of its own, it gets no Ctrl-C.
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True) as daemon:
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
+        ) as daemon:
             while not (os.path.exists(socket) and hello(socket)):
                 if daemon.poll() is not None:
-                    log.seek(0)
+                    output.seek(0)
                     kind = Invalid if daemon.returncode == 2 else Unavailable
-                    raise kind(f"no daemon is running, and a temporary one did not start: {last_line(log.read())}")
+                    raise kind(f"no daemon is running, and a temporary one did not start: {last_line(output.read())}")
                 time.sleep(0.02)
             yield socket

@@ -17,6 +17,7 @@ import uvloop
 from rangefetch.cache.disk import Disk, PageWrite
 from rangefetch.cache.files import write_pages
 from rangefetch.clock import Clock
+from rangefetch.errors import Invalid
 from rangefetch.origin.faults import Fault
 from rangefetch.origin.http.client import HttpClient
 from rangefetch.origin.http.connection import HttpResponse
@@ -49,6 +50,9 @@ class Worker:
             self._write(call, *fields)
         elif kind == "ping":
             self.link.send("ready", 0)
+        elif kind == "trust":
+            with contextlib.suppress(Invalid):  # It has changed again since the daemon checked it.
+                self._http.use(Dialer(fields[0] and Path(fields[0])))
         elif kind == "receive" and call in self._gets:
             self._gets[call][1].put_nowait(*fields)
         elif kind == "cancel" and call in self._gets:
@@ -105,6 +109,7 @@ async def _serve(link: int, arena: int, ca_file: Path | None) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # `pkill -HUP` means the daemon.
     if sys.platform == "linux":  # A worker that is stopped or stuck would not notice that its socket has ended.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     uvloop.run(_serve(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]) if sys.argv[3:] else None))

@@ -8,6 +8,7 @@
     cancel                                          ended    a Fault's fields, if the call failed
     write    a PageWrite, offset, size              written  what the file takes on disk, or 0
     ping                                            ready
+    trust    the CA file, or None
 
 Offsets are into the arena that both have mapped. Every `get` is answered by `ended` and every `write` by `written`,
 after which the worker does not touch that part of the arena again.
@@ -34,6 +35,7 @@ class Link(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._flush()
 
     def send(self, *message: Any) -> None:
         """The messages of one turn of the loop leave together, so that the other process wakes once."""
@@ -43,9 +45,10 @@ class Link(asyncio.Protocol):
         self._unsent += _LENGTH.pack(len(data)), data
 
     def _flush(self) -> None:
-        unsent, self._unsent = self._unsent, []
-        if self._transport is not None and not self._transport.is_closing():
-            self._transport.write(b"".join(unsent))
+        if self._transport is not None:
+            unsent, self._unsent = self._unsent, []
+            if not self._transport.is_closing():
+                self._transport.write(b"".join(unsent))
 
     def data_received(self, data: bytes) -> None:
         buffer = self._buffer

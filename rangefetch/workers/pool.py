@@ -52,6 +52,13 @@ class WorkerPool:
     def running(self) -> int:
         return self._stats.workers
 
+    def trust(self, ca_file: Path | None, dialer: Dialer) -> None:
+        """`dialer` has loaded the file for this process. The workers load it themselves."""
+        self._ca_file = ca_file
+        self._http.use(dialer)
+        for worker in self._workers.values():
+            worker.trust(ca_file)
+
     async def get(self, request: Outgoing, *, fresh: bool = False, expected: int = 0) -> Response:
         memory = None
         if expected >= _BULK:

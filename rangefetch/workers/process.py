@@ -147,6 +147,9 @@ class WorkerProcess:
         self._link.send("write", call, tuple(order), self.arena.offset(data), len(data))
         return written
 
+    def trust(self, ca_file: Path | None) -> None:
+        self._link.send("trust", 0, ca_file and str(ca_file))
+
     def ping(self) -> None:
         self.silent += 1
         self._link.send("ping", 0)

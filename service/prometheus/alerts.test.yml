@@ -14,21 +14,21 @@ tests:
         eval_time: 3m
         exp_samples: [{labels: '{instance="dead"}', value: 1}]
 
-  - name: a long wait fires, and says how long it is
+  - name: a long wait fires, and says how long it is and for which origin
     interval: 1m
     input_series:
-      - {series: 'rangefetch_longest_wait_seconds{instance="stalled"}', values: 0 30 90}
-      - {series: 'rangefetch_longest_wait_seconds{instance="busy"}', values: 5 9 4}
+      - {series: 'rangefetch_origin_longest_wait_seconds{instance="stalled", origin="s3://down"}', values: 0 30 90}
+      - {series: 'rangefetch_origin_longest_wait_seconds{instance="stalled", origin="s3://busy"}', values: 5 9 4}
     promql_expr_test:
       - {expr: 'ALERTS{alertname="RangefetchReadersStalled"}', eval_time: 1m, exp_samples: []}
     alert_rule_test:
       - alertname: RangefetchReadersStalled
         eval_time: 2m
         exp_alerts:
-          - exp_labels: {instance: stalled, severity: critical}
+          - exp_labels: {instance: stalled, origin: "s3://down", severity: critical}
             exp_annotations:
-              summary: A reader on stalled has waited 1m 30s for an origin.
-              action: Run rangefetch status for the origin and its last reply. Restore it before --deadline passes.
+              summary: A reader on stalled has waited 1m 30s for s3://down.
+              action: Run rangefetch status for who waits and the origin's last reply. Restore it before --deadline passes.
 
   - name: one read given up fires and then clears, and probes for absent files do not
     interval: 1m

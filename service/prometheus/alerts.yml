@@ -10,11 +10,11 @@ groups:
           action: "Read its log (journalctl -u rangefetch, or docker compose logs rangefetch), then start it."
 
       - alert: RangefetchReadersStalled
-        expr: rangefetch_longest_wait_seconds > 60
+        expr: rangefetch_origin_longest_wait_seconds > 30
         labels: {severity: critical}
         annotations:
-          summary: "A reader on {{ $labels.instance }} has waited {{ $value | humanizeDuration }} for an origin."
-          action: "Run rangefetch status for the origin and its last reply. Restore it before --deadline passes."
+          summary: "A reader on {{ $labels.instance }} has waited {{ $value | humanizeDuration }} for {{ $labels.origin }}."
+          action: "Run rangefetch status for who waits and the origin's last reply. Restore it before --deadline passes."
 
       - alert: RangefetchReadsFailing
         # Loaders ask for absent files and read past the end on purpose, and ObjectChanged has its own alert.

@@ -1,6 +1,9 @@
 import pytest
 
 import rangefetch
+from tests.support import faults
+from tests.support.jobs import MiB, call, ended, prefetch, shards, submit, whole
+from tests.support.waiting import wait_until
 
 
 def test_serve_says_where_it_is_and_url_gives_a_working_address(module_daemon, origin):
@@ -57,3 +60,28 @@ def test_a_cache_that_another_daemon_has_is_not_taken_for_an_empty_one(module_da
 def test_version_and_help(module_daemon):
     assert module_daemon.cli("--version").stdout == f"rangefetch {rangefetch.__version__}\n"
     assert "prefetch" in module_daemon.cli("--help").stdout
+
+
+@pytest.mark.parametrize("limit", [{"RANGEFETCH_MAX_SIZE": "2MiB"}, {"RANGEFETCH_MIN_FREE": "100%"}])
+def test_a_temporary_daemon_names_its_cache_and_does_not_shrink_it(daemon, origin, limit):
+    prefetch(daemon, whole(shards(origin, 6, 2 * MiB)))
+    before = daemon.status()["cache"]["size_bytes"]
+    daemon.stop()
+    origin.add("slow.bin", b"slow")
+    origin.fault = faults.slow(1.5)  # For several of its checks of the disk.
+    done = daemon.cli("cat", origin.url("slow.bin"), env=limit)
+    assert done.stdout == "slow" and f"a temporary one is used, with the cache in {daemon.cache_dir}" in done.stderr
+    assert before - MiB < daemon.start().status()["cache"]["size_bytes"] <= before
+
+
+def test_a_job_that_is_too_large_for_a_temporary_daemon_is_left_for_the_usual_one(daemon, origin):
+    files = shards(origin, 1, 16 * MiB)
+    origin.fault = faults.after(1, faults.stall())
+    id = submit(daemon, whole(files), pin="big")
+    wait_until(lambda: call(daemon, "GET", f"/-/jobs/{id}")["phase"] == "fetching")
+    daemon.stop()
+    origin.add("slow.bin", b"slow")
+    origin.fault = faults.slow(1)
+    assert daemon.cli("cat", origin.url("slow.bin"), env={"RANGEFETCH_MAX_SIZE": "4MiB"}).stdout == "slow"
+    origin.fault = None
+    assert ended(daemon.start(), id)["pinned"]

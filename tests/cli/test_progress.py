@@ -1,6 +1,7 @@
 import re
 
-from rangefetch.cli.progress import Progress
+from rangefetch.cli.progress import Activity, Progress
+from rangefetch.corpus import Store
 from tests.support.waiting import wait_until
 
 
@@ -16,3 +17,14 @@ def test_skipped_bytes_make_no_rate_and_quick_work_prints_nothing(capsys):
         progress.advance(skipped=1024)
         assert progress.figures() == "1.0 KiB of 2.0 KiB (50%)"
     assert capsys.readouterr() == ("", "")
+
+
+def test_work_of_unknown_length_shows_what_it_is_doing(tmp_path):
+    for name in "abc":
+        (tmp_path / name).touch()
+    store = Store(connect=None)
+    activity = Activity("Preparing", store.describe)
+    assert len(list(store.walk(str(tmp_path)))) == 3
+    assert re.fullmatch(r"reading the corpus, 3 files, \d+s", activity.figures())
+    store.begin("shuffling")
+    assert activity.figures().startswith("shuffling, ")

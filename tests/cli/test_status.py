@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from rangefetch.stats import OriginStats
 from tests.support import faults
 from tests.support.daemon import Daemon
 from tests.support.programs import require
@@ -78,3 +79,11 @@ def test_watching_in_a_terminal_follows_failures_and_a_restart(daemon, origin):
         wait_for(f"pid {daemon.start().pid}")
     finally:
         tmux("kill-session")
+
+
+def test_latencies_are_those_of_the_latest_replies():
+    origin = OriginStats()
+    assert origin.percentiles() == {}
+    for latency in [9.0] * 5000 + [number / 1000 for number in range(500)]:
+        origin.answered(latency)
+    assert origin.percentiles() == {"p50": 0.25, "p90": 0.45, "p99": 0.495}

@@ -3,10 +3,12 @@
 import itertools
 import json
 import math
+import os
 import random
 import re
 import subprocess
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from urllib.parse import urlencode
 
@@ -35,12 +37,7 @@ def test_every_alert_says_what_to_do_and_is_tested_and_documented():
     for rule in RULES:
         assert rule["annotations"]["action"]
         assert f'alertname="{rule["alert"]}"' in (PROMETHEUS / "alerts.test.yml").read_text()
-        assert f"| `{rule['alert']}` |" in manual
-
-
-def test_the_dashboard_opens_with_fetch_failures():
-    assert DASHBOARD["panels"][0]["title"] == "Fetch failures"
-    assert "rangefetch_origin_failures_total" in DASHBOARD["panels"][1]["targets"][0]["expr"]
+        assert f"### {rule['alert']}\n" in manual
 
 
 @contextmanager
@@ -59,12 +56,16 @@ def prometheus(folder, target):
             f"--web.listen-address={address}",
         ]
 
-        def query(expression):
+        def query(expression, label=None):
+            """The finite values, or all values by a label."""
             assert process.poll() is None, "Prometheus exited"
             with suppress(OSError):
                 url = f"http://{address}/api/v1/query?{urlencode({'query': expression})}"
                 with urllib.request.urlopen(url, timeout=60) as reply:
-                    values = [float(series["value"][1]) for series in json.load(reply)["data"]["result"]]
+                    result = json.load(reply)["data"]["result"]
+                values = [float(series["value"][1]) for series in result]
+                if label:
+                    return {series["metric"][label]: value for series, value in zip(result, values, strict=True)}
                 return [value for value in values if math.isfinite(value)]
             return []
 
@@ -73,6 +74,39 @@ def prometheus(folder, target):
                 yield query
             finally:
                 process.kill()
+
+
+def expression_of(target):
+    return re.sub(r"\$__\w+", "5m", target["expr"]).replace("$instance", ".*")
+
+
+def test_with_one_of_two_origins_down_status_the_first_row_and_the_alert_name_it(start_daemon, start_origin, tmp_path):
+    with bind() as reserved:
+        target = f"127.0.0.1:{reserved.getsockname()[1]}"
+        daemon = start_daemon("--metrics-listen", target)
+    client, (up, down) = daemon.client(), (start_origin() for _ in range(2))
+    for origin in (up, down):
+        shard = origin.add_virtual("a.bin", 1 << 30)
+        client.read(origin.url("a.bin"), 0, PAGE)
+    row, oldest, waiting, following = DASHBOARD["panels"][:4]
+    assert (row["type"], following["type"]) == ("row", "row") and "waiting" in row["title"]
+
+    with prometheus(tmp_path, target) as query, ThreadPoolExecutor() as threads:
+        wait_until(lambda: query("up == 1"), "the first scrape", timeout=120, interval=0.3)
+        down.stop()
+        read = threads.submit(client.read, down.url("a.bin"), 100 * PAGE, PAGE)
+        try:
+            firing = 'ALERTS{alertname="RangefetchReadersStalled", alertstate="firing"}'
+            assert list(wait_until(lambda: query(firing, "origin"), timeout=120, interval=0.5)) == [down.base]
+            for panel in (oldest, waiting):
+                values = query(expression_of(panel["targets"][0]), "origin")
+                assert values[down.base] > values[up.base] == 0
+            (wait,) = daemon.status()["waits"]
+            assert (wait["pid"], wait["origin"]) == (os.getpid(), down.base) and "refused" in wait["cause"]
+            assert f"{down.base} (down)" in (shown := daemon.cli("status").stdout) and f"{up.base} (" not in shown
+        finally:
+            down.start()
+        assert read.result() == shard[100 * PAGE : 101 * PAGE]
 
 
 def test_under_faults_every_dashboard_query_has_data_and_alerts_fire(start_daemon, origin, tmp_path):
@@ -84,11 +118,7 @@ def test_under_faults_every_dashboard_query_has_data_and_alerts_fire(start_daemo
         faults.on_path("a.bin", faults.in_turn(faults.status(500), faults.cut(), *[lambda *_: None] * 2)),
         faults.on_path("denied", faults.status(403)),
     )
-    empty = {
-        re.sub(r"\$__\w+", "5m", target["expr"]).replace("$instance", ".*")
-        for panel in DASHBOARD["panels"]
-        for target in panel.get("targets", ())
-    }
+    empty = {expression_of(target) for panel in DASHBOARD["panels"] for target in panel.get("targets", ())}
     empty |= {f'ALERTS{{alertname="Rangefetch{name}"}}' for name in ("ReadsFailing", "ObjectChanged")}
     empty |= {name for rule in RULES for name in re.findall(r"rangefetch_\w+", rule["expr"])}
     empty.add('rate(rangefetch_origin_failures_total{reason="server_error"}[5m]) > 0')

@@ -18,7 +18,7 @@ def test_systemd_has_no_complaint_about_the_units(tmp_path):
     shutil.copytree(UNITS, tmp_path, dirs_exist_ok=True)
     service = tmp_path / "rangefetch.service"
     # It insists that the program exists.
-    service.write_text(re.sub(r"ExecStart=\S+", f"ExecStart={sys.executable}", service.read_text()))
+    service.write_text(re.sub(r"/opt/\S+", sys.executable, service.read_text()))
     command = [require("systemd-analyze"), "verify", *tmp_path.iterdir()]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

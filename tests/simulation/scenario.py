@@ -293,7 +293,7 @@ class Scenario:
                 "bytes in flight": load["bytes_in_flight"],
                 "connections": load["connections"],
                 "long reads": core.fetches.streams,
-                "waiting readers": len(core.stats.waiting),
+                "waiting readers": len(core.stats.waits.of_readers | core.stats.waits.of_jobs),
                 "busy limiters": sum(not limiter.idle for limiter in limiters),
                 "held bytes": core.cache.usage().held,
                 "cache out of use": core.cache.state != "ok",

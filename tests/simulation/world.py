@@ -108,7 +108,7 @@ class Node:
 
     async def submit(self, reads, kind="job", **order):
         """Start a job or a plan of (url, offset, length) reads, and return it."""
-        entry = self.core.jobs.create({"kind": kind, **order})
+        entry = self.core.jobs.create({"kind": kind, **order}, "tester")
         for piece in pack(reads):
             assert await self.core.jobs.receive(entry, piece)
         return entry

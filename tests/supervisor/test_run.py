@@ -1,15 +1,12 @@
-import fcntl
 import http.client
 import json
 import os
 import re
 import signal
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
-from pathlib import Path
+from contextlib import closing, contextmanager
 
 import pytest
 from botocore.utils import get_environ_proxies
@@ -17,61 +14,14 @@ from botocore.utils import get_environ_proxies
 from rangefetch.config_files import load_settings
 from rangefetch.errors import Error
 from rangefetch.supervisor import process
-from rangefetch.supervisor.lease import DaemonLease, try_lock
+from rangefetch.supervisor.lease import DaemonLease
 from rangefetch.supervisor.redirects import variables
 from tests.support import faults
-from tests.support.daemon import Daemon
 from tests.support.ports import bind
 from tests.support.programs import require
 from tests.support.waiting import wait_until
 
 PAGE = 16384
-HOLD = "import os, sys; print(os.environ['RANGEFETCH_URL'], flush=True); sys.stdin.read()"
-
-
-class Node(Daemon):
-    """A socket and a cache folder, on which only `run` starts daemons."""
-
-    def __init__(self):
-        super().__init__(env={"RANGEFETCH_LISTEN": "127.0.0.1:0", "RANGEFETCH_MIN_FREE": "0"})
-        self.runs = []
-        self._log = Path(f"{self.socket}.log")
-        self._log.touch()
-
-    def run(self, script=HOLD, *flags, **options):
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        command = [sys.executable, "-m", "rangefetch", "run", *flags, "--", sys.executable, "-c", script]
-        self.runs.append(subprocess.Popen(command, env=self.environment, text=True, **pipes | options))
-        return self.runs[-1]
-
-    def hold(self, *flags):
-        """A run whose command lasts until its input is closed."""
-        run = self.run(HOLD, *flags)
-        url = run.stdout.readline()
-        assert url, run.stderr.read()
-        self.port = int(url.rpartition(":")[2])
-        return run
-
-    def daemon_pid(self):
-        with suppress(OSError, http.client.HTTPException):
-            return self.status()["pid"]
-
-    def wait_for_no_daemon(self):
-        with open(f"{self.socket}.keeper", "a") as claim:
-            wait_until(lambda: try_lock(claim.fileno(), fcntl.LOCK_SH), "the supervisor to end", timeout=90)
-        assert self.daemon_pid() is None
-
-
-@pytest.fixture
-def node():
-    node = Node()
-    yield node
-    for run in node.runs:
-        if run.returncode is None:
-            run.terminate()
-            run.communicate(timeout=90)
-    node.wait_for_no_daemon()
-    node.close()
 
 
 def finish(run):

@@ -88,6 +88,7 @@ class RunReads:
             raise Invalid("OLMo-core counts epochs from 1")
         files = list(dict.fromkeys(run.paths + run.masks))
         store.prepare(files)
+        store.begin("sizing")
         counts = _counts(run, dict(zip(files, concurrently(store.size, files, _THREADS), strict=True)))
         self._instances = instances = sum(counts)
         if instances > MAX_INSTANCES:
@@ -111,6 +112,7 @@ class RunReads:
                 f"those steps span over {MAX_EPOCHS:,} epochs of {self._steps:,} steps. "
                 "Prefetch the whole corpus instead."
             )
+        store.begin(f"shuffling {instances:,} sequences")
         self._first_order = self._order(self._first // self._steps, wanted.global_indices)
 
     def __iter__(self) -> Iterator[tuple[str, int, int]]:

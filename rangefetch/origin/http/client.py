@@ -24,6 +24,11 @@ class HttpClient:
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
 
+    def use(self, dialer: Dialer) -> None:
+        """For new connections. The idle ones are closed."""
+        self._dialer = dialer
+        self.close()
+
     async def get(self, outgoing: Outgoing, *, fresh: bool = False, into: memoryview | None = None) -> HttpResponse:
         """As `Network.get`. A body of declared length is received in `into`, if it fits."""
         url, headers, proxied, ca_bundle, body = outgoing

@@ -18,7 +18,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 import aiohappyeyeballs
 
 from rangefetch.errors import Denied, Invalid, printable
-from rangefetch.origin.faults import AT_ONCE, BRIEF, LONG, Fault
+from rangefetch.origin.faults import AT_ONCE, BRIEF, LINK_LOCAL, LONG, Fault
 from rangefetch.origin.http import proxies, tunnels
 from rangefetch.origin.http.connection import PLAIN_SCRATCH, SCRATCH, Connection, why
 
@@ -49,7 +49,13 @@ def is_link_local(host: str) -> bool:
 
 def _refuse_link_local(address: str) -> None:
     if is_link_local(address):
-        raise Fault("denied", f"{address} is a link-local address, which the daemon never contacts", AT_ONCE, Denied)
+        raise Fault(
+            "denied",
+            f"{address} is a link-local address, which the daemon never contacts",
+            AT_ONCE,
+            Denied,
+            store_code=LINK_LOCAL,
+        )
 
 
 def basic_login(userinfo: str) -> str:

@@ -43,12 +43,13 @@ class _VerifiedBody(io.BytesIO):
 class ParentBackend(Backend):
     """It serves every scheme. A reply is whole, matches the parent's checksum, and has the version."""
 
-    def __init__(self, setup: BackendSetup, backends: Backends, url: str, token: str | None, stats: Stats) -> None:
+    def __init__(self, setup: BackendSetup, backends: Backends, url: str, stats: Stats) -> None:
         _, authority, path = urls.split(url)
         self.label = urls.origin_of(url)
         self._backends = backends
         self._base = self.label + path
-        self._token = unquote(authority.rpartition("@")[0].partition(":")[2]) or token
+        self.token: str | None = None
+        self._password = unquote(authority.rpartition("@")[0].partition(":")[2])
         self._network, _, _, self._identity = setup
         self._counts = stats.origin(self.label)
 
@@ -73,8 +74,8 @@ class ParentBackend(Backend):
             header.DEADLINE: str(_WAIT),
             header.VIA: ",".join({self._identity, *state.via}),
         }
-        if self._token:
-            headers["Authorization"] = f"Bearer {self._token}"
+        if token := self._password or self.token:
+            headers["Authorization"] = f"Bearer {token}"
         pieces: list[bytes | memoryview] = []
         count = 0
         try:

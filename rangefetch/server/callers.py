@@ -1,0 +1,83 @@
+"""Who is at the other end of a connection, and the log of what they changed or were refused."""
+
+import asyncio
+import contextlib
+import logging
+import pwd
+import re
+import socket
+import struct
+from functools import lru_cache
+from pathlib import Path
+from typing import get_args
+
+from rangefetch import urls
+from rangefetch.config import Address
+from rangefetch.errors import Error, printable
+from rangefetch.forbidden import Forbidden, Rule
+from rangefetch.origin.faults import LINK_LOCAL
+from rangefetch.server.replies import Refusal
+from rangefetch.stats import Stats
+from rangefetch.tasks import on_thread, unobserved
+from rangefetch.waits import Caller
+
+log = logging.getLogger(__name__)
+
+_CREDENTIALS = struct.Struct("iII")
+_USERINFO = re.compile(r"^(/?https?(?::/)?/|)[^/]*(?:@|%40)", re.IGNORECASE)
+_NAME_PATIENCE = 0.5  # A user database on the network can hang.
+_RULES_BY_STATUS = {405: "write", 413: "size", 414: "size", 431: "size"}
+RULES = (*get_args(Rule), "link_local", "write", "size")
+
+
+def caller_of(transport: asyncio.BaseTransport) -> Caller:
+    """Only Linux says who is on a Unix socket. It gives no pid for a process outside the daemon's container."""
+    if isinstance(peer := transport.get_extra_info("peername"), tuple):
+        return Caller(address=str(Address(*peer[:2])))
+    with contextlib.suppress(OSError, AttributeError):
+        packed = transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+        pid, uid, _ = _CREDENTIALS.unpack(packed)
+        return Caller(uid, pid or None)
+    return Caller()
+
+
+@lru_cache(maxsize=1024)
+def _look_up(uid: int) -> asyncio.Future[str]:
+    return unobserved(on_thread(lambda: pwd.getpwuid(uid).pw_name))
+
+
+async def user_of(caller: Caller) -> str:
+    """The user's name, or the host's address on TCP."""
+    if caller.uid is None:
+        return caller.address.rpartition(":")[0] or "a local user"
+    if not (name := _look_up(caller.uid)).done():
+        await asyncio.wait([name], timeout=_NAME_PATIENCE)
+    return printable(name.result()) if name.done() and not name.exception() else f"uid {caller.uid}"
+
+
+async def describe(caller: Caller) -> str:
+    """`USER (python, pid 4242)`, `10.0.0.7:51234` or `job 8149c068`."""
+    if caller.job or caller.address:
+        return caller.address or f"job {caller.job}"
+    if caller.pid is None:
+        return await user_of(caller)
+    program = ""
+    with contextlib.suppress(OSError):
+        program = printable(Path(f"/proc/{caller.pid}/comm").read_text(errors="replace").strip()) + ", "
+    return f"{await user_of(caller)} ({program}pid {caller.pid})"
+
+
+async def log_action(caller: Caller, event: str, what: str) -> None:
+    log.info("%s %s", await describe(caller), what, extra={"event": event})
+
+
+async def note_refusal(stats: Stats, caller: Caller, method: str, path: str, error: Error) -> None:
+    """Count and log an error, if it is a refusal by the daemon's own rules."""
+    rule = error.rule if isinstance(error, Forbidden) else "link_local" if error.store_code == LINK_LOCAL else None
+    if name := rule or _RULES_BY_STATUS.get(error.status if isinstance(error, Refusal) else 0):
+        stats.refusals[name] += 1
+        asked = printable(_USERINFO.sub(r"\1", path.partition("?")[0][: urls.MAX_URL]))
+        extra = {"event": "refused", "reason": name}
+        log.warning(
+            "%s was refused %s %s: %s", await describe(caller), printable(method, 20), asked, error, extra=extra
+        )
