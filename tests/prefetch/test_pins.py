@@ -65,7 +65,7 @@ def test_a_job_names_the_pin_as_the_reason_that_it_cannot_have_a_new_version(ori
     (url,) = shards(origin, 1, 2 * MiB)
     prefetch(daemon, [(url, 0, 10)], pin="run")
     origin.add_virtual("part-0", 2 * MiB, version=1)
-    assert "A pin keeps the old version" in prefetch(daemon, whole([url]))["errors"][0]
+    assert "A pin keeps this version" in prefetch(daemon, whole([url]))["errors"][0]
     call(daemon, "POST", "/-/unpin", {"name": "run"})
     assert prefetch(daemon, whole([url]))["state"] == "done"
 

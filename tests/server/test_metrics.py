@@ -72,7 +72,7 @@ def test_a_prefetch_shows_in_metrics_and_status(daemon, origin):
         wait_until(lambda: 0 < daemon.metric("rangefetch_job_done_bytes") < 8 << 20, "some progress")
         assert daemon.metric("rangefetch_job_size_bytes") == 8 << 20
         assert daemon.metric("rangefetch_jobs", state="running") == 1
-        assert re.search(r"running .* of 8.0 MiB", daemon.cli("status").stdout)
+        assert re.search(r"(?s)running.* of 8.0 MiB", daemon.cli("status").stdout)
     finally:
         released.set()
     wait_until(lambda: daemon.metric("rangefetch_jobs", state="done") == 1, "the job to end")

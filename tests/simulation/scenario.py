@@ -299,7 +299,7 @@ class Scenario:
                 "cache out of use": core.cache.state != "ok",
             }
             gauges |= {f"{name} at {host.server.port}": value for name, value in found.items()}
-        tasks = {task for host in self._all_hosts for task in host.node.core.tasks._must_finish}
+        tasks = {task for host in self._all_hosts for task in host.node.core.tasks._running}
         await self._pass(5)  # The standing tasks start short ones.
         names = [task.get_coro().__qualname__ for task in tasks if not task.done()]
         gauges |= Counter(f"tasks in {name}" for name in names if "keep_running" not in name)
