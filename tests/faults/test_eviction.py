@@ -39,7 +39,7 @@ def test_epochs_over_twice_the_cache_hit_40_percent_and_a_new_corpus_takes_over(
     assert small_hits[2] >= 0.9
 
 
-@pytest.mark.parametrize("limit", ["1", "8KiB", "80KiB", "300KiB"])
+@pytest.mark.parametrize("limit", ["1B", "8KiB", "80KiB", "300KiB"])
 def test_overlapping_readers_of_a_tiny_cache_all_get_their_bytes(start_daemon, origin, limit):
     daemon = start_daemon("--max-size", limit)
     shards = [Shard(origin, 6 * PAGE + 1, f"tiny-{name}/shard") for name in "abcd"]
