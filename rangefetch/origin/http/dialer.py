@@ -21,6 +21,7 @@ from rangefetch.errors import Denied, Invalid, printable
 from rangefetch.origin.faults import AT_ONCE, BRIEF, LINK_LOCAL, LONG, Fault
 from rangefetch.origin.http import proxies, tunnels
 from rangefetch.origin.http.connection import PLAIN_SCRATCH, SCRATCH, Connection, why
+from rangefetch.tasks import shared
 
 _METADATA = {ipaddress.ip_address("fd00:ec2::254"), ipaddress.ip_address("100.100.100.200")}
 _CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -30,6 +31,7 @@ _MAX_LOOKUPS = 32
 _LOOKUP_KEPT = 10.0
 _CONNECT_TIMEOUT = 20.0
 _NEXT_ADDRESS_AFTER = 0.25
+_SETTLE = 1.0
 
 
 def is_link_local(host: str) -> bool:
@@ -90,6 +92,11 @@ class Route(NamedTuple):
     def tunnelled(self) -> bool:
         """Whether a proxy passes the connection on, rather than each request."""
         return self.proxy is not None and (self.server.tls or self.proxy.scheme.startswith("socks"))
+
+
+def _abort_if_made(making: asyncio.Task[tuple[asyncio.Transport, Connection]]) -> None:
+    if not making.cancelled() and making.exception() is None:
+        making.result()[1].abort()
 
 
 class Dialer:
@@ -169,8 +176,15 @@ class Dialer:
             {"ssl": self._tls(route.ca_bundle), "server_hostname": server.host.rstrip(".")} if server.tls else {}
         )
         scratch = self._scratch if server.tls or route.server.tls else self._scratch[:PLAIN_SCRATCH]
-        made = await asyncio.get_running_loop().create_connection(partial(Connection, scratch), sock=opened, **tls)
-        return made[1]
+        loop = asyncio.get_running_loop()
+        making = loop.create_task(loop.create_connection(partial(Connection, scratch), sock=opened, **tls))
+        try:
+            return (await shared(making))[1]
+        except asyncio.CancelledError:
+            # If it is cancelled in its first turns, uvloop goes on with the handshake and logs a fatal error.
+            making.add_done_callback(_abort_if_made)
+            loop.call_later(_SETTLE, making.cancel)
+            raise
 
     async def _tunnel(self, connection: Connection, proxy: Server, server: Server, ca_bundle: str) -> None:
         host, (user, _, password) = server.host, proxy.userinfo.partition(":")
