@@ -127,8 +127,9 @@ class HttpReader:
                 relabelled = any(episode.name.endswith("another ETag") for episode in episodes)
                 require(took < _LONGEST_CACHED_READ + 3 * relabelled, f"a cached read at {began:.1f} took {took:.1f}s")
                 for episode in episodes if took > 0.5 and len(episodes) == 1 else ():
-                    waits[id(episode), life] += episode in scenario.deaths and episode.start < began < episode.end
-                    require(waits[id(episode), life] <= 2, f"cached reads keep waiting for a dead origin: {episode}")
+                    name = id(episode), life, scenario.parent_life  # Each new daemon has to find out for itself.
+                    waits[name] += episode in scenario.deaths and episode.start < began < episode.end
+                    require(waits[name] <= 2, f"cached reads keep waiting for a dead origin: {episode}")
             await asyncio.sleep(chance.expovariate(2))
 
     def close(self):

@@ -148,6 +148,10 @@ class Scenario:
 
     # Faults
 
+    @property
+    def parent_life(self):
+        return self._parent and self._parent.life
+
     def _begin_faults(self):
         chance = self._chance
         for origin in self._origins:
