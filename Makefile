@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := install --quiet --disable-pip-version-check
 SECONDS_OF_SOAK ?= 600
 
-.PHONY: run test lint demo soak bench test-loaders
+.PHONY: run test lint demo soak bench test-client test-loaders
 
 run: $(VENV)/installed  ## Start the daemon. Pass flags in ARGS.
 	$(BIN)/rangefetch serve $(ARGS)
@@ -28,6 +28,9 @@ soak: $(VENV)/installed-dev
 bench: $(VENV)/installed-dev  ## Needs nginx, wrk, curl, rclone and s5cmd.
 	$(BIN)/python -m benchmarks $(ARGS)
 
+test-client: $(VENV)/installed-dev .venv-client/installed  ## On PYTHON, which may be 3.10, against this VENV's daemon.
+	RANGEFETCH_TEST_DAEMON_PYTHON=$(abspath $(BIN)/python) .venv-client/bin/pytest tests/client tests/datasets -n 3 $(ARGS)
+
 test-loaders: .venv-loaders/installed .venv-levanter/installed  ## Installs about 4 GB.
 	.venv-loaders/bin/pytest tests/loaders -n 2 $(ARGS)
 
@@ -39,6 +42,12 @@ $(VENV)/installed: pyproject.toml constraints.txt
 
 $(VENV)/installed-dev: $(VENV)/installed
 	$(BIN)/pip $(PIP) -c constraints.txt -e '.[dev]'
+	touch $@
+
+.venv-client/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-client
+	.venv-client/bin/pip $(PIP) --no-deps -e .
+	.venv-client/bin/pip $(PIP) braceexpand fsspec numpy xxhash hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 
 # OLMo, litdata and MosaicML streaming pin versions that exclude each other, so they go in without their pins.

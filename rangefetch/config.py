@@ -78,6 +78,8 @@ class Settings:
     tls_cert: Path | None = None
     tls_key: Path | None = None
     metrics_listen: Address | None = None
+    offline: bool = False
+    locked: Path | None = None
     given_by: Mapping[str, str] = field(default_factory=dict, compare=False)
     """For each setting that is not a default, its flag, its variable or its file."""
 
@@ -201,6 +203,8 @@ OPTIONS = {
     "tls_cert": Option(_path, "FILE", "The TLS listener's certificate chain, as PEM."),
     "tls_key": Option(_path, "FILE", "The TLS listener's private key, as PEM."),
     "metrics_listen": Option(parse_address, "HOST:PORT", "A listener that serves only metrics and probes."),
+    "offline": Option(_switch, "", "Ask no origin anything. What is not cached fails at once."),
+    "locked": Option(_path, "FILE", "Serve the files in this lock at their locked versions, or fail."),
     "log_format": Option(_log_format, "text|json", "How to write log lines.", "text"),
 }
 # The token has no flag, because command lines are visible to every user.

@@ -1,4 +1,4 @@
-"""Reading the config file and the token file into settings."""
+"""Reading the files that settings come from, and the lock that they name."""
 
 import json
 import os
@@ -11,18 +11,19 @@ from typing import Any
 from rangefetch import config
 from rangefetch.config import Settings
 from rangefetch.errors import Invalid
+from rangefetch.protocol import lock
 
 _MAX_FILE = 4 * 1024 * 1024
 
 
-def _read_text(path: Path, again: bool) -> str:
+def _read_text(path: Path, again: bool, most: int = _MAX_FILE) -> str:
     try:
         if again and not stat.S_ISREG(path.stat().st_mode):  # It would read as empty, or block.
             raise Invalid("it is not a regular file, so it cannot be read again")
         with open(path, "rb") as file:
-            raw = file.read(_MAX_FILE + 1)
-        if len(raw) > _MAX_FILE:
-            raise Invalid(f"it is over the limit of {_MAX_FILE} bytes")
+            raw = file.read(most + 1)
+        if len(raw) > most:
+            raise Invalid(f"it is over the limit of {most} bytes")
         return raw.decode(json.detect_encoding(raw))
     except UnicodeError:
         raise Invalid("it is not UTF-8 text") from None
@@ -50,3 +51,10 @@ def load_settings(flags: Mapping[str, Any], *, again: bool = False) -> Settings:
         except Invalid as error:
             raise Invalid(f"the token file {settings.token_file}: {error}") from None
     return settings
+
+
+def load_lock(settings: Settings) -> list[lock.LockedFile]:
+    try:
+        return lock.parse(_read_text(settings.locked, False, lock.MAX_SIZE)) if settings.locked else []
+    except Invalid as error:
+        raise Invalid(f"the lock {settings.locked}: {error}") from None

@@ -4,7 +4,12 @@ Each error is built from one string and nothing else, because that is how a Data
 exception in the main process.
 """
 
-from typing import Self
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from typing import Self
 
 
 class Error(OSError):

@@ -33,7 +33,7 @@ _AUTHORITY = re.compile(r"(?:(.*)@)?(\[[0-9A-Za-z:.%]+\]|[^\s:@\[\]\\%]+)(?::([0
 _AFTER_SCHEME = re.compile(r"([^/?]*)(.*)", re.DOTALL)
 _OUR_SCHEME = re.compile(r"^\s*(?:rangefetch://\s*)*", re.IGNORECASE)
 # The second form is a password with a slash in it, known by a "port" that is no number.
-_USERINFO = re.compile(r"^((?:[A-Za-z0-9._-]+:/+|/https?/)?+)(?:[^/?:\[]*:(?![0-9]*(?:[/?]|$))[^@]*@|[^/?]*@)+")
+_USERINFO = re.compile(r"^(?=((?:[A-Za-z0-9._-]+:/+|/https?/)?))\1(?:[^/?:\[]*:(?![0-9]*(?:[/?]|$))[^@]*@|[^/?]*@)+")
 _BUCKET = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._:-]{0,254}")
 
 

@@ -25,6 +25,8 @@ class Options:
     loader_cache: str | None = None
     """Where a loader keeps its own copies of shards, if not in its default folder."""
     repair: bool = False
+    headers_only: bool = False
+    """Read no file through. Those that need it stay unchecked."""
 
     @property
     def scans_samples(self) -> bool:
@@ -50,6 +52,10 @@ class CheckedFile:
         self.findings: list[Finding] = []
         self.format = "unknown"
         self.tokens = 0
+        """How many were compared with the vocabulary."""
+        self.sample_count: int | None = None
+        self.token_count: int | None = None
+        self.checks: list[str] = []
         self.digests = Digests(() if self.options.structure_only else shard.digests)
         self._digested = self._metered = 0
         self._head: bytes | None = None

@@ -51,6 +51,15 @@ class Finding:
         return f"{self.where}: expected {self.expected}, found {self.found.rstrip('.')}. {self.advice}"
 
 
+@dataclass(frozen=True, slots=True)
+class FileReport:
+    file: str
+    format: str
+    checks: tuple[str, ...]
+    samples: int | None
+    tokens: int | None
+
+
 @dataclass(frozen=True)
 class Report:
     findings: tuple[Finding, ...] = ()
@@ -61,13 +70,26 @@ class Report:
     tokens: int = 0
     """How many were compared with the vocabulary."""
     formats: Mapping[str, int] = field(default_factory=dict)
+    checked: tuple[FileReport, ...] = ()
+    skipped: int = 0
+    """The files that a sample left out."""
+    strict: bool = False
 
     def count(self, severity: Severity) -> int:
         return sum(finding.severity is severity for finding in self.findings)
 
     @property
     def ok(self) -> bool:
-        return not self.count(Severity.ERROR)
+        doubts = self.skipped or self.count(Severity.WARNING) or self.count(Severity.UNCHECKED)
+        return not (self.count(Severity.ERROR) or (self.strict and doubts))
+
+    @property
+    def samples_counted(self) -> int:
+        return sum(file.samples or 0 for file in self.checked)
+
+    @property
+    def tokens_counted(self) -> int:
+        return sum(file.tokens or 0 for file in self.checked)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -77,6 +99,10 @@ class Report:
             "sound": self.sound,
             "bytes": self.size,
             "tokens_scanned": self.tokens,
+            "skipped": self.skipped,
+            "samples": self.samples_counted,
+            "tokens": self.tokens_counted,
             "formats": dict(self.formats),
+            "checked": [dataclasses.asdict(file) for file in self.checked],
             "findings": [dataclasses.asdict(finding) for finding in self.findings],
         }

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rangefetch.check.file import CheckedFile, Context
-from rangefetch.corpus import Corpus
+from rangefetch.check.file import CheckedFile, Context, Options
+from rangefetch.corpus import Corpus, Shard
 from rangefetch.corpus.format import Claim, DocumentFormat
 
 
@@ -18,5 +18,9 @@ class Format(DocumentFormat):
     claim: Callable[[CheckedFile], Claim] = lambda file: Claim.NONE
     """Asked about a file with no facts. The winner's `check` runs."""
     check: Callable[[CheckedFile], None] = lambda file: None
+    checks: str = ""
+    """What its check looks at, for the report."""
+    reads_little: Callable[[Shard, Options], bool] = lambda shard, options: False
+    """Whether this is a file of its own that it checks without reading it through."""
     after_check: Callable[[Corpus, Context], Callable[[CheckedFile], None]] | None = None
     """Makes, once for a corpus, a further step for each of its files, sound or not."""

@@ -3,10 +3,10 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rangefetch.check.file import CheckedFile, Context, Damaged, Options
-from rangefetch.check.findings import REPLACE, Finding, Report, Severity, cause
+from rangefetch.check.findings import REPLACE, FileReport, Finding, Report, Severity, cause
 from rangefetch.check.format import Format
 from rangefetch.client.threads import concurrently
 from rangefetch.corpus import Corpus, Shard, Store
@@ -53,10 +53,13 @@ def check_corpus(
     options: Options | None = None,
     meter: Meter | None = None,
     earlier: Iterable[Finding] = (),
+    failed: Mapping[str, Error] | None = None,
+    pin: str | None = None,
 ) -> Report:
     """Reads through the cache, so a prefetch and a check of one corpus fetch each byte once.
 
-    `earlier` findings, about indexes that could not be read, lead the report.
+    `earlier` findings, about indexes that could not be read, lead the report. Files that are known to have `failed` are
+    not read. One that fails its digest is taken out of the `pin` and the cache.
     """
     context = Context(store, options or Options(), meter or SilentMeter())
     steps = [one.after_check(corpus, context) for one in formats if one.after_check]
@@ -66,10 +69,27 @@ def check_corpus(
         for step in steps:
             step(file)
 
-    return _run(files_to_check(corpus), context, examine, earlier, {index.location for index in corpus.indexes})
+    files, failed = files_to_check(corpus), failed or {}
+    files += (index for index in corpus.indexes if index.facts is None and index.location in failed)
+    return _run(files, context, examine, earlier, {index.location for index in corpus.indexes}, failed, pin)
 
 
-def verify_corpus(corpus: Corpus, store: Store, meter: Meter | None = None) -> Report:
+def reads_through(shard: Shard, formats: Sequence[Format], options: Options) -> bool:
+    """Whether its check may read all of it."""
+    mentions = (shard, *shard.others)
+    if not options.structure_only and any(one.digests for one in mentions):
+        return True
+    return not all(any(format.reads_little(one, options) for format in formats) for one in mentions)
+
+
+def sample_of(corpus: Corpus, count: int) -> Corpus:
+    """So many of its shards, spread evenly."""
+    shards = corpus.shards
+    chosen = tuple(shards[number * len(shards) // count] for number in range(count)) if count < len(shards) else shards
+    return dataclasses.replace(corpus, shards=chosen)
+
+
+def verify_corpus(corpus: Corpus, store: Store, meter: Meter | None = None, pin: str | None = None) -> Report:
     """Compares only the sizes and digests that an index gives, and touches no other file."""
 
     def compare(file: CheckedFile) -> None:
@@ -78,7 +98,7 @@ def verify_corpus(corpus: Corpus, store: Store, meter: Meter | None = None) -> R
 
     files = [shard for shard in corpus.shards if any(one.sizes or one.digests for one in (shard, *shard.others))]
     context = Context(store, Options(), meter or SilentMeter())
-    return _run(files, context, lambda one: _each_description(one, compare), (), set())
+    return _run(files, context, lambda one: _each_description(one, compare), (), set(), {}, pin)
 
 
 def _run(
@@ -87,19 +107,26 @@ def _run(
     examine: Callable[[CheckedFile], None],
     earlier: Iterable[Finding],
     indexes: set[str],
+    failed: Mapping[str, Error],
+    pin: str | None,
 ) -> Report:
-    sizes = measure(files, context.store, context.meter)
+    sizes = measure(files, context.store, context.meter, failed)
 
     def one(number: int) -> CheckedFile:
         size = sizes[number]
         file = CheckedFile(files[number], size if isinstance(size, int) else 0, context)
         if isinstance(size, Error):
-            _failure(file, size)
+            _failure(file, size, file.shard.location in failed)
         examine(file)
+        if file.shard.location in context.store.unconfirmed:
+            advice = "The cached copy was checked. The origin may have another by now."
+            file.warn("not-confirmed", "", "the origin's current version", "no answer from it", advice)
         file.close()
         return file
 
     checked = concurrently(one, range(len(files)), _THREADS)
+    wrong = (file.shard.location for file in checked if any(one.code == "wrong-digest" for one in file.findings))
+    context.store.discard(wrong, pin)
     doubts = (Severity.ERROR, Severity.UNCHECKED)
     doubted = {file.shard.location for file in checked if any(one.severity in doubts for one in file.findings)}
     # The files of an index that is itself checked were checked through it, so they share its verdict.
@@ -111,7 +138,13 @@ def _run(
         size=sum(file.size for file in checked),
         tokens=sum(file.tokens for file in checked),
         formats=collections.Counter(file.format for file in checked),
+        checked=tuple(map(_report, checked)),
     )
+
+
+def _report(file: CheckedFile) -> FileReport:
+    checks = dict.fromkeys([*file.checks, *["token ids"] * bool(file.tokens)])
+    return FileReport(file.shard.shown, file.format, tuple(checks), file.sample_count, file.token_count)
 
 
 def _each_description(file: CheckedFile, examine: Callable[[CheckedFile], None]) -> None:
@@ -126,6 +159,7 @@ def _each_description(file: CheckedFile, examine: Callable[[CheckedFile], None])
         again = CheckedFile(shard, file.size, dataclasses.replace(file.context, meter=SilentMeter()))
         _guarded(again, examine)
         file.tokens = max(file.tokens, again.tokens)
+        file.checks += again.checks
         for finding in again.findings:
             if finding not in file.findings:
                 source = show(shard.source) or "standard input"
@@ -151,7 +185,12 @@ def _examine(file: CheckedFile, formats: Sequence[Format]) -> None:
             expected = f"{file.shard.sizes[0]:,} bytes" if file.shard.sizes else "data"
             file.error("empty", "", expected, "an empty file")
         return None
+    file.checks.append("first bytes")
     whole = _size_agrees(file)
+    if file.options.headers_only and reads_through(file.shard, formats, file.options):
+        return file.unchecked(
+            "a file that its start tells enough of", "one that must be read through", "Leave out --headers-only."
+        )
     try:
         _check_contents(file, formats)
     except Damaged as damage:
@@ -164,16 +203,23 @@ def _examine(file: CheckedFile, formats: Sequence[Format]) -> None:
 def _check_contents(file: CheckedFile, formats: Sequence[Format]) -> None:
     for one in formats:
         if check := one.check_listed.get(type(file.shard.facts)):
-            return check(file, file.shard.facts)
+            return _noting(file, one, lambda: check(file, file.shard.facts))
     claim, winner = max(((one.claim(file), one) for one in formats), key=lambda pair: pair[0])
     if claim:
-        return winner.check(file)
+        return _noting(file, winner, lambda: winner.check(file))
     advice = "Nothing inside it was checked. If it holds bare tokens, pass --dtype."
     return file.unchecked("tokens, a tar or a shard that an index lists", "another format", advice)
 
 
+def _noting(file: CheckedFile, format: Format, check: Callable[[], None]) -> None:
+    check()
+    if format.checks and not any(finding.severity is Severity.UNCHECKED for finding in file.findings):
+        file.checks.append(format.checks)
+
+
 def _size_agrees(file: CheckedFile) -> bool:
     sizes = file.shard.sizes
+    file.checks += ["locked version"] * bool(file.shard.locked) + ["listed size"] * bool(sizes)
     if not sizes or file.size in sizes:
         return True
     cause = "It is truncated" if file.size < sizes[0] else "It is not the file that was indexed"
@@ -184,6 +230,7 @@ def _size_agrees(file: CheckedFile) -> bool:
 
 def _compare_digests(file: CheckedFile) -> None:
     if file.digests:
+        file.checks += (algorithm for algorithm, _ in file.shard.digests if algorithm not in file.digests.unknown)
         if wrong := file.wrong_digest():
             expected = f"the {wrong.algorithm} digest {wrong.expected}, as its index says"
             file.error("wrong-digest", "", expected, wrong.found, f"It changed after it was indexed. {REPLACE}")
@@ -196,7 +243,10 @@ def _not_data(file: CheckedFile, what: str) -> None:
     file.error(code, "", "data", f"{'a' if what == LFS_POINTER else 'an'} {what}", advice)
 
 
-def _failure(file: CheckedFile, error: Error) -> None:
+def _failure(file: CheckedFile, error: Error, by_lock: bool = False) -> None:
+    if by_lock and isinstance(error, ObjectChanged):
+        advice = "Restore it, or run rangefetch lock again."
+        return file.error("changed", "", "the locked version", f"that {cause(error, file.shard.location)}", advice)
     if what := refusal(error):
         return _not_data(file, what)
     code, advice = next((code, advice) for kind, code, advice in _FAILURES if isinstance(error, kind))

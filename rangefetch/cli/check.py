@@ -1,7 +1,9 @@
 """`rangefetch check`."""
 
 import collections
+import dataclasses
 import json
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,17 +11,28 @@ import click
 import numpy as np
 
 from rangefetch.check import Finding, Options, Report, Severity, check_corpus
-from rangefetch.check.run import files_to_check
-from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store, read_showing_progress, scan_options
+from rangefetch.check.run import files_to_check, reads_through, sample_of
+from rangefetch.cli.corpus import (
+    CORPUS_HELP,
+    corpus_arguments,
+    open_store,
+    read_showing_progress,
+    scan_options,
+    unlike_the_lock,
+)
 from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import counted
 from rangefetch.cli.progress import Progress
-from rangefetch.errors import printable
+from rangefetch.corpus import Corpus, Store
+from rangefetch.corpus.meter import measure
+from rangefetch.errors import Error, printable
 from rangefetch.formats.table import FORMATS
 from rangefetch.units import format_size
 
 _SHOWN = 20
 """Findings of one kind in the summary. One mistake in a config can be a finding on each of 10,000 shards."""
+_MUCH = 4 << 30
+_USUAL_SAMPLE = 8
 _COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.UNCHECKED: "cyan", Severity.REPAIRED: "green"}
 
 
@@ -43,6 +56,10 @@ def parse_token_dtype(context: click.Context, option: click.Parameter, value: st
 )
 @scan_options
 @click.option("--structure-only", is_flag=True, help="Skip an index's digests and an OLMo config's token scan.")
+@click.option("--headers-only", is_flag=True, help="Read no file through. Those that need it stay unchecked.")
+@click.option("--sample", metavar="N", type=click.IntRange(min=1), help="Check only N files, spread over the corpus.")
+@click.option("--all", "everything", is_flag=True, help="Do not ask before a large download.")
+@click.option("--strict", is_flag=True, help="Also exit with 1 for a warning, or a file that was not checked.")
 @click.option(
     "--wids-cache",
     "loader_cache",
@@ -57,6 +74,9 @@ def check(
     corpus: tuple[str, ...],
     mix_base: str | None,
     tokenizer: str | None,
+    sample: int | None,
+    everything: bool,
+    strict: bool,
     as_json: bool,
     socket: str | None,
     **settings: Any,
@@ -66,10 +86,11 @@ def check(
     Exits with 1 if any finding is an error. Local files need no daemon.
     """
     options = Options(**settings)
-    if options.structure_only and (options.vocab_size or options.max_length):
-        raise click.UsageError("--structure-only rules out the scan that --vocab-size and --max-length ask for.")
+    if (options.structure_only or options.headers_only) and options.scans_samples:
+        flag = "--headers-only" if options.headers_only else "--structure-only"
+        raise click.UsageError(f"{flag} rules out the scan that --vocab-size and --max-length ask for.")
     bad_indexes: list[Finding] = []
-    with open_store(socket) as store:
+    with open_store(socket, current=True) as store:
         found = read_showing_progress(
             corpus,
             store,
@@ -77,11 +98,48 @@ def check(
             tokenizer=tokenizer,
             on_bad_index=lambda location, error: bad_indexes.append(Finding.bad_index(location, error)),
         )
-        with Progress("Checking", files=len(files_to_check(found))) as progress:
-            report = check_corpus(found, store, FORMATS, options, progress, bad_indexes)
+        chosen = sample_of(found, sample) if sample else found
+        changed = unlike_the_lock(chosen, store, at_origin=True)
+        choice = (
+            "headers"
+            if options.headers_only
+            else _offer_less(chosen, store, options, changed, not (everything or sample))
+        )
+        if choice == "headers":
+            options = Options(options.dtype, structure_only=True, loader_cache=options.loader_cache, headers_only=True)
+        chosen = sample_of(chosen, _USUAL_SAMPLE) if choice == "sample" else chosen
+        with Progress("Checking", files=len(files_to_check(chosen))) as progress:
+            report = check_corpus(chosen, store, FORMATS, options, progress, bad_indexes, changed)
+    report = dataclasses.replace(report, skipped=len(found.shards) - len(chosen.shards), strict=strict)
     click.echo(json.dumps(report.as_json(), indent=2) if as_json else "\n".join(summary(report)))
     if not report.ok:
         raise SystemExit(1)
+
+
+def _offer_less(corpus: Corpus, store: Store, options: Options, failed: dict[str, Error], may_ask: bool) -> str:
+    """Before a large download, say so, and ask at a terminal. Returns all, sample or headers."""
+    files = [file for file in files_to_check(corpus) if file.remote and reads_through(file, FORMATS, options)]
+    with Progress("Sizing", files=len(files)) as progress:
+        total = sum(size for size in measure(files, store, progress, failed) if isinstance(size, int))
+    if total <= _MUCH:
+        return "all"
+    click.echo(
+        f"This check reads up to {format_size(total)}, in {counted(len(files), 'file')}, and downloads what is not "
+        "cached. To read less, give --sample N or --headers-only.",
+        err=True,
+    )
+    if not (may_ask and sys.stdin.isatty() and sys.stderr.isatty()):
+        return "all"
+    choices = click.Choice(["all", "sample", "headers"], case_sensitive=False)
+    return str(
+        click.prompt(
+            f"Check all, a sample of {_USUAL_SAMPLE} files, or only headers?",
+            "headers",
+            type=choices,
+            show_choices=False,
+            err=True,
+        )
+    )
 
 
 def summary(report: Report) -> Iterator[str]:
@@ -106,6 +164,13 @@ def summary(report: Report) -> Iterator[str]:
     scanned = f"Scanned {counted(report.tokens, 'token')}." if report.tokens else "No token ids were scanned."
     checked = f"Checked {counted(report.files, 'file')}, {format_size(report.size)}"
     yield f"{checked}: {formats}." if formats else f"{checked}."
+    for (name, checks), count in collections.Counter((one.format, one.checks) for one in report.checked).items():
+        yield f"  {count:,} {name}: {', '.join(checks) or 'nothing'}"
+    amounts = (report.samples_counted, "sample"), (report.tokens_counted, "token")
+    if held := [counted(count, noun) for count, noun in amounts if count]:
+        yield f"Counted {' and '.join(held)}."
+    if report.skipped:
+        yield f"The sample left out {counted(report.skipped, 'file')}."
     totals = [f"{report.sound:,} sound"]
     for severity in Severity:
         if count := report.count(severity):

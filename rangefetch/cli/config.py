@@ -10,7 +10,7 @@ from rangefetch import urls
 from rangefetch.cli.phrases import counted, table
 from rangefetch.cli.serve import serve_options
 from rangefetch.config import OPTIONS, Floor, Settings
-from rangefetch.config_files import load_settings
+from rangefetch.config_files import load_lock, load_settings
 from rangefetch.errors import printable
 from rangefetch.sources import Site
 from rangefetch.units import format_duration, format_size
@@ -29,6 +29,7 @@ def config(**flags: Any) -> None:
     from rangefetch.server.validation import validate  # It is slow to load, and `--help` loads every command.
 
     validate(settings)
+    load_lock(settings)
     rows = [(name, settings.given_by.get(name, "default"), value) for name, value in _values(settings)]
     for line in table([("SETTING", "FROM", "VALUE"), *rows]):
         click.echo(printable(line, 4000))

@@ -1,13 +1,14 @@
-"""The arguments and options that prefetch, get and check share."""
+"""The arguments and options that prefetch, get, check and lock share."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
 
-from rangefetch.cli.progress import Activity
-from rangefetch.corpus import Corpus, Store, read_corpus
+from rangefetch.cli.progress import Activity, Progress
+from rangefetch.corpus import Corpus, Store, locks, read_corpus
 from rangefetch.corpus.documents import BadIndex
+from rangefetch.errors import Error
 from rangefetch.formats.table import FORMATS
 from rangefetch.supervisor.temporary import connected
 
@@ -19,6 +20,8 @@ CORPUS is any of:
   braces and :: lists          'https://host/part-{000..127}.tar::s3://bucket/extra.tar'
   a prefix, folder or glob     s3://bucket/train/  's3://bucket/train/**/*.npy'
   a list, one on each line     shards.txt, its URL, or - for standard input
+  a table or sums              shards.csv, shards.jsonl, SHA256SUMS; any list may be gzipped
+  a lock                       data.lock
   an index                     of wids, MDS or litdata, or a Levanter ledger
   an OLMo config               config.yaml
   an OLMo-core mix             mix.txt --mix-base URL --tokenizer NAME
@@ -47,11 +50,20 @@ def scan_options(command: Command) -> Command:
     return command
 
 
-def open_store(socket: str | None) -> Store:
+def open_store(socket: str | None, *, current: bool = False) -> Store:
     """A context manager that reaches the daemon, or starts a temporary one, only once a URL is touched."""
-    return Store(lambda: connected(socket))
+    return Store(lambda: connected(socket), current=current)
 
 
-def read_showing_progress(arguments: Sequence[str], store: Store, on_bad_index: BadIndex, **mix: str | None) -> Corpus:
+def read_showing_progress(
+    arguments: Sequence[str], store: Store, on_bad_index: BadIndex | None, **mix: str | None
+) -> Corpus:
     with Activity("Preparing", store.describe):
         return read_corpus(arguments, store, FORMATS, on_bad_index, **mix)
+
+
+def unlike_the_lock(corpus: Corpus, store: Store, *, at_origin: bool = False) -> dict[str, Error]:
+    """As `locks.differences`. Empty if the corpus has no lock."""
+    files = locks.locked_files(corpus)
+    with Progress("Comparing with the lock", files=len(files)) as progress:
+        return locks.differences(files, store, progress, at_origin=at_origin)

@@ -2,7 +2,7 @@
 
 import click
 
-from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store, read_showing_progress
+from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store, read_showing_progress, unlike_the_lock
 from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import counted
 from rangefetch.cli.progress import Progress
@@ -31,8 +31,9 @@ def get(corpus: tuple[str, ...], mix_base: str | None, tokenizer: str | None, ou
             tokenizer=tokenizer,
             on_bad_index=lambda _, error: failures.append(str(error)),
         )
+        changed = unlike_the_lock(found, store)
         with Progress("Getting", files=len(found.shards) + len(found.indexes)) as progress:
-            outcomes = download_corpus(found, store, output, progress)
+            outcomes = download_corpus(found, store, output, progress, changed)
     failures += (outcome.failure for outcome in outcomes if outcome.failure)
     for failure in failures:
         click.echo(f"failed: {failure}", err=True)

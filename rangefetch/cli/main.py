@@ -19,12 +19,32 @@ def _lacking(error: ModuleNotFoundError) -> NoReturn:
     )
 
 
+if sys.version_info < (3, 11):  # noqa: UP036
+    sys.exit(
+        f"rangefetch: the command needs Python 3.11 or newer, and this is {sys.version.split()[0]}. Install it in "
+        "an environment of its own. The client, the datasets and rangefetch:// do work here."
+    )
+
 try:
     import click
 except ModuleNotFoundError as error:
     _lacking(error)
 
-_COMMANDS = ("serve", "url", "cat", "status", "prefetch", "jobs", "get", "check", "cache", "run", "config", "reload")
+_COMMANDS = (
+    "serve",
+    "url",
+    "cat",
+    "status",
+    "prefetch",
+    "jobs",
+    "get",
+    "check",
+    "lock",
+    "cache",
+    "run",
+    "config",
+    "reload",
+)
 
 
 class _Commands(click.Group):

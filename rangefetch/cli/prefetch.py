@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, read_showing_progress, scan_options
+from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, read_showing_progress, scan_options, unlike_the_lock
 from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import counted
 from rangefetch.cli.progress import Activity, Progress
@@ -63,7 +63,7 @@ class _NotingStore(Store):
     """Notes the files whose sizes are asked. A trainer asks them too, even where it then reads nothing."""
 
     def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+        super().__init__(*arguments, current=True)
         self.sized: set[str] = set()
 
     def size(self, location: str) -> int:
@@ -230,6 +230,12 @@ def _whole_files(
     if local := sum(not shard.remote for shard in found.shards):
         click.echo(f"Leaving out {counted(local, 'local file')}.", err=True)
     found = own_part(found, share)
+    if changed := unlike_the_lock(found, store):
+        errors += map(str, changed.values())
+        shards, indexes = (
+            tuple(one for one in files if one.location not in changed) for files in (found.shards, found.indexes)
+        )
+        found = dataclasses.replace(found, shards=shards, indexes=indexes)
     checked = None
     sizes = {shard.location: shard.sizes for shard in found.shards if shard.sizes}
     job = run_job(
@@ -266,10 +272,11 @@ def _verify(found: Corpus, store: Store, job: JobInfo, scan: _Scan | None) -> "t
     arrived = dataclasses.replace(found, shards=shards)
     with Progress("Checking", files=len(shards)) as progress:
         if scan is None:
-            findings = verify_corpus(arrived, store, progress).findings
-            advice = " End its pin first, which keeps this version." if job["pinned"] else ""
-            return [f"{finding}{advice}" for finding in findings if finding.severity is Severity.ERROR], None
+            findings = verify_corpus(arrived, store, progress, job["pin"]).findings
+            for finding in [finding for finding in findings if finding.severity is Severity.UNCHECKED][:1]:
+                click.echo(f"Some digests cannot be verified, as for {finding}", err=True)
+            return [str(finding) for finding in findings if finding.severity is Severity.ERROR], None
         options = Options(np.dtype(scan.dtype) if scan.dtype else None, scan.vocab_size, scan.max_length)
-        checked = check_corpus(arrived, store, FORMATS, options, progress)
+        checked = check_corpus(arrived, store, FORMATS, options, progress, pin=job["pin"])
     job["state"] = job["state"] if checked.ok else "failed"
     return [], checked

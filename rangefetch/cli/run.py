@@ -3,7 +3,9 @@
 import contextlib
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import click
@@ -11,8 +13,10 @@ import click
 from rangefetch.cli.phrases import by_count, counted, hit_ratio
 from rangefetch.cli.serve import serve_options
 from rangefetch.config import Settings
-from rangefetch.config_files import load_settings
+from rangefetch.config_files import load_lock, load_settings
 from rangefetch.errors import Invalid, printable
+from rangefetch.protocol import lock
+from rangefetch.protocol.messages import DaemonStatus
 from rangefetch.supervisor.lease import DaemonLease
 from rangefetch.supervisor.redirects import REDIRECTS
 from rangefetch.supervisor.run import SupervisedRun
@@ -28,9 +32,15 @@ from rangefetch.units import format_size
     type=click.Choice(list(REDIRECTS), case_sensitive=False),
     help="Point unmodified loaders at the daemon through their own variables. Repeatable.",
 )
+@click.option(
+    "--olmo",
+    "for_olmo",
+    is_flag=True,
+    help="The command trains OLMo: read its config's data through the daemon, and fetch that ahead.",
+)
 @serve_options
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="COMMAND...")
-def run(command: tuple[str, ...], redirects: tuple[str, ...], **flags: Any) -> None:
+def run(command: tuple[str, ...], redirects: tuple[str, ...], for_olmo: bool, **flags: Any) -> None:
     """Run a command with a daemon beside it.
 
     It uses the running daemon, or starts one with these options and restarts it if it dies. Runs on one node
@@ -38,20 +48,38 @@ def run(command: tuple[str, ...], redirects: tuple[str, ...], **flags: Any) -> N
     RANGEFETCH_URL, and its exit status becomes this one's.
     """
     settings = load_settings(flags)
-    if redirects and settings.listen is None:
-        raise Invalid("--redirect needs the daemon's TCP listener, so it cannot go with --no-listen")
+    if (redirects or for_olmo) and settings.listen is None:
+        raise Invalid(
+            f"--{'olmo' if for_olmo else 'redirect'} needs the daemon's TCP listener, so it cannot go with --no-listen"
+        )
     if shutil.which(command[0]) is None:
         found = "/" in command[0] and os.path.exists(command[0])
         _say(f"{printable(command[0])}: {'not executable' if found else 'command not found'}")
         raise SystemExit(126 if found else 127)
+    own_settings, launch = any(value for name, value in flags.items() if name != "socket"), None
+    if for_olmo:
+        from rangefetch.cli import olmo  # It loads NumPy.
+        from rangefetch.formats.olmo.launch import Launch
+
+        launch = Launch(command)
+        flags["allow"] = olmo.allowed(launch, settings) or flags["allow"]
     lease = DaemonLease(settings.socket)
     try:
         supervised = SupervisedRun(lease, settings, flags, _say)
         if lease.started:
             _advise(settings, redirects, supervised.url)
-        elif any(value for name, value in flags.items() if name != "socket"):
+        else:
+            _require_same_promises(settings, supervised.totals.last)
+        if own_settings and not lease.started:
             _say(f"a daemon is already running at {printable(settings.socket)}, and keeps its own settings")
-        status = supervised.execute(command, redirects)
+        if launch is None:
+            status = supervised.execute(command, redirects)
+        elif supervised.url is None:
+            raise Invalid("--olmo needs the daemon's TCP listener, and this daemon has none")
+        else:
+            with tempfile.TemporaryDirectory(prefix="rangefetch-olmo-") as folder:
+                words = olmo.command(launch, settings.socket, supervised.url, folder)
+                status = supervised.execute(words, redirects, partial(olmo.fetch_ahead, launch, settings.socket, _say))
         for line in _summary(supervised.totals):
             _say(line)
     finally:
@@ -59,6 +87,18 @@ def run(command: tuple[str, ...], redirects: tuple[str, ...], **flags: Any) -> N
     if stopped and (jobs := sum(job["phase"] in ("sizing", "fetching") for job in supervised.totals.last["jobs"])):
         _say(f"the daemon stopped with {counted(jobs, 'job')} unfinished, which its next start resumes")
     raise SystemExit(status)
+
+
+def _require_same_promises(settings: Settings, running: DaemonStatus) -> None:
+    """Other settings of a shared daemon cost speed at most. These two decide which bytes a run gets."""
+    lacking = ["--offline"] * (settings.offline and not running.get("offline"))
+    if settings.locked and running.get("lock_digest") != lock.digest(load_lock(settings)):
+        lacking.append(f"--locked {settings.locked} as that file is now")
+    if lacking:
+        raise Invalid(
+            f"the daemon that is running at {printable(settings.socket)} does not have {' or '.join(lacking)}. "
+            "Restart it, or give this run a --socket and a --cache-dir of its own."
+        )
 
 
 def _say(line: str) -> None:

@@ -56,6 +56,10 @@ def _overview(now: DaemonStatus, before: DaemonStatus | None) -> Table:
     grid.add_column(overflow="fold")
     cache, waiting, total = now["cache"], now["waiting"], counters(now)
     grid.add_row("Listen", _text("  ".join([*now["listen"], now["socket"]])))
+    if now.get("offline"):
+        grid.add_row("Offline", _text("only what is cached is served", "yellow"))
+    if lock := now.get("locked"):
+        grid.add_row("Locked", _text(lock))
     if before and (seconds := now["uptime_seconds"] - before["uptime_seconds"]) > 0:
         flow = total - counters(before)
         served, fetched = format_size(flow["served"] / seconds), format_size(flow["fetched"] / seconds)

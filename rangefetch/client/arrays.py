@@ -26,12 +26,15 @@ def size_and_head(client: RangeReader, url: str) -> tuple[int, bytes]:
     return size, client.read(url, 0, min(size, npy.FIRST_READ))
 
 
-def layout_of(client: RangeReader, url: str, dtype: DTypeLike | None, size: int, first: bytes) -> npy.Layout:
+def layout_of(
+    client: RangeReader, url: str, dtype: DTypeLike | None, size: int, first: bytes, start: int | None = None
+) -> npy.Layout:
     def read(offset: int, length: int) -> bytes:
         return first if (offset, length) == (0, len(first)) else client.read(url, offset, length)
 
     try:
-        return npy.read_layout(read, size, dtype)
+        wanted = None if dtype is None else npy.parse_dtype(dtype)
+        return npy.complete_layout(npy.read_header(read, size), size, wanted, start)
     except Invalid as error:
         raise Invalid(f"{redact(url)}: {error}") from None
 
@@ -88,14 +91,14 @@ class Array:
                 ascending = rows if rows.step > 0 else rows[::-1]
                 block = self._scattered(np.arange(ascending.start, ascending.stop, ascending.step))
                 block = block if rows.step > 0 else block[::-1].copy()
-            return block[:, *rest] if rest else block
+            return block[(slice(None), *rest)] if rest else block
         if isinstance(first, int | np.integer) and not isinstance(first, bool):
             row = operator.index(first)  # A NumPy integer would overflow when multiplied.
             self._check_bounds(row, row)
-            return self._rows(row % len(self), 1)[0, *rest]
+            return self._rows(row % len(self), 1)[(0, *rest)]
         numbers = self._row_numbers(first)
         distinct, places = np.unique(numbers, return_inverse=True)
-        return self._scattered(distinct)[places.reshape(numbers.shape), *rest]
+        return self._scattered(distinct)[(places.reshape(numbers.shape), *rest)]
 
     def _row_numbers(self, index: Any) -> NDArray[np.int64]:
         given = np.asarray(index)

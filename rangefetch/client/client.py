@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 from rangefetch import urls
 from rangefetch.client.channel import Channel
@@ -25,6 +25,7 @@ from rangefetch.ranges import MAX_OFFSET, parse_content_range
 
 if TYPE_CHECKING:
     from datetime import datetime
+    from typing import Self
 
     from numpy.typing import DTypeLike
 

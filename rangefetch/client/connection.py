@@ -1,13 +1,18 @@
 """One connection to the daemon's Unix socket: a minimal HTTP/1.1 client."""
 
+from __future__ import annotations
+
 import io
 import os
 import socket
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 from rangefetch.errors import printable
 from rangefetch.protocol import codes, header, sockets
+
+if TYPE_CHECKING:
+    from typing import Self
 
 PATIENCE = 3.0
 """How long a wait may go unexplained."""

@@ -12,8 +12,9 @@ from rangefetch.client import notices
 from rangefetch.client.channel import Channel
 from rangefetch.client.connection import DaemonConnection
 from rangefetch.errors import Denied, Error, NotFound, Unavailable, printable
-from rangefetch.protocol import messages, routes
-from rangefetch.protocol.messages import DaemonStatus, JobInfo
+from rangefetch.protocol import codes, messages, routes
+from rangefetch.protocol.lock import LockedFile
+from rangefetch.protocol.messages import DaemonStatus, JobInfo, VersionInfo
 from rangefetch.protocol.pieces import Piece
 
 _VERIFY_AT_ONCE = 256 * 1024 * 1024
@@ -38,6 +39,26 @@ class ControlClient:
 
     def reload(self) -> messages.ReloadInfo:
         return cast(messages.ReloadInfo, self._channel.call("POST", routes.RELOAD))
+
+    def versions(self, ask: str, files: Sequence[str] | Sequence[LockedFile], **more: object) -> list[VersionInfo]:
+        """At most `routes.MAX_VERSIONS`. `server/versions.py` explains the rest."""
+        named = [file if isinstance(file, str) else file.url for file in files]
+        rows = [file.to_json() for file in files if not isinstance(file, str)]
+        if "offline" not in self._channel.greeting():
+            if ask == "confirm":
+                return [{"confirmed": True} for _ in files]
+            raise Unavailable("this daemon is from a release that knows no locks. Restart it.")
+        body = {"ask": ask, "urls": named, "locked": rows, **more}
+        return cast(list[VersionInfo], self._channel.call("POST", routes.VERSIONS, body))
+
+    @property
+    def offline(self) -> bool:
+        return self._channel.greeting().get("offline", False)
+
+    def discard(self, named: Sequence[str], pin: str | None = None) -> None:
+        """Take objects out of a pin and the cache."""
+        if named and "offline" in self._channel.greeting():
+            self._channel.call("POST", routes.DISCARD, {"urls": named, "pin": pin})
 
     def can_list(self, url: str) -> bool:
         name, found, _ = url.partition("://")
@@ -106,6 +127,10 @@ class ControlClient:
         """Store the index, if one was built. A failure is ignored, because the lease expires by itself."""
         with suppress(Error):
             self._channel.exchange("PUT" if index else "DELETE", f"{routes.INDEXES}/{version}", index or b"")
+
+
+def error_in(answer: VersionInfo) -> Error | None:
+    return codes.rebuild(answer["error"], answer["message"], answer["reason"]) if "error" in answer else None
 
 
 def hello(socket: str | None) -> messages.Hello | None:

@@ -7,7 +7,7 @@ import operator
 import os
 import re
 from collections.abc import Iterable, Iterator
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from typing import Any, NoReturn
 from urllib.parse import quote, unquote
 
@@ -162,7 +162,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def modified(self, path: str) -> datetime:
         url = self._strip_protocol(path)
-        return datetime.fromtimestamp(0, UTC) if self.isdir(url) else self._client.modified(url)
+        return datetime.fromtimestamp(0, timezone.utc) if self.isdir(url) else self._client.modified(url)
 
     def _type(self, path: str) -> str | None:
         try:

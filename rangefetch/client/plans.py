@@ -1,12 +1,14 @@
 """Packing reads into pieces for a job or a plan, and sending a plan's pieces as the daemon wants them."""
 
+from __future__ import annotations
+
 import logging
 import operator
 import threading
 import time
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Self
+from typing import TYPE_CHECKING
 
 from rangefetch import urls
 from rangefetch.client.control import ControlClient, NoSuchJob
@@ -14,6 +16,9 @@ from rangefetch.errors import Invalid, printable
 from rangefetch.protocol.messages import JobInfo
 from rangefetch.protocol.pieces import MAX_READS, Columns, Piece
 from rangefetch.ranges import MAX_OFFSET
+
+if TYPE_CHECKING:
+    from typing import Self
 
 log = logging.getLogger("rangefetch")
 

@@ -30,12 +30,15 @@ class CorpusBuilder:
         return identity(location) in self._shards
 
     def add(self, shards: Iterable[Shard], in_sequence: bool = True) -> None:
-        """A file named twice keeps its first position, and every mention that has facts."""
+        """A file named twice keeps its first position, and every mention that describes it."""
         for shard in shards:
             known = self._shards.setdefault(key := identity(shard.location), shard)
-            if known.facts is None and shard.facts is not None:
+            if shard.described and not known.described:
                 self._shards[key] = shard
-            elif shard.facts is not None and shard != known:
+            elif shard.facts is not None and known.facts is None:  # The first description chooses the check.
+                self._shards[key] = shard
+                self._others.setdefault(key, {})[known] = None
+            elif shard.described and shard != known:
                 self._others.setdefault(key, {})[shard] = None
             if in_sequence:
                 self.sequence.append(shard.location)

@@ -7,12 +7,12 @@ from typing import BinaryIO
 
 from rangefetch import sniff
 from rangefetch.client.threads import concurrently
-from rangefetch.corpus import lists, locations
+from rangefetch.corpus import lists, locations, locks, sums, tables
 from rangefetch.corpus.builder import CorpusBuilder
 from rangefetch.corpus.first_page import FirstPage, named_as_data
 from rangefetch.corpus.format import Claim, Document, DocumentFormat
 from rangefetch.corpus.store import Store, refusal
-from rangefetch.corpus.text import MAX_DOCUMENT, decode, in_file, parse_json, read_text
+from rangefetch.corpus.text import GZIP, MAX_DOCUMENT, decode, in_file, parse_json, read_text, unpacked, unpacked_start
 from rangefetch.errors import Denied, Error, Invalid, NotFound
 from rangefetch.parsers import fields
 from rangefetch.ranges import PAGE
@@ -22,6 +22,9 @@ _THREADS = 16
 _MAX_DEPTH = 4
 _DATA, _JSON = DocumentFormat(), DocumentFormat()
 """The two verdicts on a first page that name no format. JSON gets its format once it is parsed."""
+
+_LISTS = (locks.FORMAT, sums.FORMAT, tables.RECORDS, tables.TABLE, lists.FORMAT)
+_NO_LIST = (".tar.gz", ".npy.gz", ".bin.gz")
 
 BadIndex = Callable[[str, Invalid], None]
 
@@ -96,20 +99,25 @@ class Documents:
         try:
             if len(data) > MAX_DOCUMENT:
                 raise Invalid(f"it is over the limit of {format_size(MAX_DOCUMENT)}")
-            kind = self._kind(data[:PAGE], len(data), "")
+            kind = self._kind((data := unpacked(data, MAX_DOCUMENT))[:PAGE], len(data), "")
             if not self._parse(lists.FORMAT if kind is _DATA else kind, decode(data), ""):
                 raise Invalid("it is not a list, an index or a config")
         except Invalid as error:
             raise in_file(shown, error) from None
 
     def _kind(self, data: bytes, size: int, name: str) -> DocumentFormat:
+        if data.startswith(GZIP) and name.lower().endswith(".gz") and not name.lower().endswith(_NO_LIST):
+            start = unpacked_start(data, PAGE)
+            kind = self._kind(start, len(start) + (size > PAGE or len(start) == PAGE), name[:-3]) if start else _DATA
+            has_columns = kind is lists.FORMAT and name.lower().endswith((".csv.gz", ".tsv.gz")) and b"," in start
+            return kind if kind in _LISTS and not has_columns else _DATA
         page = FirstPage(data, size, name)
         if page.text.lstrip().startswith("<") or sniff.recognise(data) == sniff.LFS_POINTER:
             return _DATA
         if name in self.index_names:
             return _JSON
         claims = [(Claim.NONE, _DATA), (Claim.CONTENT if self._may_be_index(page) else Claim.NONE, _JSON)]
-        claims += ((one.recognise(page), one) for one in (lists.FORMAT, *self._formats))
+        claims += ((one.recognise(page), one) for one in (*_LISTS, *self._formats))
         kind = max(claims, key=lambda pair: pair[0])[1]
         return _JSON if page.json and kind.recognise_json else kind
 

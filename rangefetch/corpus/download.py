@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from rangefetch.client.threads import concurrently
@@ -27,10 +28,12 @@ class Copied:
     failure: str | None = None
 
 
-def download_corpus(corpus: Corpus, store: Store, folder: str, meter: Meter) -> list[Copied]:
+def download_corpus(
+    corpus: Corpus, store: Store, folder: str, meter: Meter, failed: Mapping[str, Error] | None = None
+) -> list[Copied]:
     """One failure does not stop the rest. An index comes last, and only if all its shards are there."""
     files = [*corpus.shards, *corpus.indexes]
-    sizes = measure(files, store, meter)
+    sizes = measure(files, store, meter, failed or {})
     clashes = _clashes(files)
     try:
         os.makedirs(folder, exist_ok=True)
@@ -118,6 +121,7 @@ def _fill(part: destination.PartFile, file: Shard, store: Store, size: int, vers
         raise
     if wrong := digests.mismatch():
         part.discard()
+        store.discard([file.location])
         raise Unavailable(
             f"its {wrong.algorithm} is {wrong.found}, but its index says {wrong.expected}. "
             "One of the two is damaged or out of date at the origin."

@@ -7,6 +7,7 @@ from typing import Any
 
 from rangefetch.corpus.builder import CorpusBuilder
 from rangefetch.corpus.first_page import FirstPage
+from rangefetch.corpus.locations import base_name
 from rangefetch.corpus.shards import Shard
 from rangefetch.corpus.store import Store
 from rangefetch.errors import Invalid
@@ -34,6 +35,10 @@ class Document:
     add_entry: Callable[[str], None]
     """Adds a location that may itself be a glob, a folder or an index."""
     json: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return base_name(self.location).removesuffix(".gz")
 
     def add_as_index(self, shards: Sequence[Shard], facts: object = None) -> None:
         """An index with `facts` is itself checked, and may list nothing."""

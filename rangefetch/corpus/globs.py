@@ -1,5 +1,6 @@
 """Globs, over local folders and stores."""
 
+import contextlib
 import glob
 import os
 import re
@@ -9,15 +10,35 @@ from urllib.parse import unquote
 
 from rangefetch.corpus import locations
 from rangefetch.corpus.store import Store
-from rangefetch.errors import Invalid
+from rangefetch.errors import Denied, Invalid, NotFound, Unavailable
 from rangefetch.urls import redact
 
 _ENCODED = re.compile("(?:%[0-9A-Fa-f]{2})+")
 _WILD = re.compile(r"[*?\[]")
 
 
+def is_a_file(name: str, store: Store) -> bool:
+    """Whether what looks like a pattern names a file. A web server is not asked, since many answer to anything."""
+    if not locations.is_remote(name):
+        return os.path.lexists(name)
+    with contextlib.suppress(Denied, Invalid, NotFound):
+        if "::" not in name and store.can_list(url := locations.locate(name)):
+            if store.client.control.offline:
+                return _is_cached(url, store)
+            decode = unquote if locations.is_source(url) else str
+            return decode(url) in map(decode, store.walk(url, recursive=False))
+    return False
+
+
+def _is_cached(url: str, store: Store) -> bool:
+    try:
+        return store.exists(url)
+    except Unavailable:
+        return False
+
+
 def is_glob(location: str, marks: str, store: Store) -> bool:
-    if not any(mark in location for mark in marks) or os.path.lexists(location):
+    if not any(mark in location for mark in marks) or is_a_file(location, store):
         return False
     if store.can_list(location):
         return True

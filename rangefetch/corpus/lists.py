@@ -3,10 +3,11 @@
 import os
 import re
 
-from rangefetch.corpus import locations
+from rangefetch.corpus import globs, locations
 from rangefetch.corpus.first_page import FirstPage, named_as_data
 from rangefetch.corpus.format import Claim, Document, DocumentFormat
 from rangefetch.corpus.locations import ANY_SCHEME, is_url
+from rangefetch.corpus.shards import Shard
 from rangefetch.corpus.text import at_line, lines
 from rangefetch.errors import Invalid
 from rangefetch.parsers import braces
@@ -16,6 +17,7 @@ _NAMES = (".txt", ".lst", ".list", ".csv", ".yaml", ".yml")
 _HEADINGS = ("url", "urls", "uri", "path", "paths", "shard", "shards", "file", "files", "filename")
 _PATH = re.compile(r"""[^\s"<>|=;]*(/[^\s"<>|;]*|\.[A-Za-z]\w*)|[^"<>|;:]*\.(npy|tar|bin)""")
 _PREFIXED_URL = re.compile(rf"""([-*\u2022]|\d+[.):]?|(wget|curl)( +-\S+)*)\s+["']?{ANY_SCHEME}://\S+""")
+_LISTING = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d +[\d.]+( \w+)? \S.*")
 _SECOND_COLUMN = re.compile(rf"\t|[\s,;][\s\"']*{ANY_SCHEME}://|^[^?]*\.(npy|tar|bin|gz)[\s,;]+[^\s./]*$")
 _SECOND_URL = re.compile(rf"""\s["']?{ANY_SCHEME}://""")
 """A query may hold a URL, but not after a space."""
@@ -27,9 +29,9 @@ def _recognise(page: FirstPage) -> Claim:
         listed = page.binary and any(map(is_url, entries))
     elif named_as_data(page.name):
         listed = bool(entries) and all(is_url(line) and " " not in line for line in entries)
-    elif not entries:
+    elif not entries or (page.whole and _is_only_a_header(entries)):
         listed = bool(page.text) or page.name.lower().endswith(_NAMES)
-    elif 2 * sum(_PREFIXED_URL.fullmatch(line) is not None for line in entries) >= len(entries):
+    elif 2 * sum(bool(_PREFIXED_URL.fullmatch(line) or _is_listed_shard(line)) for line in entries) >= len(entries):
         return Claim.CONTENT  # Its first line will be refused, which is better than copying it as a shard.
     else:
         paths = sum(is_url(line) or (len(line) < 1024 and _PATH.fullmatch(line) is not None) for line in entries)
@@ -37,25 +39,68 @@ def _recognise(page: FirstPage) -> Claim:
     return Claim.GUESS if listed else Claim.NONE
 
 
+def _is_only_a_header(entries: list[str]) -> bool:
+    columns = re.split(r"\s*[,;\t|]\s*", entries[0].lower())
+    return len(entries) == 1 and all(map(str.isidentifier, columns)) and any(name in _HEADINGS for name in columns)
+
+
+def _is_listed_shard(line: str) -> bool:
+    return named_as_data(line) and _LISTING.fullmatch(line) is not None
+
+
 def _read(document: Document) -> None:
     entries = list(lines(document.text))
-    if entries and entries[0][1].lower() in _HEADINGS:
+    if entries and (entries[0][1].lower() in _HEADINGS or _is_only_a_header([line for _, line in entries])):
         del entries[0]
-    has_urls = any(is_url(line) for _, line in entries)
-    room = braces.MAX_NAMES
+    found = Entries(document, any(is_url(line) for _, line in entries))
     for number, line in entries:
         with at_line(number):
-            names = braces.expand(line, room)
-            room -= len(names)
-            for name in names:
-                document.add_entry(_entry(name, document.location, has_urls))
+            if _is_listed_shard(line):
+                raise Invalid("it is the output of `aws s3 ls`, which leaves the bucket out. Give s3://BUCKET/PREFIX/.")
+            found.add(line, alone=True)
+
+
+class Entries:
+    """Adds a list's names and patterns to the corpus."""
+
+    def __init__(self, document: Document, has_urls: bool) -> None:
+        self._document, self._has_urls, self._room = document, has_urls, braces.MAX_NAMES
+        base = document.options.get("mix_base")
+        self._base = None if base is None else locations.locate(base.strip())
+
+    def add(self, entry: str, digests: tuple[tuple[str, str], ...] = (), *, alone: bool = False) -> None:
+        """An entry that is `alone` on its line is refused if it seems to have further columns."""
+        document = self._document
+        if self._base is not None and not is_url(entry) and not entry.startswith("/"):
+            is_pattern = "{" in entry or "*" in entry
+            entry = f"{self._base.rstrip('/')}/{entry}" if is_pattern else locations.inside(self._base, entry)
+        beside = "" if is_url(entry) or entry.startswith("/") else locations.folder_of(document.location)
+        literal = digests or ("{" in entry and globs.is_a_file(beside + entry, document.store))
+        names = [entry] if literal else braces.expand(entry, self._room)
+        self._room -= len(names)
+        for name in names:
+            if len(name) > MAX_URL:
+                raise Invalid(f"it has {len(name):,} characters, over the limit of {MAX_URL:,}")
+            if alone and (_SECOND_COLUMN.search(name.partition("?")[0]) or _SECOND_URL.search(name)):
+                raise Invalid(f"'{redact(name)}' holds more than a URL or a path. Put just one on each line.")
+            location = name if self._base and not is_url(name) else _entry(name, document.location, self._has_urls)
+            if digests:
+                document.builder.add([Shard(location, digests=digests, source=document.location)])
+            else:
+                document.add_entry(location)
+
+
+def literal_location(name: str, document: Document) -> str:
+    """Of a name that is relative to the list's folder or to --mix-base, and is no pattern."""
+    source, base = document.location, document.options.get("mix_base")
+    if is_url(name) or name.startswith("/"):
+        return locations.locate(name, source)
+    if ".." in name.split("/") and locations.is_remote(source):
+        raise Invalid(f"'{redact(name)}' leads out of the list's folder")
+    return locations.inside(locations.folder_of(source) if base is None else locations.locate(base.strip()), name)
 
 
 def _entry(name: str, source: str, has_urls: bool) -> str:
-    if len(name) > MAX_URL:
-        raise Invalid(f"it has {len(name):,} characters, over the limit of {MAX_URL:,}")
-    if _SECOND_COLUMN.search(name.partition("?")[0]) or _SECOND_URL.search(name):
-        raise Invalid(f"'{redact(name)}' holds more than a URL or a path. Put just one on each line.")
     if is_url(name):
         return locations.locate(name, source)
     folder = locations.folder_of(source)

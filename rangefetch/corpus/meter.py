@@ -1,5 +1,6 @@
 """What long work tells a progress display."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
 from rangefetch.client.threads import concurrently
@@ -24,12 +25,15 @@ class SilentMeter:
         pass
 
 
-def measure(files: list[Shard], store: Store, meter: Meter) -> list[int | Error]:
-    """The size of each file, or why it has none. Leaves the meter at the start of their total."""
+def measure(files: list[Shard], store: Store, meter: Meter, failed: Mapping[str, Error]) -> list[int | Error]:
+    """The size of each file, or why it has none, as for those known to have `failed`.
+
+    Leaves the meter at the start of their total.
+    """
 
     def size(file: Shard) -> int | Error:
         try:
-            return store.size(file.location)
+            return failed.get(file.location) or store.size(file.location)
         except Error as error:
             return error.with_traceback(None)
         finally:

@@ -53,7 +53,7 @@ class _CorpusReader:
     def read(self, arguments: Sequence[str]) -> Corpus:
         named: list[tuple[str, bool]] = []
         for argument in arguments:
-            literal = os.path.lexists(argument)
+            literal = os.path.lexists(argument) or ("{" in argument and globs.is_a_file(argument, self._store))
             names = [argument] if literal else braces.expand(argument.strip(), braces.MAX_NAMES - len(named))
             alone = literal or "{" not in argument
             named += ((locations.locate(name), alone) for name in names)

@@ -1,8 +1,9 @@
 """What reading a corpus yields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rangefetch.corpus import locations
+from rangefetch.protocol.lock import LockedFile
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,14 @@ class Shard:
     """The path below the folder that all the corpus's files share. Untrusted, and not always unique."""
     others: tuple["Shard", ...] = ()
     """The same file as further indexes, entries or configs describe it. They need not agree."""
+    samples: int | None = None
+    """The count that a tar's index gives."""
+    locked: LockedFile | None = field(default=None, hash=False)
+
+    @property
+    def described(self) -> bool:
+        """Whether more than its name is known."""
+        return bool(self.facts is not None or self.sizes or self.digests)
 
     @property
     def remote(self) -> bool:

@@ -1,11 +1,14 @@
 """Local files and URLs behind one set of calls, which raise only rangefetch's errors."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import stat
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Self
+from typing import TYPE_CHECKING
 
 from rangefetch import sniff
 from rangefetch.client.client import Client
@@ -13,6 +16,9 @@ from rangefetch.client.listing import without_markers
 from rangefetch.corpus.locations import is_remote, show
 from rangefetch.errors import Denied, Error, Invalid, NotFound, ObjectChanged, Unavailable
 from rangefetch.urls import WEB
+
+if TYPE_CHECKING:
+    from typing import Self
 
 PIECE = 1 << 20
 HTML_PAGE, LFS_POINTER, ERROR_REPLY = "HTML page", "Git LFS pointer", "XML error reply"
@@ -23,7 +29,14 @@ _NOT_DATA: dict[str | None, str] = {sniff.HTML: HTML_PAGE, sniff.LFS_POINTER: LF
 class Store:
     """Calls `connect` when the first URL is touched, so that local files need no daemon. Thread-safe."""
 
-    def __init__(self, connect: Callable[[], contextlib.AbstractContextManager[Client]]) -> None:
+    def __init__(
+        self, connect: Callable[[], contextlib.AbstractContextManager[Client]], *, current: bool = False
+    ) -> None:
+        """With `current`, the origin confirms each cached file before its first use."""
+        self.unconfirmed: set[str] = set()
+        """The files whose cached versions were used because their origins did not answer."""
+        self._current, self._began = current, time.monotonic()
+        self._confirmed: set[str] = set()
         self._connect = connect
         self._client: Client | None = None
         self._lock = threading.Lock()
@@ -51,6 +64,15 @@ class Store:
                 self._client = self._stack.enter_context(self._connect())
             return self._client
 
+    def _client_for(self, location: str) -> Client:
+        client = self.client
+        if self._current and location not in self._confirmed:
+            (answer,) = client.control.versions("confirm", [location], max_age=time.monotonic() - self._began)
+            if answer.get("confirmed") is False:  # An error will come again at its first use.
+                self.unconfirmed.add(location)
+            self._confirmed.add(location)
+        return client
+
     def prepare(self, locations: Iterable[str]) -> None:
         """Connects now if any of these needs it, so that a failure is reported once and not for each file."""
         if any(map(is_remote, locations)):
@@ -67,7 +89,7 @@ class Store:
             return _status(location).st_size
         if location in self._failed:  # Asking again could mean waiting out the deadline again.
             raise self._failed[location]
-        client = self.client
+        client = self._client_for(location)
         try:
             return client.size(location)
         except Unavailable as error:
@@ -77,13 +99,13 @@ class Store:
     def version(self, location: str) -> str:
         """A safe file name that changes when the contents do."""
         if is_remote(location):
-            return self.client.version(location)
+            return self._client_for(location).version(location)
         status = _status(location)
         return f"{status.st_ino:x}-{status.st_size:x}-{status.st_mtime_ns:x}"
 
     def read(self, location: str, offset: int, length: int) -> bytes:
         if is_remote(location):
-            return self.client.read(location, offset, length) if length else b""
+            return self._client_for(location).read(location, offset, length) if length else b""
         return b"".join(self.stream(location, offset, length))
 
     def stream(self, location: str, offset: int, length: int) -> Iterator[bytes]:
@@ -91,7 +113,7 @@ class Store:
         if not length:
             return
         if is_remote(location):
-            yield from self.client.stream(location, offset, length)
+            yield from self._client_for(location).stream(location, offset, length)
             return
         end = offset + length
         with _translated(location), open(location, "rb", buffering=0) as file:
@@ -101,6 +123,11 @@ class Store:
                     raise ObjectChanged(f"{show(location)} shrank to {offset} bytes while it was being read")
                 offset += len(piece)
                 yield piece
+
+    def discard(self, locations: Iterable[str], pin: str | None = None) -> None:
+        """They have failed their digests, so they should be neither pinned nor cached."""
+        if remote := [location for location in locations if is_remote(location)]:
+            self.client.control.discard(remote, pin)
 
     def exists(self, location: str) -> bool:
         try:

@@ -1,8 +1,11 @@
 """Text, lines and JSON as people save them."""
 
 import contextlib
+import gzip
+import io
 import json
 import re
+import zlib
 from collections.abc import Iterator
 
 from rangefetch.corpus.store import Store
@@ -10,11 +13,12 @@ from rangefetch.errors import Error, Invalid
 from rangefetch.units import format_size
 
 MAX_DOCUMENT = 256 << 20
+GZIP = b"\x1f\x8b"
 
 _INVISIBLE = " \t\u00a0\u200b\ufeff\x1a"
 _QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 _COMMENT = re.compile(r"(^|\s)#.*")
-_NOTHING_OR_OPEN_STRING = re.compile(r'\s*|"(?:[^"\\]++|\\.)*+\\?')
+_NOTHING_OR_OPEN_STRING = re.compile(r'\s*|"[^"\\]*(?:\\.[^"\\]*)*\\?')
 
 
 class BadLine(Invalid):
@@ -32,7 +36,28 @@ def decode(data: bytes) -> str:
 def read_text(store: Store, location: str, limit: int = MAX_DOCUMENT) -> str:
     if (size := store.size(location)) > limit:
         raise Invalid(f"it has {format_size(size)}, over the limit of {format_size(limit)}")
-    return decode(b"".join(store.stream(location, 0, size)))
+    return decode(unpacked(b"".join(store.stream(location, 0, size)), limit))
+
+
+def unpacked(data: bytes, limit: int) -> bytes:
+    """As it is, unless it is gzipped."""
+    if not data.startswith(GZIP):
+        return data
+    try:
+        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise Invalid(f"it is not whole, valid gzip: {error}") from None
+    if len(data) > limit:
+        raise Invalid(f"it unpacks to more than the limit of {format_size(limit)}")
+    return data
+
+
+def unpacked_start(data: bytes, most: int) -> bytes:
+    """Of the start of a gzipped file. Empty if that is damaged."""
+    try:
+        return zlib.decompressobj(wbits=31).decompress(data, most)
+    except zlib.error:
+        return b""
 
 
 def lines(text: str) -> Iterator[tuple[int, str]]:

@@ -3,34 +3,28 @@
 import bisect
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, SupportsIndex, TypeVar
 
 from rangefetch.client.client import Client
+from rangefetch.client.control import error_in
 from rangefetch.client.plans import Plan, Read
-from rangefetch.errors import Invalid
-from rangefetch.parsers import braces
-from rangefetch.urls import normalize
+from rangefetch.datasets.samplers import indices_of
+from rangefetch.errors import ObjectChanged
+from rangefetch.protocol import routes
+from rangefetch.protocol.lock import LockedFile
+from rangefetch.urls import redact
 
 Item = TypeVar("Item")
 
 
-def expand_shards(shards: str | Iterable[str]) -> list[str]:
-    urls: list[str] = []
-    for pattern in [shards] if isinstance(shards, str) or not isinstance(shards, Iterable) else shards:
-        if not isinstance(pattern, str):
-            raise Invalid(f"a shard is given by its URL, as a string, not as {type(pattern).__name__}")
-        if pattern.strip():
-            urls += map(normalize, braces.expand(pattern.strip(), braces.MAX_NAMES - len(urls)))
-    if not urls:
-        raise Invalid("a dataset needs at least one shard, and the list is empty")
-    return urls
-
-
 class ShardedDataset(Generic[Item]):
     _client: Client
+    _unverified: dict[str, LockedFile] | None = None
+    """The shards from a lock that this process has not yet found to be the locked versions."""
 
-    def _set_shards(self, urls: list[str], counts: Iterable[int]) -> None:
+    def _set_shards(self, urls: list[str], counts: Iterable[int], locked: Mapping[str, LockedFile]) -> None:
+        self._unverified = dict(locked)
         self._urls = urls
         self._starts = list(itertools.accumulate(counts, initial=0))
 
@@ -50,8 +44,8 @@ class ShardedDataset(Generic[Item]):
         return [self[index] for index in indices]  # A subclass overrides __getitem__, which must not be bypassed.
 
     def prefetch(self, order: Iterable[Any]) -> Plan:
-        """Have the daemon fetch ahead of a sampler. `order` yields indices, or batches of them."""
-        return self._client.prefetch(map(self._range_of, _flatten(order)))
+        """Have the daemon fetch ahead of a sampler. `order` yields indices, or batches of them, and is not moved."""
+        return self._client.prefetch(map(self._range_of, indices_of(order, self)))
 
     def _locate(self, index: SupportsIndex) -> tuple[int, int]:
         """The shard's number, and the item's number within it."""
@@ -62,16 +56,21 @@ class ShardedDataset(Generic[Item]):
         shard = bisect.bisect_right(self._starts, number) - 1
         return shard, number - self._starts[shard]
 
+    def _require_locked(self, urls: Iterable[str]) -> None:
+        """The client then keeps to those versions."""
+        unverified = self._unverified or {}
+        files = [file for url in (set(urls) if unverified else ()) if (file := unverified.get(url))]
+        for start in range(0, len(files), routes.MAX_VERSIONS):
+            some = files[start : start + routes.MAX_VERSIONS]
+            for file, answer in zip(some, self._client.control.versions("served", some), strict=True):
+                if error := error_in(answer):
+                    raise error
+                if self._client.version(file.url) not in answer["names"]:
+                    raise ObjectChanged(f"{redact(file.url)}: this client has seen another version than the lock has.")
+                unverified.pop(file.url, None)
+
     def _range_of(self, index: SupportsIndex) -> Read:
         raise NotImplementedError
 
     def _load(self, indices: Sequence[SupportsIndex]) -> list[Item]:
         raise NotImplementedError
-
-
-def _flatten(order: Iterable[Any]) -> Iterator[SupportsIndex]:
-    for entry in order:
-        if isinstance(entry, list | tuple | range) or getattr(entry, "ndim", 0) > 0:
-            yield from entry
-        else:
-            yield entry

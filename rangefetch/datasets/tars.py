@@ -9,7 +9,8 @@ from rangefetch.client.arrays import size_and_head
 from rangefetch.client.client import Client
 from rangefetch.client.plans import Read
 from rangefetch.client.threads import concurrently
-from rangefetch.datasets.sharded import ShardedDataset, expand_shards
+from rangefetch.datasets.sharded import ShardedDataset
+from rangefetch.datasets.shards import Shards, expand_shards
 from rangefetch.datasets.wids import load_index
 from rangefetch.errors import Invalid, printable
 from rangefetch.parsers.samples import Sample
@@ -22,14 +23,13 @@ _INDEXING_THREADS = 8  # Each holds megabytes of its tar.
 class TarDataset(ShardedDataset[Any]):
     """WebDataset samples, each a dict of `__key__`, `__url__` and the bytes for each extension.
 
-    `shards` holds URLs or brace patterns, or is the URL of a wids index (`.json`). Listed shards are indexed
-    at once, to count their samples. Those of a wids index are indexed when first read. `transform` is applied
-    to each sample.
+    `shards` holds URLs, patterns, prefixes or a lock, or is the URL of a wids index (`.json`). A shard is indexed at
+    once, to count its samples, unless a lock or an index has the count. `transform` is applied to each sample.
     """
 
     def __init__(
         self,
-        shards: str | Iterable[str],
+        shards: Shards,
         *,
         transform: Callable[[dict[str, Any]], Any] | None = None,
         client: Client | None = None,
@@ -38,14 +38,15 @@ class TarDataset(ShardedDataset[Any]):
         self._transform = transform
         self._versions: dict[int, str] = {}
         """The version of each shard whose count of samples has been checked."""
-        urls = expand_shards(shards)
+        urls, locked = expand_shards(shards, self._client, (".tar",))
         if all(url.partition("?")[0].lower().endswith(".json") for url in urls):
             listed = [shard for url in urls for shard in load_index(self._client, url)]
-            self._set_shards([normalize(shard.url) for shard in listed], (shard.nsamples for shard in listed))
+            self._set_shards([normalize(shard.url) for shard in listed], (shard.nsamples for shard in listed), {})
         else:
-            distinct = list(dict.fromkeys(urls))
-            counts = dict(zip(distinct, concurrently(self._count, distinct, _INDEXING_THREADS), strict=True))
-            self._set_shards(urls, (counts[url] for url in urls))
+            counts = {url: file.samples for url, file in locked.items() if file.samples is not None}
+            unknown = [url for url in dict.fromkeys(urls) if url not in counts]
+            counts.update(zip(unknown, concurrently(self._count, unknown, _INDEXING_THREADS), strict=True))
+            self._set_shards(urls, (counts[url] for url in urls), locked)
         if not len(self):
             raise Invalid(
                 f"there is no sample in {redact(urls[0])}, or in any other shard. "
@@ -81,6 +82,7 @@ class TarDataset(ShardedDataset[Any]):
 
     def _samples(self, indices: Iterable[SupportsIndex]) -> list[tuple[str, Sample]]:
         places = [self._locate(index) for index in indices]
+        self._require_locked(self._urls[shard] for shard, _ in places)
         wanted: dict[int, list[int]] = {}
         for shard, number in places:
             wanted.setdefault(shard, []).append(number)

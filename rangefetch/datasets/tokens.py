@@ -1,6 +1,6 @@
 """A dataset of token sequences."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, SupportsIndex
 
@@ -11,9 +11,11 @@ from rangefetch.client.arrays import layout_of, size_and_head
 from rangefetch.client.client import Client
 from rangefetch.client.plans import Read
 from rangefetch.client.threads import concurrently
-from rangefetch.datasets.sharded import ShardedDataset, expand_shards
+from rangefetch.datasets.sharded import ShardedDataset
+from rangefetch.datasets.shards import Shards, expand_shards
 from rangefetch.errors import Invalid, printable
 from rangefetch.parsers import npy
+from rangefetch.protocol.lock import LockedFile
 from rangefetch.urls import redact
 
 _SIZING_THREADS = 64
@@ -22,27 +24,40 @@ _SIZING_THREADS = 64
 class TokenDataset(ShardedDataset[NDArray[Any]]):
     """Sequences of `sequence_length` tokens, numbered as OLMo does: shard by shard, without each shard's tail.
 
-    `shards` holds URLs or brace patterns, of `.npy` or headerless files. The latter need `dtype`.
+    `shards` holds URLs, patterns, prefixes or a lock, of `.npy`, llm.c or headerless files. The last need `dtype`.
+    Sequences begin `stride` tokens apart, from the byte `offset` of each file or else from the end of its header.
     """
+
+    _stride: int | None = None
 
     def __init__(
         self,
-        shards: str | Iterable[str],
+        shards: Shards,
         sequence_length: int,
         dtype: DTypeLike | None = None,
         *,
+        stride: int | None = None,
+        offset: int | None = None,
         client: Client | None = None,
     ) -> None:
-        if not isinstance(sequence_length, int | np.integer) or sequence_length < 1:
-            raise Invalid(f"sequence_length must be a whole number above 0, not {printable(repr(sequence_length))}")
-        self.sequence_length = int(sequence_length)
+        self.sequence_length = _whole("sequence_length", sequence_length, 1)
+        self._stride = step = self.sequence_length if stride is None else _whole("stride", stride, 1)
+        offset = None if offset is None else _whole("offset", offset, 0)
         wanted = None if dtype is None else npy.parse_dtype(dtype)
         self._client = Client() if client is None else client
-        urls = expand_shards(shards)
+        urls, locked = expand_shards(shards, self._client, (".npy", ".bin"))
         distinct = list(dict.fromkeys(urls))
-        heads = concurrently(partial(size_and_head, self._client), distinct, _SIZING_THREADS)
+        unknown = [url for url in distinct if url not in locked or locked[url].array is None]
+        heads = dict(
+            zip(unknown, concurrently(partial(size_and_head, self._client), unknown, _SIZING_THREADS), strict=True)
+        )
         # Headers are parsed in this thread: NumPy uses `ast`, which is not thread-safe in some Python releases.
-        found = [layout_of(self._client, url, wanted, *start) for url, start in zip(distinct, heads, strict=True)]
+        found = [
+            layout_of(self._client, url, wanted, *heads[url], offset)
+            if url in heads
+            else _locked_layout(locked[url], wanted, offset)
+            for url in distinct
+        ]
         layouts = dict(zip(distinct, found, strict=True))
         self.dtype = found[0].dtype.newbyteorder("=")
         for url, layout in layouts.items():
@@ -51,22 +66,41 @@ class TokenDataset(ShardedDataset[NDArray[Any]]):
             if layout.dtype.newbyteorder("=") != self.dtype:
                 raise Invalid(f"{redact(url)} holds {layout.dtype}, but {redact(urls[0])} holds {self.dtype}")
         self._layouts = [layouts[url] for url in urls]
-        self._set_shards(urls, (layout.count // self.sequence_length for layout in self._layouts))
+        self._set_shards(
+            urls, (max((one.count - self.sequence_length) // step + 1, 0) for one in self._layouts), locked
+        )
         if not len(self):
             longest = max(layout.count for layout in found)
             raise Invalid(f"no shard holds a sequence of {sequence_length} tokens: the longest has {longest}")
 
     def _range(self, shard: int, number: int) -> Read:
-        length = self.sequence_length * self.dtype.itemsize
-        return self._urls[shard], self._layouts[shard].offset + number * length, length
+        first, width = number * (self._stride or self.sequence_length), self.dtype.itemsize
+        return self._urls[shard], self._layouts[shard].offset + first * width, self.sequence_length * width
 
     def _range_of(self, index: SupportsIndex) -> Read:
         return self._range(*self._locate(index))
 
     def _load(self, indices: Sequence[SupportsIndex]) -> list[NDArray[Any]]:
         places = [self._locate(index) for index in indices]
+        self._require_locked(self._urls[shard] for shard, _ in places)
         pieces = self._client.read_many([self._range(*place) for place in places])
         return [
             np.frombuffer(piece, self._layouts[shard].dtype).astype(self.dtype)
             for (shard, _), piece in zip(places, pieces, strict=True)
         ]
+
+
+def _whole(name: str, value: object, least: int) -> int:
+    if not isinstance(value, int | np.integer) or value < least:
+        raise Invalid(f"{name} must be a whole number {'above' if least else 'from'} 0, not {printable(repr(value))}")
+    return int(value)
+
+
+def _locked_layout(file: LockedFile, wanted: np.dtype[Any] | None, offset: int | None) -> npy.Layout:
+    try:
+        header = (
+            npy.Layout(npy.parse_dtype(file.array[0]), (file.array[2],), False, file.array[1]) if file.array else None
+        )
+        return npy.complete_layout(header, file.size, wanted, offset)
+    except Invalid as error:
+        raise Invalid(f"{redact(file.url)}: {error}") from None

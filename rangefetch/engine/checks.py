@@ -30,6 +30,7 @@ FLAPPING = (
 )
 
 _BRIEF_WAIT = 2.0
+_SILENCE = 10.0
 _SILENT_FOR = 30.0  # How long after a check went unanswered its origin counts as silent, and the check goes on.
 _SILENT_CHECK_EVERY = 2.0
 _FAILOVER = 0.1  # If a mirror's answer takes longer, every check would wait that long for the origin first.
@@ -140,6 +141,24 @@ class Checks:
                 return None
             return check.task.result()
         return None
+
+    async def while_answered(self, handle: ObjectHandle, reader: Reader, within: float) -> ObjectHandle | None:
+        """As `verdict`, but None if the origin refuses, is silent, or was found silent `within` so many seconds."""
+        origin, now = handle.target.origin, self._clock.now
+        if (slow_for := self._slow.since(origin)) is not None and slow_for < within:
+            return None
+        check, since = self._share(handle.target, handle, reader), now()
+        check.state.suspects_change = True
+        while not check.task.done():
+            if not check.doubt.kind:
+                if check.answers:
+                    return None
+                if now() - max(since, check.state.alive_at()) > (_BRIEF_WAIT if check.state.faults else _SILENCE):
+                    self._slow.note(origin)
+                    return None
+            if not await check.wait(check.news, reader, since, 0.25) and not check.task.done():
+                return None
+        return check.result(str(handle))
 
     def _worth_waiting(self, check: Check) -> float:
         """For how much longer a reader of cached bytes should wait."""

@@ -60,7 +60,7 @@ class Cursor:
     async def next(self, most: int) -> memoryview:
         """The next verified bytes: at least one, and up to `most`."""
         handle, start, end = self.handle, self.position, min(self.position + most, self.end)
-        page, since, insist = page_floor(start), self._now(), False
+        page, since, insist = page_floor(start), self._now(), self._versions.offline
         while self._leases and self._leases[0].end <= start:
             self._fetches.release(self._leases.popleft())
         for leased in self._leases:
@@ -83,7 +83,7 @@ class Cursor:
                 self._lease(fetch)  # Or it could end and be dropped meanwhile, and its page pass for unreadable.
             await self.plan(missed=page)
             if (fetch := self._fetches.at(handle, start)) is not None and not self._has(fetch):
-                insist = not await self._wait(fetch, since)
+                insist = not await self._wait(fetch, since) or self._versions.offline
         self.position += len(data)
         self._setback = None
         self._cache.touch(handle.record, start // SEGMENT, len(data))
@@ -107,7 +107,7 @@ class Cursor:
             await self._versions.recover(self.handle, self._reader, fetch.error, self._setback)
         elif not in_time:
             error = fetch.give_up(f"{self.handle} bytes {self.position}-{self.end - 1}", self._reader)
-            raise self._versions.with_pin(self.handle, error)
+            raise self._versions.pinned.explain(self.handle, error)
         return moved.done() or self._has(fetch)
 
     def _has(self, fetch: Fetch) -> bool:

@@ -1,9 +1,9 @@
 """Reading an object through the cache, for a reader that waits or ahead of one."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
@@ -16,7 +16,9 @@ from rangefetch.engine.reader import Reader, SharedTask
 from rangefetch.engine.versions import Setback, Versions
 from rangefetch.errors import Error, ObjectChanged, Unavailable
 from rangefetch.origin.backend import Request
+from rangefetch.origin.faults import FetchState
 from rangefetch.origin.origins import Origins
+from rangefetch.origin.probe import ProbeResult
 from rangefetch.origin.target import Replica, Target
 from rangefetch.ranges import PAGE, page_ceil, page_floor
 from rangefetch.stats import Stats
@@ -137,9 +139,25 @@ class Engine:
         self, replica: Replica, reader: Reader, what: str, once: Callable[[Request], Awaitable[T | None]]
     ) -> T:
         """As `Origins.call`, up to the reader's deadline."""
-        shared = SharedTask[T](Target("", (replica,)), replace(reader, via=frozenset()), self._clock, self._stats)
+        return await self._ask(
+            Target("", (replica,)), reader, what, lambda state: self._origins.call(replica, state, once)
+        )
+
+    async def probe(self, target: Target, reader: Reader) -> ProbeResult:
+        """The version that the origin has now, with its first page, whatever is cached, pinned or locked."""
+
+        async def work(state: FetchState) -> ProbeResult:
+            state.suspects_change = True  # So that a parent asks too.
+            return await self._origins.probe(target, state, 0, PAGE, reader.privileged)
+
+        return await self._ask(target, reader, str(target), work)
+
+    async def _ask(
+        self, target: Target, reader: Reader, what: str, work: Callable[[FetchState], Coroutine[Any, Any, T]]
+    ) -> T:
+        shared = SharedTask[T](target, replace(reader, via=frozenset()), self._clock, self._stats)
         shared.state.privileged = reader.privileged
-        shared.attach(self._tasks.spawn("listing", self._origins.call(replica, shared.state, once), expected=(Error,)))
+        shared.attach(self._tasks.spawn("listing", work(shared.state), expected=(Error,)))
         try:
             await shared.finish(reader, self._clock.now(), what)
             return shared.result(what)

@@ -1,46 +1,41 @@
 """Which version of each object is current: learning it, confirming it, and replacing it."""
 
 import asyncio
-import copy
 import json
 import logging
-import shlex
 from collections import OrderedDict
-from collections.abc import Callable, Coroutine, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 from rangefetch import urls
 from rangefetch.cache.cache import Cache
 from rangefetch.cache.record import Record
 from rangefetch.clock import Clock
+from rangefetch.engine import locked
 from rangefetch.engine.checks import FLAPPING, Checks
 from rangefetch.engine.doubt import change_patience
 from rangefetch.engine.fetches import Fetches
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.names import learn_names
-from rangefetch.engine.reader import GaveUp, Reader, SharedTask, gave_up
+from rangefetch.engine.pinned import Pinned
+from rangefetch.engine.probes import Probes
+from rangefetch.engine.reader import GaveUp, Reader, gave_up
 from rangefetch.errors import Denied, Error, NotFound, ObjectChanged, Unavailable
 from rangefetch.origin.faults import Fault, FetchState, backoff
 from rangefetch.origin.origins import Origins
 from rangefetch.origin.probe import ProbeResult
-from rangefetch.origin.target import Replica, Target
+from rangefetch.origin.target import Target
 from rangefetch.origin.version import Version
 from rangefetch.ranges import PAGE, page_ceil, page_floor, segment_end
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
-from rangefetch.units import format_size
 
 log = logging.getLogger(__name__)
 
 _MAX_OPEN = 65_536
 _MAX_PROBE = 256 * 1024
 _RECHECK_AFTER = 5.0
-_RANGE_FAULTS = {"server_error", "truncated", "bad_range", "disconnected", "checksum", "html", "malformed"}
 _FLAP_MEMORY = 600.0
-
-_Work = Callable[[FetchState], Coroutine[Any, Any, ObjectHandle]]
 
 
 @dataclass
@@ -64,9 +59,8 @@ class Versions:
 
     def __post_init__(self) -> None:
         self._open: OrderedDict[str, ObjectHandle] = OrderedDict()
-        self._pinned: dict[str, tuple[str, ...]] = {}
-        """By key, the names of its pins."""
-        self._probes: dict[tuple[Replica, bool, int | None], SharedTask[ObjectHandle]] = {}
+        self.pinned = Pinned(self._cache)
+        self._probes = Probes(self._clock, self._stats, self._tasks)
         self._replaced_at: OrderedDict[str, list[float]] = OrderedDict()
         """By ETag, the versions that are gone. One that keeps coming back means that the origin's nodes disagree."""
         self._checks = Checks(self._origins, self._conclude, self._clock, self._stats, self._tasks, self._deadline)
@@ -76,7 +70,7 @@ class Versions:
         handle = self._opened(target)
         if handle is None or (handle.version.private and not privileged):
             return None
-        if self._clock.elapsed() >= handle.fresh_until and target.key not in self._pinned:
+        if self._clock.elapsed() >= handle.fresh_until and target.key not in self.pinned:
             return None
         self._open.move_to_end(target.key)
         return handle
@@ -91,32 +85,17 @@ class Versions:
         return handle
 
     def fresh_for(self, handle: ObjectHandle) -> float:
-        if handle.target.key in self._pinned:
+        if handle.target.key in self.pinned:
             return max(self._revalidate, 60.0)
         return min(max(handle.fresh_until - self._clock.elapsed(), 0.0), 86400.0)
 
-    def pin(self, name: str, keys: Iterable[str], change: int) -> None:
-        """Begin (+1) or end (-1) keeping objects from eviction, and their versions as they are."""
-        alone = (name,)  # One tuple for all the keys that have no other pin.
-        for key in keys:
-            self._cache.hold(key, change)
-            names = self._pinned.pop(key, ())
-            if change > 0:
-                self._pinned[key] = names + alone
-            elif len(names) > 1:
-                at = names.index(name)
-                self._pinned[key] = names[:at] + names[at + 1 :]
+    @property
+    def offline(self) -> bool:
+        return self._origins.offline
 
-    def with_pin(self, handle: ObjectHandle, error: Error) -> Error:
-        """The error, naming the object's pin if it has one."""
-        if not (names := self._pinned.get(handle.target.key)):
-            return error
-        size, held = handle.record.size, self._cache.size_of(handle.target.key)
-        share = f", of whose {format_size(size)} the cache has about {format_size(held)}" if held < size else ""
-        ends = " and ".join(f"`rangefetch cache unpin {shlex.quote(name)}`" for name in sorted(set(names)))
-        named = copy.copy(error)  # Other readers have the same error.
-        named.args = (f"{error} A pin keeps this version{share}. End it with {ends}.",)
-        return named
+    def _is_fixed(self, target: Target) -> bool:
+        """Whether its version stays as it is, whatever the origin has."""
+        return self.offline or target.locked is not None or target.key in self.pinned
 
     def known(self, key: str) -> ObjectHandle | None:
         return self._open.get(key)
@@ -133,7 +112,15 @@ class Versions:
             self._cache.forget(record)
             await self._cache.remove(record)
             return self._open.get(target.key)
-        handle = self._admit(ObjectHandle(target, record, Version.from_json(facts)))
+        handle = ObjectHandle(target, record, Version.from_json(facts))
+        if target.locked is not None and not locked.is_locked_version(target.locked, target, handle.version):
+            if target.key in self.pinned:
+                raise self.pinned.explain(
+                    replace(handle, target=replace(target, locked=None)),
+                    locked.difference(target.locked, target, handle.version),
+                )
+            return None
+        self._admit(handle)
         age = self._clock.wall() - record.checked
         self._refresh(handle, self._revalidate - age if age >= 0 else 0.0)
         return handle
@@ -152,7 +139,7 @@ class Versions:
         if handle is None or (handle.version.private and not reader.privileged):
             first = page_floor(start)
             last = min(max(page_ceil(end), first + PAGE), first + _MAX_PROBE, segment_end(first))
-            return await self._await(target, reader, partial(self._learn, target, reader, first, last), first)
+            return await self._probes.wait(target, reader, partial(self._learn, target, reader, first, last), first)
         if (fresh_for := self._revalidate - self._origins.confirmed_ago(target, handle.version)) > 0:
             self._refresh(handle, fresh_for)
             return handle
@@ -162,7 +149,22 @@ class Versions:
             return handle
         return self.current(target, reader.privileged) or await self._revalidated(handle, reader)
 
+    async def confirm(self, target: Target, reader: Reader, max_age: float) -> bool:
+        """Have the origin confirm or replace an older record, if there is one. False if it does not answer."""
+        handle = await self.stored(target)
+        if handle is None or target.locked is not None or target.key in self.pinned or target.immutable:
+            return True
+        if (
+            min(self._clock.wall() - handle.record.checked, self._origins.confirmed_ago(target, handle.version))
+            <= max_age
+        ):
+            return True
+        return not self.offline and await self._checks.while_answered(handle, reader, max_age) is not None
+
     async def _revalidated(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle:
+        if self._is_fixed(handle.target):
+            self._refresh(handle, self._revalidate)
+            return handle
         if (checked := await self._checks.briefly(handle, reader)) is not None:
             return checked
         # With no verdict, the cached version stays in use.
@@ -171,7 +173,7 @@ class Versions:
 
     async def confirmed(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle:
         """The version that the origin says is current. The reader waits for that, up to its deadline."""
-        if handle.target.key in self._pinned:
+        if self._is_fixed(handle.target):
             return handle
         return await self._checks.verdict(handle.target, handle, reader, self._clock.now())
 
@@ -185,14 +187,14 @@ class Versions:
         try:
             handle = await self.open(target, reader, start, end, reads=reads)
         except Error as error:
-            if isinstance(error, GaveUp) or etag in self._replaced_at:
+            if isinstance(error, GaveUp) or etag in self._replaced_at or self.offline or target.locked:
                 raise
             try:
                 handle = await self._checks.verdict(target, None, reader, self._clock.now())
             except NotFound:
                 self._note_gone(etag)
                 raise
-        if handle.is_called(etag) or etag in self._replaced_at:
+        if handle.is_called(etag) or etag in self._replaced_at or self.offline:
             return handle
         await learn_names(handle, etag, reader, self._origins, self._clock, self._stats, self._tasks)
         if not handle.gone:
@@ -201,7 +203,7 @@ class Versions:
         while not handle.is_called(etag):
             began = self._clock.now()
             handle = await self.confirmed(handle, reader)
-            if began - since >= change_patience(self._deadline) or target.key in self._pinned:
+            if began - since >= change_patience(self._deadline) or self._is_fixed(target):
                 break
             await asyncio.sleep(0.25)
         if not handle.is_called(etag):
@@ -213,7 +215,7 @@ class Versions:
         try:
             await self._recover(handle, reader, error, setback)
         except Error as final:
-            raise self.with_pin(handle, final) from None
+            raise self.pinned.explain(handle, final) from None
 
     async def _recover(self, handle: ObjectHandle, reader: Reader, error: Error, setback: Setback) -> None:
         target, version = handle.target, handle.version
@@ -225,6 +227,10 @@ class Versions:
             if reader.privileged and not version.private:
                 version.private = True  # The repository has been gated since it was first read.
                 return handle.save(self._cache)
+        if target.locked is not None and not isinstance(error, Denied):
+            await self._probes.wait(target, reader, partial(self._turn_to_old, handle))
+            if handle.target is not target:
+                return None
         if setback.count and self._clock.now() - setback.since > reader.deadline:
             kind = Denied if isinstance(error, Denied) else Unavailable
             fault = Fault(error.reason, str(error).removeprefix(f"{target}: "), error=kind)
@@ -237,44 +243,24 @@ class Versions:
         if handle.gone:
             raise ObjectChanged(f"{target}: it was {version}, and is now {current.version}.").because("changed")
 
-    def _running(self, target: Target, reader: Reader, page: int | None = None) -> SharedTask[ObjectHandle] | None:
-        shared = self._probes.get((target.replicas[0], reader.privileged, page))
-        return None if shared is None or shared.task.done() or shared.task.cancelling() else shared
-
-    def _share(self, target: Target, reader: Reader, work: _Work, page: int | None = None) -> SharedTask[ObjectHandle]:
-        """The probe of this object that is under way, or else a new one that does `work`."""
-        if (shared := self._running(target, reader, page)) is None:
-            name = (target.replicas[0], reader.privileged, page)
-            shared = self._probes[name] = SharedTask(target, reader, self._clock, self._stats)
-            shared.attach(self._tasks.spawn("probe", work(shared.state), expected=(Error,)))
-            shared.task.add_done_callback(lambda _: self._probes.get(name) is shared and self._probes.pop(name))
-        return shared
-
-    async def _await(self, target: Target, reader: Reader, work: _Work, page: int | None = None) -> ObjectHandle:
-        """`page` is where this reader's own probe would begin."""
-        joined = page is not None and self._running(target, reader) is not None
-        shared, since = self._share(target, reader, work), self._clock.now()
-
-        def range_fails() -> bool:
-            reasons = {fault.reason for fault in shared.state.faults.values()}
-            return shared.state.tries >= 4 and bool(reasons) and reasons <= _RANGE_FAULTS
-
-        if not await shared.finish(reader, since, str(target), unless=range_fails if joined else None):
-            # The shared probe may be failing on another reader's range. Probe ours.
-            shared = self._share(target, reader, work, page)
-            await shared.finish(reader, since, str(target))
-        if reader.urgent:
-            self._stats.wait.observe(self._clock.now() - since)
-        return shared.result(str(target))
+    async def _turn_to_old(self, handle: ObjectHandle, state: FetchState) -> ObjectHandle:
+        if old := await locked.probe_old(self._origins, handle.target, state, handle.version.private):
+            handle.target = old[0]
+        return handle
 
     async def _learn(self, target: Target, reader: Reader, start: int, end: int, state: FetchState) -> ObjectHandle:
-        result = await self._origins.probe(target, state, start, end, reader.privileged)
+        if target.locked is None:
+            result = await self._origins.probe(target, state, start, end, reader.privileged)
+        else:
+            target, result = await locked.probe_locked(
+                self._origins, target, state, reader.privileged, self._deadline, self._clock
+            )
         old = self._open.get(target.key)
         if old is not None and (reader.privileged or not old.version.private):
             return old  # Another probe was quicker.
-        if old is not None and (old.version.admits(result.version) or target.key in self._pinned):
+        if old is not None and (old.version.admits(result.version) or target.key in self.pinned):
             if not old.version.admits(result.version):
-                raise self.with_pin(old, ObjectChanged(f"{target}: the origin now has {result.version}."))
+                raise self.pinned.explain(old, ObjectChanged(f"{target}: the origin now has {result.version}."))
             old.version.private &= result.version.private
             return self._confirm(old, result, state)
         return self._adopt(target, result, state)
@@ -282,7 +268,7 @@ class Versions:
     def _conclude(
         self, target: Target, handle: ObjectHandle | None, answer: ProbeResult | NotFound, state: FetchState
     ) -> ObjectHandle:
-        pinned = target.key in self._pinned
+        pinned = self._is_fixed(target)
         if isinstance(answer, NotFound):
             if handle is not None and not pinned:
                 self._drop(handle)
@@ -313,7 +299,7 @@ class Versions:
 
     def _adopt(self, target: Target, result: ProbeResult, state: FetchState) -> ObjectHandle:
         version = result.version
-        if any(version.validators.values()) and not target.has_mirrors:
+        if any(version.validators.values()) and not target.has_mirrors and target.locked is None:
             version.sample = ""
         if (old := self._open.get(target.key)) is not None:
             if old.version.admits(version):
@@ -322,6 +308,7 @@ class Versions:
             self._stats.changed += 1
             self._drop(old)
         url = str(target) if urls.has_secrets(target.url) else target.public_url
+        url = target.locked.url if target.locked and target.replicas[0].revision else url
         handle = self._admit(
             ObjectHandle(target, Record(target.key + version.fingerprint, version.size, url, ""), version)
         )
@@ -360,4 +347,5 @@ class Versions:
         return handle
 
     def _refresh(self, handle: ObjectHandle, seconds: float) -> None:
-        handle.fresh_until = float("inf") if handle.target.immutable else self._clock.elapsed() + seconds
+        for_good = handle.target.immutable or handle.target.locked is not None or self.offline
+        handle.fresh_until = float("inf") if for_good else self._clock.elapsed() + seconds

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rangefetch.check.file import CheckedFile, Damaged
+from rangefetch.check.file import CheckedFile, Damaged, Options
 from rangefetch.check.format import Format
 from rangefetch.check.unpack import ForwardReader, unpack
 from rangefetch.check.vocabulary import TOKEN_NAMES, Outliers, SampleScan, arrays, token_columns
@@ -123,6 +123,7 @@ def _check(file: CheckedFile, chunk: Chunk) -> None:
         return file.unchecked("a plain or zstd chunk", variant, "Its samples were not checked.")
     if offsets.too_many(file, chunk.items):
         return None
+    file.sample_count, file.token_count = chunk.items, chunk.tokens
     pieces = file.stream() if file.options.scans_samples or chunk.packed else file.lazily()
     reader = ForwardReader(unpack("zstd", pieces) if chunk.packed else pieces)
     if file.head.startswith(_FRAMED):
@@ -238,7 +239,13 @@ def _bare_tokens(file: CheckedFile, chunk: Chunk, length: int, dtype: np.dtype[A
         outliers.report(file)
 
 
+def _reads_little(shard: Shard, options: Options) -> bool:
+    return isinstance(shard.facts, Chunk) and not (shard.facts.packed or options.scans_samples)
+
+
 FORMAT = Format(
+    checks="offsets and counts",
+    reads_little=_reads_little,
     index_name="index.json",
     index_key="chunks (litdata)",
     json_keys=r'"chunks"\s*:\s*\[',

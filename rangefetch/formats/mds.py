@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rangefetch.check.file import CheckedFile, Damaged
+from rangefetch.check.file import CheckedFile, Damaged, Options
 from rangefetch.check.format import Format
 from rangefetch.check.unpack import CODECS, ForwardReader, unpack
 from rangefetch.check.vocabulary import TOKEN_NAMES, SampleScan, token_columns
@@ -111,6 +111,7 @@ def _check(file: CheckedFile, entry: MdsShard) -> None:
         return file.unchecked("MDS, plain or in zstd, gz or bz2", found, "Its samples were not checked.")
     if offsets.too_many(file, entry.samples):
         return None
+    file.sample_count = entry.samples
     if codec is None:
         pieces = file.stream() if file.options.scans_samples else file.lazily()
         return _check_samples(file, entry, ForwardReader(pieces), file.size)
@@ -227,7 +228,13 @@ def _decode_array(value: memoryview, encoding: str) -> NDArray[Any]:
     return np.frombuffer(value, dtype, offset=position)
 
 
+def _reads_little(shard: Shard, options: Options) -> bool:
+    return isinstance(shard.facts, MdsShard) and not (shard.facts.codec or options.scans_samples)
+
+
 FORMAT = Format(
+    checks="offsets and columns",
+    reads_little=_reads_little,
     index_name="index.json",
     index_key="shards (MDS)",
     json_keys=r'"shards"\s*:\s*\[',

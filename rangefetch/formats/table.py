@@ -1,6 +1,6 @@
 """The formats that `read_corpus` and `check_corpus` are given."""
 
-from rangefetch.formats import litdata, mds, tars, tokens
+from rangefetch.formats import litdata, mds, megatron, tars, tokens
 from rangefetch.formats.levanter import ledger
 from rangefetch.formats.olmo import config, mix
 from rangefetch.formats.wids import shards
@@ -13,5 +13,6 @@ FORMATS = (
     litdata.FORMAT,
     ledger.FORMAT,
     tars.FORMAT,
+    megatron.FORMAT,
     tokens.FORMAT,
 )

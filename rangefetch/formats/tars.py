@@ -1,6 +1,7 @@
 """WebDataset tars, plain or compressed."""
 
 import re
+from collections import Counter
 
 from rangefetch import sniff
 from rangefetch.check.file import CheckedFile
@@ -70,15 +71,48 @@ def _check_samples(file: CheckedFile, listing: tar.Listing) -> None:
             advice = "Loaders skip links, so its sample lacks this field. Use `tar --dereference --hard-dereference`."
             file.warn("skipped-member", f"member '{member.name[:300]}'", "a regular file", "a link", advice)
             break
-    count = 0
-    for count, sample in enumerate(samples.group(listing.members), 1):
+    if sparse := next((member for member in listing.members if member.kind is Kind.SPARSE), None):
+        advice = "TarDataset and wids cannot read it. Write the tar without --sparse."
+        file.warn("sparse-member", f"member '{sparse.name[:300]}'", "a regular file", "a sparse one", advice)
+    found = list(samples.group(listing.members))
+    file.sample_count = len(found)
+    for number, sample in enumerate(found):
         if (extension := sample.repeated) is not None:
             advice = "webdataset raises 'duplicate file name' here. Give each sample its own key."
-            found = f"'{sample.key}.{extension}' twice"
-            return file.error("duplicate-name", f"sample {count - 1:,}", "each field once", found, advice)
-    if not count and listing.defect is None:
+            return file.error(
+                "duplicate-name", f"sample {number:,}", "each field once", f"'{sample.key}.{extension}' twice", advice
+            )
+    if not found and listing.defect is None:
         file.warn("no-samples", "", "files named KEY.EXTENSION", "none", "A loader gets nothing from it.")
+    if file.shard.samples not in (None, len(found)):
+        file.warn(
+            "wrong-count",
+            "",
+            f"{file.shard.samples:,} samples, as its lock says",
+            len(found),
+            "Lock it again, with --checksums.",
+        )
+    return check_grouping(file, found[:-1] if listing.defect else found)
+
+
+def check_grouping(file: CheckedFile, found: list[samples.Sample]) -> None:
+    """A sample's files must be adjacent, and it should have the fields that most have."""
+    seen: dict[str, int] = {}
+    for number, sample in enumerate(found):
+        if (first := seen.setdefault(sample.key, number)) != number:
+            again = f"the key '{sample.key[:300]}' again, after sample {first:,}"
+            advice = "Loaders take each run of a key for a sample of its own. Write the tar with `tar --sort=name`."
+            return file.warn("scattered", f"sample {number:,}", "each sample's files together", again, advice)
+    counts = Counter(extension for sample in found for extension in dict(sample.fields))
+    for extension, count in counts.items():
+        if len(found) / 2 <= count < len(found) and count > 1:
+            first = next(number for number, sample in enumerate(found) if extension not in dict(sample.fields))
+            lacking = (
+                f"that {len(found) - count:,} of {len(found):,} lack it, the first being '{found[first].key[:300]}'"
+            )
+            advice = "A loader that asks for that field fails there, or drops the sample."
+            file.warn("missing-field", f"sample {first:,}", f"a '{extension[:100]}' in every sample", lacking, advice)
     return None
 
 
-FORMAT = Format(claim=_claim, check=_check)
+FORMAT = Format(claim=_claim, check=_check, checks="tar headers and samples")

@@ -1,4 +1,4 @@
-"""Arrays of tokens, bare or with a `.npy` header."""
+"""Arrays of tokens, bare or with a `.npy` or llm.c header."""
 
 import codecs
 import re
@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from rangefetch import sniff
-from rangefetch.check.file import CheckedFile, Damaged
+from rangefetch.check.file import CheckedFile, Damaged, Options
 from rangefetch.check.findings import REPLACE, Severity
 from rangefetch.check.format import Format
 from rangefetch.check.vocabulary import Outliers, arrays
+from rangefetch.corpus import Shard, locations
 from rangefetch.corpus.first_page import named_as_data
 from rangefetch.corpus.format import Claim
 from rangefetch.errors import Invalid
@@ -27,7 +28,7 @@ _CONTROL = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 
 
 def _claim(file: CheckedFile) -> Claim:
-    if file.head.startswith(npy.MAGIC):
+    if file.head.startswith(npy.MAGIC) or file.head[:8] in npy.LLMC_DTYPES:
         return Claim.CONTENT
     if file.name.endswith(".npy"):
         return Claim.NAME
@@ -72,6 +73,7 @@ def find_layout(file: CheckedFile, dtype: np.dtype[Any] | None) -> npy.Layout | 
 
 def check_values(file: CheckedFile, layout: npy.Layout, vocab_size: int = 0, embedding_size: int = 0) -> None:
     """The sizes are a config's, and --vocab-size overrides them."""
+    file.token_count = layout.count if layout.dtype.kind in "iu" else None
     if file.options.vocab_size is not None:
         _scan(file, layout, file.options.vocab_size, file.options.vocab_size)
     elif vocab_size and not file.options.structure_only:
@@ -87,7 +89,7 @@ def _starts_with_zeros(file: CheckedFile, layout: npy.Layout) -> bool:
 
 
 def _with_header(file: CheckedFile, header: npy.Layout, dtype: np.dtype[Any] | None) -> npy.Layout:
-    file.format = f".npy of {header.dtype.name}"
+    file.format = f"{'.npy' if file.head.startswith(npy.MAGIC) else 'llm.c'} of {header.dtype.name}"
     if dtype is not None and dtype.newbyteorder("<") != header.dtype.newbyteorder("<"):
         advice = "Correct the dtype that the loader is given, or convert the file."
         file.error("wrong-dtype", "its header", dtype.name, header.dtype.name, advice)
@@ -194,4 +196,10 @@ def _warn_of_zeros(file: CheckedFile, place: str) -> None:
     file.warn("zeros", place, "tokens", f"{_ZERO_RUN:,} zeros or more in a row", advice)
 
 
-FORMAT = Format(claim=_claim, check=_check)
+def _reads_little(shard: Shard, options: Options) -> bool:
+    named = locations.base_name(shard.location).lower().endswith((".npy", ".bin", ".idx"))
+    return shard.facts is None and named and options.vocab_size is None
+
+
+CHECKS = "size and dtype"
+FORMAT = Format(claim=_claim, check=_check, checks=CHECKS, reads_little=_reads_little)

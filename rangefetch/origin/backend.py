@@ -7,7 +7,7 @@ does not retry, hedge or verify: `retry.py` and `transfer.py` do that for all st
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from rangefetch import schemes
@@ -140,6 +140,10 @@ class Backend(ABC):
     def confirmed_ago(self, replica: Replica, version: Version) -> float:
         """The seconds since a reply about something else showed that this version was current."""
         return math.inf
+
+    def at_revision(self, replica: Replica, revision: str) -> Replica:
+        """The way to the version whose reply had this `Head.commit`."""
+        return replace(replica, revision=revision)
 
     def accept_charges(self, replica: Replica) -> None:  # noqa: B027
         """A reader has agreed to pay for requests to this replica's bucket."""

@@ -9,7 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from rangefetch import schemes
+from rangefetch import schemes, urls
+from rangefetch.errors import Unavailable
 from rangefetch.origin.backend import Request
 from rangefetch.origin.faults import FetchState
 from rangefetch.origin.parent import Parent
@@ -26,13 +27,17 @@ T = TypeVar("T")
 
 
 class Origins:
-    def __init__(self, registry: OriginRegistry, parent: Parent | None, latest: Callable[[Target], Target]) -> None:
+    def __init__(
+        self, registry: OriginRegistry, parent: Parent | None, latest: Callable[[Target], Target], offline: bool
+    ) -> None:
+        self.offline = offline
         self._latest = latest
         self._registry = registry
         self._parent = parent
 
     async def probe(self, target: Target, state: FetchState, start: int, end: int, privileged: bool) -> ProbeResult:
         """The current version, with some of its pages: usually `start` to `end`, which are page boundaries."""
+        self._require_online(target)
         state.privileged, target = privileged, self._latest(target)
         if (parent := self._parent_for(target)) is None:
             return await self._probe(target, state, start, end)
@@ -41,6 +46,7 @@ class Origins:
 
     async def probe_replica(self, target: Target, replica: Replica, state: FetchState, privileged: bool) -> Version:
         """The version that one replica has. This node may have no way there, so a parent that knows is believed."""
+        self._require_online(target)
         if self._parent_for(target) is not None:
             front = await self.probe(target, state, 0, PAGE, privileged)
             if validator := front.version.validators.get(replica.name):
@@ -61,14 +67,26 @@ class Origins:
         finally:
             state.is_outdated = None
 
+    def _require_online(self, what: object, why: str = "it is not cached") -> None:
+        if self.offline:
+            raise Unavailable(f"{what}: {why}, and the daemon is offline.").because("offline")
+
     def _parent_for(self, target: Target) -> Parent | None:
-        """A path means another thing on another machine, so each node reads its own."""
-        return None if self._parent is None or schemes.of(target.url).source_only else self._parent
+        """A path means another thing on another machine, and a parent has only one version of each object."""
+        if self._parent is None or schemes.of(target.url).source_only or target.replicas[0].revision:
+            return None
+        return self._parent
+
+    def at_revision(self, target: Target, revision: str) -> Target:
+        own = target.replicas[0]
+        return replace(target, replicas=(self._registry.backend(own).at_revision(own, revision),))
 
     async def fetch(
         self, target: Target, state: FetchState, version: Version, start: int, end: int, sink: Sink
     ) -> None:
         """Give the sink exactly these bytes of this version, in order. Raises ObjectChanged if it is gone."""
+        if self.offline:
+            self._require_online(f"{target} bytes {start}-{end - 1}")
         state.privileged, target = version.private, self._latest(target)
         transfer = Transfer(self._registry, target, state, version, start, end, sink)
         direct = partial(self._with_latest, target, state, transfer.run)
@@ -79,6 +97,7 @@ class Origins:
 
     async def call(self, replica: Replica, state: FetchState, once: Callable[[Request], Awaitable[T | None]]) -> T:
         """Anything but a read, such as a listing. `once` is one try, and gives None if it needs to go on."""
+        self._require_online(urls.redact(replica.public_url), "a listing needs its origin")
         results: list[T] = []
 
         async def attempt(attempt: Attempt) -> bool:

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from rangefetch import schemes, urls
@@ -10,16 +10,21 @@ from rangefetch.errors import Error, Invalid
 from rangefetch.forbidden import Forbidden
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.target import Replica, Target
+from rangefetch.protocol.lock import LockedFile
 from rangefetch.sources import Site, Source
 
 _NO_SITE = Site()
 
 
 class TargetResolver:
-    def __init__(self, sources: Iterable[Source], backends: Backends, own: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, sources: Iterable[Source], backends: Backends, own: tuple[str, ...] = (), lock: Sequence[LockedFile] = ()
+    ) -> None:
         """`own` has the daemon's own addresses, each with its slash."""
         self._backends = backends
         self._own = own
+        self.lock = lock
+        self._locked: dict[str, LockedFile] = {}
         self._generation = 0
         self.configure(sources)
 
@@ -33,6 +38,10 @@ class TargetResolver:
             self.sources.setdefault(name.lower(), self.sources[name])
         by_prefix = [source for source in self.sources.values() if not source.sites[0].alias]
         self._longest_first = sorted(by_prefix, key=lambda source: -len(source.sites[0].prefix))
+        try:
+            self._locked = {self.resolve(file.url).key: file for file in self.lock}
+        except Error as error:
+            raise Invalid(f"--locked: {error}") from None
 
     def expand(self, url: str) -> str:
         """The one spelling of a URL or prefix in a built-in scheme."""
@@ -74,7 +83,7 @@ class TargetResolver:
 
     def latest(self, target: Target) -> Target:
         """The same object with its source's present credentials and mirrors, for work that began before a reload."""
-        if target.generation != self._generation:
+        if target.generation != self._generation and not target.replicas[0].revision:
             with contextlib.suppress(Error):
                 source = self.sources.get(target.source.name) if target.source else None
                 fits = source is not None and urls.is_under(target.url, source.sites[0].prefix)
@@ -93,7 +102,7 @@ class TargetResolver:
         # Other URLs lead to the same buckets with other credentials. What those fetch is not for this source's readers.
         scope = backend.scope(site) + site.alias * site.prefix.endswith("://")
         key = hashlib.blake2b(f"{scope} {plain}".encode(), digest_size=12).hexdigest()
-        return Target(key, tuple(replicas), source, backend.endpoint(site), self._generation)
+        return Target(key, tuple(replicas), source, backend.endpoint(site), self._generation, self._locked.get(key))
 
     def can_list(self, url: str) -> bool:
         """`url` is a target's."""

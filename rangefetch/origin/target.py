@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import xxhash
 
 from rangefetch import urls
+from rangefetch.protocol.lock import LockedFile
 from rangefetch.sources import Site, Source
 
 
@@ -14,6 +15,8 @@ class Replica:
     site: Site
     name: str = ""
     """Empty for the object's own URL; a mirror's prefix otherwise."""
+    revision: str = ""
+    """The store's name for the old version that is wanted, if the current one is not."""
 
     @property
     def public_url(self) -> str:
@@ -38,6 +41,7 @@ class Target:
     """See `Backend.endpoint`."""
     generation: int = field(default=0, compare=False)
     """How often the sources had changed when it was resolved."""
+    locked: LockedFile | None = field(default=None, compare=False)
     origin: str = field(init=False, compare=False)
 
     def __post_init__(self) -> None:

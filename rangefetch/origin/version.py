@@ -70,7 +70,7 @@ class Version:
     private: bool = False
     """Whether the daemon's own credentials fetched it."""
     commit: str = ""
-    """In a repository, the commit at which it was last seen."""
+    """By which its store can be asked for it later: a commit at which it was seen, a version id or a generation."""
 
     @property
     def validator(self) -> Validator:

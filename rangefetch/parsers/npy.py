@@ -1,11 +1,12 @@
-"""Where the numbers lie in a `.npy` file or a headerless token file.
+"""Where the numbers lie in a `.npy` file, an llm.c file or a headerless token file.
 
-The magic bytes tell the two apart, never the suffix: OLMo's `.npy` files have no header. Errors are Invalid
+The magic bytes tell them apart, never the suffix: OLMo's `.npy` files have no header. Errors are Invalid
 and do not name the file, which only the caller knows.
 """
 
 import io
 import math
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +21,10 @@ MAX_HEADER = 256 * 1024
 FIRST_READ = 256
 """The length of the one read, at offset 0, that all but unusually long headers take."""
 
+LLMC_DTYPES = {struct.pack("<2i", 20240520, 1): "<u2", struct.pack("<2i", 20240801, 7): "<u4"}
+"""By its magic number and version. The count follows them, in a header of 1,024 bytes."""
+
+_LLMC_HEADER = 1024
 _LENGTH_BYTES = {(1, 0): 2, (2, 0): 4, (3, 0): 4}
 
 
@@ -53,6 +58,9 @@ class Layout:
 def read_header(read: Callable[[int, int], bytes], size: int) -> Layout | None:
     """What the header declares, or None without one. Only `read_layout` checks it against the size."""
     start = read(0, min(size, FIRST_READ)) if size else b""
+    if start[:8] in LLMC_DTYPES:
+        count = int.from_bytes(start[8:12], "little")
+        return Layout(np.dtype(LLMC_DTYPES[start[:8]]), (count,), False, _LLMC_HEADER)
     if not start.startswith(MAGIC):
         return None
     if size < 12:
@@ -100,24 +108,38 @@ def parse_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 def read_layout(read: Callable[[int, int], bytes], size: int, dtype: DTypeLike | None = None) -> Layout:
     """The layout of a complete file. `dtype` is required without a header, and checked with one."""
     wanted = None if dtype is None else parse_dtype(dtype)
-    header = read_header(read, size)
-    if header is None:
-        if wanted is None:
-            raise Invalid("the file has no .npy header, so its dtype is unknown. Pass one, such as dtype='uint16'.")
-        if size % wanted.itemsize:
-            raise Invalid(
-                f"the file has no .npy header, and its {size} bytes are not a multiple of {wanted.itemsize}, "
-                f"the size of {wanted}. It is truncated, or the dtype is wrong."
-            )
-        return Layout(wanted, (size // wanted.itemsize,), False, 0)
+    return complete_layout(read_header(read, size), size, wanted)
+
+
+def complete_layout(
+    header: Layout | None, size: int, wanted: np.dtype[Any] | None, offset: int | None = None
+) -> Layout:
+    """With an `offset`, the numbers are flat and begin at that byte of the file."""
+    if header is not None:
+        _require_fit(header, size, wanted)
+        if offset is None or not header.row_major:
+            return header
+        wanted, size = header.dtype, header.end
+    if wanted is None:
+        raise Invalid("the file has no .npy header, so its dtype is unknown. Pass one, such as dtype='uint16'.")
+    if offset is None and size % wanted.itemsize:
+        raise Invalid(
+            f"the file has no .npy header, and its {size} bytes are not a multiple of {wanted.itemsize}, "
+            f"the size of {wanted}. It is truncated, or the dtype is wrong."
+        )
+    if offset is not None and (size < offset or (size - offset) % wanted.itemsize):
+        raise Invalid(f"its bytes from the offset {offset} to {size} are not a whole number of {wanted}")
+    return Layout(wanted, ((size - (offset or 0)) // wanted.itemsize,), False, offset or 0)
+
+
+def _require_fit(header: Layout, size: int, wanted: np.dtype[Any] | None) -> None:
     if wanted is not None and wanted.newbyteorder("<") != header.dtype.newbyteorder("<"):
-        raise Invalid(f"dtype {wanted} was asked for, but the .npy header says {printable(str(header.dtype))}")
+        raise Invalid(f"dtype {wanted} was asked for, but the header says {printable(str(header.dtype))}")
     if header.end > size:
         raise Invalid(
             f"the file is truncated: shape {printable(str(header.shape))} of {printable(str(header.dtype))} "
             f"needs {_decimal(header.end)} bytes, found {size}"
         )
-    return header
 
 
 def _decimal(number: int) -> str:

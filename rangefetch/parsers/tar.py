@@ -205,6 +205,8 @@ def _parse_pax(body: bytes, offset: int) -> dict[bytes, bytes]:
         key, equals, value = body[start + len(digits) + 1 : end].partition(b"=")
         sound = equals and end <= len(body) and value.endswith(b"\n")
         value = value[:-1]
+        if key == b"size" and value.isdigit():
+            value = value.lstrip(b"0") or b"0"
         if not sound or (key == b"size" and not (value.isdigit() and len(value) <= 20)):
             raise _ScanEnded(Flaw.BAD_HEADER, offset + start, "a pax record", repr(body[start : start + 24]))
         if key in _PAX_FIELDS or key in _PAX_SPARSE:
@@ -242,6 +244,8 @@ def _check_end(buffer: _Buffer, position: int) -> None:
         if piece.count(0) == len(piece):
             continue
         data = offset + len(piece) - len(piece.lstrip(b"\0"))
+        if left <= 2 * BLOCK and data >= position + BLOCK:  # Some Java archivers leave old bytes in the second block.
+            raise _ScanEnded(Flaw.HALF_END_MARKER, position, expected, "one zeroed block, then padding")
         if data < position + 2 * BLOCK:
             raise _ScanEnded(Flaw.BAD_HEADER, position, f"a tar header or {expected}", "one zeroed block, then data")
         raise _ScanEnded(Flaw.DATA_AFTER_END, data, "only zeros", f"{buffer.size - data} more bytes")

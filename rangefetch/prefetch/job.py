@@ -132,7 +132,7 @@ class Job:
 
     async def _prefetch(self, *, resumed: bool) -> str:
         cache, progress = self._cache, self.progress
-        work = self._work = JobWork(self._context, self.id, self.read_list, progress, self.order.rate)
+        work = self._work = JobWork(self._context, self.id, self.created, self.read_list, progress, self.order.rate)
         if cache.state == "sick" or resumed:
             await work.await_cache()
         if cache.state != "ok":
@@ -142,6 +142,8 @@ class Job:
         missing = await work.count(first=True)
         probed = sum(item.probed for item in work.items.values() if item.space)
         progress.cached_bytes = max(progress.total_bytes - missing - probed, 0)
+        if self._context.versions.offline:
+            work.fail_missing()
         if not await self._fits(work, work.cache_patience if resumed else 0.0):
             self.reason = self._refusal()
             return "refused"
@@ -164,11 +166,11 @@ class Job:
                 self._hold_wanted(work)
         # Versions are fixed only now, because one that the origin has dropped could never be completed.
         fixed = {item.key for item in work.items.values()} if self.order.pin else set()
-        self._context.versions.pin(self.order.pin or "", fixed, +1)
+        self._context.versions.pinned.change(self.order.pin or "", fixed, +1)
         try:
             return await self._conclude(work)
         finally:
-            self._context.versions.pin(self.order.pin or "", fixed, -1)
+            self._context.versions.pinned.change(self.order.pin or "", fixed, -1)
 
     async def _fits(self, work: JobWork, patience: float) -> bool:
         """A job that was accepted before a restart has `patience` with a disk that is full for the moment.

@@ -69,9 +69,19 @@ class Pins:
             self._set(pin)
             return await self._save(pin)
 
+    async def leave_out(self, name: str, keys: set[str]) -> None:
+        async with self._changing:
+            if (pin := self._pins.get(name)) is not None:
+                self._versions.pinned.change(name, pin.keys & keys, -1)
+                self._pins[name] = pin = replace(pin, keys=pin.keys - keys)
+                if pin.keys:
+                    await self._save(pin)
+                else:
+                    await self._folder.remove(_file(self._pins.pop(name).name))
+
     def _set(self, pin: Pin) -> None:
         old = self._pins.get(pin.name)
-        self._versions.pin(pin.name, pin.keys - old.keys if old else pin.keys, +1)
+        self._versions.pinned.change(pin.name, pin.keys - old.keys if old else pin.keys, +1)
         self._pins[pin.name] = pin
 
     async def _save(self, pin: Pin) -> bool:
@@ -101,7 +111,7 @@ class Pins:
             if not await self._folder.remove(_file(name)):
                 raise Unavailable(f"the pin '{name}' cannot be removed from the cache's disk. See the daemon's log.")
             pin = self._pins.pop(name)
-            self._versions.pin(name, pin.keys, -1)
+            self._versions.pinned.change(name, pin.keys, -1)
             return self._describe(pin)
 
     async def expire(self) -> None:
@@ -109,7 +119,7 @@ class Pins:
             for pin in list(self._pins.values()):
                 if pin.expires is not None and pin.expires <= self._clock.wall():
                     log.info("the pin '%s' has expired", pin.name, extra={"event": "pin_expired"})
-                    self._versions.pin(pin.name, self._pins.pop(pin.name).keys, -1)
+                    self._versions.pinned.change(pin.name, self._pins.pop(pin.name).keys, -1)
                     await self._folder.remove(_file(pin.name))
 
     def summaries(self) -> list[PinInfo]:

@@ -19,6 +19,7 @@ from rangefetch.prefetch.pool import Pool, RateLimit
 from rangefetch.prefetch.read_list import ReadList
 from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE, SEGMENT, Span, page_floor, without
+from rangefetch.units import format_size
 from rangefetch.waits import Caller
 
 _REQUESTS = 96
@@ -66,9 +67,16 @@ class SizedObject:
 
 class JobWork:
     def __init__(
-        self, context: PrefetchContext, id: str, read_list: ReadList, progress: JobProgress, rate: int | None
+        self,
+        context: PrefetchContext,
+        id: str,
+        created: float,
+        read_list: ReadList,
+        progress: JobProgress,
+        rate: int | None,
     ) -> None:
         self.items: dict[int, SizedObject] = {}
+        self._created = created
         self._caller = Caller(job=id)
         self._context = context
         self._cache = context.cache
@@ -137,6 +145,7 @@ class JobWork:
     async def _size(self, number: int, offset: int) -> None:
         try:
             target, start = self._target(number), page_floor(offset)
+            await self._versions.confirm(target, self._reader(target), self._context.clock.wall() - self._created)
             known = await self._versions.stored(target)
             await self._limit.wait_for(0 if known else PAGE)
             record = (await self._versions.open(target, self._reader(target), start, start + PAGE)).record
@@ -288,6 +297,13 @@ class JobWork:
             if number not in self._progress.failures and await self._handle(number) is None:
                 return True
         return False
+
+    def fail_missing(self) -> None:
+        """For an offline daemon, which cannot fetch it."""
+        for number, item in self.items.items():
+            if item.missing:
+                lacking = f"{format_size(item.missing)} of it is not cached, and the daemon is offline"
+                self._fail(number, Unavailable(f"{self._target(number)}: {lacking}."))
 
     async def fail_incomplete(self) -> None:
         for number, item in self.items.items():

@@ -1,6 +1,11 @@
 """The JSON bodies of the control routes. Released clients read them, so a field may be added but never changed."""
 
-from typing import Literal, NotRequired, TypedDict
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+if TYPE_CHECKING:
+    from typing import NotRequired
 
 
 class Hello(TypedDict):
@@ -11,6 +16,19 @@ class Hello(TypedDict):
     sources: list[str]
     listable: NotRequired[list[str]]  # Those of the sources that can be listed.
     literal: NotRequired[list[str]]  # Those in which `?` and `#` are parts of a name.
+    offline: NotRequired[bool]
+
+
+class VersionInfo(TypedDict, total=False):
+    """About one URL: an error, or else what its request's `ask` names. `server/versions.py` explains those."""
+
+    error: str
+    message: str
+    reason: str
+    confirmed: bool  # For "confirm".
+    names: list[str]  # For "served": the ETags by which a Client may know it.
+    file: dict[str, Any]  # For "origin": a LockedFile.
+    head: str  # For "origin": its first bytes, in base64.
 
 
 class WaitInfo(TypedDict):
@@ -147,6 +165,9 @@ class DaemonStatus(TypedDict):
     pid: int
     uptime_seconds: float
     socket: str
+    offline: NotRequired[bool]
+    locked: NotRequired[str | None]
+    lock_digest: NotRequired[str | None]
     listen: list[str]
     load: dict[str, int]
     cache: CacheStatus

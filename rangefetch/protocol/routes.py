@@ -14,6 +14,8 @@ HELLO = "/-/hello"
 STATUS = "/-/status"
 WAITS = "/-/waits"
 RELOAD = "/-/reload"
+VERSIONS = "/-/versions"
+DISCARD = "/-/discard"
 READ = "/-/read"
 HITS = "/-/hits"
 LIST = "/-/list"
@@ -24,6 +26,7 @@ CACHE_LS = "/-/cache-ls"
 CACHE_RM = "/-/cache-rm"
 CACHE_VERIFY = "/-/cache-verify"
 
+MAX_VERSIONS = 256
 MAX_BATCH_RANGES = 1024
 MAX_BATCH_RANGE = 256 * 1024
 MAX_CONTROL_BODY = 32 * 1024 * 1024

@@ -19,7 +19,7 @@ from rangefetch.engine.reader import GaveUp
 from rangefetch.errors import Error, Unavailable, printable
 from rangefetch.forbidden import Forbidden
 from rangefetch.origin.stores.hub import HubBackend
-from rangefetch.protocol import codes, header, routes
+from rangefetch.protocol import codes, header, lock, routes
 from rangefetch.protocol.messages import ReloadInfo
 from rangefetch.server import callers, data, gcs, metrics, replies, s3
 from rangefetch.server.access import Access, is_local_name
@@ -35,6 +35,7 @@ from rangefetch.server.jobs import JobRoutes
 from rangefetch.server.listings import Listings
 from rangefetch.server.replies import Refusal
 from rangefetch.server.status import Status
+from rangefetch.server.versions import VersionRoutes
 from rangefetch.server.waits import WaitReports
 
 log = logging.getLogger(__name__)
@@ -68,10 +69,11 @@ class App:
         )
         self._children = ChildRoutes(engine, versions, resolver, access)
         waits = WaitReports(stats.waits, clock)
-        status = Status(settings, cache, core.origins, core.jobs, clock, stats, waits, listen, self._load)
+        digest = lock.digest(resolver.lock) if settings.locked else None
+        status = Status(settings, cache, core.origins, core.jobs, clock, stats, waits, listen, digest, self._load)
         self._metrics = metrics.Metrics(status, cache, core.jobs, stats)
         clients = ClientRoutes(settings, engine, versions, cache, resolver, access, stats, self._objects, listings)
-        contents, jobs = CacheRoutes(cache, versions, resolver, stats), JobRoutes(core.jobs, waits)
+        contents, jobs = CacheRoutes(cache, versions, resolver, core.jobs.pins, stats), JobRoutes(core.jobs, waits)
         indexes = IndexRoutes(cache, clock)
         # A handler returns a reply or something to send as JSON, and may raise any Error.
         self._control: dict[str, dict[str, Callable[[Call], Awaitable[Any]]]] = {
@@ -79,6 +81,8 @@ class App:
             routes.STATUS: dict.fromkeys(("GET", "HEAD", "POST"), status.serve),
             routes.WAITS: {"GET": waits.serve},
             routes.RELOAD: {"POST": self._serve_reload},
+            routes.VERSIONS: {"POST": VersionRoutes(engine, versions, resolver, access).serve},
+            routes.DISCARD: {"POST": contents.discard},
             routes.HITS: {"POST": clients.hits},
             routes.LIST: {"POST": clients.listing},
             routes.READ: {"POST": clients.read},

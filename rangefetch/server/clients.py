@@ -49,6 +49,7 @@ class ClientRoutes:
         return {
             "version": release.VERSION,
             "deadline": self._settings.deadline,
+            "offline": self._settings.offline,
             "format": FORMAT,
             "objects": self._cache.objects_path,
             "sources": list(sources := self._resolver.sources),

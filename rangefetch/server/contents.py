@@ -9,9 +9,11 @@ from aiohttp import web
 from rangefetch import urls
 from rangefetch.cache import scrub
 from rangefetch.cache.cache import Cache, CachedVersion
+from rangefetch.cache.record import Record
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Invalid
 from rangefetch.origin.resolver import TargetResolver
+from rangefetch.prefetch.pins import Pins
 from rangefetch.protocol.messages import CachedObject, RemovalInfo, VerificationInfo
 from rangefetch.server.call import Call
 from rangefetch.server.callers import log_action
@@ -25,6 +27,7 @@ class CacheRoutes:
     _cache: Cache
     _versions: Versions
     _resolver: TargetResolver
+    _pins: Pins
     _stats: Stats
 
     async def _select(self, texts: list[str]) -> AsyncIterator[CachedVersion]:
@@ -42,7 +45,7 @@ class CacheRoutes:
 
     async def ls(self, call: Call) -> web.StreamResponse:
         """The reply is sent in sorted runs, since it can have millions of entries."""
-        selected = await self._select(await _prefixes(call))
+        selected = await self._select(_texts(await call.json(), "prefixes"))
         reply = web.StreamResponse(headers={"Content-Type": "application/json"})
         await reply.prepare(call.request)
         await reply.write(b'{"objects": [')
@@ -59,7 +62,7 @@ class CacheRoutes:
 
     async def rm(self, call: Call) -> RemovalInfo:
         removed = freed = pinned = 0
-        selected = await self._select(prefixes := await _prefixes(call))
+        selected = await self._select(prefixes := _texts(await call.json(), "prefixes"))
         named = ", ".join(map(urls.redact, prefixes[:3])) + (f" and {len(prefixes) - 3:,} more" if prefixes[3:] else "")
         await log_action(call.caller, "remove", f"is removing {named or 'all that is not pinned'} from the cache")
         async for record, _, allocated, _ in selected:
@@ -67,10 +70,25 @@ class CacheRoutes:
                 pinned += 1
                 continue
             removed, freed = removed + 1, freed + allocated
-            self._versions.forget(record.key)
-            self._cache.forget(record)
-            await self._cache.remove(record)
+            await self._remove(record)
         return {"removed": removed, "freed": freed, "pinned": pinned}
+
+    async def _remove(self, record: Record) -> None:
+        self._versions.forget(record.key)
+        self._cache.forget(record)
+        await self._cache.remove(record)
+
+    async def discard(self, call: Call) -> dict[str, object]:
+        """Take these `urls` out of the `pin`, and out of the cache unless another pin or a job holds them."""
+        body = await call.json()
+        targets = [self._resolver.resolve(urls.normalize(url)) for url in _texts(body, "urls")]
+        for target in targets:
+            await log_action(call.caller, "remove", f"found that {target} fails its digest, and is removing it")
+        await self._pins.leave_out(str(body.get("pin") or ""), {target.key for target in targets})
+        for target in targets:
+            if (handle := await self._versions.stored(target)) and not self._cache.is_needed(handle.record):
+                await self._remove(handle.record)
+        return {}
 
     async def verify(self, call: Call) -> VerificationInfo:
         """Checks the versions with these `etags`. The CLI sends a few at a time, so that no call is long."""
@@ -81,10 +99,10 @@ class CacheRoutes:
         return {"checked": sum(result.checked for result in results), "damaged": damaged}
 
 
-async def _prefixes(call: Call) -> list[str]:
-    texts = (await call.json()).get("prefixes", [])
+def _texts(body: dict[str, object], name: str) -> list[str]:
+    texts = body.get(name, [])
     if not isinstance(texts, list):
-        raise Invalid("'prefixes' in the request's body is malformed")
+        raise Invalid(f"'{name}' in the request's body is malformed")
     return [str(text) for text in texts]
 
 

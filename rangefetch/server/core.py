@@ -2,7 +2,7 @@
 
 import resource
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from rangefetch.cache.cache import Cache
@@ -24,6 +24,7 @@ from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.stores.parent import ParentBackend
 from rangefetch.prefetch.context import PrefetchContext
 from rangefetch.prefetch.jobs import Jobs
+from rangefetch.protocol.lock import LockedFile
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
@@ -45,6 +46,7 @@ class Core:
         environ: Mapping[str, str],
         group: int | None = None,
         own_addresses: tuple[str, ...] = (),
+        lock: Sequence[LockedFile] = (),
     ) -> None:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.settings, self.clock, self.identity = settings, clock, secrets.token_hex(8)
@@ -54,8 +56,8 @@ class Core:
         self._parent = ParentBackend(setup, backends, settings.parent, stats) if settings.parent else None
         parent = Parent(self._parent, clock, stats) if self._parent else None
         registry = OriginRegistry(backends, clock, stats, min(max(descriptors // 16, 2), 128), settings.deadline)
-        self.resolver = TargetResolver(settings.sources, backends, own_addresses)
-        self.origins = origins = Origins(registry, parent, self.resolver.latest)
+        self.resolver = TargetResolver(settings.sources, backends, own_addresses, lock)
+        self.origins = origins = Origins(registry, parent, self.resolver.latest, settings.offline)
         most_open = min(max(descriptors // 8, descriptors - _OTHER_DESCRIPTORS, 2), _MOST_OPEN)
         self.cache = cache = Cache(settings, group, disk, workers, clock, stats, tasks, most_open)
         self.fetches = fetches = Fetches(origins, cache, workers, clock, stats, tasks, settings.revalidate)

@@ -18,6 +18,7 @@ from rangefetch import release, urls
 from rangefetch.cache.disk import Disk
 from rangefetch.clock import Clock, without_pauses
 from rangefetch.config import Address, Settings
+from rangefetch.config_files import load_lock
 from rangefetch.errors import Error, Invalid
 from rangefetch.server import handover, logs
 from rangefetch.server import listeners as sockets
@@ -134,7 +135,9 @@ async def _serve(
         tasks = Tasks(stats)
         pool = WorkerPool(settings.workers, settings.ca_file, clock, stats, tasks)
         cleanup.callback(pool.close)
-        core = Core(settings, pool, pool, Disk(clock), clock, stats, tasks, os.environ, group, prefixes)
+        core = Core(
+            settings, pool, pool, Disk(clock), clock, stats, tasks, os.environ, group, prefixes, load_lock(settings)
+        )
         cleanup.push_async_callback(core.stop)
         await core.start(temporary=temporary)
         listen = [f"{scheme}://{address}" for scheme, address in data.items()]
@@ -184,6 +187,8 @@ def _announce(settings: Settings, listen: list[str], listeners: sockets.Listener
         f"rangefetch {release.VERSION} is listening on {' and '.join([settings.socket, *listen])}",
         f"Cache: {settings.cache_dir}, up to {format_size(settings.max_size)}",
     ]
+    lines += [f"Locked: {settings.locked}"] if settings.locked else []
+    lines += ["Offline: only what is cached is served"] if settings.offline else []
     if listeners.metrics is not None:
         lines.append(f"Metrics: http://{sockets.address_of(listeners.metrics)}/metrics")
     example = "https://example.org/"

@@ -84,7 +84,7 @@ class ObjectRoutes:
             if matches(condition, handle.record.etag):
                 return handle
         change = f"{target}: it has changed since this reader first saw it, and is now {handle.version}."
-        raise self._versions.with_pin(handle, ObjectChanged(change))
+        raise self._versions.pinned.explain(handle, ObjectChanged(change))
 
     async def reply(
         self, call: Call, handle: ObjectHandle, reader: Reader, label: dict[str, str]

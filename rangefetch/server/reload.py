@@ -67,7 +67,9 @@ class Reloader:
         settings = loading.result().settings
         for address in self._listening:  # The listeners stay, whatever the new settings say of them.
             check_exposure(settings, address)
-        Access(settings, TargetResolver(settings.sources, self._core.backends))  # A store may refuse a prefix.
+        # A store may refuse a prefix, and the lock may need a source that has gone.
+        lock = self._core.resolver.lock if settings.sources != before.sources else ()
+        Access(settings, TargetResolver(settings.sources, self._core.backends, lock=lock))
         return loading.result()
 
     def _load(self, before: Settings) -> Loaded:

@@ -26,6 +26,7 @@ class Status:
     _stats: Stats
     _waits: WaitReports
     _listen: list[str]
+    _lock_digest: str | None
     load: Callable[[], dict[str, int]]
 
     def __post_init__(self) -> None:
@@ -39,6 +40,9 @@ class Status:
             "pid": os.getpid(),
             "uptime_seconds": round(self._clock.now() - self._started, 3),
             "socket": self._settings.socket,
+            "offline": self._settings.offline,
+            "locked": str(self._settings.locked) if self._settings.locked else None,
+            "lock_digest": self._lock_digest,
             "listen": self._listen,
             "load": self.load(),
             "cache": {

@@ -40,8 +40,16 @@ class SupervisedRun:
         self._order = SupervisorOrder(flags, any_port=False)
         self._ended = threading.Event()
 
-    def execute(self, command: Sequence[str], redirects: Collection[str]) -> int:
-        """Run the command to its end, and return its exit status as a shell would."""
+    def execute(
+        self,
+        command: Sequence[str],
+        redirects: Collection[str],
+        beside: Callable[[threading.Event], None] | None = None,
+    ) -> int:
+        """Run the command to its end, and return its exit status as a shell would.
+
+        `beside` runs on a thread meanwhile, and is given the event of that end.
+        """
         if self._lease.descriptor is not None:  # If this process is killed, the command keeps the daemon alive.
             os.set_inheritable(self._lease.descriptor, True)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it was ignored, the exit status would be lost.
@@ -60,9 +68,11 @@ class SupervisedRun:
                 raise SystemExit(126) from None
             threading.Thread(target=_forward_signals, args=(child,), daemon=True).start()
             (watcher := threading.Thread(target=self._watch, daemon=True)).start()
+            (helper := threading.Thread(target=beside, args=(self._ended,), daemon=True)).start()
             status = child.wait()
         self._ended.set()
         watcher.join(10.0)
+        helper.join(2.0)
         with contextlib.suppress(Error):
             self.totals.add(poll_status(self._lease.socket, 10.0))
         return status if status >= 0 else 128 - status
@@ -73,11 +83,15 @@ class SupervisedRun:
         That happens when they were started in another Slurm job, which kills all its processes as it ends.
         """
         seen_at, complaint, logged = time.monotonic(), "", self._lease.log_size()
+        lock_digest = self.totals.last.get("lock_digest")
         while not self._ended.wait(_TICK):
             try:
                 size = self._lease.log_size()
                 self.totals.add(status := poll_status(self._lease.socket, 2.0))
                 seen_at, complaint, logged = time.monotonic(), "", size
+                if status.get("lock_digest") != lock_digest:
+                    lock_digest = status.get("lock_digest")
+                    self._say("the daemon was restarted with another lock, which now decides what new readers get")
                 for wait in status.get("waits", ()):
                     # A loader that reads by URL cannot say so itself, as a Client does.
                     if not (wait["pid"] or wait["job"]) and wait["stalled_seconds"] >= PATIENCE:

@@ -2,6 +2,8 @@ import io
 import itertools
 import os
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -91,3 +93,9 @@ def test_a_sequential_reader_gets_readahead(client, origin):
 def test_with_no_daemon_it_says_how_to_start_one(short_path):
     with pytest.raises(rangefetch.Unavailable, match="rangefetch serve"):
         rangefetch.Client(short_path / "none").size("http://127.0.0.1:1/x")
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 11), reason="the command works here")
+def test_the_command_says_that_it_needs_a_newer_python():
+    done = subprocess.run([sys.executable, "-m", "rangefetch", "status"], capture_output=True, text=True)
+    assert done.returncode == 1 and "needs Python 3.11" in done.stderr and "Traceback" not in done.stderr

@@ -79,7 +79,7 @@ def test_every_command_says_what_it_waits_for(daemon, origin, tmp_path):
     with ExitStack() as stack:
         running = []
         for words in commands:
-            command = [sys.executable, "-m", "rangefetch", *words]
+            command = [daemon.python, "-m", "rangefetch", *words]
             running.append(subprocess.Popen(command, env=daemon.environment, stderr=subprocess.PIPE, text=True))
             stack.enter_context(running[-1])
             stack.callback(running[-1].terminate)

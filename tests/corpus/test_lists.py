@@ -153,7 +153,7 @@ def test_a_mix_says_what_it_lacks(read):
         read("mix.txt", mix_base="s3://bucket", tokenizer="tok")
 
 
-@pytest.mark.parametrize("before", ["- ", "* ", "1. ", "7\t", "wget -c ", "https://host/a.npy?sig=1 "])
+@pytest.mark.parametrize("before", ["- ", "* ", "1. ", "wget -c ", "https://host/a.npy?sig=1 "])
 def test_a_line_with_more_than_its_url_is_refused_and_not_taken_for_data(read, tmp_path, before):
     (tmp_path / "list.txt").write_text(f"{before}https://host/b.npy\n" * 3)
     with pytest.raises(Invalid, match=r"list\.txt, line 1: .* Put just one on each line"):

@@ -247,3 +247,38 @@ def test_an_index_that_is_taken_for_a_tar_is_called_json(module_daemon, origin):
     url = origin.add("index", b'{"wids_version": 1, "shardlist": []}')
     with pytest.raises(Invalid, match=r"is JSON, not a tar\. A wids index must end in \.json"):
         rangefetch.TarDataset(url, client=module_daemon.client())
+
+
+@pytest.mark.parametrize(("stride", "offset"), [(None, None), (3, None), (15, 8), (1, 2)])
+def test_stride_and_offset_choose_the_sequences(client, add, stride, offset):
+    tokens = np.arange(50, dtype="<u2")
+    dataset = rangefetch.TokenDataset(
+        add("a.bin", tokens.tobytes()), 10, "uint16", stride=stride, offset=offset, client=client
+    )
+    expected = np.lib.stride_tricks.sliding_window_view(tokens[(offset or 0) // 2 :], 10)[:: stride or 10]
+    assert [item.tolist() for item in dataset] == expected.tolist()
+
+
+@pytest.mark.parametrize("options", [{"stride": 0}, {"offset": -2}, {"offset": 1}, {"offset": 102}])
+def test_a_stride_or_an_offset_that_cannot_be_meant_is_refused(client, add, options):
+    with pytest.raises(Invalid, match=next(iter(options))):
+        rangefetch.TokenDataset(add("a.bin", bytes(100)), 10, "uint16", client=client, **options)
+
+
+@pytest.mark.parametrize(("magic", "version", "dtype"), [(20240520, 1, "<u2"), (20240801, 7, "<u4")])
+def test_an_llmc_header_gives_the_dtype_and_is_no_token(client, add, magic, version, dtype):
+    head = np.array([magic, version, 20], "<i4").tobytes().ljust(1024, b"\0")
+    dataset = rangefetch.TokenDataset(add("a.bin", head + np.arange(20, dtype=dtype).tobytes()), 10, client=client)
+    assert np.concatenate(list(dataset)).tolist() == list(range(20))
+
+
+def test_a_glob_or_a_prefix_names_the_shards_in_order(start_daemon, s3_origin):
+    for name in ("set/b/1.npy", "set/a/0.npy", "set/README.md"):
+        s3_origin.add(f"bucket/{name}", saved(np.full(4, ord(name[4]), "<u2")))
+    s3_origin.add("bucket/set/0.tar", archive({"0.txt": b"text"}))
+    client = start_daemon(env=s3_origin.aws_environment).client()
+    for shards in ("s3://bucket/set/", "s3://bucket/set/*/*.npy"):
+        assert [item[0] for item in rangefetch.TokenDataset(shards, 4, client=client)] == [ord("a"), ord("b")]
+    assert len(rangefetch.TarDataset("s3://bucket/set/", client=client)) == 1
+    with pytest.raises(Invalid, match="no file matches"):
+        rangefetch.TarDataset("s3://bucket/other/*.tar", client=client)

@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.release.contents import MEMBERS, tar_of
 from tests.release.released import Release
 from tests.support import forks
@@ -26,6 +28,7 @@ print(os.path.getsize(files(url)), client.size(url))
 """
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="the release does not run here")
 def test_what_the_release_pickled_loads_and_reads(daemon, origin, tmp_path):
     tokens, tar = origin.add("tokens", bytes(range(16))), origin.add("shard.tar", packed := tar_of(MEMBERS))
     pickled = Release(tmp_path / "release").run(daemon, _PICKLE, tokens=tokens, tar=tar, folder=str(tmp_path))

@@ -126,6 +126,7 @@ def test_sparse_members_are_marked_and_stepped_over(tmp_path, options):
         (TWO[:1536], 1, Flaw.NO_END_MARKER, 1536, "the end of the file"),
         (TWO[:1600], 1, Flaw.TRUNCATED, 1536, "512 bytes of a header"),
         (TWO[:3072], 2, Flaw.HALF_END_MARKER, 2560, "only 512"),
+        (TWO[:3072] + b"x" * 512, 2, Flaw.HALF_END_MARKER, 2560, "then padding"),
         (TWO + TWO, 2, Flaw.DATA_AFTER_END, len(TWO), f"{len(TWO)} more bytes"),
         (TWO[:1536] + b"c" + TWO[1537:], 1, Flaw.BAD_HEADER, 1536, "bad checksum"),
         (TWO[:1536] + bytes(512) + TWO[2048:], 1, Flaw.BAD_HEADER, 1536, "one zeroed block"),
@@ -174,3 +175,9 @@ def test_damage_never_raises_or_points_outside_the_file(position, damage):
     data = archive({"é" * 60: b"x" * 600, "b": b"y"})
     data = data[:position] + damage + data[position + len(damage) :]
     assert all(0 <= member.size <= len(data) - member.offset for member in scan(data).members)
+
+
+def test_a_pax_size_may_have_leading_zeros():
+    data = archive([(entry("a", size="5".zfill(24)), b"bytes")])
+    listing = tar.scan(lambda offset, length: data[offset : offset + length], len(data))
+    assert (listing.members[0].size, listing.defect) == (5, None)

@@ -78,6 +78,7 @@ def _config_examples(folder):
     authority.cert_pem.write_to_path(folder / "ca.pem")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "tls.pem")
     (folder / "token").write_text("a-token")
+    (folder / "empty.lock").write_text('{"rangefetch_lock": 1, "files": 0}')
     scalars = {
         "socket": "trial.sock",
         "listen": "127.0.0.1:0",
@@ -92,6 +93,8 @@ def _config_examples(folder):
         "token": "a-token",
         "token_file": "token",
         "open_reads": True,
+        "offline": False,
+        "locked": "empty.lock",
         "group": grp.getgrgid(os.getgid()).gr_name,
         "ca_file": "ca.pem",
         "metrics_listen": "127.0.0.1:0",

@@ -8,6 +8,7 @@ with Daemon("--deadline", "2s", env=origin.aws_environment) as daemon:
 import glob
 import http.client
 import json
+import os
 import re
 import shutil
 import signal
@@ -82,7 +83,7 @@ class Daemon:
         self.cache_dir = Path(cache_dir or self.folder / "cache")
         self.flags = [str(flag) for flag in flags]
         self.env = dict(env or {})
-        self.python = str(python or sys.executable)
+        self.python = str(python or os.environ.get("RANGEFETCH_TEST_DAEMON_PYTHON") or sys.executable)
         self.launcher = [str(word) for word in launcher or ("-m", "rangefetch")]
         self.preexec = preexec
         self.fork = fork and not preexec

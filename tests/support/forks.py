@@ -103,6 +103,8 @@ def enabled():
 
 
 def _can_fork(command, env):
+    if sys.version_info < (3, 11):  # noqa: UP036  The server imports the daemon.
+        return False
     return _server and command[0] == sys.executable and _read_at_start(env) == _read_at_start(_server.env)
 
 

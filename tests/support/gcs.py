@@ -38,6 +38,9 @@ class Gcs(Origin):
         self.gzipped = set()
         """The keys that are stored with Content-Encoding: gzip."""
         self._generations = {}
+        self.versioned = set()
+        """The buckets that keep the generations that have been served."""
+        self._served = {}
 
     def environment(self, folder=None):
         """With a folder for its file, the daemon has a service account."""
@@ -69,8 +72,15 @@ class Gcs(Origin):
 
     def _media(self, request, key):
         assert request.query["alt"] == "media"
+        wanted = int(request.query.get("generation", 0))
+        if wanted and (self.find(key) is None or wanted != self.generation(key)):
+            if key.partition("/")[0] not in self.versioned or wanted not in self._served:
+                return _error(404, "No such object")
+            self.objects[key := f"noncurrent/{wanted}"] = self._served[wanted]
+            self._generations[key, self.etag(key, self._served[wanted])] = wanted
         if (content := self.find(key)) is None:
             return _error(404, "No such object")
+        self._served[self.generation(key)] = content
         labels = {"x-goog-generation": self.generation(key), "Last-Modified": "Wed, 01 Jan 2025 00:00:00 GMT"}
         if key in self.gzipped and "gzip" not in request.headers.get("accept-encoding", ""):
             return Reply(200, labels, gzip.decompress(content), chunked=True)

@@ -110,6 +110,7 @@ def _check(file: CheckedFile, ledger: CacheLedger | ArrayFile) -> None:
     file.format = "Levanter"
     if isinstance(ledger, ArrayFile):
         return None
+    file.sample_count = ledger.rows
     if not ledger.finished:
         advice = "The build is still running, or it died. Let it finish, or build the cache again."
         file.error("unfinished", "is_finished", "true", "false", advice)
@@ -130,6 +131,8 @@ def _check(file: CheckedFile, ledger: CacheLedger | ArrayFile) -> None:
 
 
 FORMAT = Format(
+    checks="counts, offsets and chunks",
+    reads_little=lambda shard, options: isinstance(shard.facts, CacheLedger | ArrayFile) and options.vocab_size is None,
     index_name=_LEDGER,
     json_keys=r'"(total_num_rows|shard_rows|finished_shards)"\s*:',
     recognise_json=lambda root, name: "total_num_rows" in root or name == _LEDGER,

@@ -13,7 +13,8 @@ from rangefetch.corpus.first_page import FirstPage, named_as_data
 from rangefetch.corpus.format import Claim, Document
 from rangefetch.corpus.text import BadLine
 from rangefetch.errors import Invalid, printable
-from rangefetch.formats.olmo.files import OlmoMask, OlmoTokens, check_mask, check_tokens
+from rangefetch.formats import tokens
+from rangefetch.formats.olmo.files import OlmoMask, OlmoTokens, check_mask, check_tokens, reads_little
 from rangefetch.formats.olmo.interpolation import LOCAL_RESOLVERS, Key, LazyConfig, spell
 from rangefetch.formats.olmo.run import ITEM_SIZES, MAX_CONFIG, TrainingRun
 from rangefetch.parsers import fields
@@ -51,7 +52,7 @@ def _recognise(page: FirstPage) -> Claim:
     return Claim.NAME if may_be_yaml and page.name.lower().endswith((".yaml", ".yml")) else Claim.NONE
 
 
-def _load_yaml(text: str) -> object:
+def load_yaml(text: str) -> object:
     try:
         _bound(text)
         return yaml.load(text, _PlainLoader)
@@ -85,7 +86,14 @@ def _is_config(root: dict[Any, Any]) -> bool:
 
 
 def _read(document: Document) -> None:
-    root, source = _load_yaml(document.text), document.location
+    run, shards = parse_config(load_yaml(document.text), document.location)
+    document.builder.configs.append(run)
+    document.builder.sequence += run.paths
+    document.builder.add(shards, in_sequence=False)
+
+
+def parse_config(root: object, source: str) -> tuple[TrainingRun, list[Shard]]:
+    """The run, and every file that it or its evaluators read."""
     if not (isinstance(root, dict) and _is_config(root)):
         raise Invalid("it is YAML, but has neither the data.paths nor the data.datasets of an OLMo config")
     # With resolvers, a remote config could copy this machine's variables into a URL of its choosing.
@@ -135,9 +143,7 @@ def _read(document: Document) -> None:
         shards += (Shard(path, facts=facts, source=source) for path in paths)
         for path, mask in zip(paths, masks, strict=False):
             shards.append(Shard(mask, facts=OlmoMask(path, ITEM_SIZES[dtype], run.sequence_length), source=source))
-    document.builder.configs.append(run)
-    document.builder.sequence += run.paths
-    document.builder.add(shards, in_sequence=False)
+    return run, shards
 
 
 def _data(config: LazyConfig, section: Key, source: str) -> _DataSection:
@@ -174,4 +180,6 @@ FORMAT = Format(
     recognise_json=lambda root, name: _is_config(root),
     read=_read,
     check_listed={OlmoTokens: check_tokens, OlmoMask: check_mask},
+    checks=tokens.CHECKS,
+    reads_little=reads_little,
 )

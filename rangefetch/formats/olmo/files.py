@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rangefetch.check.file import CheckedFile
-from rangefetch.corpus import locations
+from rangefetch.check.file import CheckedFile, Options
+from rangefetch.corpus import Shard, locations
 from rangefetch.errors import Error
 from rangefetch.formats.tokens import check_values, find_layout
 from rangefetch.parsers import npy
@@ -34,9 +34,10 @@ def check_tokens(file: CheckedFile, olmo: OlmoTokens) -> None:
     if (layout := find_layout(file, dtype)) is None:
         return
     if layout.offset:
-        found = f"a .npy header of {layout.offset} bytes"
+        found = f"{'a .npy' if file.head.startswith(npy.MAGIC) else 'an llm.c'} header of {layout.offset} bytes"
         advice = "OLMo would train on the header as tokens. Write the array with `tofile`, not `np.save`."
         file.error("unexpected-header", "byte 0", "bare tokens, since OLMo skips no header", found, advice)
+    file.sample_count = layout.count // olmo.sequence_length if olmo.sequence_length else None
     if layout.count < olmo.sequence_length:
         expected = f"at least one instance of {olmo.sequence_length:,} tokens"
         file.warn("no-instance", "", expected, layout.count, "OLMo reads nothing from this file.")
@@ -66,3 +67,9 @@ def check_mask(file: CheckedFile, mask: OlmoMask) -> None:
             "Check that paths and label_mask_paths are in the same order, and that neither is truncated.",
         )
     return None
+
+
+def reads_little(shard: Shard, options: Options) -> bool:
+    if isinstance(facts := shard.facts, OlmoTokens):
+        return options.vocab_size is None and (options.structure_only or not facts.vocab_size)
+    return isinstance(facts, OlmoMask)

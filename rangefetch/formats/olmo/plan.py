@@ -77,7 +77,8 @@ class RunReads:
     Building one asks every file's size, and raises Invalid where the trainer would refuse the run.
     """
 
-    def __init__(self, run: TrainingRun, store: Store, wanted: Steps) -> None:
+    def __init__(self, run: TrainingRun, store: Store, wanted: Steps, *, onward: bool = False) -> None:
+        """With `onward`, steps with no last one go on through later epochs."""
         self._world = world = wanted.world_size or 1
         self._run, self._ranks = run, wanted.ranks or tuple(range(world))
         first, last = wanted.steps or (1, None)
@@ -105,7 +106,7 @@ class RunReads:
                 f"too few for one batch of {run.batch:,}"
             )
         self._first = first - 1 + run.skipped
-        whole_epoch = (self._first // self._steps + 1) * self._steps
+        whole_epoch = (self._first // self._steps + (MAX_EPOCHS if onward else 1)) * self._steps
         self._end = whole_epoch if last is None else last + run.skipped
         if self._end - self._first > MAX_EPOCHS * self._steps:
             raise Invalid(

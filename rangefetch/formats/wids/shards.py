@@ -11,7 +11,7 @@ from rangefetch.corpus import Shard, locations
 from rangefetch.corpus.format import Document
 from rangefetch.corpus.text import in_file, parse_json, read_text
 from rangefetch.errors import Invalid, NotFound
-from rangefetch.formats.tars import report_defect
+from rangefetch.formats.tars import check_grouping, report_defect
 from rangefetch.formats.wids.cache import WidsCache
 from rangefetch.formats.wids.index import WidsShard, parse_index
 from rangefetch.parsers import samples, tar
@@ -34,7 +34,7 @@ def _read(document: Document) -> None:
     for entry in parse_index(json.dumps(document.json).encode(), source, load).shards:
         sizes = () if entry.filesize is None else (entry.filesize,)
         digests = (("md5", entry.md5sum),) if entry.md5sum else ()
-        shards.append(Shard(locations.locate(entry.url, source), sizes, digests, entry, source))
+        shards.append(Shard(locations.locate(entry.url, source), sizes, digests, entry, source, samples=entry.nsamples))
     for location in nested:
         document.builder.add_index(Shard(location, source=source or "-"))
     document.add_as_index(shards)
@@ -80,6 +80,9 @@ def _check(file: CheckedFile, entry: WidsShard) -> None:
         seen.add(name)
         as_seen.append(member._replace(name=name))
     count, expected = count_samples(as_seen), entry.nsamples
+    file.sample_count = count
+    if not reported:
+        check_grouping(file, list(samples.group(as_seen)))
     if count != expected:
         effect = "fails with 'list index out of range'" if count < expected else "silently skips the rest"
         cure = REPLACE if defect else "Correct nsamples, or index the shard again."
@@ -102,6 +105,7 @@ def _key(name: str) -> str:
 
 
 FORMAT = Format(
+    checks="tar headers and samples",
     index_name="index.json",
     index_key="shardlist (wids)",
     json_keys=r'"wids_version"\s*:|"(shardlist|datasets)"\s*:\s*\[',

@@ -37,13 +37,15 @@ class GcsBackend(BucketBackend):
         return self.endpoint(site)
 
     def label(self, headers: Mapping[str, str], earlier: Label) -> Label:
-        return Label(headers.get("x-goog-generation", ""))
+        return Label(generation := headers.get("x-goog-generation", ""), printable(generation))
 
     async def prepare(self, request: Request, query: str) -> Prepared:
         site, (bucket, key) = request.replica.site, self.split(request.replica.url)
         universe = self._environ.get("GOOGLE_CLOUD_UNIVERSE_DOMAIN") or "googleapis.com"
         base, objects = self.endpoint(site) or f"https://storage.{universe}", f"storage/v1/b/{quote(bucket)}/o"
         url = f"{base}/{objects}?{query}" if query else f"{base}/download/{objects}/{quote(key, safe='')}?alt=media"
+        if revision := request.replica.revision:
+            url += f"&generation={quote(revision, safe='')}"
 
         def address(grant: Grant) -> str:
             return f"{url}&userProject={quote(grant.project)}" if site.requester_pays and grant.project else url

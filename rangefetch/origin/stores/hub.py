@@ -101,6 +101,11 @@ class HubBackend(HttpBackend):
         identity, commit = headers.get("X-Linked-ETag", ""), headers.get("X-Repo-Commit", "")
         return Label(earlier.identity or identity, earlier.commit or (commit if hub_urls.is_commit(commit) else ""))
 
+    def at_revision(self, replica: Replica, revision: str) -> Replica:
+        if (file := self._file(replica.url)) is None or not hub_urls.is_commit(revision):
+            return replica
+        return replace(replica, url=self.web_prefix + str(file._replace(revision=revision)), revision=revision)
+
     def may_follow(self, destination: Destination, request: Request) -> bool:
         return not destination.private or request.state.privileged or request.state.may_spend_token
 

@@ -2,16 +2,17 @@
 
 import math
 import re
+from collections.abc import Mapping
 from functools import partial
 from urllib.parse import quote, unquote_plus
 
-from rangefetch.errors import Denied
+from rangefetch.errors import Denied, printable
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Request
 from rangefetch.origin.faults import BRIEF, Fault
 from rangefetch.origin.http import responses
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.http.network import Response
-from rangefetch.origin.http.redirects import Prepared
+from rangefetch.origin.http.redirects import Label, Prepared
 from rangefetch.origin.stores import aws
 from rangefetch.origin.stores.buckets import BucketBackend, anonymous, iso_time, parse_xml
 from rangefetch.origin.stores.login import Login
@@ -59,6 +60,11 @@ class S3Backend(BucketBackend):
         explicit = endpoint in (site.endpoint, aws.variable_endpoint(self._environ))
         return (explicit and endpoint) or site.profile or endpoint
 
+    def label(self, headers: Mapping[str, str], earlier: Label) -> Label:
+        """The id "null" is that of whatever is written while versioning is off."""
+        version_id = headers.get("x-amz-version-id", "")
+        return Label(commit="" if version_id == "null" else printable(version_id, 1024))
+
     def accept_charges(self, replica: Replica) -> None:
         if len(self._paid) < _MOST_PAID:
             self._paid.add((self._profile(replica.site), self.split(replica.url)[0]))
@@ -86,6 +92,8 @@ class S3Backend(BucketBackend):
         try:
             address = await session.address(bucket)
             url = address.base + (f"?{query}" if query else quote(key))
+            if revision := request.replica.revision:
+                url += f"?versionId={quote(revision, safe='')}"
             headers = await address.sign(url, headers, self._skews.get(profile, 0.0))
         except Fault:
             await login.after_refusal()  # The next try may find that somebody has logged in again.

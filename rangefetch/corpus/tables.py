@@ -1,0 +1,237 @@
+"""Lists with more than a name on each line: CSV, TSV and JSON lines. Documents that merely have a URL are data."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple
+
+from rangefetch.corpus import lists
+from rangefetch.corpus.first_page import FirstPage, named_as_data
+from rangefetch.corpus.format import Claim, Document, DocumentFormat
+from rangefetch.corpus.locations import is_url
+from rangefetch.corpus.text import BadLine, at_line
+from rangefetch.errors import Invalid, printable
+
+_SEPARATORS = "\t,;|"
+_URL_NAMES = {"url", "urls", "uri", "link", "href"}
+_PATH_NAMES = {"path", "paths", "filepath", "file", "files", "filename", "shard", "shards", "location"}
+_TEXT_NAMES = {"text", "content", "caption", "body", "html", "messages", "prompt", "sentence"}
+_REMARK_NAMES = {"description", "note", "notes", "comment"}
+_SAMPLE_NAME = re.compile(r"(/[^./]*|\.(jpe?g|png|webp|gif|wav|mp[34]|flac|ogg|html?|php|pdf))$", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+.,0-9]*|[0-9a-fA-F]{32,}")
+_DIGEST_NAME = re.compile(r"(md5|sha1|sha256|sha512)(sum)?")
+_HEX_LENGTHS = {"md5": 32, "sha1": 40, "sha256": 64, "sha512": 128}
+_BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]]|(?:#|//|```)[^\r\n]*)*")
+_SAMPLE = 50
+_MOST_TITLE_ROWS = 5
+_PROSE_WORDS = 12
+
+Row = tuple[int, Sequence[str]]
+
+
+class _Table(NamedTuple):
+    separator: str
+    names: Sequence[str]
+    """Empty if it has no header."""
+    first: int
+    """The number of the line on which its first row of data ends."""
+    typical: Sequence[str]
+    """The first of the rows that have the most names of files."""
+    sample: list[Sequence[str]]
+
+
+def _simple(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower())
+
+
+def _is_location(value: str) -> bool:
+    return is_url(value) or named_as_data(value) or re.fullmatch(r"\S*/\S*\.[A-Za-z]\w*", value) is not None
+
+
+def _is_header(row: Sequence[str]) -> bool:
+    named = not (_URL_NAMES | _PATH_NAMES).isdisjoint(map(_simple, row))
+    return named and len(row) > 1 and not any(map(_is_location, row))
+
+
+def _start(rows: list[Sequence[str]]) -> tuple[Sequence[str], int] | None:
+    """The header, if any, and the place of the first row of data. Only title rows may come before them."""
+    at = next((at for at, row in enumerate(rows[: _MOST_TITLE_ROWS + 2]) if any(map(_is_location, row))), None)
+    if at is None:
+        return None
+    width = len(rows[at])
+    if (header := next((n for n, row in enumerate(rows[:at]) if _is_header(row)), None)) is not None:
+        return (rows[header], header + 1) if len(rows[header]) == width else None
+    while at and len(rows[at - 1]) == width and any(cell and _NUMBER.fullmatch(cell) for cell in rows[at - 1]):
+        at -= 1
+    return rows[at - 1] if at and len(rows[at - 1]) == width else (), at
+
+
+def _rows(text: str, separator: str) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            commented = cells and re.match(r"#(?![0-9]+$)", cells[0]) and not _is_header(cells)
+            if any(cells) and not commented:
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise BadLine(f"line {reader.line_num} is not valid CSV: {printable(str(error))}") from None
+
+
+def _find(text: str, name: str, whole: bool) -> _Table | None:
+    """With the separator that gives the most columns, of those that give two or more."""
+    found = []
+    for separator in _SEPARATORS:
+        try:
+            rows = list(islice(_rows(text, separator), _SAMPLE + 1))
+        except Invalid:
+            continue
+        rows = rows if whole or len(rows) < 3 else rows[:-1]
+        if (start := _start([row for _, row in rows])) is None:
+            continue
+        names, at = start
+        sample = [row for _, row in rows[at:]]
+        typical = max(sample, key=lambda row: sum(map(_is_location, row[: len(sample[0])])))
+        width = len(typical)
+        # A pattern or a query may hold a separator, so a list of those must not pass for a table.
+        plausible = (
+            names or separator == "\t" or (name.endswith((".csv", ".tsv")) and not re.search("[{?]", text[:2000]))
+        )
+        if (
+            plausible
+            and sum(map(bool, names or typical)) > 1
+            and 2 * sum(len(row) == width for row in sample) >= len(sample)
+        ):
+            found.append(_Table(separator, names, rows[at][0], typical, sample))
+    return max(found, key=lambda table: (bool(table.names), len(table.typical)), default=None)
+
+
+def _candidates(names: Sequence[str], first: Sequence[str]) -> list[int]:
+    """The columns that may name the files, judged by one row. There should be just one."""
+    simple = [_simple(name) for name in names] or [""] * len(first)
+    with_urls = [at for at, value in enumerate(first) if is_url(value)]
+    named = [at for at, name in enumerate(simple) if name in _URL_NAMES | _PATH_NAMES and _is_location(first[at])]
+    shards = [at for at, value in enumerate(first) if named_as_data(value.partition("?")[0])]
+    for some, others in ((named, with_urls), (shards, with_urls), (named, named), (with_urls, with_urls)):
+        if found := [at for at in some if at in others]:
+            return found
+    return shards
+
+
+def _holds_samples(names: Sequence[str], rows: Sequence[Sequence[str]], column: int) -> bool:
+    """Whether the rows are themselves the data: they have text, or label pages and pictures."""
+    simple = [_simple(name) for name in names] or [""] * len(rows[0])
+    cells = [
+        (name, cell) for row in rows for at, (name, cell) in enumerate(zip(simple, row, strict=False)) if at != column
+    ]
+    if any(
+        name in _TEXT_NAMES or (len(cell.split()) > _PROSE_WORDS and name not in _REMARK_NAMES) for name, cell in cells
+    ):
+        return True
+    targets = [row[column].partition("?")[0] for row in rows if len(row) > column]
+    if not names and 2 * len(set(targets)) <= len(targets):  # Each row is about one part of the same file.
+        return True
+    labelled = any(name == "label" or not _NUMBER.fullmatch(cell) for name, cell in cells)
+    return labelled and all(_SAMPLE_NAME.search(target) for target in targets)
+
+
+def _only(candidates: list[int], names: Sequence[str]) -> int:
+    if len(candidates) != 1:
+        which = " and ".join(f"'{printable(names[at], 40)}'" if names else f"column {at + 1}" for at in candidates)
+        raise Invalid(f"both {which} could name the files. Keep one of them" if which else "it names no file")
+    return candidates[0]
+
+
+def _digests(record: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    found = []
+    for name, value in record.items():
+        if value and (match := _DIGEST_NAME.fullmatch(_simple(name))):
+            if not re.fullmatch(f"[0-9a-fA-F]{{{_HEX_LENGTHS[match[1]]}}}", value):
+                raise Invalid(f"its {printable(name, 40)} is not {_HEX_LENGTHS[match[1]]} hexadecimal digits")
+            found.append((match[1], value.lower()))
+    return tuple(found)
+
+
+def _recognise_table(page: FirstPage) -> Claim:
+    table = _find(page.text, page.name.lower(), page.whole) if page.plain and not named_as_data(page.name) else None
+    if table is None or not (columns := _candidates(table.names, table.typical)):
+        return Claim.NONE
+    if _holds_samples(table.names, table.sample, columns[0]):
+        return Claim.NONE
+    is_mix = list(map(_simple, table.names)) in ([], ["label", "path"]) and not any(map(is_url, table.typical))
+    return Claim.GUESS if is_mix or "{TOKENIZER}" in page.text else Claim.CONTENT
+
+
+def _read_table(document: Document) -> None:
+    table = _find(document.text, document.name.lower(), whole=True)
+    if table is None:
+        raise Invalid("its lines do not have the same number of columns")
+    with at_line(table.first):
+        column = _only(_candidates(table.names, table.typical), table.names)
+    entries, width = lists.Entries(document, is_url(table.typical[column])), len(table.typical)
+    for number, row in _rows(document.text, table.separator):
+        if number >= table.first and row != table.names:
+            with at_line(number):
+                if len(row) <= column or not row[column] or any(row[width:]):
+                    raise Invalid(f"expected {width} columns, with a file in number {column + 1}")
+                entries.add(row[column], _digests(dict(zip(table.names, row, strict=False))))
+
+
+def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Of JSON lines or a JSON array: each object's line, and the object with every value as text."""
+    decoder, position, number = json.JSONDecoder(), 0, 1
+    while (gap := _BETWEEN_RECORDS.match(text, position)) and gap.end() < len(text):
+        number += text.count("\n", position, gap.end())
+        try:
+            record, position = decoder.raw_decode(text, gap.end())
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise BadLine(f"line {number}: it is not a JSON object")
+        yield number, {name: _as_text(value) for name, value in record.items()}
+        number += text.count("\n", gap.end(), position)
+    if text.lstrip().startswith("[") and not text.rstrip().endswith("]"):
+        raise BadLine(f"line {number}: the array has no end. The file seems to be cut short")
+
+
+def _as_text(value: object) -> str:
+    """Numbers, and short lists of them such as a shape, are nothing. Other nested values count as prose."""
+    if isinstance(value, dict) or (
+        isinstance(value, list) and (len(value) > 8 or any(type(one) is not int for one in value))
+    ):
+        return "nested " * (_PROSE_WORDS + 1)
+    return value if isinstance(value, str) else ""
+
+
+def _keys(record: Mapping[str, str]) -> list[int]:
+    names, values = list(record), list(record.values())
+    return [at for at in _candidates(names, values) if _simple(names[at]).endswith(tuple(_URL_NAMES | _PATH_NAMES))]
+
+
+def _recognise_records(page: FirstPage) -> Claim:
+    if page.binary or (page.json and not page.name.lower().endswith((".jsonl", ".ndjson"))):
+        return Claim.NONE
+    try:
+        _, record = next(_records(page.text), (0, dict[str, str]()))
+    except Invalid:
+        return Claim.NONE
+    listed = (keys := _keys(record)) and not _holds_samples(list(record), [list(record.values())], keys[0])
+    return Claim.CERTAIN if listed else Claim.NONE
+
+
+def _read_records(document: Document) -> None:
+    key, entries = "", None
+    for number, record in _records(document.text):
+        with at_line(number):
+            key = key or list(record)[_only(_keys(record), list(record))]
+            if not record.get(key):
+                raise Invalid(f"it has no '{printable(key, 40)}'")
+            entries = entries or lists.Entries(document, is_url(record[key]))
+            entries.add(record[key].strip(), _digests(record))
+
+
+TABLE = DocumentFormat(recognise=_recognise_table, read=_read_table)
+RECORDS = DocumentFormat(recognise=_recognise_records, read=_read_records)

@@ -1,0 +1,79 @@
+"""POST /-/versions: which versions many objects have. The body has `ask`, `urls`, and perhaps a `locked` row for each.
+
+confirm   Have the origin confirm or replace each record that is older than `max_age`.
+served    The version that readers get. One that is not the locked one is an error.
+origin    The version that the origin itself has now, likewise. Nothing is cached or changed.
+"""
+
+import asyncio
+import base64
+from dataclasses import dataclass, replace
+
+from rangefetch import urls
+from rangefetch.engine import locked
+from rangefetch.engine.engine import Engine
+from rangefetch.engine.reader import Reader
+from rangefetch.engine.versions import Versions
+from rangefetch.errors import Error, Invalid
+from rangefetch.origin.resolver import TargetResolver
+from rangefetch.origin.target import Target
+from rangefetch.origin.version import Validator, sample_of
+from rangefetch.protocol import codes, routes
+from rangefetch.protocol.lock import LockedFile
+from rangefetch.protocol.messages import VersionInfo
+from rangefetch.ranges import PAGE
+from rangefetch.server.access import Access
+from rangefetch.server.call import Call
+
+_HEAD = 512
+
+
+@dataclass
+class VersionRoutes:
+    _engine: Engine
+    _versions: Versions
+    _resolver: TargetResolver
+    _access: Access
+
+    async def serve(self, call: Call) -> list[VersionInfo]:
+        body = await call.json()
+        ask, named, rows, max_age = body.get("ask"), body.get("urls"), body.get("locked", []), body.get("max_age", 0)
+        sound = isinstance(named, list) and isinstance(rows, list) and isinstance(max_age, int | float)
+        if not (sound and named and len(named) <= routes.MAX_VERSIONS and len(rows) in (0, len(named))):
+            raise Invalid(f"the request's body must have from 1 to {routes.MAX_VERSIONS} urls")
+        files = list(map(LockedFile.from_json, rows))
+
+        async def answer(url: object, file: LockedFile | None) -> VersionInfo:
+            try:
+                target = self._resolver.resolve(urls.normalize(str(url)))
+                reader = call.reader(self._access.privilege(call.listener, target)).of(target)
+                if ask == "confirm":
+                    return {"confirmed": await self._versions.confirm(target, reader, max_age)}
+                return await (self._at_origin if ask == "origin" else self._served)(target, reader, file)
+            except Error as error:
+                return {"error": codes.code_of(error), "message": str(error), "reason": error.reason}
+
+        return await asyncio.gather(*(answer(url, files[at] if files else None) for at, url in enumerate(named)))
+
+    async def _served(self, target: Target, reader: Reader, file: LockedFile | None) -> VersionInfo:
+        handle = await self._versions.open(target, reader, 0, PAGE)
+        if file is not None and not locked.is_locked_version(file, target, handle.version):
+            handle = await self._versions.confirmed(handle, reader)  # The lock may be newer than the record.
+            if not locked.is_locked_version(file, target, handle.version):
+                raise self._versions.pinned.explain(handle, locked.difference(file, target, handle.version))
+        return {"names": [target.key + fingerprint for fingerprint in handle.version.fingerprints]}
+
+    async def _at_origin(self, target: Target, reader: Reader, file: LockedFile | None) -> VersionInfo:
+        result = await self._engine.probe(replace(target, replicas=target.replicas[:1]), reader)
+        version = result.version
+        version.sample = sample_of(result.data)
+        if file is not None and not locked.is_locked_version(file, target, version):
+            raise locked.difference(file, target, version)
+        own = version.validators.get("", Validator())
+        url = target.public_url.partition("?")[0] if target.is_signed else target.public_url
+        if urls.has_secrets(url):
+            raise Invalid(
+                f"{target}: a lock holds no query or password. Put those in a source, or give it ignore_query = true."
+            )
+        found = LockedFile(url, version.size, *own, version.commit if own else "", version.sample)
+        return {"file": found.to_json(), "head": base64.b64encode(result.data[:_HEAD]).decode()}
