@@ -74,7 +74,7 @@ def test_prefetch_takes_a_share_only_when_asked(origin, daemon):
     assert fetched("--share", "7/8") == []
     assert fetched("--share", "auto") == ["2"]
     assert fetched("--share", "1/2") == ["1", "3"]
-    assert fetched() == ["0", "4"]
+    assert fetched() == ["0", "1", "2", "3", "4"]  # Cached files are asked for their current version.
 
 
 def test_each_ray_node_gets_the_arguments_with_its_own_share():

@@ -14,6 +14,7 @@ import traceback
 from collections import Counter
 from pathlib import Path
 
+from tests.simulation.origin_faults import KINDS
 from tests.simulation.scenario import run_scenario
 
 
@@ -21,6 +22,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation")
     parser.add_argument("--seed", type=int)
     parser.add_argument("--seconds", type=float, default=0)
+    parser.add_argument("--only", choices=KINDS, help="give origins only this kind of fault")
     options = parser.parse_args()
     first = seed = random.randrange(10**9) if options.seed is None else options.seed
     until, counts, failures = time.monotonic() + options.seconds, Counter(), 0
@@ -28,7 +30,7 @@ def main():
     while seed == first or time.monotonic() < until:
         with tempfile.TemporaryDirectory(prefix="rf-") as folder:
             try:
-                counts += run_scenario(seed, Path(folder), verbose=not options.seconds).counts
+                counts += run_scenario(seed, Path(folder), not options.seconds, options.only).counts
             except Exception as failure:
                 failures += 1
                 traceback.print_exception(failure, limit=0 if isinstance(failure, AssertionError) else None)

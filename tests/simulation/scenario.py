@@ -51,7 +51,7 @@ class Host:
 class Scenario:
     MOST_PAUSED = 5000.0
 
-    def __init__(self, world, seed):
+    def __init__(self, world, seed, only=None):
         self._world = world
         self._chance = chance = random.Random(seed)
         self.now = world.clock.now
@@ -63,6 +63,7 @@ class Scenario:
         self.events = []
         self.objects, self._origins, self._hosts, self._parent = [], [], [], None
         self._kinds = chance.sample(sorted(KINDS), chance.choice([1, 3, len(KINDS)]))
+        self._kinds = [only] if only else self._kinds
         self._harms_disks = chance.random() < 0.5
         self._tasks, self._dialects = [], set()
 
@@ -323,17 +324,20 @@ class _Log(logging.Handler):
             self._scenario.note(f"  {record.getMessage()}")
 
 
-def run_scenario(seed, folder, verbose=False):
-    """Any failure says how to repeat it. With `verbose`, it also has the faults and the nodes' logs."""
+def run_scenario(seed, folder, verbose=False, only=None):
+    """Any failure says how to repeat it. With `verbose`, it also has the faults and the nodes' logs.
+
+    `only` names the one kind of fault that origins then have.
+    """
     world = World(folder)
-    scenario = Scenario(world, seed)
+    scenario = Scenario(world, seed, only)
     logging.getLogger().addHandler(log := _Log(scenario, verbose))
     try:
         world.run(scenario.run())
         require(not log.crashes, f"a traceback in the log: {log.crashes[:1]}")
     except Exception as failure:
         failure.add_note("\n".join([*(scenario.events if verbose else ()), *log.crashes[:1]]))
-        failure.add_note(f"Repeat it with: python -m tests.simulation --seed {seed}")
+        failure.add_note(f"Repeat it with: python -m tests.simulation --seed {seed}" + f" --only {only!r}" * bool(only))
         raise
     finally:
         logging.getLogger().removeHandler(log)

@@ -55,22 +55,22 @@ def name_versions_by_one_replica(patch):
 
 
 FAULTS = {
-    "a cut reply with a digest is kept": (keep_cut_replies, 0),
-    "a change of mirror is a change of version": (name_versions_by_one_replica, 11),
-    "each cached read waits for a dead origin": (wait_for_every_check, 22),
-    "a 404 is believed at once": (lambda patch: patch.setattr(doubt, "_MINUTE", 0.0), 29),
-    "another ETag is believed at once": (lambda patch: patch.setattr(doubt, "_CHANGE", 0.0), 69),
-    "a 403 ends a read": (give_up_on_refusals, 7),
+    "a cut reply with a digest is kept": (keep_cut_replies, "flipped bit, cut"),
+    "a change of mirror is a change of version": (name_versions_by_one_replica, "refused"),
+    "each cached read waits for a dead origin": (wait_for_every_check, "silent"),
+    "a 404 is believed at once": (lambda patch: patch.setattr(doubt, "_MINUTE", 0.0), "404"),
+    "another ETag is believed at once": (lambda patch: patch.setattr(doubt, "_CHANGE", 0.0), "another ETag"),
+    "a 403 ends a read": (give_up_on_refusals, "403"),
 }
 
 
-@each(("put_back", "first_seed"), FAULTS)
-def test_a_fault_that_is_put_back_fails_a_scenario_that_passes_without_it(tmp_path, monkeypatch, put_back, first_seed):
-    """`first_seed` only saves time: it is where the search last ended."""
+@each(("put_back", "kind"), FAULTS)
+def test_a_fault_that_is_put_back_fails_a_scenario_that_passes_without_it(tmp_path, monkeypatch, put_back, kind):
+    """Origins have only the kind of fault that shows it, which keeps the search short."""
     with monkeypatch.context() as patch, pytest.raises(Violation) as caught:
         put_back(patch)
-        for seed in range(first_seed, first_seed + 200):
-            run_scenario(seed, tmp_path / str(seed))
+        for seed in range(200):
+            run_scenario(seed, tmp_path / str(seed), only=kind)
     print(f"caught by seed {seed}: {caught.value}")
     assert f"--seed {seed}" in caught.value.__notes__[-1]
-    run_scenario(seed, tmp_path / "without")
+    run_scenario(seed, tmp_path / "without", only=kind)
