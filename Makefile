@@ -25,7 +25,7 @@ demo: $(VENV)/installed
 soak: $(VENV)/installed-dev
 	$(BIN)/python -m tests.soak --seconds $(SECONDS_OF_SOAK)
 
-bench: $(VENV)/installed-dev  ## Needs nginx, wrk, curl, rclone and s5cmd.
+bench: $(VENV)/installed-dev  ## Needs nginx, wrk, curl, rclone, s3fs, fuse3 and s5cmd.
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test-client: $(VENV)/installed-dev .venv-client/installed  ## On PYTHON, which may be 3.10, against this VENV's daemon.
@@ -50,13 +50,13 @@ $(VENV)/installed-dev: $(VENV)/installed
 	.venv-client/bin/pip $(PIP) braceexpand fsspec numpy xxhash hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 
-# OLMo, litdata and MosaicML streaming pin versions that exclude each other, so they go in without their pins.
+# OLMo, litdata, Megatron and MosaicML streaming pin versions that exclude each other, so they go in without their pins.
 # obstore changes how litdata downloads, so it lies aside, where one test puts it on the path.
 .venv-loaders/installed: pyproject.toml tests/loaders/requirements.txt
 	$(PYTHON) -m venv .venv-loaders
 	.venv-loaders/bin/pip $(PIP) torch==2.13.0
 	.venv-loaders/bin/pip $(PIP) -r tests/loaders/requirements.txt -e .
-	.venv-loaders/bin/pip $(PIP) --no-deps ai2-olmo==0.6.0 litdata==0.2.76 mosaicml-streaming==0.13.0
+	.venv-loaders/bin/pip $(PIP) --no-deps ai2-olmo==0.6.0 litdata==0.2.76 megatron-core==0.16.1 mosaicml-streaming==0.13.0
 	.venv-loaders/bin/pip $(PIP) --no-deps --upgrade --target .venv-loaders/obstore-site obstore==0.12.1
 	touch $@
 

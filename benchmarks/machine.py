@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.support import programs
 
 _PACKAGES = ("rangefetch", "aiohttp", "uvloop", "fsspec", "requests")
-_PROGRAMS = {"nginx": "-v", "rclone": "version", "s5cmd": "version", "wrk": "-v", "curl": "-V"}
+_PROGRAMS = {"nginx": "-v", "rclone": "version", "s3fs": "--version", "s5cmd": "version", "wrk": "-v", "curl": "-V"}
 
 
 def _version(name):

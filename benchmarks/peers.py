@@ -25,7 +25,8 @@ OURS = "rangefetch"
 NGINX_LARGE, NGINX_SMALL = NGINX = "nginx, 1 MiB slices", "nginx, 16 KiB slices"
 RCLONE, RCLONE_TUNED = "rclone", "rclone, parallel streams"
 FSSPEC, S5CMD = "fsspec blockcache", "s5cmd"
-PEERS = (*NGINX, RCLONE, RCLONE_TUNED, FSSPEC, S5CMD)
+RCLONE_MOUNT, S3FS = "rclone mount", "s3fs"
+PEERS = (*NGINX, RCLONE, RCLONE_TUNED, FSSPEC, S5CMD, RCLONE_MOUNT, S3FS)
 
 _NGINX = """
 daemon off; {user} worker_processes {workers}; worker_rlimit_nofile {files};

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import cold, epochs, faults, growth, outage, prefetch, traffic, warm
+from benchmarks import cold, epochs, faults, growth, mounts, outage, prefetch, traffic, warm
 from benchmarks.growth import FEW, MANY, series
-from benchmarks.peers import NGINX, OURS, PEERS, S5CMD
+from benchmarks.peers import NGINX, OURS, PEERS, RCLONE_MOUNT, S5CMD
+from benchmarks.shards import KiB
 from benchmarks.trials import Target
 
 
@@ -34,6 +35,12 @@ def _both(must, aim, against, label, subject=OURS, at_most=False):
         Target("must", subject, must, against, label, at_most),
         Target("aim", subject, aim, against, label, at_most),
     )
+
+
+def _mounted_slices(name, kibibytes, shift, most):
+    title = f"Mount, cold mapped {kibibytes} KiB slices, {'unaligned' if shift else 'aligned'}: origin bytes"
+    measure, unit = partial(mounts.origin_bytes, length=kibibytes * KiB, shift=shift), "x the slices'"
+    return Row(name, title, measure, unit, (Target("must", OURS, most, label=unit, at_most=True),))
 
 
 _HALF_OF_PREAD = Target("aim", OURS, 0.5, (warm.PREAD,), "pread")
@@ -150,6 +157,23 @@ ROWS = (
         traffic.origin_bytes,
         "x the files'",
         tuple(Target("must", name, 1.03, label="x the files'", at_most=True) for name in traffic.SETUPS),
+    ),
+    _mounted_slices("mount-aligned", 16, 0, 1.25),
+    _mounted_slices("mount-unaligned", 16, 6002, 2.25),
+    _mounted_slices("mount-64kib", 64, 6002, 1.5),
+    Row(
+        "mount-slices",
+        "Mount, warm mapped 16 KiB slices",
+        mounts.warm_slices,
+        "reads/s",
+        (Target("must", OURS, 1, (RCLONE_MOUNT,), "rclone"),),
+    ),
+    Row(
+        "mount-stream",
+        "Mount, a warm sequential read",
+        mounts.warm_stream,
+        "MiB/s",
+        (Target("must", OURS, 0.9, PEERS, "the best peer"),),
     ),
     Row(
         "metrics",

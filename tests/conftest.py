@@ -138,6 +138,16 @@ def daemon(start_daemon):
 
 
 @pytest.fixture
+def mount():
+    """`mount(daemon, *arguments, folder=)`"""
+    from tests.support.mount import Mount, require_fuse
+
+    require_fuse()
+    with ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(Mount(*arguments, **options))
+
+
+@pytest.fixture
 def node():
     with closing(Node()) as node:
         yield node

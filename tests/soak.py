@@ -2,7 +2,7 @@
 
     python -m tests.soak --seconds 600
 
-It fails on any wrong byte, on any failed Client read, on a traceback in the daemon's log, and unless the
+It fails on any wrong byte, on any failed read by Client or mount, on a traceback in the daemon's log, and unless the
 daemon's descriptors, tasks and bytes in flight come back to rest. Plain HTTP readers have no retries, so a
 kill may break their reads, but must not falsify them. The last daemon lives through the final third of the
 run, so that a leak has time to show.
@@ -10,6 +10,7 @@ run, so that a leak has time to show.
 
 import argparse
 import http.client
+import mmap
 import multiprocessing
 import os
 import random
@@ -18,7 +19,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from rangefetch.ranges import PAGE
@@ -28,6 +29,7 @@ from tests.support import damage, faults
 from tests.support.children import children_of, is_alive
 from tests.support.content import Virtual
 from tests.support.daemon import Daemon
+from tests.support.mount import Mount, why_no_fuse
 from tests.support.origin import Origin
 from tests.support.waiting import wait_until
 
@@ -38,8 +40,8 @@ GAUGES = ("descriptors", "tasks", "bytes_in_flight", "workers")
 
 
 class Reader:
-    def __init__(self, client, origin_base, port, seed):
-        self.client, self.origin_base, self.port = client, origin_base, port
+    def __init__(self, client, origin_base, port, folder, seed):
+        self.client, self.origin_base, self.port, self.folder = client, origin_base, port, folder
         self.chance = random.Random(seed)
         self.counts = Counter()
         self.problems = []
@@ -84,6 +86,18 @@ class Reader:
         got = b"".join(self.client.stream(f"{self.origin_base}/{content.key}", offset, length))
         self.compare("Client", got, content, offset, length)
 
+    def read_mounted(self):
+        """A failure under the mapping is SIGBUS, which ends the soak."""
+        content, _, offset, length = self.pick(self.chance.choice([4 * PAGE] * 20 + [3 * MIB]))
+        with open(self.folder / Path(content.key).name, "rb") as file:
+            os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
+            if self.chance.random() < 0.5:
+                got = os.pread(file.fileno(), length, offset)
+            else:
+                with mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+                    got = mapped[offset : offset + length]
+        self.compare("mount", got, content, offset, length)
+
     def read_over_http(self):
         content, url, offset, length = self.pick(self.chance.choice([4 * PAGE] * 20 + [3 * MIB]))
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
@@ -100,20 +114,20 @@ class Reader:
             connection.close()
 
     def run(self, until):
-        ways = [self.read, self.read_many, self.read_file, self.read_far, self.read_over_http]
+        ways = [self.read, self.read_many, self.read_file, self.read_far, self.read_over_http, self.read_mounted]
         while time.time() < until and len(self.problems) < 10:
             started = time.monotonic()
             try:
-                self.chance.choices(ways, [80, 4, 1, 0.2, 15])[0]()
+                self.chance.choices(ways, [80, 4, 1, 0.2, 15, 20 if self.folder else 0])[0]()
             except Exception as error:
-                self.counts["failed Client reads"] += 1
+                self.counts["failed reads"] += 1
                 self.problems.append(f"{type(error).__name__}: {error}")
             self.slowest = max(self.slowest, time.monotonic() - started)
         self.client.close()
         return self.counts, self.problems, self.slowest
 
 
-def misbehave(daemon, origin, seconds, chance, counts):
+def misbehave(daemon, origin, mount, seconds, chance, counts):
     started = time.monotonic()
     next_kill, next_outage, back_at, next_worker_kill = chance.uniform(2, 4), chance.uniform(3, 8), 0, 0
     while (now := time.monotonic() - started) < seconds:
@@ -122,6 +136,8 @@ def misbehave(daemon, origin, seconds, chance, counts):
         if files := daemon.segments():
             damage.at_random(chance.choice(files), chance)
             counts["cache files damaged"] += 1
+        if mount and chance.random() < 0.03:
+            counts["mount servers killed"] += mount.kill_server()
         if now > next_outage:
             origin.stop()
             counts["outages"] += 1
@@ -165,11 +181,14 @@ def soak(seconds, readers, workers, seed):
         client.size(origin.url(CORPUS[0].key))
         client.close()
         origin.fault = lambda request, reply: common(request, reply) or stalls(request, reply)
-        with ProcessPoolExecutor(readers, multiprocessing.get_context("spawn")) as pool:
-            until = time.time() + seconds
-            team = [Reader(client, origin.base, daemon.port, f"{seed} {n}") for n in range(readers)]
+        with (
+            nullcontext() if why_no_fuse() else Mount(daemon, *(origin.url(one.key) for one in CORPUS)) as mount,
+            ProcessPoolExecutor(readers, multiprocessing.get_context("spawn")) as pool,
+        ):
+            until, folder = time.time() + seconds, mount and mount.folder
+            team = [Reader(client, origin.base, daemon.port, folder, f"{seed} {n}") for n in range(readers)]
             runs = [pool.submit(reader.run, until) for reader in team]
-            misbehave(daemon, origin, seconds, random.Random(seed), counts)
+            misbehave(daemon, origin, mount, seconds, random.Random(seed), counts)
             for run in runs:
                 its_counts, its_problems, its_slowest = run.result()
                 counts.update(its_counts)
@@ -194,13 +213,14 @@ def soak(seconds, readers, workers, seed):
         "corpus, cache": f"{format_size(sum(map(len, CORPUS)))}, {format_size(CACHE)}",
         "bytes compared": format_size(counts["bytes"]),
         **{name: counts[name] for name in ("Client reads", "HTTP reads", "HTTP reads broken")},
+        "mount reads": why_no_fuse() or counts["mount reads"],
         "origin requests": len(origin.requests),
         "origin faults": ", ".join(f"{n} {kind}" for kind, n in sorted((common.injected + stalls.injected).items())),
-        **{name: counts[name] for name in ("outages", "kills", "workers killed")},
+        **{name: counts[name] for name in ("outages", "kills", "workers killed", "mount servers killed")},
         **{name: counts[name] for name in ("cache files damaged", "corruptions counted")},
         "slowest call": f"{slowest:.1f} s",
         **{name.replace("_", " "): f"{rest[name]} before, {end[name]} after" for name in GAUGES},
-        **{name: counts[name] for name in ("wrong reads", "failed Client reads")},
+        **{name: counts[name] for name in ("wrong reads", "failed reads")},
     }
     return figures, problems
 

@@ -8,6 +8,7 @@ import pytest
 
 import rangefetch
 from tests.support.daemon import Daemon
+from tests.support.mount import require_fuse
 from tests.support.programs import require
 
 ROOT = Path(__file__).parent.parent
@@ -38,7 +39,7 @@ def test_an_error_is_an_oserror_that_one_string_rebuilds(name):
 @pytest.mark.install
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_serves_curl_and_the_client(tmp_path, monkeypatch, origin, source):
+def test_an_installed_copy_serves_curl_the_client_and_a_mount(tmp_path, monkeypatch, origin, source):
     curl, git = require("curl"), require("git")
     monkeypatch.chdir(tmp_path)
     run(git, "clone", "--quiet", ROOT, "clone")
@@ -55,3 +56,6 @@ def test_an_installed_copy_serves_curl_and_the_client(tmp_path, monkeypatch, ori
         assert run(curl, "-sSf", "--unix-socket", daemon.socket, "-r", "20000-29999", address) == content[20000:30000]
         script = f"import rangefetch, sys; sys.stdout.buffer.write(rangefetch.Client().read({url!r}, 5, 70000))"
         assert run(python, "-I", "-c", script, env=daemon.environment) == content[5:70005]
+        require_fuse()
+        command = [tmp_path / "venv/bin/rangefetch", "run", "--mount", f"{url}=data", "--", "cat", "data/shard"]
+        assert run(*command, env=daemon.environment) == content[:]

@@ -38,6 +38,7 @@ _COMMANDS = (
     "prefetch",
     "jobs",
     "get",
+    "mount",
     "check",
     "lock",
     "cache",

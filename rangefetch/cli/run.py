@@ -15,6 +15,7 @@ from rangefetch.cli.serve import serve_options
 from rangefetch.config import Settings
 from rangefetch.config_files import load_lock, load_settings
 from rangefetch.errors import Invalid, printable
+from rangefetch.mount.for_run import mounted, parse_mounts
 from rangefetch.protocol import lock
 from rangefetch.protocol.messages import DaemonStatus
 from rangefetch.supervisor.lease import DaemonLease
@@ -38,16 +39,25 @@ from rangefetch.units import format_size
     is_flag=True,
     help="The command trains OLMo: read its config's data through the daemon, and fetch that ahead.",
 )
+@click.option(
+    "--mount",
+    "mounts",
+    multiple=True,
+    metavar="CORPUS=DIR",
+    help="Mount a corpus on an empty folder while the command runs. Repeatable.",
+)
 @serve_options
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="COMMAND...")
-def run(command: tuple[str, ...], redirects: tuple[str, ...], for_olmo: bool, **flags: Any) -> None:
+def run(
+    command: tuple[str, ...], redirects: tuple[str, ...], for_olmo: bool, mounts: tuple[str, ...], **flags: Any
+) -> None:
     """Run a command with a daemon beside it.
 
     It uses the running daemon, or starts one with these options and restarts it if it dies. Runs on one node
     share a daemon, which stays until the last has ended. The command gets RANGEFETCH_SOCKET and
     RANGEFETCH_URL, and its exit status becomes this one's.
     """
-    settings = load_settings(flags)
+    settings, folders = load_settings(flags), parse_mounts(mounts)
     if (redirects or for_olmo) and settings.listen is None:
         raise Invalid(
             f"--{'olmo' if for_olmo else 'redirect'} needs the daemon's TCP listener, so it cannot go with --no-listen"
@@ -72,12 +82,15 @@ def run(command: tuple[str, ...], redirects: tuple[str, ...], for_olmo: bool, **
             _require_same_promises(settings, supervised.totals.last)
         if own_settings and not lease.started:
             _say(f"a daemon is already running at {printable(settings.socket)}, and keeps its own settings")
-        if launch is None:
-            status = supervised.execute(command, redirects)
-        elif supervised.url is None:
-            raise Invalid("--olmo needs the daemon's TCP listener, and this daemon has none")
-        else:
-            with tempfile.TemporaryDirectory(prefix="rangefetch-olmo-") as folder:
+        with contextlib.ExitStack() as cleanup:
+            for folder, corpora in folders.items():
+                cleanup.enter_context(mounted(folder, corpora, settings.socket))
+            if launch is None:
+                status = supervised.execute(command, redirects)
+            elif supervised.url is None:
+                raise Invalid("--olmo needs the daemon's TCP listener, and this daemon has none")
+            else:
+                folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rangefetch-olmo-"))
                 words = olmo.command(launch, settings.socket, supervised.url, folder)
                 status = supervised.execute(words, redirects, partial(olmo.fetch_ahead, launch, settings.socket, _say))
         for line in _summary(supervised.totals):

@@ -7,7 +7,7 @@ import json
 import operator
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +50,9 @@ class _SeenVersion:
     fresh_until: float = 0.0
 
 
+_Seen = dict[str, _SeenVersion]
+
+
 def _checked_span(url: str, offset: int, length: int) -> tuple[int, int]:
     """The offset and length as Python's integers, because NumPy's would overflow in later arithmetic."""
     if not isinstance(url, str):
@@ -60,6 +63,24 @@ def _checked_span(url: str, offset: int, length: int) -> tuple[int, int]:
     if offset + length > MAX_OFFSET // 16:
         raise OutOfRange(f"{urls.redact(url)}: no object reaches byte {offset + length}")
     return offset, length
+
+
+def _in_steps(url: str, offset: int, length: int) -> list[Read]:
+    steps = range(offset, offset + max(length, 1), routes.MAX_BATCH_RANGE)
+    return [(url, at, min(routes.MAX_BATCH_RANGE, offset + length - at)) for at in steps]
+
+
+@dataclass(frozen=True, slots=True)
+class ObjectVersion:
+    """One version of an object. It can be stored, and used with another client of the same daemon."""
+
+    url: str
+    name: str
+    size: int
+    modified: float
+    """In seconds since 1970, or 0 if the origin does not say."""
+    fresh_for: float = field(default=0.0, compare=False)
+    """The seconds for which it could count as current when it was looked up."""
 
 
 class Client:
@@ -105,11 +126,12 @@ class Client:
             if data is None and length > _MAX_BATCH:
                 data = self.read(url, offset, length)
             elif data is None:
-                steps = range(offset, offset + max(length, 1), routes.MAX_BATCH_RANGE)
-                missing += [(index, url, at, min(routes.MAX_BATCH_RANGE, offset + length - at)) for at in steps]
+                missing += [(index, *step) for step in _in_steps(url, offset, length)]
             results.append(data or b"")
         pieces: dict[int, list[bytes]] = {}
-        for (index, *_), piece in zip(missing, self._fetch_many([item[1:] for item in missing]), strict=True):
+        for (index, *_), piece in zip(
+            missing, self._fetch_many([item[1:] for item in missing], self._seen), strict=True
+        ):
             pieces.setdefault(index, []).append(piece)
         for index in list(pieces):
             results[index] = b"".join(pieces.pop(index))
@@ -133,6 +155,29 @@ class Client:
                 reply = attempt.send("HEAD", seen.route, f'If-Match: "{seen.etag}"\r\n').expect(200)
                 return parsedate_to_datetime(reply.headers["last-modified"])
         raise AssertionError
+
+    def current(self, url: str) -> ObjectVersion:
+        """The version that a new reader would get. The one that `read` keeps to is not affected."""
+        from email.utils import parsedate_to_datetime
+
+        headers = self._head(url)
+        modified = parsedate_to_datetime(headers["last-modified"]).timestamp()
+        size, fresh_for = int(headers["content-length"]), float(headers[_FRESH])
+        return ObjectVersion(url, headers["etag"].strip('"'), size, modified, fresh_for)
+
+    def read_version(self, version: ObjectVersion, offset: int, length: int) -> bytes:
+        """As `read`, of this version. The daemon fetches nothing ahead of it."""
+        offset, length = _checked_span(version.url, offset, length)
+        if offset + length <= version.size and (data := length and self._direct.read(version.name, offset, length)):
+            return data
+        seen = {version.url: _SeenVersion(self._channel.route(version.url), version.name, version.size)}
+        return b"".join(self._fetch_many(_in_steps(version.url, offset, length), seen))
+
+    def read_cached(self, version: ObjectVersion, offset: int, length: int) -> bytes | None:
+        """As `read_version`, but None unless that needs no wait for the daemon or the disk."""
+        if not 0 <= offset < offset + length <= version.size:
+            return None
+        return self._direct.read(version.name, offset, length, at_once=True)
 
     def stream(self, url: str, offset: int, length: int) -> Iterator[bytes]:
         """A span in pieces, in bounded memory."""
@@ -209,18 +254,24 @@ class Client:
     def _seen_or_ask(self, url: str) -> _SeenVersion:
         if (seen := self._seen.get(url)) is not None:
             return seen
+        headers = self._head(url)
+        return self._remember(url, headers["etag"], int(headers["content-length"]), headers[_FRESH])
+
+    def _head(self, url: str) -> dict[str, str]:
         _checked_span(url, 0, 0)
         for attempt in self._channel.tries():
             with attempt:
                 headers = attempt.send("HEAD", self._channel.route(url)).expect(200).headers
                 if "etag" not in headers:  # The S3 routes answer a HEAD of a bucket with 200.
                     raise IsBucket(f"{urls.redact(url)} is a bucket. Name an object in it.")
-                return self._remember(url, headers["etag"], int(headers["content-length"]), headers[_FRESH])
+                return headers
         raise AssertionError
 
-    def _remember(self, url: str, etag: str, size: int, fresh_for: float | str) -> _SeenVersion:
-        etag = etag.strip('"')
-        seen = self._seen.get(url) or self._seen.setdefault(url, _SeenVersion(self._channel.route(url), etag, size))
+    def _remember(
+        self, url: str, etag: str, size: int, fresh_for: float | str, known: _Seen | None = None
+    ) -> _SeenVersion:
+        etag, known = etag.strip('"'), self._seen if known is None else known
+        seen = known.get(url) or known.setdefault(url, _SeenVersion(self._channel.route(url), etag, size))
         if seen.etag != etag:
             raise ObjectChanged(f"{urls.redact(url)}: it has changed since this client first saw it.")
         seen.fresh_until = monotonic() + float(fresh_for)
@@ -263,38 +314,38 @@ class Client:
                     yield data
                 return
 
-    def _fetch_many(self, ranges: list[Read]) -> Iterator[bytes]:
+    def _fetch_many(self, ranges: list[Read], known: _Seen) -> Iterator[bytes]:
         done, retried = 0, set()
         while done < len(ranges):
             self._direct.catch_up()
             for attempt in self._channel.tries():
                 with attempt:
-                    batch = self._batch(ranges[done : done + routes.MAX_BATCH_RANGES])
+                    batch = self._batch(ranges[done : done + routes.MAX_BATCH_RANGES], known)
                     # The daemon writes each range as one chunk: a line of JSON, and then the bytes.
                     for chunk in attempt.send("POST", routes.READ, body=batch).expect(200).chunks():
                         line, _, data = chunk.partition(b"\n")
                         facts, (url, _, length) = json.loads(line), ranges[done]
                         if "error" in facts:
                             error = codes.rebuild(facts["error"], facts["message"], facts.get("reason", ""))
-                            if not isinstance(error, ObjectChanged) or url in self._seen or url in retried:
+                            if not isinstance(error, ObjectChanged) or url in known or url in retried:
                                 raise error
                             retried.add(url)  # This client never saw the old version, so it may have the new one.
                             break
                         if len(data) != length:
                             raise BadReply("it answered with another range")
-                        self._remember(url, facts["etag"], facts["size"], facts["fresh"])
+                        self._remember(url, facts["etag"], facts["size"], facts["fresh"], known)
                         done += 1
                         attempt.progressed()
                         yield data
                     break
 
-    def _batch(self, ranges: list[Read]) -> bytes:
+    def _batch(self, ranges: list[Read], known: _Seen) -> bytes:
         """The body of a request for as many of these ranges as fit in one."""
         rows, weight = [], 0
         for url, offset, length in ranges:
             if (weight := weight + length + len(url)) > _MAX_BATCH // 2:
                 break
-            seen = self._seen.get(url)
+            seen = known.get(url)
             rows.append(
                 (seen.route, offset, length, seen.etag) if seen else (self._channel.route(url), offset, length, None)
             )

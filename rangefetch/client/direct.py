@@ -92,15 +92,18 @@ class DirectReader:
         self._highest = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         """All clients together leave the program half of its descriptors."""
 
-    def read(self, etag: str, offset: int, length: int, may_wait: bool = False) -> bytes | None:
-        """The bytes, if all their pages are cached and sound, and the disk answers. The span must lie in the object."""
+    def read(self, etag: str, offset: int, length: int, may_wait: bool = False, at_once: bool = False) -> bytes | None:
+        """The bytes, if all their pages are cached and sound, and the disk answers. The span must lie in the object.
+
+        With `at_once`, they must be in memory.
+        """
         page, skip = offset // PAGE, offset % PAGE
         key, slot = (etag, page // PAGES), page % PAGES
         count = 1 if skip + length <= PAGE else (skip + length + PAGE - 1) // PAGE
         if slot + count > PAGES:
             border = (key[1] + 1) * SEGMENT
-            head = self.read(etag, offset, border - offset)
-            tail = head and self.read(etag, border, offset + length - border)
+            head = self.read(etag, offset, border - offset, at_once=at_once)
+            tail = head and self.read(etag, border, offset + length - border, at_once=at_once)
             return head + tail if head and tail else None
         flags = 0 if may_wait else self._nowait
         try:
@@ -124,7 +127,7 @@ class DirectReader:
             sound, partly = False, isinstance(error, BlockingIOError) or error.errno in disk.UNSUPPORTED
         if not sound:
             if partly and not may_wait:
-                return self._threads.call(partial(self.read, etag, offset, length, True))
+                return None if at_once else self._threads.call(partial(self.read, etag, offset, length, True))
             self._open.pop(key, None)  # The daemon may be about to replace the file.
             return None
         hits = self._hits

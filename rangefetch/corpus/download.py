@@ -34,7 +34,7 @@ def download_corpus(
     """One failure does not stop the rest. An index comes last, and only if all its shards are there."""
     files = [*corpus.shards, *corpus.indexes]
     sizes = measure(files, store, meter, failed or {})
-    clashes = _clashes(files)
+    clashes = name_clashes(files)
     try:
         os.makedirs(folder, exist_ok=True)
     except OSError as error:
@@ -129,7 +129,7 @@ def _fill(part: destination.PartFile, file: Shard, store: Store, size: int, vers
     part.finish()
 
 
-def _clashes(files: list[Shard]) -> dict[int, str]:
+def name_clashes(files: list[Shard]) -> dict[int, str]:
     """The files whose name an earlier file has, or that another needs as a folder."""
     folders: dict[str, Shard] = {}
     for file in files:
@@ -142,7 +142,7 @@ def _clashes(files: list[Shard]) -> dict[int, str]:
         other = folders.get(file.name) or owners.setdefault(file.name, file)
         if other is not file:
             clashes[number] = (
-                f"its name '{printable(file.name)}' is also needed for {other.shown}. Get it into another folder."
+                f"its name '{printable(file.name)}' is also needed for {other.shown}. Put it into another folder."
             )
     return clashes
 

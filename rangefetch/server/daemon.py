@@ -5,7 +5,6 @@ import contextlib
 import gc
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
@@ -19,6 +18,7 @@ from rangefetch.cache.disk import Disk
 from rangefetch.clock import Clock, without_pauses
 from rangefetch.config import Address, Settings
 from rangefetch.config_files import load_lock
+from rangefetch.descriptors import raise_limit
 from rangefetch.errors import Error, Invalid
 from rangefetch.server import handover, logs
 from rangefetch.server import listeners as sockets
@@ -55,11 +55,7 @@ def run(
 ) -> None:
     """Serve until SIGTERM. A temporary daemon also ends with its standard input. `handover.py` explains `parent`."""
     logs.configure(settings.log_format)
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    for most in (131072, 10240):  # macOS refuses more than the second, whatever its hard limit says.
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most if hard < 0 else min(most, hard), hard))
-            break
+    raise_limit()
     sys.setswitchinterval(_SWITCH_INTERVAL)
     group = sockets.group_id(settings.group)
     wanted = replace(settings, listen=None, tls_listen=None, metrics_listen=None) if temporary else settings

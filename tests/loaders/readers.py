@@ -8,7 +8,7 @@ import numpy as np
 from tests.loaders.corpora import LITDATA_BLOCK, SEQUENCE, mosaicml
 
 
-def _in_workers(dataset, **options):
+def in_workers(dataset, **options):
     from torch.utils.data import DataLoader
 
     return list(DataLoader(dataset, batch_size=None, num_workers=2, collate_fn=_unchanged, **options))
@@ -51,14 +51,14 @@ def olmo_core(paths, work_dir, expand_glob=False):
         work_dir=str(work_dir),
     ).build()
     dataset.prepare()
-    items = _in_workers(dataset, multiprocessing_context=_like_spawn("olmo_core.data") if "://" in paths[0] else "fork")
+    items = in_workers(dataset, multiprocessing_context=_like_spawn("olmo_core.data") if "://" in paths[0] else "fork")
     return dataset.fingerprint, [item["input_ids"].tolist() for item in items]
 
 
 def webdataset(shards):
     import webdataset
 
-    samples = _in_workers(webdataset.WebDataset(shards, shardshuffle=False))
+    samples = in_workers(webdataset.WebDataset(shards, shardshuffle=False))
     return [{field: sample[field] for field in ("__key__", "bin", "txt")} for sample in samples]
 
 
@@ -69,12 +69,12 @@ def _wids_bytes(sample):
 def wids(index, **options):
     import wids
 
-    return _in_workers(wids.ShardListDataset(index, transformations=[_wids_bytes], **options))
+    return in_workers(wids.ShardListDataset(index, transformations=[_wids_bytes], **options))
 
 
 def mds(remote, local):
     dataset = mosaicml().StreamingDataset(remote=remote, local=str(local), batch_size=1, shuffle=True, shuffle_seed=7)
-    return [sample["tokens"].tolist() for sample in _in_workers(dataset)]
+    return [sample["tokens"].tolist() for sample in in_workers(dataset)]
 
 
 def litdata(location, cache_dir, workers=2, stop_after=None, state=None):
@@ -94,7 +94,7 @@ def litdata(location, cache_dir, workers=2, stop_after=None, state=None):
 def hugging_face(format, files):
     import datasets
 
-    return _in_workers(datasets.load_dataset(format, data_files=files, split="train", streaming=True))
+    return in_workers(datasets.load_dataset(format, data_files=files, split="train", streaming=True))
 
 
 def batches(dataset, start_method, collate=None):

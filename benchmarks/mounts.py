@@ -1,0 +1,136 @@
+"""A mapped or streamed file on our mount, rclone's and s3fs's, all of one S3 endpoint."""
+
+import contextlib
+import mmap
+import os
+import subprocess
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from benchmarks import loops, machine, readers
+from benchmarks.peers import OURS, RCLONE_MOUNT, S3FS
+from benchmarks.processes import program, together
+from benchmarks.shards import SMALL, Failed, GiB, MiB, scaled, written
+from benchmarks.trials import interleave
+from tests.support.daemon import Daemon
+from tests.support.mount import Mount, forget_pages, why_no_fuse
+from tests.support.origin import Origin
+from tests.support.waiting import wait_until
+
+_BUCKET = "corpus"
+
+
+@contextlib.contextmanager
+def _ours(origin, name):
+    with (
+        Daemon("--revalidate", "24h", env=origin.aws_environment) as daemon,
+        Mount(daemon, f"s3://{_BUCKET}/{name}") as mount,
+    ):
+        yield mount.folder / name
+
+
+@contextlib.contextmanager
+def _peer(command, origin, name):
+    with tempfile.TemporaryDirectory(prefix="rf-peer-") as home:
+        (folder := Path(home, "mount")).mkdir()
+        keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(command(origin.base, str(folder), home), env=os.environ | keys, **quiet) as process:
+            try:
+                wait_until(lambda: process.poll() is not None or folder.is_mount(), "the mount")
+                if process.poll() is not None:
+                    raise Failed(f"it exited with status {process.returncode}")
+                yield folder / name
+            finally:
+                process.kill()
+                subprocess.run([program("fusermount3"), "-uqz", folder], check=False)
+
+
+def _rclone(endpoint, folder, home):
+    command = [program("rclone"), "mount", f":s3:{_BUCKET}", folder, "--config=", f"--cache-dir={home}/cache"]
+    command += ["--s3-provider=Other", f"--s3-endpoint={endpoint}"]
+    command += ["--s3-access-key-id=dummy", "--s3-secret-access-key=dummy"]
+    return [*command, "--read-only", "--vfs-cache-mode=full", "--vfs-fast-fingerprint"]
+
+
+def _s3fs(endpoint, folder, home):
+    options = f"ro,url={endpoint},use_path_request_style,use_cache={home}/cache"
+    return [program("s3fs"), _BUCKET, folder, "-f", "-o", options]
+
+
+_MOUNTS = {OURS: _ours, RCLONE_MOUNT: partial(_peer, _rclone), S3FS: partial(_peer, _s3fs)}
+
+
+@contextlib.contextmanager
+def _served(size):
+    if why := why_no_fuse():
+        raise Failed(why)
+    with written(1, size) as shards, tempfile.TemporaryDirectory(prefix="rf-store-") as root:
+        Path(root, _BUCKET).mkdir()
+        os.link(shards.paths[0], Path(root, _BUCKET, shards.names[0]))
+        with Origin(folder=Path(root), s3=True) as origin:
+            yield shards, origin
+
+
+def _slices(_, path, shards, plan):
+    """Slices a second."""
+    forget_pages(path)
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapped:
+        started = time.perf_counter()
+        got = [mapped[offset : offset + length] for _, offset, length in plan]
+        seconds = time.perf_counter() - started
+    truth = readers.pread(shards.paths)
+    for data, read in zip(got, plan, strict=True):
+        loops.check(data, truth, read)
+    return len(plan) / seconds
+
+
+def _stream(_, path, shards):
+    """MiB a second."""
+    forget_pages(path)
+    memory = memoryview(machine.touched_memory(shards.size))
+    with open(path, "rb", buffering=0) as file:
+        started = time.perf_counter()
+        for offset in range(0, shards.size, MiB):
+            file.readinto(memory[offset : offset + MiB])
+        seconds = time.perf_counter() - started
+    if bytes(memory) != Path(shards.paths[0]).read_bytes():
+        raise Failed("wrong bytes")
+    return shards.size / MiB / seconds
+
+
+def origin_bytes(scale, length, shift):
+    with _served(scaled(GiB, scale)) as (shards, origin):
+
+        def trial(mount, number):
+            plan = shards.plan(length, number, shift)[:100]
+            origin.clear_log()
+            with mount(origin, shards.names[0]) as path:
+                together(_slices, (path, shards, plan))
+            return origin.bytes_sent / (length * len(plan))
+
+        return interleave({name: partial(trial, mount) for name, mount in _MOUNTS.items()}, 3)
+
+
+def _warm(scale, measure):
+    with _served(scaled(256 * MiB, scale)) as (shards, origin), contextlib.ExitStack() as stack:
+        paths = {name: stack.enter_context(mount(origin, shards.names[0])) for name, mount in _MOUNTS.items()}
+        for path in paths.values():
+            together(_stream, (path, shards))
+        sent = origin.bytes_sent
+        samples = interleave({name: partial(measure, path, shards) for name, path in paths.items()}, 9)
+        if origin.bytes_sent - sent > MiB:
+            raise Failed("a cache was not warm")
+        return samples
+
+
+def warm_slices(scale):
+    return _warm(
+        scale, lambda path, shards, number: together(_slices, (path, shards, shards.plan(SMALL, number)[:1000]))[0]
+    )
+
+
+def warm_stream(scale):
+    return _warm(scale, lambda path, shards, _: together(_stream, (path, shards))[0])

@@ -1,0 +1,63 @@
+"""`rangefetch mount`."""
+
+import contextlib
+
+import click
+
+from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, read_showing_progress
+from rangefetch.cli.options import socket_option
+from rangefetch.cli.phrases import counted
+from rangefetch.client.client import Client
+from rangefetch.corpus import Store
+from rangefetch.corpus.locations import show
+from rangefetch.descriptors import raise_limit
+from rangefetch.errors import Unavailable
+from rangefetch.mount import device
+from rangefetch.mount.keeper import keep
+from rangefetch.mount.lifetime import Lifetime
+from rangefetch.mount.tree import Tree
+from rangefetch.protocol.sockets import socket_path
+from rangefetch.supervisor.lease import DaemonLease, SupervisorOrder
+
+
+@click.command(epilog=CORPUS_HELP)
+@corpus_arguments
+@click.argument("folder", metavar="DIR")
+@click.option("--allow-other", is_flag=True, help="Let every user of this machine read it.")
+@click.option("--for-run", is_flag=True, hidden=True, help="Stop when standard input has a byte or ends.")
+@socket_option
+def mount(
+    corpus: tuple[str, ...],
+    mix_base: str | None,
+    tokenizer: str | None,
+    folder: str,
+    allow_other: bool,
+    for_run: bool,
+    socket: str | None,
+) -> None:
+    """Show a corpus as read-only files in an empty folder, until Ctrl-C.
+
+    The files are laid out as `get` lays them out, and fetched as they are read. It uses the running daemon, or starts
+    one as `run` does.
+    """
+    device.require_fuse()
+    place, lease = device.prepare(folder), DaemonLease(path := socket_path(socket))
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(lease.end)
+        if "offline" not in lease.begin(SupervisorOrder({"socket": path}, any_port=True)):
+            raise Unavailable("this daemon is from a release that cannot serve a mount. Restart it.")
+        with Store(lambda: Client(path)) as store:
+            found = read_showing_progress(corpus, store, None, mix_base=mix_base, tokenizer=tokenizer)
+        tree = Tree([*found.shards, *found.indexes])
+        raise_limit()  # Each read that waits has a connection.
+        with Client(path) as client:
+            client.control.status()  # A client that has met the daemon waits out its restarts.
+        device.warn_of_timeouts()
+        keep(
+            place,
+            tree,
+            client,
+            allow_other=allow_other,
+            mounted=lambda: print(f"Mounted {counted(len(tree.files), 'file')} on {show(place)}", flush=True),
+            wait=Lifetime(with_input=for_run).wait,
+        )

@@ -1,0 +1,1 @@
+"""A corpus as a read-only FUSE file system. Linux only."""
