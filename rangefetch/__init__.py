@@ -1,4 +1,4 @@
-"""Verified, cached byte ranges from HTTP and S3: exactly the origin's bytes, or an error that names the cause."""
+"""Cached ranges from web servers and object stores: exactly the origin's bytes, or an error that names the cause."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -49,6 +49,10 @@ class Invalid(Error, ValueError):
     """A URL, an argument, a setting or a file's contents cannot be used as given."""
 
 
+SHOWN_PATH = 1200
+"""How much of a path or a URL a message shows. An S3 key alone may have 1,024 bytes."""
+
+
 def printable(text: str, limit: int = 300) -> str:
     """Someone else's text, made safe for one line of a log or a terminal."""
     if len(text) > limit:

@@ -8,12 +8,10 @@ _MODULES = {
     "TarDataset": "datasets.tars",
     "TokenDataset": "datasets.tokens",
     "WidsFiles": "datasets.wids",
-    "Layout": "parsers.npy",
-    "TarIndex": "parsers.tar_index",
 }
 
 # Pickles made by 0.1.0 look for the classes in these modules, which no longer exist.
-for _old in ("client.datasets", "client.wids", "formats.npy", "formats.tar_index"):
+for _old in ("client.datasets", "client.wids"):
     sys.modules[f"rangefetch.{_old}"] = sys.modules[__name__]
 
 

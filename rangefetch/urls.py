@@ -16,7 +16,7 @@ from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from rangefetch import schemes
-from rangefetch.errors import Invalid, printable
+from rangefetch.errors import SHOWN_PATH, Invalid, printable
 
 MAX_URL = 16 * 1024
 
@@ -53,7 +53,7 @@ def redact(url: str) -> str:
     if not (literal and schemes.of(url).reserved):
         url, mark, _ = (url if literal else _USERINFO.sub(r"\1", url)).partition("?")
         url += "?..." if mark else ""
-    return printable(url, 1200)
+    return printable(url, SHOWN_PATH)
 
 
 def has_secrets(url: str) -> bool:

@@ -20,7 +20,7 @@ class Caller(NamedTuple):
 NOBODY = Caller()
 
 
-class Outlook(NamedTuple):
+class WaitState(NamedTuple):
     """How the work that is waited for is going."""
 
     url: str
@@ -38,7 +38,7 @@ class Wait:
     since: float
     """When the read began to wait. It wakes now and then, and each sleep is a Wait of its own."""
     began: float
-    outlook: Callable[[], Outlook]
+    describe: Callable[[], WaitState]
 
 
 class Waits:

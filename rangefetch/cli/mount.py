@@ -13,8 +13,8 @@ from rangefetch.corpus.locations import show
 from rangefetch.descriptors import raise_limit
 from rangefetch.errors import Unavailable
 from rangefetch.mount import device
-from rangefetch.mount.keeper import keep
 from rangefetch.mount.lifetime import Lifetime
+from rangefetch.mount.supervisor import supervise
 from rangefetch.mount.tree import Tree
 from rangefetch.protocol.sockets import socket_path
 from rangefetch.supervisor.lease import DaemonLease, SupervisorOrder
@@ -44,16 +44,17 @@ def mount(
     place, lease = device.prepare(folder), DaemonLease(path := socket_path(socket))
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(lease.end)
-        if "offline" not in lease.begin(SupervisorOrder({"socket": path}, any_port=True)):
-            raise Unavailable("this daemon is from a release that cannot serve a mount. Restart it.")
+        lease.begin(SupervisorOrder({"socket": path}, any_port=True))
         with Store(lambda: Client(path)) as store:
+            if store.client.control.is_outdated:
+                raise Unavailable("this daemon is from a release that cannot serve a mount. Restart it.")
             found = read_showing_progress(corpus, store, None, mix_base=mix_base, tokenizer=tokenizer)
         tree = Tree([*found.shards, *found.indexes])
         raise_limit()  # Each read that waits has a connection.
         with Client(path) as client:
             client.control.status()  # A client that has met the daemon waits out its restarts.
         device.warn_of_timeouts()
-        keep(
+        supervise(
             place,
             tree,
             client,

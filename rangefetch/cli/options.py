@@ -1,4 +1,4 @@
-"""The option that every command but `serve` and `run` has."""
+"""The `--socket` option of the commands that talk to a daemon."""
 
 import click
 

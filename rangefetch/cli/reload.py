@@ -4,7 +4,7 @@ import click
 
 from rangefetch.cli.options import socket_option
 from rangefetch.client.client import Client
-from rangefetch.errors import Invalid, Unavailable
+from rangefetch.errors import Invalid
 
 
 @click.command()
@@ -18,8 +18,6 @@ def reload(socket: str | None) -> None:
         try:
             done = client.control.reload()
         except Invalid as error:
-            if "no control call" in str(error):
-                raise Unavailable("this daemon is from a release that cannot reload. Restart it.") from None
             raise Invalid(f"nothing was changed: {error}") from None
     click.echo(f"Reloaded. Changed: {', '.join(done['changed']) or 'none'}.")
     if done["needs_restart"]:

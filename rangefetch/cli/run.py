@@ -79,7 +79,7 @@ def run(
         if lease.started:
             _advise(settings, redirects, supervised.url)
         else:
-            _require_same_promises(settings, supervised.totals.last)
+            _require_same_lock_and_offline(settings, supervised.totals.last)
         if own_settings and not lease.started:
             _say(f"a daemon is already running at {printable(settings.socket)}, and keeps its own settings")
         with contextlib.ExitStack() as cleanup:
@@ -102,7 +102,7 @@ def run(
     raise SystemExit(status)
 
 
-def _require_same_promises(settings: Settings, running: DaemonStatus) -> None:
+def _require_same_lock_and_offline(settings: Settings, running: DaemonStatus) -> None:
     """Other settings of a shared daemon cost speed at most. These two decide which bytes a run gets."""
     lacking = ["--offline"] * (settings.offline and not running.get("offline"))
     if settings.locked and running.get("lock_digest") != lock.digest(load_lock(settings)):

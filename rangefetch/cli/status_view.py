@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rangefetch.cli.phrases import ago, by_count, counted, hit_ratio
-from rangefetch.errors import printable
+from rangefetch.errors import SHOWN_PATH, printable
 from rangefetch.protocol.messages import DaemonStatus
 from rangefetch.supervisor.totals import counters
 from rangefetch.units import format_duration, format_size
@@ -42,7 +42,7 @@ def view(now: DaemonStatus, before: DaemonStatus | None = None, *, brief: bool =
 
 
 def _text(words: object, style: str = "") -> Text:
-    return Text(printable(str(words), 1200), style)
+    return Text(printable(str(words), SHOWN_PATH), style)
 
 
 def _bar(done: int, total: int) -> Text:

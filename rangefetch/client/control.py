@@ -37,18 +37,35 @@ class ControlClient:
     def status(self) -> DaemonStatus:
         return cast(DaemonStatus, self._channel.call("GET", routes.STATUS))
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the daemon predates reloads, locks and mounts. Its greeting then has no `offline`."""
+        return "offline" not in self._channel.greeting()
+
     def reload(self) -> messages.ReloadInfo:
+        if self.is_outdated:
+            raise Unavailable("this daemon is from a release that cannot reload. Restart it.")
         return cast(messages.ReloadInfo, self._channel.call("POST", routes.RELOAD))
 
-    def versions(self, ask: str, files: Sequence[str] | Sequence[LockedFile], **more: object) -> list[VersionInfo]:
-        """At most `routes.MAX_VERSIONS`. `server/versions.py` explains the rest."""
-        named = [file if isinstance(file, str) else file.url for file in files]
+    def versions(
+        self,
+        ask: messages.VersionQuestion,
+        files: Sequence[str] | Sequence[LockedFile],
+        *,
+        max_age: float = 0.0,
+        read_at: Sequence[str] = (),
+    ) -> list[VersionInfo]:
+        """At most `routes.MAX_VERSIONS`. `server/versions.py` explains the questions.
+
+        `read_at` has each file's URL where that is not the lock's, which lacks a signature.
+        """
+        named = read_at or [file if isinstance(file, str) else file.url for file in files]
         rows = [file.to_json() for file in files if not isinstance(file, str)]
-        if "offline" not in self._channel.greeting():
+        if self.is_outdated:
             if ask == "confirm":
                 return [{"confirmed": True} for _ in files]
             raise Unavailable("this daemon is from a release that knows no locks. Restart it.")
-        body = {"ask": ask, "urls": named, "locked": rows, **more}
+        body = {"ask": ask, "urls": named, "locked": rows, "max_age": max_age}
         return cast(list[VersionInfo], self._channel.call("POST", routes.VERSIONS, body))
 
     @property
@@ -57,7 +74,7 @@ class ControlClient:
 
     def discard(self, named: Sequence[str], pin: str | None = None) -> None:
         """Take objects out of a pin and the cache."""
-        if named and "offline" in self._channel.greeting():
+        if named and not self.is_outdated:
             self._channel.call("POST", routes.DISCARD, {"urls": named, "pin": pin})
 
     def can_list(self, url: str) -> bool:

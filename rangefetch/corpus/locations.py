@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from urllib.parse import quote, unquote
 
 from rangefetch import schemes, urls
-from rangefetch.errors import Invalid, printable
+from rangefetch.errors import SHOWN_PATH, Invalid, printable
 
 ANY_SCHEME = f"({'|'.join(schemes.PUBLIC)})"
 
@@ -36,7 +36,7 @@ def identity(location: str) -> str:
 
 
 def show(location: str) -> str:
-    return urls.redact(location) if is_remote(location) else printable(location, 1200)
+    return urls.redact(location) if is_remote(location) else printable(location, SHOWN_PATH)
 
 
 def locate(text: str, named_by: str = "") -> str:

@@ -105,7 +105,7 @@ def add_checksums(found: Recorded, store: Store, meter: Meter) -> None:
     def read(location: str) -> None:
         file, sha256 = found.files[location], hashlib.sha256()
         try:
-            (served,) = store.client.control.versions("served", [file], urls=[location])
+            (served,) = store.client.control.versions("served", [file], read_at=[location])
             if error := error_in(served):
                 raise error
             if store.version(location) not in served["names"]:

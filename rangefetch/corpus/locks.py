@@ -13,7 +13,7 @@ from rangefetch.corpus.text import BadLine
 from rangefetch.errors import Error, Invalid
 from rangefetch.protocol import lock, routes
 from rangefetch.protocol.lock import LockedFile
-from rangefetch.protocol.messages import VersionInfo
+from rangefetch.protocol.messages import VersionInfo, VersionQuestion
 
 _THREADS = 2  # So that one batch's slowest file does not leave the origin idle.
 
@@ -53,7 +53,7 @@ def _read(document: Document) -> None:
 
 
 def ask(
-    store: Store, question: str, files: Sequence[str] | Sequence[LockedFile], meter: Meter
+    store: Store, question: VersionQuestion, files: Sequence[str] | Sequence[LockedFile], meter: Meter
 ) -> Iterator[VersionInfo]:
     """The daemon's answer about each file, in order."""
 

@@ -14,8 +14,8 @@ from rangefetch.clock import Clock
 from rangefetch.engine.doubt import Doubt, Kind, change_patience
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader, SharedTask
-from rangefetch.errors import Denied, Error, NotFound, Unavailable
-from rangefetch.origin.faults import Fault, FetchState
+from rangefetch.errors import Error, NotFound, Unavailable
+from rangefetch.origin.faults import Fault, FetchState, fault_of
 from rangefetch.origin.origins import Origins
 from rangefetch.origin.probe import ProbeResult
 from rangefetch.origin.target import Replica, Target
@@ -35,7 +35,8 @@ _SILENT_FOR = 30.0  # How long after a check went unanswered its origin counts a
 _SILENT_CHECK_EVERY = 2.0
 _FAILOVER = 0.1  # If a mirror's answer takes longer, every check would wait that long for the origin first.
 _MOST_UNAWAITED = 256
-_PAUSES = (0.05, 1.5, 8.0)  # Between two questions: the least, the most while a reader waits, and the most.
+_LEAST_PAUSE, _MOST_PAUSE = 0.05, 8.0  # Between two questions.
+_MOST_PAUSE_WHILE_AWAITED = 1.5
 _VERDICT_GRACE = 3.0
 
 Conclude = Callable[[Target, ObjectHandle | None, ProbeResult | NotFound, FetchState], ObjectHandle]
@@ -117,7 +118,7 @@ class Checks:
         await check.finish(reader, since, str(target))
         return check.result(str(target))
 
-    async def briefly(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle | None:
+    async def verdict_if_quick(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle | None:
         """As `verdict`, but None if there is none soon. The check then goes on in the background."""
         origin, now = handle.target.origin, self._clock.now
         if (slow_for := self._slow.since(origin)) is not None:
@@ -142,7 +143,7 @@ class Checks:
             return check.task.result()
         return None
 
-    async def while_answered(self, handle: ObjectHandle, reader: Reader, within: float) -> ObjectHandle | None:
+    async def verdict_unless_silent(self, handle: ObjectHandle, reader: Reader, within: float) -> ObjectHandle | None:
         """As `verdict`, but None if the origin refuses, is silent, or was found silent `within` so many seconds."""
         origin, now = handle.target.origin, self._clock.now
         if (slow_for := self._slow.since(origin)) is not None and slow_for < within:
@@ -164,7 +165,8 @@ class Checks:
         """For how much longer a reader of cached bytes should wait."""
         if check.doubt.kind == "changed":
             return check.doubted_at + change_patience(self._deadline) + _BRIEF_WAIT - self._clock.now()
-        if not check.answers and (own := check.state.faults.get("")) and own.reason == "changed":  # Says a parent.
+        if not check.answers and (own := check.state.faults.get("")) and own.reason == "changed":
+            # The parent daemon reports a change, and needs its own time to confirm it.
             return check.started + change_patience(self._deadline) + 2 * _BRIEF_WAIT - self._clock.now()
         if check.answers or (check.state.faults and check.state.tries >= 4):
             return 0.0
@@ -190,9 +192,8 @@ class Checks:
             answer = await self._ask(target, state, privileged)
             self._slow.answered(target.origin, answer, now() - asked_at, state.answered_in)
             if isinstance(answer, Error):
-                detail = str(answer).removeprefix(f"{target}: ")
                 kind: Kind = "missing" if isinstance(answer, NotFound) else ""
-                fault = Fault(answer.reason, detail, error=Denied if isinstance(answer, Denied) else Unavailable)
+                fault = fault_of(answer, target)
             elif handle is None or handle.is_same(answer.version):
                 return self._conclude(target, handle, answer, state)
             else:
@@ -219,11 +220,10 @@ class Checks:
 
     async def _pause(self, check: Check, due_in: float) -> float:
         """Longer as the doubt lasts, but never past its verdict. Returns how long it was."""
-        least, awaited, most = _PAUSES
         began = self._clock.now()
-        wanted = max(min((began - check.doubted_at) / 2, most, due_in), least)
+        wanted = max(min((began - check.doubted_at) / 2, _MOST_PAUSE, due_in), _LEAST_PAUSE)
         while True:
-            await asyncio.sleep(min(began + wanted - self._clock.now() + 0.001, awaited))
+            await asyncio.sleep(min(began + wanted - self._clock.now() + 0.001, _MOST_PAUSE_WHILE_AWAITED))
             if (slept := self._clock.now() - began) >= wanted or check.waiters:
                 return slept
 
@@ -234,6 +234,6 @@ def _difference(known: Version, found: Version) -> tuple[Kind, Fault]:
         return "", Fault("changed", f"a mirror has {found}, where the object has {known}")
     fault = Fault("changed", f"it was {known}, and now the reply is {found}")
     if known.validators.get(replica) and not found.validators[replica]:
-        # A new version would have a validator too. What is this small is a proxy's or a portal's message.
+        # A new version would have a validator too. A body under one page is taken for a proxy's message.
         return "" if 0 < found.size < PAGE else "unlabelled", fault
     return "changed", fault

@@ -8,7 +8,7 @@ from rangefetch.engine.fetch import Fetch
 from rangefetch.engine.fetches import LARGE, Fetches
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
-from rangefetch.engine.versions import Setback, Versions
+from rangefetch.engine.versions import FailureStreak, Versions
 from rangefetch.errors import ObjectChanged
 from rangefetch.ranges import PAGE, SEGMENT, page_ceil, page_floor, segment_end
 from rangefetch.stats import Stats
@@ -51,7 +51,7 @@ class Cursor:
         self._window = _LEAST_WINDOW
         """How far to fetch ahead. It grows whenever the reader waits, so a near origin costs little memory."""
         self._awaited: Fetch | None = None
-        self._setback: Setback | None = None
+        self._streak: FailureStreak | None = None
         self._streaming = False
         self._leases: deque[Fetch] = deque()
         self.waited = False
@@ -85,7 +85,7 @@ class Cursor:
             if (fetch := self._fetches.at(handle, start)) is not None and not self._has(fetch):
                 insist = not await self._wait(fetch, since) or self._versions.offline
         self.position += len(data)
-        self._setback = None
+        self._streak = None
         self._cache.touch(handle.record, start // SEGMENT, len(data))
         if self.waited and self._planned < self._last:
             await self.plan()
@@ -103,8 +103,8 @@ class Cursor:
         if self._has(fetch) and not fetch.dropped:
             self._stats.wait.observe(self._now() - since)
         elif fetch.error is not None and not self._has(fetch) and fetch.dropped:
-            self._setback = self._setback or Setback(max(since, fetch.state.progress_at))
-            await self._versions.recover(self.handle, self._reader, fetch.error, self._setback)
+            self._streak = self._streak or FailureStreak(max(since, fetch.state.progress_at))
+            await self._versions.recover(self.handle, self._reader, fetch.error, self._streak)
         elif not in_time:
             error = fetch.give_up(f"{self.handle} bytes {self.position}-{self.end - 1}", self._reader)
             raise self._versions.pinned.explain(self.handle, error)

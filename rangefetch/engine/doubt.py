@@ -20,6 +20,11 @@ def missing_patience(deadline: float) -> float:
     return min(_MINUTE, deadline)
 
 
+def missing_patience_within(deadline: float) -> float:
+    """It ends before the reader's deadline, so that the reader gets the verdict rather than a timeout."""
+    return missing_patience(0.9 * deadline)
+
+
 class Doubt:
     def __init__(self, deadline: float) -> None:
         self.kind: Kind = ""

@@ -13,7 +13,7 @@ from rangefetch.engine.fetch import Fetch
 from rangefetch.engine.fetches import LARGE, Fetches
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader, SharedTask
-from rangefetch.engine.versions import Setback, Versions
+from rangefetch.engine.versions import FailureStreak, Versions
 from rangefetch.errors import Error, ObjectChanged, Unavailable
 from rangefetch.origin.backend import Request
 from rangefetch.origin.faults import FetchState
@@ -114,7 +114,7 @@ class Engine:
             return fetch
 
         start, end = page_floor(start), min(page_ceil(end), handle.record.size)
-        setback, give_up_at = None, None
+        streak, give_up_at = None, None
         while give_up_at is None or now() < give_up_at:
             complete, failed = True, False
             for fetch in self._fetches.cover(handle, await self._fetches.gaps(handle, start, end), launch):
@@ -123,8 +123,8 @@ class Engine:
                     continue
                 await fetch.finish(reader, self._clock.now(), f"{handle} bytes {fetch.start}-{fetch.end - 1}")
                 if fetch.error:
-                    setback, failed = setback or Setback(fetch.state.progress_at), True
-                    await self._versions.recover(fetch.handle, reader, fetch.error, setback)
+                    streak, failed = streak or FailureStreak(fetch.state.progress_at), True
+                    await self._versions.recover(fetch.handle, reader, fetch.error, streak)
                 if not fetch.cached and fetch.pieces and not handle.gone and not await self._fetches.store(fetch):
                     why = cache.reason or "pins and other jobs fill it"
                     raise CacheRefused(f"{handle}: the cache has no room for it: {why}.")

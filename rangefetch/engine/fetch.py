@@ -11,7 +11,7 @@ from rangefetch.engine.reader import Reader, SharedTask
 from rangefetch.errors import Error
 from rangefetch.ranges import page_floor
 from rangefetch.stats import Stats
-from rangefetch.waits import Outlook
+from rangefetch.waits import WaitState
 
 Piece = tuple[int, bytes | memoryview]
 """Whole pages, with their offset."""
@@ -60,11 +60,9 @@ class Fetch(SharedTask[None]):
         """A deadline is for the origin. It does not end a wait for the disk."""
         return math.inf if self.received == self.end else super().time_left(reader, since)
 
-    def outlook(self, reader: Reader, since: float) -> Outlook:
-        outlook = super().outlook(reader, since)
-        return (
-            outlook._replace(cause="complete, and the cache's disk is slow") if self.received == self.end else outlook
-        )
+    def describe(self, reader: Reader, since: float) -> WaitState:
+        wait = super().describe(reader, since)
+        return wait._replace(cause="complete, and the cache's disk is slow") if self.received == self.end else wait
 
     def receive(self, data: memoryview) -> None:
         self._pending.append(data)

@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 
 from rangefetch.clock import Clock
-from rangefetch.engine.doubt import change_patience, missing_patience
+from rangefetch.engine.doubt import change_patience, missing_patience_within
 from rangefetch.errors import Denied, Error, NotFound, ObjectChanged
-from rangefetch.origin.faults import Fault, FetchState, backoff
+from rangefetch.origin.faults import FetchState, backoff, fault_of
 from rangefetch.origin.origins import Origins
 from rangefetch.origin.probe import ProbeResult
 from rangefetch.origin.target import Target
@@ -65,8 +65,8 @@ async def probe_locked(
         try:
             result = await origins.probe(target, state, 0, PAGE, privileged)
         except NotFound as missing:
-            error, patience = NotFound(f"{missing} The lock has {version_of(file)}."), missing_patience(0.9 * deadline)
-            error.because(missing.reason)
+            error = NotFound(f"{missing} The lock has {version_of(file)}.").because(missing.reason)
+            patience = missing_patience_within(deadline)
         else:
             if is_locked_version(file, target, result.version):
                 return target, result
@@ -76,6 +76,6 @@ async def probe_locked(
         since = clock.now() if since is None else since
         if clock.now() - since >= patience:
             raise error
-        state.faults = {"": Fault(error.reason, str(error).removeprefix(f"{target}: "))}
+        state.faults = {"": fault_of(error, target)}
         state.progress_at, state.permanent_at, state.suspects_change = progress_at, since + patience, True
         await asyncio.sleep(backoff(failures := failures + 2))

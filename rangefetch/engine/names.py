@@ -9,7 +9,7 @@ import itertools
 from dataclasses import replace
 
 from rangefetch.clock import Clock
-from rangefetch.engine.doubt import missing_patience
+from rangefetch.engine.doubt import missing_patience_within
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader, SharedTask
 from rangefetch.errors import Error, NotFound
@@ -25,7 +25,7 @@ async def learn_names(
 ) -> None:
     """Learn how the replicas label this version, until one's label explains `etag` or all have answered."""
     target, version, shared = handle.target, handle.version, SharedTask[None](handle.target, reader, clock, stats)
-    believed_at = clock.now() + missing_patience(0.9 * reader.deadline)
+    believed_at = clock.now() + missing_patience_within(reader.deadline)
 
     async def ask(replica: Replica) -> None:
         for failures in itertools.count(1):

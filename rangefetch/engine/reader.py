@@ -13,7 +13,7 @@ from rangefetch.origin.target import Target
 from rangefetch.stats import Stats
 from rangefetch.tasks import any_done
 from rangefetch.units import format_duration
-from rangefetch.waits import NOBODY, Caller, Outlook, Wait
+from rangefetch.waits import NOBODY, Caller, Wait, WaitState
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ class SharedTask(Generic[T]):
 
     async def wait(self, event: asyncio.Future[Any], reader: Reader, since: float, most: float) -> bool:
         """Wait up to `most` seconds for an event. False if the reader's deadline, which began at `since`, is over."""
-        wait = Wait(reader.caller, self.target.origin, since, self._now(), partial(self.outlook, reader, since))
+        wait = Wait(reader.caller, self.target.origin, since, self._now(), partial(self.describe, reader, since))
         self._waits.begin(wait, reader.urgent)
         if reader.urgent:
             self.state.hurry()
@@ -117,10 +117,10 @@ class SharedTask(Generic[T]):
         """The seconds until it ends in an error by itself, if nothing changes."""
         return self.state.permanent_at - self._now()
 
-    def outlook(self, reader: Reader, since: float) -> Outlook:
+    def describe(self, reader: Reader, since: float) -> WaitState:
         state, left = self.state, min(self.time_left(reader, since), self.verdict_in())
         stalled = self._now() - max(since, state.alive_at())
-        return Outlook(str(self.target), _last_reply(state.last_faults()), state.tries, stalled, max(left, 0.0))
+        return WaitState(str(self.target), _last_reply(state.last_faults()), state.tries, stalled, max(left, 0.0))
 
     def give_up(self, what: str, reader: Reader) -> GaveUp:
         return gave_up(what, reader, self.state.last_faults(), self.state.tries)

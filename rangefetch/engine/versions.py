@@ -21,7 +21,7 @@ from rangefetch.engine.pinned import Pinned
 from rangefetch.engine.probes import Probes
 from rangefetch.engine.reader import GaveUp, Reader, gave_up
 from rangefetch.errors import Denied, Error, NotFound, ObjectChanged, Unavailable
-from rangefetch.origin.faults import Fault, FetchState, backoff
+from rangefetch.origin.faults import FetchState, backoff, fault_of
 from rangefetch.origin.origins import Origins
 from rangefetch.origin.probe import ProbeResult
 from rangefetch.origin.target import Target
@@ -39,7 +39,7 @@ _FLAP_MEMORY = 600.0
 
 
 @dataclass
-class Setback:
+class FailureStreak:
     """Since when, and how often, one read's fetches have ended in errors."""
 
     since: float
@@ -149,7 +149,7 @@ class Versions:
             return handle
         return self.current(target, reader.privileged) or await self._revalidated(handle, reader)
 
-    async def confirm(self, target: Target, reader: Reader, max_age: float) -> bool:
+    async def check_if_older(self, target: Target, reader: Reader, max_age: float) -> bool:
         """Have the origin confirm or replace an older record, if there is one. False if it does not answer."""
         handle = await self.stored(target)
         if handle is None or target.locked is not None or target.key in self.pinned or target.immutable:
@@ -159,19 +159,19 @@ class Versions:
             <= max_age
         ):
             return True
-        return not self.offline and await self._checks.while_answered(handle, reader, max_age) is not None
+        return not self.offline and await self._checks.verdict_unless_silent(handle, reader, max_age) is not None
 
     async def _revalidated(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle:
         if self._is_fixed(handle.target):
             self._refresh(handle, self._revalidate)
             return handle
-        if (checked := await self._checks.briefly(handle, reader)) is not None:
+        if (checked := await self._checks.verdict_if_quick(handle, reader)) is not None:
             return checked
         # With no verdict, the cached version stays in use.
         handle.fresh_until = max(handle.fresh_until, self._clock.elapsed() + min(self._revalidate, _RECHECK_AFTER))
         return self._open.get(handle.target.key, handle)
 
-    async def confirmed(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle:
+    async def await_verdict(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle:
         """The version that the origin says is current. The reader waits for that, up to its deadline."""
         if self._is_fixed(handle.target):
             return handle
@@ -202,7 +202,7 @@ class Versions:
         since = self._clock.now()
         while not handle.is_called(etag):
             began = self._clock.now()
-            handle = await self.confirmed(handle, reader)
+            handle = await self.await_verdict(handle, reader)
             if began - since >= change_patience(self._deadline) or self._is_fixed(target):
                 break
             await asyncio.sleep(0.25)
@@ -210,14 +210,14 @@ class Versions:
             self._note_gone(etag)
         return handle
 
-    async def recover(self, handle: ObjectHandle, reader: Reader, error: Error, setback: Setback) -> None:
+    async def recover(self, handle: ObjectHandle, reader: Reader, error: Error, streak: FailureStreak) -> None:
         """Wait until a fetch that ended in this error may be tried again, or raise what the origin has settled on."""
         try:
-            await self._recover(handle, reader, error, setback)
+            await self._recover(handle, reader, error, streak)
         except Error as final:
             raise self.pinned.explain(handle, final) from None
 
-    async def _recover(self, handle: ObjectHandle, reader: Reader, error: Error, setback: Setback) -> None:
+    async def _recover(self, handle: ObjectHandle, reader: Reader, error: Error, streak: FailureStreak) -> None:
         target, version = handle.target, handle.version
         if not isinstance(error, ObjectChanged | NotFound | Denied) or handle.gone:
             raise error
@@ -228,22 +228,20 @@ class Versions:
                 version.private = True  # The repository has been gated since it was first read.
                 return handle.save(self._cache)
         if target.locked is not None and not isinstance(error, Denied):
-            await self._probes.wait(target, reader, partial(self._turn_to_old, handle))
+            await self._probes.wait(target, reader, partial(self._use_locked_revision, handle))
             if handle.target is not target:
                 return None
-        if setback.count and self._clock.now() - setback.since > reader.deadline:
-            kind = Denied if isinstance(error, Denied) else Unavailable
-            fault = Fault(error.reason, str(error).removeprefix(f"{target}: "), error=kind)
-            raise gave_up(str(target), reader, {"": fault}, setback.count)
-        setback.count += 1
-        await asyncio.sleep(backoff(setback.count))
-        current = await self._checks.verdict(target, handle, reader, setback.since)
+        if streak.count and self._clock.now() - streak.since > reader.deadline:
+            raise gave_up(str(target), reader, {"": fault_of(error, target)}, streak.count)
+        streak.count += 1
+        await asyncio.sleep(backoff(streak.count))
+        current = await self._checks.verdict(target, handle, reader, streak.since)
         if not version.admits(current.version):
             self._drop(handle)
         if handle.gone:
             raise ObjectChanged(f"{target}: it was {version}, and is now {current.version}.").because("changed")
 
-    async def _turn_to_old(self, handle: ObjectHandle, state: FetchState) -> ObjectHandle:
+    async def _use_locked_revision(self, handle: ObjectHandle, state: FetchState) -> ObjectHandle:
         if old := await locked.probe_old(self._origins, handle.target, state, handle.version.private):
             handle.target = old[0]
         return handle
@@ -262,7 +260,7 @@ class Versions:
             if not old.version.admits(result.version):
                 raise self.pinned.explain(old, ObjectChanged(f"{target}: the origin now has {result.version}."))
             old.version.private &= result.version.private
-            return self._confirm(old, result, state)
+            return self._record_confirmation(old, result, state)
         return self._adopt(target, result, state)
 
     def _conclude(
@@ -276,7 +274,7 @@ class Versions:
         if handle is None:
             return self._open.get(target.key) or self._adopt(target, answer, state)
         if handle.is_same(answer.version):
-            return self._confirm(handle, answer, state)
+            return self._record_confirmation(handle, answer, state)
         change = f"{target}: it was {handle.version}, and is now {answer.version}."
         if pinned:
             raise ObjectChanged(change).because("changed")
@@ -285,9 +283,9 @@ class Versions:
             raise Unavailable(f"{change} {FLAPPING}")
         return self._adopt(target, answer, state)
 
-    def _confirm(self, handle: ObjectHandle, result: ProbeResult, state: FetchState) -> ObjectHandle:
+    def _record_confirmation(self, handle: ObjectHandle, result: ProbeResult, state: FetchState) -> ObjectHandle:
         handle.fetches_confirm = state.confirms and bool(handle.version.validator)
-        if handle.target.has_mirrors:  # An earlier release kept none.
+        if handle.target.has_mirrors:  # Earlier releases recorded none.
             handle.version.sample = handle.version.sample or result.version.sample
         handle.version.commit = result.version.commit
         for replica, validator in result.version.validators.items():

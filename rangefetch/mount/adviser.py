@@ -10,7 +10,7 @@ _STEP = 128 * 1024  # Older kernels cut longer advice short.
 
 
 class Adviser(NamedTuple):
-    """As the server knows it."""
+    """The server's link to that process."""
 
     link: socket.socket
     pid: int

@@ -15,7 +15,7 @@ import sys
 import threading
 from pathlib import Path
 
-from rangefetch.errors import Invalid, Unavailable, printable
+from rangefetch.errors import SHOWN_PATH, Invalid, Unavailable, printable
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def _is_dead(folder: str) -> bool:
 def _refuse_if_mounted(folder: str) -> None:
     if (pid := owner_of(folder)) is not None:
         raise Invalid(
-            f"{printable(folder, 1200)} is already mounted, by the rangefetch with pid {pid}. "
+            f"{printable(folder, SHOWN_PATH)} is already mounted, by the rangefetch with pid {pid}. "
             "Give each run a folder of its own. `fusermount3 -uz DIR` unmounts one."
         )
 
@@ -87,7 +87,7 @@ def prepare(given: str) -> str:
     """The absolute path of a folder that is empty or absent. A stale mount of ours is cleared away."""
     if not given:
         raise Invalid("name the folder to mount on")
-    folder, shown = os.path.realpath(given), printable(given, 1200)
+    folder, shown = os.path.realpath(given), printable(given, SHOWN_PATH)
     if owner_of(folder) is not None and _is_dead(folder):
         log.info("clearing the stale mount on %s", shown)
         unmount(folder)
@@ -111,7 +111,7 @@ def mount(folder: str, allow_other: bool, cleanup: contextlib.ExitStack) -> int:
         os.makedirs(folder, exist_ok=True)
         claim = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
-        raise Invalid(f"{printable(folder, 1200)} cannot be mounted on: {error.strerror}") from None
+        raise Invalid(f"{printable(folder, SHOWN_PATH)} cannot be mounted on: {error.strerror}") from None
     try:
         with contextlib.suppress(OSError):  # Of two that start together, the second must see the first's mount.
             fcntl.flock(claim, fcntl.LOCK_EX)
@@ -136,7 +136,7 @@ def _as_root(folder: str, source: str, options: list[str]) -> int:
     if ctypes.CDLL(None, use_errno=True).mount(*names, ctypes.c_ulong(_READ_ONLY_NO_SUID_NO_DEV), data.encode()):
         why = os.strerror(ctypes.get_errno())
         os.close(device)
-        raise Unavailable(f"cannot mount on {printable(folder, 1200)}: {why}. {_INSTEAD}")
+        raise Unavailable(f"cannot mount on {printable(folder, SHOWN_PATH)}: {why}. {_INSTEAD}")
     return device
 
 
@@ -147,7 +147,7 @@ def _by_helper(folder: str, source: str, options: list[str]) -> int:
         environment = os.environ | {"_FUSE_COMMFD": str(theirs.fileno())}
         done = subprocess.run(command, env=environment, pass_fds=[theirs.fileno()], capture_output=True, text=True)
         if done.returncode:
-            raise Unavailable(f"{printable(done.stderr.strip().rstrip('.'), 1200)}. {_INSTEAD}")
+            raise Unavailable(f"{printable(done.stderr.strip().rstrip('.'), SHOWN_PATH)}. {_INSTEAD}")
         (device,) = socket.recv_fds(ours, 1, 1)[1]
     os.set_inheritable(device, False)
     return device

@@ -29,7 +29,7 @@ def mounted(folder: str, corpora: Sequence[str], socket: str) -> Iterator[None]:
     with subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdin is not None and process.stdout is not None
         try:
-            if not process.stdout.readline():  # It has said why.
+            if not process.stdout.readline():  # The mount failed, and has printed its error.
                 raise SystemExit(max(process.wait(), 1))
             os.set_inheritable(process.stdin.fileno(), True)
             yield

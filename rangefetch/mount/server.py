@@ -11,7 +11,7 @@ from functools import partial
 
 from rangefetch.client.client import Client, ObjectVersion
 from rangefetch.client.control import error_in
-from rangefetch.errors import Denied, Error, NotFound, ObjectChanged, printable
+from rangefetch.errors import SHOWN_PATH, Denied, Error, NotFound, ObjectChanged, printable
 from rangefetch.mount import wire
 from rangefetch.mount.adviser import Adviser
 from rangefetch.mount.contents import Contents
@@ -105,7 +105,7 @@ class Server:
         version = self._current(file)
         inode, changed = self._inodes.of(number, version)
         if changed:
-            shown = printable(file.path, 1200)
+            shown = printable(file.path, SHOWN_PATH)
             log.warning("%s has changed at its origin. Whoever opens it from now on gets the new version", shown)
         return wire.entry(self._attributes(inode), version.fresh_for, _FOR_EVER)
 
@@ -156,4 +156,4 @@ class Server:
         if time.monotonic() - self._logged_at.get(file.path, -_LOGGED_EVERY) >= _LOGGED_EVERY:
             self._logged_at[file.path] = time.monotonic()
             cause = error if isinstance(error, Error) else f"internal error ({type(error).__name__})"
-            log.error("%s cannot be read: %s", printable(file.path, 1200), cause)
+            log.error("%s cannot be read: %s", printable(file.path, SHOWN_PATH), cause)

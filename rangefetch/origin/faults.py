@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from rangefetch.errors import Error, Unavailable
+from rangefetch.errors import Denied, Error, Unavailable
 
 WORKER_LOST = "worker"
 """The reason of a fault that is the daemon's own, and so is not held against the origin."""
@@ -36,6 +36,12 @@ class Fault(Exception):
 
     def __str__(self) -> str:
         return self.detail
+
+
+def fault_of(error: Error, subject: object) -> Fault:
+    """For an error about `subject` that is not believed yet, so that the request is made again."""
+    kind = Denied if isinstance(error, Denied) else Unavailable
+    return Fault(error.reason, str(error).removeprefix(f"{subject}: "), error=kind)
 
 
 def backoff(failures: int) -> float:

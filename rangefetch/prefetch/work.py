@@ -145,7 +145,9 @@ class JobWork:
     async def _size(self, number: int, offset: int) -> None:
         try:
             target, start = self._target(number), page_floor(offset)
-            await self._versions.confirm(target, self._reader(target), self._context.clock.wall() - self._created)
+            await self._versions.check_if_older(
+                target, self._reader(target), self._context.clock.wall() - self._created
+            )
             known = await self._versions.stored(target)
             await self._limit.wait_for(0 if known else PAGE)
             record = (await self._versions.open(target, self._reader(target), start, start + PAGE)).record

@@ -19,6 +19,9 @@ class Hello(TypedDict):
     offline: NotRequired[bool]
 
 
+VersionQuestion = Literal["confirm", "served", "origin"]
+
+
 class VersionInfo(TypedDict, total=False):
     """About one URL: an error, or else what its request's `ask` names. `server/versions.py` explains those."""
 

@@ -69,7 +69,7 @@ class ChildRoutes:
         start, end = wanted.start, wanted.end
         handle = await self._versions.open(target, reader, start, end)
         if options.get("doubting") or (known is not None and not known.admits(handle.version)):
-            handle = await self._versions.confirmed(handle, reader)  # Either of the two may be out of date.
+            handle = await self._versions.await_verdict(handle, reader)  # Either of the two may be out of date.
             if known is not None and not known.admits(handle.version):
                 raise ObjectChanged(f"{target}: it is now {handle.version}, where it was {known}.")
         # A child that knows no version yet wants the current one, and this very read may reveal a newer one.

@@ -8,6 +8,7 @@ origin    The version that the origin itself has now, likewise. Nothing is cache
 import asyncio
 import base64
 from dataclasses import dataclass, replace
+from typing import get_args
 
 from rangefetch import urls
 from rangefetch.engine import locked
@@ -20,7 +21,7 @@ from rangefetch.origin.target import Target
 from rangefetch.origin.version import Validator, sample_of
 from rangefetch.protocol import codes, routes
 from rangefetch.protocol.lock import LockedFile
-from rangefetch.protocol.messages import VersionInfo
+from rangefetch.protocol.messages import VersionInfo, VersionQuestion
 from rangefetch.ranges import PAGE
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
@@ -38,9 +39,14 @@ class VersionRoutes:
     async def serve(self, call: Call) -> list[VersionInfo]:
         body = await call.json()
         ask, named, rows, max_age = body.get("ask"), body.get("urls"), body.get("locked", []), body.get("max_age", 0)
-        sound = isinstance(named, list) and isinstance(rows, list) and isinstance(max_age, int | float)
-        if not (sound and named and len(named) <= routes.MAX_VERSIONS and len(rows) in (0, len(named))):
+        if ask not in get_args(VersionQuestion):
+            raise Invalid(f"the request's ask must be one of {', '.join(get_args(VersionQuestion))}")
+        if not (isinstance(named, list) and 1 <= len(named) <= routes.MAX_VERSIONS):
             raise Invalid(f"the request's body must have from 1 to {routes.MAX_VERSIONS} urls")
+        if not (isinstance(rows, list) and len(rows) in (0, len(named))):
+            raise Invalid("the request's locked must have one row for each url")
+        if not isinstance(max_age, int | float):
+            raise Invalid("the request's max_age must be a number of seconds")
         files = list(map(LockedFile.from_json, rows))
 
         async def answer(url: object, file: LockedFile | None) -> VersionInfo:
@@ -48,7 +54,7 @@ class VersionRoutes:
                 target = self._resolver.resolve(urls.normalize(str(url)))
                 reader = call.reader(self._access.privilege(call.listener, target)).of(target)
                 if ask == "confirm":
-                    return {"confirmed": await self._versions.confirm(target, reader, max_age)}
+                    return {"confirmed": await self._versions.check_if_older(target, reader, max_age)}
                 return await (self._at_origin if ask == "origin" else self._served)(target, reader, file)
             except Error as error:
                 return {"error": codes.code_of(error), "message": str(error), "reason": error.reason}
@@ -58,7 +64,7 @@ class VersionRoutes:
     async def _served(self, target: Target, reader: Reader, file: LockedFile | None) -> VersionInfo:
         handle = await self._versions.open(target, reader, 0, PAGE)
         if file is not None and not locked.is_locked_version(file, target, handle.version):
-            handle = await self._versions.confirmed(handle, reader)  # The lock may be newer than the record.
+            handle = await self._versions.await_verdict(handle, reader)  # The lock may be newer than the record.
             if not locked.is_locked_version(file, target, handle.version):
                 raise self._versions.pinned.explain(handle, locked.difference(file, target, handle.version))
         return {"names": [target.key + fingerprint for fingerprint in handle.version.fingerprints]}
@@ -75,5 +81,6 @@ class VersionRoutes:
             raise Invalid(
                 f"{target}: a lock holds no query or password. Put those in a source, or give it ignore_query = true."
             )
-        found = LockedFile(url, version.size, *own, version.commit if own else "", version.sample)
+        revision = version.commit if own else ""
+        found = LockedFile(url, version.size, own.etag, own.modified, own.identity, revision, version.sample)
         return {"file": found.to_json(), "head": base64.b64encode(result.data[:_HEAD]).decode()}

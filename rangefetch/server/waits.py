@@ -35,25 +35,25 @@ class WaitReports:
 
     def _stalled(self, waits: Iterable[Wait]) -> list[Wait]:
         latest = self._clock.now() - _STALLED
-        found = (wait for wait in waits if wait.since <= latest and wait.outlook().stalled >= _STALLED)
+        found = (wait for wait in waits if wait.since <= latest and wait.describe().stalled >= _STALLED)
         return sorted(found, key=lambda wait: wait.since)
 
     async def _describe(self, waits: list[Wait]) -> list[WaitInfo]:
-        now, outlooks = self._clock.now(), [wait.outlook() for wait in waits]
+        now, states = self._clock.now(), [wait.describe() for wait in waits]
         return [
             {
                 "reader": await describe(wait.caller),
                 "pid": wait.caller.pid,
                 "job": wait.caller.job,
-                "url": outlook.url,
+                "url": state.url,
                 "origin": wait.origin,
                 "seconds": round(now - wait.since, 3),
-                "stalled_seconds": round(outlook.stalled, 3),
-                "cause": outlook.cause,
-                "tries": outlook.tries,
-                "gives_up_in_seconds": round(outlook.gives_up_in, 3) if math.isfinite(outlook.gives_up_in) else None,
+                "stalled_seconds": round(state.stalled, 3),
+                "cause": state.cause,
+                "tries": state.tries,
+                "gives_up_in_seconds": round(state.gives_up_in, 3) if math.isfinite(state.gives_up_in) else None,
             }
-            for wait, outlook in zip(waits, outlooks, strict=True)
+            for wait, state in zip(waits, states, strict=True)
         ]
 
 

@@ -229,3 +229,11 @@ def test_a_dataset_leaves_out_a_locks_readme_and_refuses_files_of_another_kind(d
     assert len(rangefetch.TokenDataset(lock(daemon, tmp_path, *urls[:2]), 4, "uint16", client=daemon.client())) == 1
     with pytest.raises(rangefetch.Invalid, match=r"and also .*a\.parquet"):
         rangefetch.TokenDataset(lock(daemon, tmp_path, *urls), 4, "uint16", client=daemon.client())
+
+
+@pytest.mark.parametrize("wrong", [{"ask": "orign"}, {"urls": []}, {"locked": [{}, {}]}, {"max_age": "5"}], ids=str)
+def test_a_bad_question_about_versions_is_refused_by_its_field(daemon, origin, wrong):
+    body = {"ask": "confirm", "urls": [origin.url("a.bin")]} | wrong
+    reply = daemon.get("/-/versions", method="POST", over="socket", body=json.dumps(body))
+    assert reply.status == 400 and next(iter(wrong)).encode() in reply.body
+    assert not origin.requests

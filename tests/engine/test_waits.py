@@ -29,12 +29,12 @@ async def test_a_wait_has_its_cause_and_ends_when_it_said_that_it_would(world, k
     read = asyncio.create_task(node.fails(shard, rangefetch.Error, 40 * PAGE))
     await asyncio.sleep(1.5 if cause == "HTML" else 10)
     (wait,) = node.stats.waits.of_readers
-    outlook, asked_at = wait.outlook(), now()
-    assert (outlook.url, wait.origin) == (shard.url, shard.origin.base)
-    assert cause in outlook.cause and outlook.tries > 1
-    assert outlook.stalled == pytest.approx(asked_at - began, abs=0.5)
+    state, asked_at = wait.describe(), now()
+    assert (state.url, wait.origin) == (shard.url, shard.origin.base)
+    assert cause in state.cause and state.tries > 1
+    assert state.stalled == pytest.approx(asked_at - began, abs=0.5)
     await read
-    assert now() - asked_at == pytest.approx(outlook.gives_up_in, abs=2)
+    assert now() - asked_at == pytest.approx(state.gives_up_in, abs=2)
     total, oldest = node.stats.waits.by_origin(now())
     assert total[wait.origin] == pytest.approx(now() - began, abs=1) and oldest == {wait.origin: 0}
 

@@ -37,10 +37,10 @@ def keep_cut_replies(patch):
 
 
 def give_up_on_refusals(patch):
-    async def recover(self, handle, reader, error, setback):
+    async def recover(self, handle, reader, error, streak):
         if isinstance(error, versions.Denied):
             raise error
-        await real(self, handle, reader, error, setback)
+        await real(self, handle, reader, error, streak)
 
     real = versions.Versions.recover
     patch.setattr(versions.Versions, "recover", recover)

@@ -53,7 +53,7 @@ class _Child:
             os.kill(self.pid, signal.SIGKILL)
 
 
-def keep(
+def supervise(
     folder: str,
     tree: Tree,
     client: Client,
@@ -84,7 +84,7 @@ def keep(
         while wait():
             if advising.has_ended():
                 advising.start()
-                server.kill()  # It has to know the new one's requests from a reader's.
+                server.kill()  # The server recognises the adviser's requests by its pid, which has changed.
             if server.has_ended():
                 if server.status == 0:
                     return
