@@ -55,6 +55,8 @@ class Transfer:
         self._most = end - start
         """The most that one request asks for. A cut reply with a digest is lost whole, so the next is shorter."""
         self._first_pages: dict[Replica, tuple[Transfer, bytearray]] = {}
+        self._matched: dict[Replica, bool] = {}
+        """True for a replica whose first page has just matched, and False for one whose first page is due."""
 
     async def run(self, target: Target) -> None:
         """From where it has got to, with this spelling of its object."""
@@ -92,9 +94,11 @@ class Transfer:
         replica, limiter, asked = attempt.replica, attempt.limiter, self.position
         if asked >= self.end:
             return True
-        if self.version.sample and replica.name not in self.version.validators:
+        matched = self._matched.get(replica)
+        if matched is False or (not matched and self._is_unproven(replica)):
             await self._compare_first_page(attempt)
             return False
+        self._matched.pop(replica, None)
         backend, counts = self._registry.backend(replica), self._registry.counts(limiter)
         rangeless, asked_end = self._registry.rangeless.get(self.target.key), self.request_end()
         attempt.wanted = asked_end - asked
@@ -111,6 +115,9 @@ class Transfer:
         try:
             first = b"" if kept else await self._first_bytes(reply, attempt)
             self._check_range(head, asked, at)
+            if head.validator and not matched and self._lacks_validator(replica):
+                self._matched[replica] = False  # The validator may be that of a newer version of the same size.
+                return False
             self.admit(replica, reply, asked_end)
             self._state.confirms = bool(head.validator) and not (kept or reply.redirected or replica.name)
             if not kept:
@@ -137,8 +144,16 @@ class Transfer:
                 reply.body.close()
         return self.position >= self.end
 
+    def _lacks_validator(self, replica: Replica) -> bool:
+        return bool(self.version.sample) and not (self.target.immutable or self.version.validators.get(replica.name))
+
+    def _is_unproven(self, replica: Replica) -> bool:
+        """Whether it has not served this version yet, or has done so without a validator where the first had one."""
+        unused = bool(self.version.sample) and replica.name not in self.version.validators
+        return unused or (bool(self.version.validator) and self._lacks_validator(replica))
+
     async def _compare_first_page(self, attempt: Attempt) -> None:
-        """A replica that has not served this version yet must show the same first page, before its validator counts."""
+        """A match holds for the next request, and for as long as the replica sends the validator that came with it."""
         replica, size = attempt.replica, self.version.size
         if replica not in self._first_pages:
             page, state = bytearray(), replace(self._state)  # These bytes are no progress for a reader.
@@ -154,6 +169,8 @@ class Transfer:
             if fault.error is ObjectChanged:
                 self._first_pages.pop(replica, None)
             raise
+        self._first_pages.pop(replica, None)
+        self._matched[replica] = True
         self.version.learn(replica.name, transfer.version.validators.get(replica.name, Validator()))
 
     def _with_length(self, replica: Replica, reply: Reply, version: Version | None) -> Reply:

@@ -12,6 +12,7 @@ from tests.faults.shards import Shard, each
 from tests.simulation.loop import now
 from tests.simulation.origin_faults import KINDS, for_a_while
 from tests.support import faults
+from tests.support.content import Virtual
 
 
 async def known(world, **flags):
@@ -172,6 +173,25 @@ async def test_a_mirror_s_open_reply_is_never_taken_for_the_origin_s(world):
     for page in (20, 30):
         await node.read(shard, page * PAGE)
     assert not (await node.open(shard.url)).version.validators[""] and not node.stats.changed
+
+
+@pytest.mark.parametrize(
+    ("unlabelled", "labelled_later"), [("the mirror", True), ("the mirror", False), ("the origin", True)]
+)
+async def test_a_reply_without_a_validator_does_not_vouch_for_later_ones(world, unlabelled, labelled_later):
+    main, mirror = world.origin(), world.origin()
+    shard, file = Shard(main), {"sources": {"data": {"url": f"{main.base}/", "mirrors": [f"{mirror.base}/"]}}}
+    mirror.add(shard.key, shard.content)
+    node = await world.node(file=file, deadline="30s", revalidate="1h")
+    serving = mirror if unlabelled == "the mirror" else main
+    serving.fault = faults.with_headers({"ETag": None})
+    await node.read(shard, 0)
+    (main if serving is mirror else mirror).stop()
+    await node.read(shard, 5 * PAGE)
+    serving.add(shard.key, Virtual(shard.key, len(shard.content), 1))
+    if labelled_later:
+        serving.fault = None
+    await node.fails(shard, rangefetch.Error, offset=20 * PAGE)
 
 
 async def test_an_origin_that_has_sent_only_garbage_since_a_restart_holds_up_one_cached_read(world):
