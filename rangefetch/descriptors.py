@@ -1,7 +1,9 @@
-"""The limit on a process's open files."""
+"""File descriptors: their limit, and files that only a descriptor names."""
 
 import contextlib
+import os
 import resource
+import tempfile
 
 
 def raise_limit() -> None:
@@ -10,3 +12,11 @@ def raise_limit() -> None:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most if hard < 0 else min(most, hard), hard))
             return
+
+
+def unnamed_file(label: str) -> int:
+    """It is in memory, except on macOS and with conda's Python, which lack the call."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(label)
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())

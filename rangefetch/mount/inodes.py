@@ -5,6 +5,7 @@ import os
 import threading
 from dataclasses import replace
 
+from rangefetch import descriptors
 from rangefetch.client.client import ObjectVersion
 from rangefetch.mount.tree import Tree
 
@@ -16,7 +17,7 @@ class Inodes:
         self.versions: dict[int, tuple[int, ObjectVersion]] = {}
         """By inode, the file's number and its version."""
         self._tree = tree
-        self._journal = os.memfd_create("rangefetch-inodes")
+        self._journal = descriptors.unnamed_file("rangefetch-inodes")
         self._length = 0
         self._numbers: dict[tuple[int, str], int] = {}
         self._latest: dict[int, int] = {}

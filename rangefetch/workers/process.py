@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -15,7 +14,7 @@ from typing import Any
 
 from multidict import CIMultiDict
 
-from rangefetch import buffers
+from rangefetch import buffers, descriptors
 from rangefetch.cache.disk import PageWrite
 from rangefetch.origin.faults import WORKER_LOST, Fault
 from rangefetch.origin.http.network import Outgoing
@@ -84,13 +83,6 @@ class RemoteResponse:
         self._memory = memoryview(b"")
 
 
-def _shared_file() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("rangefetch-arena")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
-
-
 class WorkerProcess:
     def __init__(
         self, ca_file: Path | None, readied: Callable[[], None], ended: Callable[["WorkerProcess"], None]
@@ -109,7 +101,7 @@ class WorkerProcess:
         # A call keeps its memory until the worker has let go of it, whatever has become of the caller.
         self._gets: dict[int, tuple[RemoteResponse, memoryview]] = {}
         self._writes: dict[int, tuple[asyncio.Future[int], bytes | memoryview]] = {}
-        with open(_shared_file(), "r+b") as shared:
+        with open(descriptors.unnamed_file("rangefetch-arena"), "r+b") as shared:
             shared.truncate(ARENA)
             self.arena = buffers.Arena(ARENA, shared.fileno())
             self._socket, theirs = socket.socketpair()
