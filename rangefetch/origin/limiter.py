@@ -12,6 +12,7 @@ _SILENT_AFTER = 10.0
 _LOST_AFTER = 20.0  # No congestion holds a request up for so long.
 _NO_REPLY = {"connect", "dns", "tls", "timeout", "disconnected"}
 _ORIGIN_WIDE = {"throttled", "server_error", "malformed", *_NO_REPLY}
+_ABOUT_THE_OBJECT = {"changed", "not_found"}
 
 
 class OriginLimiter:
@@ -124,16 +125,19 @@ class OriginLimiter:
         """A request got sound headers after `latency` seconds, and then the start of its body."""
         self.answered_at = self.replied_at = self._asked_at = self._now()
         self._unanswered = 0.0
-        if self.down:  # The origin has recovered. Restart with at most 8 concurrent requests.
-            self._limit = min(self._limit, 8.0)
-            self._not_before = self._paused_until
-        self._failures = 0
+        self._recovered()
         self._since_throttled += 1
         # Each throttled reply takes a slot away. Seven good ones bring it back, so an origin that refuses more
         # than an eighth of the requests gets fewer, while an occasional 503 costs no parallelism.
         self._limit = min(self._limit + (1.0 if self._since_throttled > 20 else 0.15), self._ceiling)
         self.hedges.answered(latency)
         self._admit()
+
+    def _recovered(self) -> None:
+        if self.down:  # Restart with at most 8 concurrent requests.
+            self._limit = min(self._limit, 8.0)
+            self._not_before = self._paused_until
+        self._failures = 0
 
     def received(self, count: int, since: float) -> float:
         """A request that was last heard of at `since` got more bytes. Returns the time."""
@@ -145,6 +149,8 @@ class OriginLimiter:
         now = self._now()
         if fault.reason not in _NO_REPLY:
             self._unanswered, self._asked_at, self.replied_at = 0.0, now, now
+        if fault.reason in _ABOUT_THE_OBJECT:  # Or only mirrors would be asked, and they cannot confirm a change.
+            self._recovered()
         if fault.reason not in _ORIGIN_WIDE:
             return
         self.last_fault = fault

@@ -194,6 +194,23 @@ async def test_a_reply_without_a_validator_does_not_vouch_for_later_ones(world, 
     await node.fails(shard, rangefetch.Error, offset=20 * PAGE)
 
 
+@pytest.mark.parametrize("status", [206, 404])
+async def test_an_origin_that_says_an_object_has_changed_or_gone_is_no_longer_down(world, status):
+    shard, node = Shard(world.origin()), await world.node(deadline="20s", revalidate="1h")
+    await node.read(shard, 0)
+    shard.origin.fault = faults.status(503)
+    await node.fails(shard)
+    assert node.core.origins.down()
+    shard.replace()
+    shard.origin.fault = faults.status(404) if status == 404 else None
+    before = len(shard.origin.requests)
+    reading = asyncio.create_task(node.fails(shard, rangefetch.Error))
+    while len(shard.origin.requests) < before + 2:
+        await asyncio.sleep(0.001)
+    assert not node.core.origins.down()
+    await reading
+
+
 async def test_an_origin_that_has_sent_only_garbage_since_a_restart_holds_up_one_cached_read(world):
     origin, node = world.origin(), await world.node(revalidate="0s")
     shards = [Shard(origin) for _ in range(40)]
