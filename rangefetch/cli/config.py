@@ -43,7 +43,7 @@ def _values(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "allow", prefix
     for source in settings.sources:
         own, *mirrors = source.sites
-        yield f"sources.{source.name}", _site(own) + ", immutable" * source.immutable
+        yield f"sources.{source.name}", _site(own, *["immutable"] * source.immutable)
         yield from ((f"sources.{source.name}", f"mirror {_site(mirror)}") for mirror in mirrors)
 
 
@@ -59,10 +59,10 @@ def _shown(name: str, value: Any) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
-def _site(site: Site) -> str:
+def _site(site: Site, *traits: str) -> str:
     parts = ["::".join(map(urls.redact, (site.root or site.prefix).split("::")))]
     parts += [f"endpoint {urls.redact(site.endpoint)}"] if site.endpoint else []
     parts += [key if value is True else f"{key} {value}" for key in _PLAIN_KEYS if (value := getattr(site, key))]
     hidden = [f"header {name}" for name, _ in site.headers] + [f"option {name}" for name in json.loads(site.options)]
     hidden += ["login"] * bool(site.userinfo) + ["query"] * bool(site.query)
-    return ", ".join(parts) + (f"; not shown: {', '.join(hidden)}" if hidden else "")
+    return ", ".join([*parts, *traits]) + (f"; not shown: {', '.join(hidden)}" if hidden else "")

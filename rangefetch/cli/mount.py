@@ -18,6 +18,7 @@ from rangefetch.mount.supervisor import supervise
 from rangefetch.mount.tree import Tree
 from rangefetch.protocol.sockets import socket_path
 from rangefetch.supervisor.lease import DaemonLease, SupervisorOrder
+from rangefetch.supervisor.temporary import require_offline_if_asked
 
 
 @click.command(epilog=CORPUS_HELP)
@@ -38,7 +39,7 @@ def mount(
     """Show a corpus as read-only files in an empty folder, until Ctrl-C.
 
     The files are laid out as `get` lays them out, and fetched as they are read. It uses the running daemon, or starts
-    one as `run` does.
+    one with the settings in the RANGEFETCH_* variables.
     """
     device.require_fuse()
     place, lease = device.prepare(folder), DaemonLease(path := socket_path(socket))
@@ -48,6 +49,7 @@ def mount(
         with Store(lambda: Client(path)) as store:
             if store.client.control.is_outdated:
                 raise Unavailable("this daemon is from a release that cannot serve a mount. Restart it.")
+            require_offline_if_asked(store.client)
             found = read_showing_progress(corpus, store, None, mix_base=mix_base, tokenizer=tokenizer)
         tree = Tree([*found.shards, *found.indexes])
         raise_limit()  # Each read that waits has a connection.

@@ -85,6 +85,7 @@ def run(
         with contextlib.ExitStack() as cleanup:
             for folder, corpora in folders.items():
                 cleanup.enter_context(mounted(folder, corpora, settings.socket))
+                supervised.count_from_now()  # Looking for a corpus's index can give a 404, which is no failure.
             if launch is None:
                 status = supervised.execute(command, redirects)
             elif supervised.url is None:
@@ -93,7 +94,7 @@ def run(
                 folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rangefetch-olmo-"))
                 words = olmo.command(launch, settings.socket, supervised.url, folder)
                 status = supervised.execute(words, redirects, partial(olmo.fetch_ahead, launch, settings.socket, _say))
-        for line in _summary(supervised.totals):
+        for line in _summary(supervised.final_totals()):
             _say(line)
     finally:
         stopped = lease.end()

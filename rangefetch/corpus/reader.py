@@ -5,6 +5,7 @@ a pattern, a folder or a list count as data unless their names suggest otherwise
 """
 
 import contextlib
+import itertools
 import os
 import stat
 import sys
@@ -130,7 +131,7 @@ class _CorpusReader:
         except (Denied, _NoListing) as error:
             # Its index can still be read. Without the right to list, S3 refuses a missing key instead of saying so.
             names = [locations.inside(folder, name) for name in self._documents.index_names if "?" not in folder]
-            if not (files := list(filter(self._store.has_optional, names))):
+            if not (files := list(itertools.islice(filter(self._store.has_optional, names), 1))):
                 if isinstance(error, _NoListing) and names:
                     self._store.exists(names[0])  # Raises if the origin refuses everything.
                 raise

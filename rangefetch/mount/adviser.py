@@ -6,7 +6,8 @@ import os
 import socket
 from typing import NamedTuple
 
-_STEP = 128 * 1024  # Older kernels cut longer advice short.
+_REQUEST = 1024 * 1024
+_OLDER_REQUEST = 128 * 1024  # Older kernels cut advice to this. On newer ones, the repeated advice does nothing.
 
 
 class Adviser(NamedTuple):
@@ -25,5 +26,6 @@ def run(link: socket.socket, folder: str) -> None:
     while message := link.recv(65536):
         path, start, end = json.loads(message)
         with contextlib.suppress(OSError), open(os.path.join(folder, path), "rb", buffering=0) as file:
-            for offset in range(start, end, _STEP):
-                os.posix_fadvise(file.fileno(), offset, min(_STEP, end - offset), os.POSIX_FADV_WILLNEED)
+            for offset in range(start, end, _OLDER_REQUEST):
+                length = _OLDER_REQUEST if (offset - start) % _REQUEST else _REQUEST
+                os.posix_fadvise(file.fileno(), offset, min(length, end - offset), os.POSIX_FADV_WILLNEED)

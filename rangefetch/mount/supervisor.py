@@ -19,6 +19,7 @@ from rangefetch.mount.tree import Tree
 log = logging.getLogger(__name__)
 
 _STEADY = 1.0  # A server that lived this long is replaced without a pause.
+_LAST_REPORT = 1.0  # For an unmounted server to report its hits. With a file still open, it does not end by itself.
 _SWITCH_INTERVAL = 0.0002  # How long a thread may keep the loop from the GIL.
 
 
@@ -48,6 +49,11 @@ class _Child:
             self.status = os.waitstatus_to_exitcode(found[1])
         return self.status is not None
 
+    def wait(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while not self.has_ended() and time.monotonic() < until:
+            time.sleep(0.01)
+
     def kill(self) -> None:
         if self.status is None:
             os.kill(self.pid, signal.SIGKILL)
@@ -76,10 +82,12 @@ def supervise(
 
         def serve() -> None:
             sys.setswitchinterval(_SWITCH_INTERVAL)
-            Server(requests, tree, inodes, client, adviser.Adviser(advice, advising.pid)).run()
+            with client:
+                Server(requests, tree, inodes, client, adviser.Adviser(advice, advising.pid)).run()
 
         advising = _Child(give_advice, children)
         server = _Child(serve, children)
+        children.callback(server.wait, _LAST_REPORT)
         mounted()
         while wait():
             if advising.has_ended():

@@ -48,7 +48,7 @@ class Tree:
     def _add(self, shard: Shard) -> None:
         if not shard.remote:
             raise Invalid(
-                f"{shard.shown} is a local file. Name it through a source, as with --source NAME=file:///FOLDER."
+                f"{shard.shown} is a local file. Name it through a source, such as the daemon's --source NAME=file:///FOLDER."
             )
         check_name(shard.name)
         *steps, name = os.fsencode(shard.name).split(b"/")

@@ -73,9 +73,16 @@ class SupervisedRun:
         self._ended.set()
         watcher.join(10.0)
         helper.join(2.0)
+        return status if status >= 0 else 128 - status
+
+    def count_from_now(self) -> None:
+        with contextlib.suppress(Error):
+            self.totals = RunTotals(poll_status(self._lease.socket, 10.0))
+
+    def final_totals(self) -> RunTotals:
         with contextlib.suppress(Error):
             self.totals.add(poll_status(self._lease.socket, 10.0))
-        return status if status >= 0 else 128 - status
+        return self.totals
 
     def _watch(self) -> None:
         """Follow the daemon's counters, and start a supervisor if the daemon and its supervisor have both gone.

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 
 from rangefetch.client.client import Client
 from rangefetch.client.control import hello, poll_status
+from rangefetch.config import OPTIONS
 from rangefetch.errors import Invalid, Unavailable
 from rangefetch.protocol import sockets
 from rangefetch.supervisor.lease import last_line, open_private, python_command, try_lock
@@ -28,7 +29,18 @@ def connected(socket: str | None) -> Iterator[Client]:
             cache = poll_status(socket, _STATUS_TIMEOUT)["cache"]
             using = "no cache" if cache["state"] == "off" else f"the cache in {cache['dir']}"
             log.info("no daemon is running on %s, so a temporary one is used, with %s", absent, using)
-        yield stack.enter_context(Client(socket))
+        client = stack.enter_context(Client(socket))
+        require_offline_if_asked(client)
+        yield client
+
+
+def require_offline_if_asked(client: Client) -> None:
+    """The variable reaches only a daemon that a command starts."""
+    asked = os.environ.get("RANGEFETCH_OFFLINE", "").strip()
+    if asked and not client.control.offline and OPTIONS["offline"].parse(asked):
+        raise Invalid(
+            "RANGEFETCH_OFFLINE is set, but the running daemon is online. Restart it with --offline, or stop it."
+        )
 
 
 @contextlib.contextmanager

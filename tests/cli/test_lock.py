@@ -203,6 +203,9 @@ def test_a_run_refuses_a_shared_daemon_that_lacks_its_lock_or_is_online(start_da
     for flags in (["--locked", path], ["--offline"]):
         done = daemon.cli("run", *flags, "--", "echo", "ran")
         assert (done.returncode, done.stdout) == (2, "") and flags[0] in done.stderr
+    done = daemon.cli("prefetch", path, "--dry-run", env={"RANGEFETCH_OFFLINE": "1"})
+    assert done.returncode == 2 and "is online" in done.stderr
+    assert daemon.cli("prefetch", path, "--dry-run", env={"RANGEFETCH_OFFLINE": "0"}).returncode == 0
     daemon.flags += ["--locked", str(path)]
     assert daemon.restart().cli("run", "--locked", path, "--", "echo", "ran").stdout == "ran\n"
     lock(daemon, tmp_path, origin.url("part-1.npy"))

@@ -1,8 +1,10 @@
 """Real mounts. A mapping is read in another process, since a page fault holds the GIL that the origin needs."""
 
 import errno
+import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -227,6 +229,20 @@ def test_run_mounts_for_its_command_and_passes_the_status_on(start_origin, daemo
     for value, cause in ((f"{origin.base}/b.bin={tmp_path}", "not empty"), ("data.lock", "CORPUS=DIR")):
         done = daemon.cli("run", "--mount", value, "--", "echo", "ran")
         assert done.returncode and cause in done.stderr and not done.stdout
+
+
+def test_a_runs_summary_has_the_mounts_last_hits_and_not_its_search_for_an_index(start_origin, daemon, tmp_path):
+    require_fuse()
+    index = {"__kind__": "wids-shard-index-v1", "wids_version": 1}
+    index["shardlist"] = [{"url": "a.tar", "nsamples": 1, "filesize": MIB}]
+    origin = start_origin({"set/index.json": json.dumps(index).encode(), "set/a.tar": os.urandom(MIB)})
+    assert daemon.cli("prefetch", origin.url("set/")).returncode == 0
+    for corpus, stopped in ((origin.url("set"), False), (origin.url("set/"), True)):
+        if stopped:
+            origin.stop()
+        done = daemon.cli("run", f"--mount={corpus}={tmp_path}/data", "--", "cksum", f"{tmp_path}/data/a.tar")
+        assert done.returncode == 0 and "error" not in done.stderr, done.stderr
+        assert re.search(r"served 1\.\d MiB \(100% hits\)", done.stderr), done.stderr
 
 
 def test_of_runs_that_start_together_on_one_folder_none_sees_anothers_files(start_origin, daemon, tmp_path):
