@@ -52,17 +52,25 @@ class Parent:
             return await self._ask(request)
         again = replace(request, state=replace(request.state, faults={}))
         returned = asyncio.create_task(self._ask_when_stuck(again, request))
-        bypass = asyncio.create_task(direct())
+        bypass = asyncio.create_task(self._bypass(direct))
         try:
             await asyncio.wait([returned, bypass], return_when=asyncio.FIRST_COMPLETED)
             error = bypass.exception() if bypass.done() else None
-            if isinstance(error, Error) and not isinstance(error, NotFound | ObjectChanged):
-                await asyncio.wait([returned], timeout=max(self._missed_until - self._clock.now(), 0))
             return returned.result() if returned.done() and (error or not bypass.done()) else bypass.result()
         finally:
             for task in (returned, bypass):
                 if not task.cancel() and not task.cancelled():
                     task.exception()
+
+    async def _bypass(self, direct: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """A refusal that does not count yet may pass, so the origin is asked again meanwhile."""
+        while True:
+            try:
+                return await direct()
+            except Error as error:
+                if isinstance(error, NotFound | ObjectChanged) or self._clock.now() >= self._missed_until:
+                    raise
+            await asyncio.sleep(_STUCK_AFTER)
 
     async def _ask_when_stuck(self, request: Request, watched: Request) -> ProbeResult:
         while True:

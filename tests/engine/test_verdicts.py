@@ -144,6 +144,19 @@ async def test_a_node_with_no_way_to_the_origin_learns_from_its_parent_that_a_ve
     assert handle.record.etag != etag and now() - began < 15
 
 
+@pytest.mark.parametrize(("kind", "seconds"), [("403", 1.5), ("no such name", 25)])
+@pytest.mark.parametrize("is_known", [True, False])
+async def test_a_node_that_misses_its_parent_goes_on_once_the_origin_stops_refusing(world, kind, seconds, is_known):
+    shard, server = Shard(world.origin()), world.network.add_daemon()
+    server.start((await world.node()).core)
+    node = await world.node(parent=server.base)
+    await node.read(shard if is_known else Shard(shard.origin), 0)
+    server.stop()
+    shard.origin.fault, began = for_a_while(seconds, KINDS[kind].fault), now()
+    await node.read(shard)
+    assert now() - began < seconds + 3
+
+
 @pytest.mark.parametrize("origin_is_back", [True, False])
 async def test_a_job_that_could_not_be_saved_at_first_outlasts_a_later_restart(world, origin_is_back):
     shard, node = Shard(world.origin(), 4_000_000), await world.node()
