@@ -64,6 +64,7 @@ def _ours(shards, store, flags, _):
             start = time.perf_counter()
             _job(daemon, jobs.whole(files))
             seconds = time.perf_counter() - start
+        os.sync()  # A disk that is flushing can hold a read for a second, which then goes to the origin.
         fetched = daemon.status()["served_bytes"]["origin"]
         for url, index in files.items():
             _compare(shards, index, functools.partial(daemon.client().read, url))
