@@ -1,5 +1,6 @@
 # The daemon, Prometheus and Grafana (http://127.0.0.1:3000). See docs/operations.md.
 #
+#   (umask 077; echo "RANGEFETCH_TOKEN=$(openssl rand -hex 16)" >>.env)
 #   docker compose up -d
 #   docker compose --profile demo up -d     adds MinIO, a faulty origin and a reader
 name: rangefetch
@@ -16,18 +17,19 @@ services:
   rangefetch:
     <<: *rangefetch
     restart: unless-stopped
-    # Reads need no token here because the port is published on loopback only.
     command:
       - serve
       - --config=/etc/rangefetch/config.toml
       - --listen=0.0.0.0:7460
       - --metrics-listen=0.0.0.0:7462
-      - --open-reads
     environment:
       RANGEFETCH_GROUP: rangefetch
+      # Docker's forwarding hides which of the host's users is on the port, so reads there need the token.
+      RANGEFETCH_TOKEN: ${RANGEFETCH_TOKEN:?put a secret of your choice in .env}
       # These come from your shell or .env, where they are set.
       RANGEFETCH_ALLOW:
       RANGEFETCH_MAX_SIZE:
+      RANGEFETCH_OPEN_READS:
       AWS_ACCESS_KEY_ID:
       AWS_SECRET_ACCESS_KEY:
       AWS_SESSION_TOKEN:
@@ -48,6 +50,7 @@ services:
       AZURE_STORAGE_TENANT_ID:
       AZURE_STORAGE_CLIENT_ID:
       AZURE_STORAGE_CLIENT_SECRET:
+      AZURE_AUTHORITY_HOST:
       HF_ENDPOINT:
       HF_TOKEN:
     ports: ["127.0.0.1:7460:7460"]

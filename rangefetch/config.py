@@ -43,6 +43,11 @@ class Address(NamedTuple):
         except ValueError:
             return self.host == "localhost"
 
+    def is_named_in(self, text: str) -> bool:
+        """Whether the text has this address of this machine, under any of the machine's names for itself."""
+        hosts = rf"{re.escape(str(self).rpartition(':')[0])}|localhost\.?|127(?:\.[0-9]+){{3}}|0\.0\.0\.0|\[::1?\]"
+        return re.search(rf"(?<![\w-])(?:{hosts}):{self.port}(?![0-9])", text, re.IGNORECASE) is not None
+
 
 class Floor(NamedTuple):
     """The free space to leave: a number of bytes, or a share of the disk."""
@@ -222,9 +227,6 @@ def parse_file(text: str) -> dict[str, Any]:
     for key, value in table.items():
         name = key.strip().lower().replace("-", "_")
         name = "sources" if name == "source" else name
-        if name == "no_listen":
-            values.update({"listen": "off"} if value else {})
-            continue
         if name not in known:
             hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name, known, 1))
             raise Invalid(f"there is no setting called '{printable(key)}'.{hint}")
@@ -240,12 +242,11 @@ def build(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[st
     defaults["workers"] = str(_usual_workers())
     values: dict[str, Any] = {}
     given_by: dict[str, str] = {}
-    no_listen = _parse("RANGEFETCH_NO_LISTEN", _switch, environ.get("RANGEFETCH_NO_LISTEN", "").strip() or "no")
     for name, option in _SCALARS.items():
-        variable = "RANGEFETCH_NO_LISTEN" if name == "listen" and no_listen else f"RANGEFETCH_{name.upper()}"
+        variable = f"RANGEFETCH_{name.upper()}"
         for place, value in (
             (f"--{name.replace('_', '-')}", flags.get(name)),
-            (variable, "off" if variable == "RANGEFETCH_NO_LISTEN" else environ.get(variable, "").strip() or None),
+            (variable, environ.get(variable, "").strip() or None),
             (_IN_FILE, file.get(name)),
             ("", defaults.get(name, option.default)),
         ):

@@ -1,7 +1,6 @@
 """The classes that are imported on first use, because they load NumPy and more."""
 
 import importlib
-import sys
 from typing import Any
 
 _MODULES = {
@@ -9,10 +8,6 @@ _MODULES = {
     "TokenDataset": "datasets.tokens",
     "WidsFiles": "datasets.wids",
 }
-
-# Pickles made by 0.1.0 look for the classes in these modules, which no longer exist.
-for _old in ("client.datasets", "client.wids"):
-    sys.modules[f"rangefetch.{_old}"] = sys.modules[__name__]
 
 
 def __getattr__(name: str) -> Any:

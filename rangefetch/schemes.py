@@ -19,8 +19,6 @@ class Scheme(NamedTuple):
     """Whether a read can do without the daemon's identity. If not, TCP serves it only where the settings list it."""
     source_only: bool = False
     """Whether only a source leads to it. Its URLs are then the daemon's own: SCHEME://SOURCE/PATH."""
-    reserved: bool = False
-    """Whether no source may have its name. Otherwise a source of that name takes its place."""
     route: str = ""
     """The scheme that it is another spelling of."""
     settings: tuple[str, ...] = ()
@@ -32,9 +30,7 @@ _OF_AWS = (*_OF_CLOUDS, "profile", "region")  # A web source may have them too, 
 _CLOUD = Scheme("", literal=True, listable=True, buckets=True, settings=_OF_CLOUDS)
 _AZURE = _CLOUD._replace(backend="stores.azure:AzureBackend")
 _PRIVATE = Scheme("", literal=True, listable=True, source_only=True)
-_WEB = Scheme(
-    "", "http.backend:HttpBackend", anonymous=True, reserved=True, settings=(*_OF_AWS, "ignore_query", "stored_bytes")
-)
+_WEB = Scheme("", "http.backend:HttpBackend", anonymous=True, settings=(*_OF_AWS, "ignore_query", "stored_bytes"))
 
 SCHEMES = {
     scheme.name: scheme
@@ -44,7 +40,6 @@ SCHEMES = {
         _CLOUD._replace(
             name="s3",
             backend="stores.s3:S3Backend",
-            reserved=True,
             settings=(*_OF_AWS, "addressing_style", "requester_pays"),
         ),
         _CLOUD._replace(name="gs", backend="stores.gcs:GcsBackend", settings=(*_OF_CLOUDS, "requester_pays")),
@@ -52,7 +47,7 @@ SCHEMES = {
         _AZURE._replace(name="abfs", route="az"),
         _AZURE._replace(name="abfss", route="az"),
         _WEB._replace(name="hf", backend="stores.hub:HubBackend", literal=True, listable=True, settings=_OF_AWS),
-        _PRIVATE._replace(name="file", backend="stores.folder:FolderBackend", reserved=True),
+        _PRIVATE._replace(name="file", backend="stores.folder:FolderBackend"),
         _PRIVATE._replace(name="fsspec", backend="stores.fsspec:FsspecBackend", settings=("options",)),
     )
 }

@@ -6,8 +6,7 @@
     hf://datasets/ORG/...    /hf/datasets/ORG/...    literal, like a key
     NAME://PATH              /NAME/PATH              under the source NAME; already encoded
 
-`normalize` changes only what cannot matter to an origin, so two URLs that differ stay two objects. A source may have
-the name of a scheme that is not reserved. Such URLs are therefore left as they are, for whoever knows the sources.
+`normalize` changes only what cannot matter to an origin, so two URLs that differ stay two objects.
 """
 
 import re
@@ -22,7 +21,7 @@ MAX_URL = 16 * 1024
 
 WEB = tuple(name for name, scheme in schemes.SCHEMES.items() if scheme.port)
 _LITERAL = tuple(name for name, scheme in schemes.SCHEMES.items() if scheme.literal)
-RESERVED = (*(name for name, scheme in schemes.SCHEMES.items() if scheme.reserved), "metrics", "rangefetch")
+RESERVED = (*schemes.SCHEMES, "metrics", "rangefetch")
 """What a source cannot be called."""
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}")
@@ -49,9 +48,8 @@ def split(url: str) -> tuple[str, str, str]:
 def redact(url: str) -> str:
     """The URL without its userinfo and query, where secrets live."""
     url = _OUR_SCHEME.sub("", url)
-    literal = "://" in url and schemes.of(url).literal
-    if not (literal and schemes.of(url).reserved):
-        url, mark, _ = (url if literal else _USERINFO.sub(r"\1", url)).partition("?")
+    if not ("://" in url and schemes.of(url).literal):
+        url, mark, _ = _USERINFO.sub(r"\1", url).partition("?")
         url += "?..." if mark else ""
     return printable(url, SHOWN_PATH)
 
@@ -59,8 +57,7 @@ def redact(url: str) -> str:
 def has_secrets(url: str) -> bool:
     """Whether a normalized URL has parts that must never be stored."""
     scheme, authority, rest = split(url)
-    only_keys = scheme in _LITERAL and scheme in RESERVED
-    return not only_keys and ("?" in rest or (scheme in WEB and "@" in authority))
+    return scheme not in _LITERAL and ("?" in rest or (scheme in WEB and "@" in authority))
 
 
 def normalize(url: str) -> str:
@@ -70,15 +67,15 @@ def normalize(url: str) -> str:
     scheme, found, rest = url.lstrip().partition("://")
     if not found or not NAME.fullmatch(scheme):
         raise Invalid(f"'{redact(url)}' is not a URL. Expected an {schemes.in_words()} one, or a source's NAME://PATH.")
-    if scheme.lower() in RESERVED or scheme.lower() in schemes.SCHEMES:
+    if scheme.lower() in RESERVED:
         scheme = scheme.lower()
     if scheme == "rangefetch":
         return normalize(rest.lstrip() if not rest.lstrip().lower().startswith("rangefetch:") else "")
     try:
         if scheme in _LITERAL:
             rest.encode()
-            if scheme in RESERVED and scheme in schemes.PUBLIC:
-                require_bucket(f"{scheme}://{rest}")
+            if scheme in schemes.PUBLIC and "az" not in (scheme, schemes.of(scheme).route):  # Azure has its own forms.
+                _require_bucket(f"{scheme}://{rest}")
             return f"{scheme}://{rest}"
         if scheme not in WEB:
             return f"{scheme}://{_escape(_checked(rest, url))}"
@@ -90,7 +87,7 @@ def normalize(url: str) -> str:
         raise Invalid(f"'{redact(url)}' has characters that no URL can hold") from None
 
 
-def require_bucket(url: str) -> None:
+def _require_bucket(url: str) -> None:
     if not _BUCKET.fullmatch(url.partition("://")[2].partition("/")[0]):
         raise Invalid(f"'{redact(url)}' has no valid bucket or repository name")
 
@@ -128,18 +125,27 @@ def origin_of(url: str) -> str:
     return f"{scheme}://{authority if scheme in _LITERAL else authority.rpartition('@')[2]}"
 
 
-def to_route(url: str, sources: Container[str] = (), literal_sources: Container[str] = ()) -> str:
-    """The request target that asks a daemon with these sources for a URL."""
+def to_route(url: str, literal_sources: Container[str] = ()) -> str:
+    """The request target that asks the daemon for a URL. `source_path` explains a literal source."""
     scheme, _, rest = (url := normalize(url)).partition("://")
-    if scheme in sources or scheme not in schemes.SCHEMES:
+    if scheme not in schemes.SCHEMES:
         return f"/{scheme}/{source_path(url, scheme in literal_sources)}"
     return f"/{schemes.of(scheme).route or scheme}/{encode(rest) if scheme in _LITERAL else rest}"
 
 
-def from_route(target: str, sources: Container[str] = ()) -> str:
-    """The normalized URL that a request target stands for, at a daemon with these sources."""
+def split_secret(target: str) -> tuple[str, str]:
+    """A request target may begin with /~SECRET. This gives that step, or "", and the route that follows."""
+    if not target.startswith(("/~", "/%7E", "/%7e")):
+        return "", target
+    step, _, route = target[1:].partition("/")
+    return f"/{step}", f"/{route}"
+
+
+def from_route(target: str) -> str:
+    """The normalized URL that a request target stands for."""
+    target = split_secret(target)[1]
     scheme, _, rest = target.removeprefix("/").partition("/")
-    if scheme in _LITERAL and scheme not in sources:
+    if scheme in _LITERAL:
         rest = decode(rest.partition("?")[0])
     elif scheme in WEB:
         # Some clients escape the colon before a port, since to them it is part of a path.

@@ -25,8 +25,8 @@ def test_a_flag_beats_a_variable_which_beats_the_file():
     settings = config.build({"max_size": "3B"}, environ, file)
     assert (settings.max_size, settings.deadline, settings.revalidate) == (3, 2, 1)
     assert str(settings.listen) == "127.0.0.1:7460"
-    assert config.build({}, {"RANGEFETCH_NO_LISTEN": "1"}, {"listen": ":1"}).listen is None
-    assert config.build({"listen": ":1"}, {"RANGEFETCH_NO_LISTEN": "1"}, {}).listen.port == 1
+    assert config.build({}, {"RANGEFETCH_LISTEN": "off"}, {"listen": ":1"}).listen is None
+    assert config.build({"listen": ":1"}, {"RANGEFETCH_LISTEN": "off"}, {}).listen.port == 1
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])

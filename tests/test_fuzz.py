@@ -179,7 +179,7 @@ async def test_the_shortcut_answers_as_the_full_path_does(world, caplog):
     quick, full = world.network.add_daemon(), world.network.add_daemon()
     for server in (quick, full):
         server.start(node.core)
-    full._listener.shortcut.approve = lambda *_: None
+    full._listener.shortcuts["trusted"].approve = lambda *_: None
     start = f"GET {urls.to_route(shard.url)} HTTP/1.1\r\nHost: localhost\r\n".encode()
     ends = [b"Range: bytes=100-20000\r\n\r\n", b"range: bytes=0-0\r\nAccept: */*\r\n\r\n"]
     ends.append(b"Range: bytes=7-\r\nRange: bytes=5-60\r\n\r\n")
@@ -190,4 +190,4 @@ async def test_the_shortcut_answers_as_the_full_path_does(world, caplog):
             (status, *rest), (expected_status, *expected) = [await exchange(one, request) for one in (quick, full)]
             assert status == expected_status and (status != b"206" or rest[0] == expected[0]), f"seed {seed}"
             assert status != b"206" or b"HTTP/1." in rest[1] or rest[1] == expected[1], f"seed {seed}"
-    assert quick._listener.shortcut._approved and "crashed" not in caplog.text
+    assert quick._listener.shortcuts["trusted"]._approved and "crashed" not in caplog.text

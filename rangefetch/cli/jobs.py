@@ -68,8 +68,8 @@ def _lines(listing: JobList) -> Iterator[str]:
     rows = [("PIN", "FILES", "ON DISK", "EXPIRES", "OWNER", "MADE")]
     for pin in listing["pins"]:
         end = "never" if pin["expires"] is None else f"in {format_duration(max(pin['expires'] - time.time(), 0))}"
-        made = ago(created) if (created := pin.get("created")) else "-"
-        rows.append((pin["name"], f"{pin['files']:,}", format_size(pin["bytes"]), end, pin.get("owner") or "-", made))
+        made = ago(created) if (created := pin["created"]) else "-"
+        rows.append((pin["name"], f"{pin['files']:,}", format_size(pin["bytes"]), end, pin["owner"] or "-", made))
     if listing["pins"]:
         yield from ("", *table(rows))
 
@@ -78,7 +78,7 @@ def _jobs(listed: list[JobInfo]) -> Iterator[str]:
     rows = [("ID", "STATE", "PROGRESS", "FAILED", "STARTED", "OWNER", "NAME")]
     for job in listed:
         state = job.get("phase") or ("following" if job["state"] == "running" else job["state"])
-        made = ago(job["created"]), job.get("owner") or "-"
+        made = ago(job["created"]), job["owner"] or "-"
         rows.append((job["id"], state, _progress(job), f"{job['failures']:,}", *made, job["name"]))
     return table(rows)
 

@@ -11,7 +11,6 @@ from rangefetch.client.client import Client
 from rangefetch.corpus import Store
 from rangefetch.corpus.locations import show
 from rangefetch.descriptors import raise_limit
-from rangefetch.errors import Unavailable
 from rangefetch.mount import device
 from rangefetch.mount.lifetime import Lifetime
 from rangefetch.mount.supervisor import supervise
@@ -47,8 +46,6 @@ def mount(
         cleanup.callback(lease.end)
         lease.begin(SupervisorOrder({"socket": path}, any_port=True))
         with Store(lambda: Client(path)) as store:
-            if store.client.control.is_outdated:
-                raise Unavailable("this daemon is from a release that cannot serve a mount. Restart it.")
             require_offline_if_asked(store.client)
             found = read_showing_progress(corpus, store, None, mix_base=mix_base, tokenizer=tokenizer)
         tree = Tree([*found.shards, *found.indexes])

@@ -44,10 +44,13 @@ def allowed(launch: Launch, settings: Settings) -> tuple[str, ...]:
 
 def command(launch: Launch, socket: str, base: str, folder: str) -> list[str]:
     """Raises if the daemon refuses the data, because OLMo would fail without a word of why."""
+    _, address, secret_step = urls.split(base)
     with contextlib.closing(Channel(socket)) as channel:
         for first, *_ in _by_origin(launch).values():
-            with contextlib.closing(http.client.HTTPConnection(base.removeprefix("http://"))) as connection:
-                connection.request("HEAD", channel.route(first), headers={header.DEADLINE: str(_TRIAL_SECONDS)})
+            with contextlib.closing(http.client.HTTPConnection(address)) as connection:
+                connection.request(
+                    "HEAD", secret_step + channel.route(first), headers={header.DEADLINE: str(_TRIAL_SECONDS)}
+                )
                 if (reply := connection.getresponse()).status in (401, 403):
                     raise codes.rebuild("Denied", codes.decode_text(reply.headers.get(header.MESSAGE, "")))
         return launch.command(folder, lambda url: base + channel.route(url))

@@ -10,14 +10,13 @@ from typing import Any
 
 import click
 
+from rangefetch import urls
 from rangefetch.cli.phrases import by_count, counted, hit_ratio
 from rangefetch.cli.serve import serve_options
 from rangefetch.config import Settings
-from rangefetch.config_files import load_lock, load_settings
+from rangefetch.config_files import load_settings
 from rangefetch.errors import Invalid, printable
 from rangefetch.mount.for_run import mounted, parse_mounts
-from rangefetch.protocol import lock
-from rangefetch.protocol.messages import DaemonStatus
 from rangefetch.supervisor.lease import DaemonLease
 from rangefetch.supervisor.redirects import REDIRECTS
 from rangefetch.supervisor.run import SupervisedRun
@@ -75,12 +74,10 @@ def run(
         flags["allow"] = olmo.allowed(launch, settings) or flags["allow"]
     lease = DaemonLease(settings.socket)
     try:
-        supervised = SupervisedRun(lease, settings, flags, _say)
+        supervised = SupervisedRun(lease, settings, flags, command, _say)
         if lease.started:
             _advise(settings, redirects, supervised.url)
-        else:
-            _require_same_lock_and_offline(settings, supervised.totals.last)
-        if own_settings and not lease.started:
+        elif own_settings:
             _say(f"a daemon is already running at {printable(settings.socket)}, and keeps its own settings")
         with contextlib.ExitStack() as cleanup:
             for folder, corpora in folders.items():
@@ -103,26 +100,14 @@ def run(
     raise SystemExit(status)
 
 
-def _require_same_lock_and_offline(settings: Settings, running: DaemonStatus) -> None:
-    """Other settings of a shared daemon cost speed at most. These two decide which bytes a run gets."""
-    lacking = ["--offline"] * (settings.offline and not running.get("offline"))
-    if settings.locked and running.get("lock_digest") != lock.digest(load_lock(settings)):
-        lacking.append(f"--locked {settings.locked} as that file is now")
-    if lacking:
-        raise Invalid(
-            f"the daemon that is running at {printable(settings.socket)} does not have {' or '.join(lacking)}. "
-            "Restart it, or give this run a --socket and a --cache-dir of its own."
-        )
-
-
 def _say(line: str) -> None:
     with contextlib.suppress(OSError):  # A closed stderr must not cost the command its daemon or its exit status.
         os.write(2, f"rangefetch: {line}\n".encode(errors="replace"))
 
 
 def _advise(settings: Settings, redirects: tuple[str, ...], url: str | None) -> None:
-    if url and settings.listen and settings.listen.port and not url.endswith(f":{settings.listen.port}"):
-        _say(f"{settings.listen} is taken, so the daemon is at {url}, which is in RANGEFETCH_URL")
+    if url and settings.listen and settings.listen.port and not settings.listen.is_named_in(url):
+        _say(f"{settings.listen} is taken, so the daemon is at {urls.origin_of(url)}, which is in RANGEFETCH_URL")
     if {"s3", "levanter"} & set(redirects) and not (settings.allow or settings.sources):
         _say("the S3 endpoint will refuse every read until you name a bucket: add --allow s3://BUCKET")
     if "gs" in redirects and not (settings.allow or settings.sources):

@@ -56,9 +56,9 @@ def _overview(now: DaemonStatus, before: DaemonStatus | None) -> Table:
     grid.add_column(overflow="fold")
     cache, waiting, total = now["cache"], now["waiting"], counters(now)
     grid.add_row("Listen", _text("  ".join([*now["listen"], now["socket"]])))
-    if now.get("offline"):
+    if now["offline"]:
         grid.add_row("Offline", _text("only what is cached is served", "yellow"))
-    if lock := now.get("locked"):
+    if lock := now["locked"]:
         grid.add_row("Locked", _text(lock))
     if before and (seconds := now["uptime_seconds"] - before["uptime_seconds"]) > 0:
         flow = total - counters(before)
@@ -80,7 +80,7 @@ def _overview(now: DaemonStatus, before: DaemonStatus | None) -> Table:
         grid.add_row("", _text(f"Not caching ({cache['state']}): {cache['reason']}", "bold red"))
     if now["failed_reads"]:
         grid.add_row("Failed", _text(f"reads: {by_count(now['failed_reads'])}", "bold red"))
-    if refusals := now.get("refusals"):
+    if refusals := now["refusals"]:
         grid.add_row("Refused", _text(by_count(refusals), "yellow"))
     seen = {"corruption": cache["corruptions"], "disk error": cache["errors"]}
     seen["changed object"] = now["objects_changed"]
@@ -96,7 +96,7 @@ def _entry(first: Text, *details: Text) -> Iterator[RenderableType]:
 
 
 def _waits(now: DaemonStatus) -> Iterator[tuple[Text, ...]]:
-    for wait in now.get("waits", ()):
+    for wait in now["waits"]:
         if wait["seconds"] >= _NOTICEABLE:
             left = wait["gives_up_in_seconds"]
             figures = [f"for {format_duration(round(wait['seconds']))}", f"try {wait['tries']:,}"]
@@ -113,7 +113,7 @@ def _origins(now: DaemonStatus) -> Iterator[tuple[Text, ...]]:
         requests = _text(", ".join(counts), "dim")
         if failed := sum(origin["failures"].values()):
             requests = Text.assemble(requests, ", ", (f"{failed:,} failed", "yellow"))
-        recent = origin.get("recent_latency_seconds", {})
+        recent = origin["recent_latency_seconds"]
         latency = ", ".join(f"{rank} {seconds * 1000:,.0f} ms" for rank, seconds in recent.items())
         yield (
             Text.assemble(name, f"  {format_size(origin['received_bytes'])}"),
@@ -128,7 +128,7 @@ def _jobs(now: DaemonStatus) -> Iterator[tuple[Text, ...]]:
         progress = _bar(done, total).append(f" {format_size(done)} of {format_size(total)}")
         if job["failures"]:
             progress.append(f", {job['failures']:,} failed", "red")
-        owner = f", by {job['owner']}" if job.get("owner") else ""
+        owner = f", by {job['owner']}" if job["owner"] else ""
         yield _text(f"{job['id']} {job['state']}{owner}"), _text(job["name"], "dim"), progress
 
 

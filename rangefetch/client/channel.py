@@ -13,16 +13,17 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from rangefetch import schemes, urls
+from rangefetch import protocol, schemes, urls
 from rangefetch.client import notices
-from rangefetch.client.connection import PATIENCE, BadReply, DaemonConnection, is_socket_timeout
+from rangefetch.client.connection import PATIENCE, BadReply, DaemonConnection, is_socket_timeout, require_our_protocol
 from rangefetch.errors import Denied, Error, Unavailable
-from rangefetch.protocol import routes, sockets
+from rangefetch.protocol import header, routes, sockets
 from rangefetch.protocol.messages import Hello
 
 _FIRST_CONTACT = 3.0
 _LEAST_PATIENCE = 15.0
 _MAX_IDLE = 16
+_GREETING = f"{header.PROTOCOL}: {protocol.NUMBER}\r\n"
 
 
 class Channel:
@@ -71,9 +72,10 @@ class Channel:
         except PermissionError:
             raise Denied(f"{self.path} is another user's socket. Its daemon can let a --group in.") from None
         self._all.add(connection)
-        if connection.send("GET", routes.HELLO).status != 200:
+        if connection.send("GET", routes.HELLO, _GREETING).status != 200:
             raise BadReply(f"it answered {connection.status}")
-        self.hello = json.loads(connection.body())
+        require_our_protocol(hello := json.loads(connection.body()), self.path)
+        self.hello = hello
         # The daemon may wait one deadline for a version and another for its bytes.
         connection.set_timeout(self._timeout or 2 * self.deadline + 2 * _LEAST_PATIENCE)
         return connection
@@ -93,17 +95,18 @@ class Channel:
 
     def greeting(self, source: str = "") -> Hello:
         """`hello`, from a daemon that is asked for it if need be. A reload may have added the `source` since."""
-        if not self.hello or (source and source not in schemes.SCHEMES and source not in self.hello["sources"]):
-            self.hello = self.call("GET", routes.HELLO)
+        if not self.hello or (source and source not in self.hello["sources"]):
+            for attempt in self.tries():
+                with attempt:
+                    self.hello = json.loads(attempt.send("GET", routes.HELLO, _GREETING).expect(200).body())
+                    break
         assert self.hello is not None
         return self.hello
 
     def route(self, url: str) -> str:
-        """It depends on the daemon's sources, unless its scheme is reserved."""
-        if schemes.of(url := urls.normalize(url)).reserved:
-            return urls.to_route(url)
-        hello = self.greeting(url.partition("://")[0])
-        return urls.to_route(url, hello["sources"], hello.get("literal", ()))
+        """That of a source's URL depends on the kind of source."""
+        name = (url := urls.normalize(url)).partition("://")[0]
+        return urls.to_route(url, () if name in schemes.SCHEMES else self.greeting(name)["literal"])
 
     def close(self) -> None:
         with contextlib.suppress(IndexError):

@@ -326,7 +326,7 @@ class Client:
                         line, _, data = chunk.partition(b"\n")
                         facts, (url, _, length) = json.loads(line), ranges[done]
                         if "error" in facts:
-                            error = codes.rebuild(facts["error"], facts["message"], facts.get("reason", ""))
+                            error = codes.rebuild(facts["error"], facts["message"], facts["reason"])
                             if not isinstance(error, ObjectChanged) or url in known or url in retried:
                                 raise error
                             retried.add(url)  # This client never saw the old version, so it may have the new one.

@@ -5,10 +5,11 @@ from __future__ import annotations
 import io
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from rangefetch.errors import printable
+from rangefetch import protocol
+from rangefetch.errors import Unavailable, printable
 from rangefetch.protocol import codes, header, sockets
 
 if TYPE_CHECKING:
@@ -52,6 +53,16 @@ def is_socket_timeout(error: BaseException | None) -> bool:
 
 class BadReply(ConnectionError):
     """The reply is cut short or malformed. The request may be sent again."""
+
+
+class OtherProtocol(Unavailable):
+    """The daemon is running, but one of the two has to be upgraded."""
+
+
+def require_our_protocol(said: Mapping[str, object], path: str) -> None:
+    """`said` is a daemon's greeting or status."""
+    if why := protocol.mismatch(said.get("protocol"), f"the daemon on {printable(path)}", "this program"):
+        raise OtherProtocol(why)
 
 
 class DaemonConnection:

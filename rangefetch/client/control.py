@@ -1,7 +1,7 @@
 """The daemon's control routes, as typed calls. They serve rangefetch's own commands, and may change."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from http import HTTPStatus
@@ -10,7 +10,7 @@ from typing import cast
 from rangefetch import schemes, urls
 from rangefetch.client import notices
 from rangefetch.client.channel import Channel
-from rangefetch.client.connection import DaemonConnection
+from rangefetch.client.connection import DaemonConnection, OtherProtocol, require_our_protocol
 from rangefetch.errors import Denied, Error, NotFound, Unavailable, printable
 from rangefetch.protocol import codes, messages, routes
 from rangefetch.protocol.lock import LockedFile
@@ -37,14 +37,17 @@ class ControlClient:
     def status(self) -> DaemonStatus:
         return cast(DaemonStatus, self._channel.call("GET", routes.STATUS))
 
+    def differences(self, asked: Mapping[str, Mapping[str, str]], exactly: bool, ignored: Sequence[str]) -> list[str]:
+        """As `store_settings.differences`, against the daemon's own."""
+        body = {"asked": asked, "exactly": exactly, "ignored": ignored}
+        return cast(list[str], self._channel.call("POST", routes.DIFFERENCES, body))
+
     @property
-    def is_outdated(self) -> bool:
-        """Whether the daemon predates reloads, locks and mounts. Its greeting then has no `offline`."""
-        return "offline" not in self._channel.greeting()
+    def secret_step(self) -> str:
+        """What a TCP address needs before its route. It is empty except where peers cannot be identified."""
+        return f"/~{key}" if (key := self._channel.greeting()["key"]) else ""
 
     def reload(self) -> messages.ReloadInfo:
-        if self.is_outdated:
-            raise Unavailable("this daemon is from a release that cannot reload. Restart it.")
         return cast(messages.ReloadInfo, self._channel.call("POST", routes.RELOAD))
 
     def versions(
@@ -61,26 +64,22 @@ class ControlClient:
         """
         named = read_at or [file if isinstance(file, str) else file.url for file in files]
         rows = [file.to_json() for file in files if not isinstance(file, str)]
-        if self.is_outdated:
-            if ask == "confirm":
-                return [{"confirmed": True} for _ in files]
-            raise Unavailable("this daemon is from a release that knows no locks. Restart it.")
         body = {"ask": ask, "urls": named, "locked": rows, "max_age": max_age}
         return cast(list[VersionInfo], self._channel.call("POST", routes.VERSIONS, body))
 
     @property
     def offline(self) -> bool:
-        return self._channel.greeting().get("offline", False)
+        return self._channel.greeting()["offline"]
 
     def discard(self, named: Sequence[str], pin: str | None = None) -> None:
         """Take objects out of a pin and the cache."""
-        if named and not self.is_outdated:
+        if named:
             self._channel.call("POST", routes.DISCARD, {"urls": named, "pin": pin})
 
     def can_list(self, url: str) -> bool:
         name, found, _ = url.partition("://")
         if found and name.lower() not in urls.RESERVED and name in (hello := self._channel.greeting(name))["sources"]:
-            return name in hello.get("listable", ())
+            return name in hello["listable"]
         return bool(found) and name.lower() in schemes.PUBLIC and schemes.of(name).listable
 
     def jobs(self) -> messages.JobList:
@@ -152,9 +151,13 @@ def error_in(answer: VersionInfo) -> Error | None:
 
 def hello(socket: str | None) -> messages.Hello | None:
     """What the daemon says of itself, or None if none is running."""
-    with closing(Channel(socket, timeout=_HELLO_TIMEOUT)) as channel, suppress(Unavailable):
-        channel.call("GET", routes.HELLO)
-    return channel.hello
+    with closing(Channel(socket, timeout=_HELLO_TIMEOUT)) as channel:
+        try:
+            return channel.greeting()
+        except OtherProtocol:
+            raise
+        except Unavailable:
+            return None
 
 
 def poll_status(path: str, timeout: float) -> DaemonStatus:
@@ -172,5 +175,6 @@ def poll_status(path: str, timeout: float) -> DaemonStatus:
         raise Unavailable(f"the daemon at {printable(path)} does not answer: {error}") from None
     with suppress(ValueError):
         if isinstance(status := json.loads(body), dict) and "served_bytes" in status:
+            require_our_protocol(status, path)
             return cast(DaemonStatus, status)
     raise Unavailable(f"what answers at {printable(path)} does not give a rangefetch daemon's status")

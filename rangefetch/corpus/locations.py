@@ -27,7 +27,7 @@ def is_remote(location: str) -> bool:
 
 def is_source(location: str) -> bool:
     """Whether it is a source's NAME://PATH. Only the daemon knows whether that source can be listed."""
-    return is_remote(location) and location.partition("://")[0] not in (*urls.RESERVED, *schemes.PUBLIC)
+    return is_remote(location) and location.partition("://")[0] not in urls.RESERVED
 
 
 def identity(location: str) -> str:
@@ -74,7 +74,7 @@ def base_name(location: str) -> str:
 
 
 def is_folder_url(location: str) -> bool:
-    bucket = location.count("/") == 2 and schemes.of(location).buckets and schemes.of(location).reserved
+    bucket = location.count("/") == 2 and schemes.of(location).buckets
     return is_remote(location) and (location.endswith("/") or bucket)
 
 

@@ -11,7 +11,7 @@ import stat
 import sys
 from collections.abc import Mapping, Sequence
 
-from rangefetch import schemes, urls
+from rangefetch import urls
 from rangefetch.corpus import globs, locations
 from rangefetch.corpus.builder import require_room
 from rangefetch.corpus.documents import BadIndex, Documents
@@ -49,7 +49,7 @@ class _CorpusReader:
         self._store = store
         self._documents = Documents(store, formats, options, self._entry, bad)
         self._builder = self._documents.builder
-        self._schemes = {"", *urls.RESERVED, *schemes.PUBLIC}
+        self._schemes = {"", *urls.RESERVED}
 
     def read(self, arguments: Sequence[str]) -> Corpus:
         named: list[tuple[str, bool]] = []

@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 
 class ShardedDataset(Generic[Item]):
     _client: Client
-    _unverified: dict[str, LockedFile] | None = None
+    _unverified: dict[str, LockedFile]
     """The shards from a lock that this process has not yet found to be the locked versions."""
 
     def _set_shards(self, urls: list[str], counts: Iterable[int], locked: Mapping[str, LockedFile]) -> None:
@@ -58,7 +58,7 @@ class ShardedDataset(Generic[Item]):
 
     def _require_locked(self, urls: Iterable[str]) -> None:
         """The client then keeps to those versions."""
-        unverified = self._unverified or {}
+        unverified = self._unverified
         files = [file for url in (set(urls) if unverified else ()) if (file := unverified.get(url))]
         for start in range(0, len(files), routes.MAX_VERSIONS):
             some = files[start : start + routes.MAX_VERSIONS]

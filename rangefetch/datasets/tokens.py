@@ -28,8 +28,6 @@ class TokenDataset(ShardedDataset[NDArray[Any]]):
     Sequences begin `stride` tokens apart, from the byte `offset` of each file or else from the end of its header.
     """
 
-    _stride: int | None = None
-
     def __init__(
         self,
         shards: Shards,
@@ -74,7 +72,7 @@ class TokenDataset(ShardedDataset[NDArray[Any]]):
             raise Invalid(f"no shard holds a sequence of {sequence_length} tokens: the longest has {longest}")
 
     def _range(self, shard: int, number: int) -> Read:
-        first, width = number * (self._stride or self.sequence_length), self.dtype.itemsize
+        first, width = number * self._stride, self.dtype.itemsize
         return self._urls[shard], self._layouts[shard].offset + first * width, self.sequence_length * width
 
     def _range_of(self, index: SupportsIndex) -> Read:

@@ -108,7 +108,7 @@ class Checks:
     _deadline: float
 
     def __post_init__(self) -> None:
-        self._running: dict[tuple[str, bool, Replica], Check] = {}
+        self._running: dict[tuple[str, bool, Replica, bool], Check] = {}
         self._slow = _SlowOrigins(self._clock)
 
     async def verdict(self, target: Target, handle: ObjectHandle | None, reader: Reader, since: float) -> ObjectHandle:
@@ -174,7 +174,7 @@ class Checks:
 
     def _share(self, target: Target, handle: ObjectHandle | None, reader: Reader) -> Check:
         target = reader.own or target
-        name = (target.key, handle.version.private if handle else reader.privileged, target.replicas[0])
+        name = (target.key, handle.version.private if handle else reader.privileged, target.replicas[0], reader.pays)
         check = self._running.get(name)
         if check is None or check.task.done() or check.task.cancelling():
             may_last = len(self._running) < _MOST_UNAWAITED

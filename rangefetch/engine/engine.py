@@ -64,7 +64,7 @@ class Engine:
         for observer in self._observers:
             observer(key, start, end)
 
-    def note_request(self, handle: ObjectHandle, start: int, end: int) -> None:
+    def note_request(self, handle: ObjectHandle, start: int, end: int, pays: bool = False) -> None:
         """A reader asks for this span. Observers are told, and a sequential reader gets readahead."""
         if self._observers:
             self.report_read(handle.target.key, start, end)
@@ -79,11 +79,13 @@ class Engine:
         most = min(_READAHEAD, spare, int(self._cache.capacity * _READAHEAD_SHARE))
         if (span := readahead.advise(stream, most)) and span[0] < handle.record.size:
             start, end = page_ceil(span[0]), min(page_ceil(span[1]), handle.record.size)
-            self._tasks.spawn("fetch", self._read_ahead(handle, stream, start, end))
+            self._tasks.spawn("fetch", self._read_ahead(handle, stream, start, end, pays))
 
-    async def _read_ahead(self, handle: ObjectHandle, stream: readahead.ReadStream, start: int, end: int) -> None:
+    async def _read_ahead(
+        self, handle: ObjectHandle, stream: readahead.ReadStream, start: int, end: int, pays: bool
+    ) -> None:
         def launch(at: int, stop: int) -> Fetch | None:
-            reader = Reader(deadline=0, privileged=False, urgent=False)  # Nobody waits.
+            reader = Reader(deadline=0, privileged=False, urgent=False, pays=pays)  # Nobody waits.
             if fetch := self._fetches.launch(handle, at, min(at + LARGE // 2, stop), reader, optional=True):
                 fetch.awaits_reader = True
             else:  # Memory is short. A later read goes on from here.

@@ -25,16 +25,16 @@ class Probes:
     _tasks: Tasks
 
     def __post_init__(self) -> None:
-        self._probes: dict[tuple[Replica, bool, int | None], SharedTask[ObjectHandle]] = {}
+        self._probes: dict[tuple[Replica, bool, bool, int | None], SharedTask[ObjectHandle]] = {}
 
     def _running(self, target: Target, reader: Reader, page: int | None = None) -> SharedTask[ObjectHandle] | None:
-        shared = self._probes.get((target.replicas[0], reader.privileged, page))
+        shared = self._probes.get((target.replicas[0], reader.privileged, reader.pays, page))
         return None if shared is None or shared.task.done() or shared.task.cancelling() else shared
 
     def _share(self, target: Target, reader: Reader, work: _Work, page: int | None = None) -> SharedTask[ObjectHandle]:
         """The probe of this object that is under way, or else a new one that does `work`."""
         if (shared := self._running(target, reader, page)) is None:
-            name = (target.replicas[0], reader.privileged, page)
+            name = (target.replicas[0], reader.privileged, reader.pays, page)
             shared = self._probes[name] = SharedTask(target, reader, self._clock, self._stats)
             shared.attach(self._tasks.spawn("probe", work(shared.state), expected=(Error,)))
             shared.task.add_done_callback(lambda _: self._probes.get(name) is shared and self._probes.pop(name))

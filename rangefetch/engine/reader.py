@@ -43,6 +43,8 @@ class Reader:
     own: Target | None = None
     """Its own URL for the object, where readers' URLs differ in their signatures."""
     caller: Caller = NOBODY
+    pays: bool = False
+    """Whether it has agreed to a requester-pays bucket's charges."""
 
     def of(self, target: Target) -> "Reader":
         return replace(self, own=target) if target.is_signed else self
@@ -58,7 +60,7 @@ class SharedTask(Generic[T]):
         self._now = clock.now
         self._waits = stats.waits
         self.wanted_at = clock.now()
-        self.state = FetchState(self.wanted_at, urgent=reader.urgent, via=reader.via)
+        self.state = FetchState(self.wanted_at, urgent=reader.urgent, via=reader.via, pays=reader.pays)
         self.leases = 0
         """How many readers are not waiting for it yet, but will."""
         self.waiters = 0
@@ -85,6 +87,7 @@ class SharedTask(Generic[T]):
             self.state.hurry()
         if reader.via:
             self.state.via |= reader.via
+        self.state.pays |= reader.pays
         self.waiters += 1
         try:
             await any_done((event,), max(min(self.time_left(reader, since), most), 0))

@@ -145,9 +145,6 @@ class Backend(ABC):
         """The way to the version whose reply had this `Head.commit`."""
         return replace(replica, revision=revision)
 
-    def accept_charges(self, replica: Replica) -> None:  # noqa: B027
-        """A reader has agreed to pay for requests to this replica's bucket."""
-
     async def close(self) -> None:  # noqa: B027
         """The daemon is stopping."""
 

@@ -71,6 +71,8 @@ class FetchState:
     """Whether a backend's token may be used."""
     may_spend_token: bool = False
     """Whether its quota may be used, even for a version that is known to be public."""
+    pays: bool = False
+    """Whether a reader that waits for it has agreed to a requester-pays bucket's charges."""
     suspects_change: bool = False
     """Whether the object seems to have changed, so that a parent must ask the origin too."""
     via: frozenset[str] = frozenset()

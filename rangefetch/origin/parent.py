@@ -122,7 +122,7 @@ class Parent:
     def _failed(self, url: str, fault: Fault, failures: int) -> None:
         """Count a fault, and raise unless the parent should be asked again."""
         self._stats.fail(self.label, self._clock.wall(), url, fault.reason, fault.detail)
-        if fault.reason == "certificate" and not self._has_answered:
+        if fault.reason in ("certificate", "protocol") and not self._has_answered:
             raise Denied(f"{url}: the parent cannot be used: {fault.detail}.") from None
         if failures >= _TRIES:
             message = "the parent %s failed (%s), so reads go to the origin"

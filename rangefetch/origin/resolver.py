@@ -34,8 +34,6 @@ class TargetResolver:
             source.name: replace(source, sites=tuple(replace(s, prefix=self.expand(s.prefix)) for s in source.sites))
             for source in sources
         }
-        for name in [name for name in self.sources if schemes.of(name).name]:  # `normalize` makes it lower case.
-            self.sources.setdefault(name.lower(), self.sources[name])
         by_prefix = [source for source in self.sources.values() if not source.sites[0].alias]
         self._longest_first = sorted(by_prefix, key=lambda source: -len(source.sites[0].prefix))
         try:
@@ -51,8 +49,8 @@ class TargetResolver:
 
     def url_of(self, route: str) -> str:
         """A store's key has no query, so there the query is the request's own."""
-        name = route[1:].partition("/")[0]
-        return urls.from_route(route.partition("?")[0] if self.is_literal(name) else route, self.sources)
+        name = (route := urls.split_secret(route)[1])[1:].partition("/")[0]
+        return urls.from_route(route.partition("?")[0] if self.is_literal(name) else route)
 
     def from_route(self, route: str) -> Target:
         return self.resolve(self.url_of(route))

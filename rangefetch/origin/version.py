@@ -109,7 +109,7 @@ class Version:
         return f"{self.size} bytes with {self.validator}"
 
     def to_json(self) -> dict[str, Any]:
-        """Earlier releases read this too, so a validator stays a pair."""
+        """As version 1 of the cache stores it, and as a parent sends it."""
         validators = {replica: [one.etag, one.modified] for replica, one in self.validators.items()}
         identities = {replica: one.identity for replica, one in self.validators.items() if one.identity}
         data = {"size": self.size, "validators": validators, "sample": self.sample, "private": self.private}

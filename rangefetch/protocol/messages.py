@@ -1,22 +1,21 @@
-"""The JSON bodies of the control routes. Released clients read them, so a field may be added but never changed."""
+"""The JSON bodies of the control routes."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
-
-if TYPE_CHECKING:
-    from typing import NotRequired
+from typing import Any, Literal, TypedDict
 
 
 class Hello(TypedDict):
     version: str
+    protocol: int
+    key: str  # The secret that a TCP address needs on this system, if it needs one.
     deadline: float
     format: int  # Of the segment files.
     objects: str  # The folder that holds them.
     sources: list[str]
-    listable: NotRequired[list[str]]  # Those of the sources that can be listed.
-    literal: NotRequired[list[str]]  # Those in which `?` and `#` are parts of a name.
-    offline: NotRequired[bool]
+    listable: list[str]  # Those of the sources that can be listed.
+    literal: list[str]  # Those in which `?` and `#` are parts of a name.
+    offline: bool
 
 
 VersionQuestion = Literal["confirm", "served", "origin"]
@@ -69,7 +68,7 @@ class JobInfo(TypedDict, total=False):
     name: str
     state: Literal["running", "done", "failed", "refused", "cancelled", "expired"]
     created: float
-    owner: str  # Empty if an earlier release made it.
+    owner: str  # Empty if its stored form has none.
     waits: list[WaitInfo]  # Only in a reply about one job, while some of its fetches make no progress.
     fetched_bytes: int
     failures: int
@@ -101,8 +100,8 @@ class PinInfo(TypedDict):
     files: int
     bytes: int
     expires: float | None
-    owner: NotRequired[str]
-    created: NotRequired[float | None]
+    owner: str
+    created: float | None
 
 
 class JobList(TypedDict):
@@ -152,8 +151,7 @@ class OriginStatus(TypedDict):
     retries: int
     hedges: int
     failures: dict[str, int]
-    mean_latency_seconds: float
-    recent_latency_seconds: NotRequired[dict[str, float]]
+    recent_latency_seconds: dict[str, float]
 
 
 class FailureInfo(TypedDict):
@@ -165,12 +163,13 @@ class FailureInfo(TypedDict):
 
 class DaemonStatus(TypedDict):
     version: str
+    protocol: int
     pid: int
     uptime_seconds: float
     socket: str
-    offline: NotRequired[bool]
-    locked: NotRequired[str | None]
-    lock_digest: NotRequired[str | None]
+    offline: bool
+    locked: str | None
+    lock_digest: str | None
     listen: list[str]
     load: dict[str, int]
     cache: CacheStatus
@@ -178,8 +177,8 @@ class DaemonStatus(TypedDict):
     failed_reads: dict[str, int]
     objects_changed: int
     waiting: dict[str, float]
-    waits: NotRequired[list[WaitInfo]]
-    refusals: NotRequired[dict[str, int]]
+    waits: list[WaitInfo]
+    refusals: dict[str, int]
     origins: dict[str, OriginStatus]
     latest_failures: list[FailureInfo]
     jobs: list[JobInfo]

@@ -8,10 +8,11 @@ METRICS = "/metrics"
 HUB = "/-/hub"
 GCS = "/-/gcs"
 
-# The control routes need the socket or the token. Released clients use them, so they only ever gain fields.
+# The control routes need the socket or the token.
 CONTROL = "/-/"
 HELLO = "/-/hello"
 STATUS = "/-/status"
+DIFFERENCES = "/-/differences"
 WAITS = "/-/waits"
 RELOAD = "/-/reload"
 VERSIONS = "/-/versions"

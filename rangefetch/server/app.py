@@ -10,13 +10,14 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
+from urllib.parse import unquote
 
 from aiohttp import web
 
-from rangefetch import urls
+from rangefetch import protocol, store_settings, urls
 from rangefetch.config import Address, Settings
 from rangefetch.engine.reader import GaveUp
-from rangefetch.errors import Error, Unavailable, printable
+from rangefetch.errors import Error, Invalid, Unavailable, printable
 from rangefetch.forbidden import Forbidden
 from rangefetch.origin.stores.hub import HubBackend
 from rangefetch.protocol import codes, header, lock, routes
@@ -42,23 +43,30 @@ log = logging.getLogger(__name__)
 
 _MAX_HEADERS = 32 * 1024
 _ABSOLUTE = re.compile(r"(https?)://([^/?]*)(.*)", re.IGNORECASE | re.DOTALL)
-_FIRST_STEP = re.compile(r"(?:https?://[^/]*)?/((?:-/)?[^/?]*)")
+_FIRST_STEP = re.compile(r"/((?:-/)?[^/?]*)")
 _NOT_REPLAYED = ("If-None-Match", "If-Range", header.CHILD, header.VIA)
 
 
 class App:
     def __init__(
-        self, core: Core, addresses: list[Address], listen: list[str], reload: Callable[[str], Awaitable[ReloadInfo]]
+        self,
+        core: Core,
+        addresses: list[Address],
+        listen: list[str],
+        reload: Callable[[str], Awaitable[ReloadInfo]],
+        key: str = "",
     ) -> None:
+        """`peers.address_key` explains `key`."""
         settings, engine, versions, cache = core.settings, core.engine, core.versions, core.cache
         resolver, clock, stats = core.resolver, core.clock, core.stats
         self._deadline, self._identity = settings.deadline, core.identity
         self._versions, self._fetches, self._stats = versions, core.fetches, stats
         self._reload, self._reloads = reload, 0
+        self._core, self._variables = core, store_settings.of_environment(os.environ)
         self._ports = {address.port for address in addresses}
         self._resolve = lru_cache(maxsize=2048)(resolver.from_route)
-        self._resolver, self._backends = resolver, core.backends
-        self._access = access = Access(settings, resolver)
+        self._resolver = resolver
+        self._access = access = Access(settings, resolver, key)
         self._objects = data.ObjectRoutes(engine, versions, clock, stats)
         listings, hub = Listings(engine, resolver, core.backends, access), core.backends.of("hf://")
         assert isinstance(hub, HubBackend)
@@ -72,13 +80,14 @@ class App:
         digest = lock.digest(resolver.lock) if settings.locked else None
         status = Status(settings, cache, core.origins, core.jobs, clock, stats, waits, listen, digest, self._load)
         self._metrics = metrics.Metrics(status, cache, core.jobs, stats)
-        clients = ClientRoutes(settings, engine, versions, cache, resolver, access, stats, self._objects, listings)
+        clients = ClientRoutes(settings, engine, versions, cache, resolver, access, stats, self._objects, listings, key)
         contents, jobs = CacheRoutes(cache, versions, resolver, core.jobs.pins, stats), JobRoutes(core.jobs, waits)
         indexes = IndexRoutes(cache, clock)
         # A handler returns a reply or something to send as JSON, and may raise any Error.
         self._control: dict[str, dict[str, Callable[[Call], Awaitable[Any]]]] = {
             routes.HELLO: {"GET": clients.hello},
-            routes.STATUS: dict.fromkeys(("GET", "HEAD", "POST"), status.serve),
+            routes.STATUS: {"GET": status.serve},
+            routes.DIFFERENCES: {"POST": self._serve_differences},
             routes.WAITS: {"GET": waits.serve},
             routes.RELOAD: {"POST": self._serve_reload},
             routes.VERSIONS: {"POST": VersionRoutes(engine, versions, resolver, access).serve},
@@ -115,6 +124,16 @@ class App:
     async def _serve_reload(self, call: Call) -> ReloadInfo:
         return await self._reload(await callers.describe(call.caller))
 
+    async def _serve_differences(self, call: Call) -> list[str]:
+        """As `store_settings.differences`. A digest of a weak password could be reversed, so none is sent back."""
+        match await call.json():
+            case {"asked": dict(asked), "exactly": bool(exactly), "ignored": list(ignored)} if all(
+                isinstance(settings, dict) for settings in asked.values()
+            ):
+                own = self._variables | store_settings.of_settings(self._core.settings)
+                return store_settings.differences(asked, own, exactly=exactly, ignored=ignored)
+        raise Invalid("the request's body must have asked, exactly and ignored")
+
     def _load(self) -> dict[str, int]:
         try:
             descriptors = len(os.listdir("/dev/fd"))
@@ -131,32 +150,32 @@ class App:
         connection = self.connections.open.get(request.transport) if request.transport else None
         if connection is None:
             return web.Response(status=502)  # The reader has gone.
+        secret_step, path = urls.split_secret(self._origin_form(request.raw_path))
+        call = Call(request, connection.listener, connection.caller, self._deadline, path, secret_step)
         connection.requests += 1
         try:
             try:
-                reply = await self._route(request, connection)
+                reply = await self._route(call, connection)
             except Error as error:
-                await callers.note_refusal(self._stats, connection.caller, request.method, request.raw_path, error)
-                reply = await replies.failure(request, error, self._dialect(request.raw_path))
+                await callers.note_refusal(self._stats, connection.caller, request.method, path, error)
+                reply = await replies.failure(request, error, self._dialect(path))
             await reply.prepare(request)
             await reply.write_eof()
         except Exception as error:
-            reply = await self._break_off(request, connection, error)
+            reply = await self._break_off(call, connection, error)
         finally:
             connection.requests -= 1
         connection.answered(request.body_exists)
         return reply
 
-    async def _break_off(
-        self, request: web.BaseRequest, connection: Connection, error: Exception
-    ) -> web.StreamResponse:
+    async def _break_off(self, call: Call, connection: Connection, error: Exception) -> web.StreamResponse:
         if not isinstance(error, data.FailedAfterHeaders | ConnectionError):
             log.error("a request crashed", exc_info=error, extra={"event": "crash"})
-            if not request.writer.output_size:
+            if not call.request.writer.output_size:
                 return await replies.failure(
-                    request,
+                    call.request,
                     Unavailable(f"internal error ({type(error).__name__}); see the daemon's log"),
-                    self._dialect(request.raw_path),
+                    self._dialect(call.path),
                 )
         connection.transport.abort()  # Anything more that we wrote would be taken for data.
         return web.Response(status=502)
@@ -167,25 +186,29 @@ class App:
             return "s3"
         return "hub" if f"/{step}" == routes.HUB else "plain"
 
-    async def _route(self, request: web.BaseRequest, connection: Connection) -> web.StreamResponse:
-        path, listener, headers = request.raw_path, connection.listener.info, request.headers
-        if len(path) > urls.MAX_URL:
-            raise Refusal(f"a URL of {len(path)} characters is over the limit of {urls.MAX_URL}", 414)
+    def _origin_form(self, target: str) -> str:
+        """The route that a request to a proxy stands for."""
+        if (proxied := _ABSOLUTE.fullmatch(target)) is None:
+            return target
+        scheme, host, rest = proxied.groups()
+        port = host.rpartition(":")[2]
+        ours = port.isascii() and port.isdigit() and int(port[:6]) in self._ports and is_local_name(host)
+        return rest or "/" if ours else f"/{scheme.lower()}/{host}{rest}"
+
+    async def _route(self, call: Call, connection: Connection) -> web.StreamResponse:
+        request, path, headers = call.request, call.path, call.request.headers
+        if len(request.raw_path) > urls.MAX_URL:
+            raise Refusal(f"a URL of {len(request.raw_path)} characters is over the limit of {urls.MAX_URL}", 414)
         if sum(len(name) + len(value) for name, value in request.raw_headers) > _MAX_HEADERS:
             raise Refusal(f"the request's headers are over the limit of {_MAX_HEADERS} bytes", 431)
-        proxied = _ABSOLUTE.fullmatch(path)
-        if proxied:
-            scheme, host, rest = proxied.groups()
-            port = host.rpartition(":")[2]
-            ours = port.isascii() and port.isdigit() and int(port[:6]) in self._ports and is_local_name(host)
-            path = rest or "/" if ours else f"/{scheme.lower()}/{host}{rest}"
-        self._access.screen(listener, headers, bool(proxied))
-        call = Call(request, listener, connection.caller, self._deadline, path)
-        route = path.partition("?")[0]
+        secret, route = unquote(call.secret_step)[2:], path.partition("?")[0]
+        self._access.screen(call.listener, headers, bool(_ABSOLUTE.match(request.raw_path)), secret)
         if route in (routes.HEALTHY, routes.READY):
             return web.Response(text="ok\n")
-        self._access.may_read(listener, headers, child=header.CHILD in headers)
+        listener = self._access.admit(call.listener, headers, secret, child=header.CHILD in headers)
+        call = call if listener is call.listener else replace(call, listener=listener)
         if route == routes.METRICS:
+            self._access.require_identified(listener, route)
             return web.Response(body=self._metrics.render(), headers={"Content-Type": metrics.CONTENT_TYPE})
         if listener.kind == "metrics":
             raise Forbidden("this listener serves only /metrics, /-/healthy and /-/ready", "listener")
@@ -193,6 +216,7 @@ class App:
             raise Refusal(
                 "a loop: the request came back to a daemon that was waiting for it", 508, {header.BLAME: "loop"}
             )
+        self._require_our_protocol(call, connection)
         if route.startswith(f"{routes.HUB}/"):
             with self._counting_failures(call):
                 return await self._hub.serve(call)
@@ -220,6 +244,18 @@ class App:
             if "?" in path and "partNumber" in call.parameters:
                 call = replace(call, as_part=True)
         return await self._read(call, connection)
+
+    def _require_our_protocol(self, call: Call, connection: Connection) -> None:
+        """A greeting is always answered, so that the client can compare too. Its next request is refused."""
+        headers = call.request.headers
+        if call.path == routes.HELLO:
+            connection.mismatch = protocol.mismatch(headers.get(header.PROTOCOL), "the client", "the daemon")
+        elif connection.mismatch:
+            raise Unavailable(connection.mismatch)
+        elif header.CHILD in headers and (
+            why := protocol.mismatch(headers.get(header.PROTOCOL), "the node", "the parent")
+        ):
+            raise Unavailable(why).because("protocol")
 
     async def _serve_control(self, call: Call, route: str) -> web.StreamResponse:
         name, _, rest = route.removeprefix(routes.CONTROL).partition("/")
@@ -251,15 +287,13 @@ class App:
                 return await self._children.serve(call)
             target = self._resolve(call.path)
             reader = call.reader(self._access.privilege(call.listener, target)).of(target)
-            if reader.privileged and header.REQUEST_PAYER in headers:
-                self._backends.of(target.url).accept_charges(target.replicas[0])
             reply = await self._objects.serve(call, target, reader)
         plain = request.method == "GET" and request.keep_alive and request.version == (1, 1) and not request.body_exists
         plain = plain and len(headers.getall("Range", ())) == 1 and not any(name in headers for name in _NOT_REPLAYED)
         if reply.status == 206 and plain and connection.head and reloads == self._reloads:
             handle = self._versions.known(target.key)
             if handle is not None and handle.record.etag in reply.headers["ETag"]:
-                connection.listener.shortcut.approve(connection.head, handle, reader)
+                connection.shortcut.approve(connection.head, handle, reader)
         return reply
 
 

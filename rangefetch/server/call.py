@@ -25,6 +25,8 @@ class Call:
     longest_deadline: float
     path: str
     """The request target, undecoded. For a control route, only what follows the route's own prefix."""
+    secret_step: str = ""
+    """The /~SECRET that came before the path, if any. Addresses in the reply need it too."""
     as_part: bool = False
     """Whether it asks for part 1 of an S3 object, which is all of it."""
 
@@ -39,7 +41,8 @@ class Call:
                 deadline = asked
         via = headers.get(header.VIA, "").split(",")[:16]
         names = frozenset(name for name in via if name.isalnum() and name.isascii() and len(name) <= 32)
-        return Reader(deadline, privileged, urgent, names, caller=self.caller)
+        pays = privileged and header.REQUEST_PAYER in headers
+        return Reader(deadline, privileged, urgent, names, caller=self.caller, pays=pays)
 
     async def body(self, most: int = routes.MAX_CONTROL_BODY) -> bytes:
         data = bytearray()

@@ -30,10 +30,10 @@ _RULES_BY_STATUS = {405: "write", 413: "size", 414: "size", 431: "size"}
 RULES = (*get_args(Rule), "link_local", "write", "size")
 
 
-def caller_of(transport: asyncio.BaseTransport) -> Caller:
+def caller_of(transport: asyncio.BaseTransport, tcp_uid: int | None = None) -> Caller:
     """Only Linux says who is on a Unix socket. It gives no pid for a process outside the daemon's container."""
     if isinstance(peer := transport.get_extra_info("peername"), tuple):
-        return Caller(address=str(Address(*peer[:2])))
+        return Caller(tcp_uid, address=str(Address(*peer[:2])))
     with contextlib.suppress(OSError, AttributeError):
         packed = transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         pid, uid, _ = _CREDENTIALS.unpack(packed)
@@ -47,7 +47,7 @@ def _look_up(uid: int) -> asyncio.Future[str]:
 
 
 async def user_of(caller: Caller) -> str:
-    """The user's name, or the host's address on TCP."""
+    """The user's name, or else the host's address."""
     if caller.uid is None:
         return caller.address.rpartition(":")[0] or "a local user"
     if not (name := _look_up(caller.uid)).done():
@@ -56,9 +56,11 @@ async def user_of(caller: Caller) -> str:
 
 
 async def describe(caller: Caller) -> str:
-    """`USER (python, pid 4242)`, `10.0.0.7:51234` or `job 8149c068`."""
-    if caller.job or caller.address:
-        return caller.address or f"job {caller.job}"
+    """`USER (python, pid 4242)`, `USER (127.0.0.1:51234)`, `10.0.0.7:51234` or `job 8149c068`."""
+    if caller.job:
+        return f"job {caller.job}"
+    if caller.address:
+        return caller.address if caller.uid is None else f"{await user_of(caller)} ({caller.address})"
     if caller.pid is None:
         return await user_of(caller)
     program = ""

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from aiohttp import web
 
-from rangefetch import urls
+from rangefetch import protocol, urls
 from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import GaveUp, Reader
@@ -54,13 +54,14 @@ class ChildRoutes:
             known = Version.from_json(options["known"]) if options["known"] else None
             endpoint = str(options["endpoint"]) if options["endpoint"] else None
             trusted, urgent = bool(options["privileged"]), not options["background"]
+            of_source, doubting = bool(options["source"]), bool(options["doubting"])
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise Invalid(f"the {header.CHILD} header is malformed") from None
         if wanted is None or wanted.end is None or wanted.end - wanted.start > routes.MAX_HOP:
             raise Invalid(f"a child daemon must ask for one range of at most {routes.MAX_HOP} bytes")
         # The child has applied its own sources, except for one that has no other URL than its name.
-        by_name = bool(options.get("source")) or (endpoint is None and call.path.startswith("/s3/"))
-        url = urls.from_route(call.path, self._resolver.sources if by_name else ())
+        by_name = of_source or (endpoint is None and call.path.startswith("/s3/"))
+        url = urls.from_route(call.path)
         target = self._resolver.resolve(url, endpoint, by_name=by_name)
         reader = call.reader(self._access.privilege(call.listener, target) and trusted, urgent).of(target)
         if not trusted and target.replicas[0].site.has_credentials:
@@ -68,7 +69,7 @@ class ChildRoutes:
         reader = replace(reader, via=reader.via or frozenset({"child"}))
         start, end = wanted.start, wanted.end
         handle = await self._versions.open(target, reader, start, end)
-        if options.get("doubting") or (known is not None and not known.admits(handle.version)):
+        if doubting or (known is not None and not known.admits(handle.version)):
             handle = await self._versions.await_verdict(handle, reader)  # Either of the two may be out of date.
             if known is not None and not known.admits(handle.version):
                 raise ObjectChanged(f"{target}: it is now {handle.version}, where it was {known}.")
@@ -89,6 +90,7 @@ class ChildRoutes:
                 pieces = await data.gather(cursor)
                 claim = json.dumps(handle.version.to_json())
                 headers = data.describe(handle) | {
+                    header.PROTOCOL: str(protocol.NUMBER),
                     header.VERSION: claim,
                     header.CHECKSUM: header.checksum(claim, start, pieces),
                     "Content-Range": f"bytes {start}-{end - 1}/{size}" if pieces else f"bytes */{size}",

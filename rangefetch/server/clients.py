@@ -8,7 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
-from rangefetch import release, urls
+from rangefetch import protocol, release, urls
 from rangefetch.cache.cache import Cache
 from rangefetch.cache.record import KEY_LENGTH
 from rangefetch.config import Settings
@@ -44,10 +44,13 @@ class ClientRoutes:
     _stats: Stats
     _objects: data.ObjectRoutes
     _listings: Listings
+    _key: str
 
     async def hello(self, call: Call) -> Hello:
         return {
             "version": release.VERSION,
+            "protocol": protocol.NUMBER,
+            "key": self._key,
             "deadline": self._settings.deadline,
             "offline": self._settings.offline,
             "format": FORMAT,

@@ -7,14 +7,15 @@ import resource
 import socket
 import ssl
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
 
 from rangefetch.errors import Error
-from rangefetch.server.access import ListenerInfo
+from rangefetch.server.access import ListenerInfo, Peer
 from rangefetch.server.callers import caller_of
+from rangefetch.server.peers import Peers
 from rangefetch.server.shortcut import Shortcut
 from rangefetch.waits import Caller
 
@@ -32,8 +33,11 @@ _IDLE_AT_HANDOVER = 60.0  # A reader may not notice that its idle connection was
 class Listener:
     socket: socket.socket
     info: ListenerInfo
-    shortcut: Shortcut
+    shortcuts: Mapping[Peer, Shortcut]
+    """What was approved for one kind of peer is not approved for another."""
     tls: ssl.SSLContext | None = None
+    peers: Peers | None = None
+    """For a loopback listener whose peers can be identified. Otherwise they are all as `info` says."""
 
 
 def _is_lone_request(data: bytes) -> bool:
@@ -57,8 +61,9 @@ class Connection(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, owner: "Connections", listener: Listener, unsent: bytes) -> None:
-        self.listener = listener
+    def __init__(self, owner: "Connections", listener: Listener, peer: Peer, uid: int | None, unsent: bytes) -> None:
+        self.listener = ListenerInfo(listener.info.kind, listener.info.loopback, peer)
+        self.shortcut = listener.shortcuts[peer]
         self.head: bytes | None = None
         """The request that aiohttp is answering, if it came in one piece with nothing behind it."""
         self.failure: Error | None = None
@@ -66,8 +71,11 @@ class Connection(asyncio.Protocol):
         self.requests = 0
         self.resumes = False
         """Whether it is a Client's or a command's. Those go on by themselves with the next daemon."""
+        self.mismatch = ""
+        """Why its requests are refused, after a greeting in another protocol."""
         self.active_at = time.monotonic()
         self._owner = owner
+        self._uid = uid
         self._unsent = unsent
         self._handler: asyncio.Protocol | None = None
         self._delegating = False
@@ -76,7 +84,7 @@ class Connection(asyncio.Protocol):
 
     @cached_property
     def caller(self) -> Caller:
-        return caller_of(self.transport)
+        return caller_of(self.transport, self._uid)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -90,8 +98,8 @@ class Connection(asyncio.Protocol):
         if self._reading is not None:  # Replies must keep their order, so aiohttp gets both requests.
             data = (self.head or b"") + data
             self._stop_reading()
-        alone = not self._delegating and _is_lone_request(data)
-        shortcut = self.listener.shortcut
+        alone = not (self._delegating or self.mismatch) and _is_lone_request(data)
+        shortcut = self.shortcut
         if not alone or self._paused or self._owner.closing or (read := shortcut.recognise(data)) is None:
             self._delegate(data, alone)
         elif reply := shortcut.answer(read):
@@ -178,7 +186,8 @@ class Connections:
     def configure(self, tls: ssl.SSLContext | None) -> None:
         """The settings have changed. Open connections keep their certificate, but not their approvals."""
         for listener in self._listeners:
-            listener.shortcut.forget()
+            for shortcut in listener.shortcuts.values():
+                shortcut.forget()
             listener.tls = listener.tls and (tls or listener.tls)
 
     def send(self, transport: asyncio.Transport, reply: bytes) -> None:
@@ -207,15 +216,18 @@ class Connections:
                 return
             except OSError as error:
                 return self._pause_accepting(str(error.strerror))
-            unsent = b"" if listener.tls else _answer_at_once(accepted, listener.shortcut)
-            task = self._loop.create_task(self._connect(listener, accepted, unsent))
+            uid = listener.peers.owners.of_peer(accepted) if listener.peers else None
+            peer = listener.peers.standing_now(uid) if listener.peers else listener.info.peer
+            unsent = _answer_at_once(accepted, listener.shortcuts[peer]) if peer and not listener.tls else b""
+            task = self._loop.create_task(self._connect(listener, accepted, uid, unsent))
             self._arriving.add(task)
             task.add_done_callback(self._arriving.discard)
 
-    async def _connect(self, listener: Listener, accepted: socket.socket, unsent: bytes) -> None:
+    async def _connect(self, listener: Listener, accepted: socket.socket, uid: int | None, unsent: bytes) -> None:
+        peer = await listener.peers.standing(uid) if listener.peers else listener.info.peer
         try:
             await self._loop.connect_accepted_socket(
-                lambda: Connection(self, listener, unsent), accepted, ssl=listener.tls
+                lambda: Connection(self, listener, peer, uid, unsent), accepted, ssl=listener.tls
             )
         except OSError:
             accepted.close()

@@ -10,10 +10,11 @@ import socket
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from typing import get_args
 
 import uvloop
 
-from rangefetch import release, urls
+from rangefetch import release, store_settings, urls
 from rangefetch.cache.disk import Disk
 from rangefetch.clock import Clock, without_pauses
 from rangefetch.config import Address, Settings
@@ -22,32 +23,25 @@ from rangefetch.descriptors import raise_limit
 from rangefetch.errors import Error, Invalid
 from rangefetch.server import handover, logs
 from rangefetch.server import listeners as sockets
-from rangefetch.server.access import ListenerInfo, ListenerKind, is_local_name
+from rangefetch.server.access import ListenerInfo, ListenerKind, Peer
 from rangefetch.server.app import App
 from rangefetch.server.connections import Listener
 from rangefetch.server.core import Core
+from rangefetch.server.peers import Peers, address_key
 from rangefetch.server.reload import Loaded, Reloader
 from rangefetch.server.shortcut import Shortcut
 from rangefetch.server.validation import listener_context
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
+from rangefetch.tcp_owners import TcpOwners
 from rangefetch.units import format_size
 from rangefetch.workers.pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
 _GRACE = 5.0
-_GRACE_IF_INHERITED = 60.0  # New connections wait meanwhile, rather than being refused.
 _SWITCH_INTERVAL = 0.0001  # How long a busy loop may keep the disk's threads from the GIL. Python's 5 ms starves them.
-_REDIRECTIONS = (
-    "http_proxy",
-    "https_proxy",
-    "all_proxy",
-    "aws_endpoint_url",
-    "aws_endpoint_url_s3",
-    "hf_endpoint",
-    "storage_emulator_host",
-)
+_REDIRECTIONS = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", *store_settings.ENDPOINTS)
 
 
 def run(
@@ -62,13 +56,6 @@ def run(
     with contextlib.closing(sockets.bind(wanted, group, sockets.inherit())) as listeners:
         listeners.handover = parent or listeners.handover
         uvloop.run(_serve(settings, read_again, group, listeners, temporary))
-
-
-def _points_here(value: str, addresses: list[Address]) -> bool:
-    with contextlib.suppress(Invalid):
-        host = urls.split(urls.origin_of(urls.normalize(value if "://" in value else f"http://{value}")))[1]
-        return any(host == str(own) or (host.endswith(f":{own.port}") and is_local_name(host)) for own in addresses)
-    return False
 
 
 class _Stop:
@@ -116,9 +103,9 @@ async def _serve(
     own = data or ({"http": settings.listen} if settings.listen else {})
     addresses = list(own.values())
     for name, value in list(os.environ.items()):  # Variables that send loaders here must not send the daemon here.
-        if name.lower() in _REDIRECTIONS and _points_here(value, addresses):
+        if name.upper() in _REDIRECTIONS and any(address.is_named_in(value) for address in addresses):
             del os.environ[name]
-    if settings.parent and _points_here(settings.parent, addresses):
+    if settings.parent and any(address.is_named_in(settings.parent) for address in addresses):
         raise Invalid("--parent names this daemon itself, which would be a loop")
     tls = listener_context(settings) if listeners.tls else None
     prefixes = tuple(
@@ -145,13 +132,19 @@ async def _serve(
 
         reloader = Reloader(core, read_again, list(data.values()), apply)
         tasks.spawn("upkeep", _reload_on(hung_up, reloader))
-        connections = (app := App(core, addresses, listen, reloader.reload)).connections
+        peers = Peers(cleanup.enter_context(contextlib.closing(TcpOwners())), group)
+        on_loopback = [one for one in (listeners.tcp, listeners.tls) if one and sockets.address_of(one).is_loopback]
+        identified = [one for one in on_loopback if peers.can_identify(one)]
+        key = address_key(settings.socket) if identified != on_loopback else ""
+        connections = (app := App(core, addresses, listen, reloader.reload, key)).connections
         kinds: tuple[ListenerKind, ...] = ("socket", "tcp", "tcp", "metrics")
         for bound, kind in zip((listeners.unix, listeners.tcp, listeners.tls, listeners.metrics), kinds, strict=True):
             if bound is not None:
-                info = ListenerInfo(kind, kind == "socket" or sockets.address_of(bound).is_loopback)
-                shortcut = Shortcut(core, kind == "socket")
-                connections.serve(Listener(bound, info, shortcut, tls if bound is listeners.tls else None))
+                loopback = kind == "socket" or sockets.address_of(bound).is_loopback
+                info = ListenerInfo(kind, loopback, _peer_unless_identified(kind, loopback))
+                shortcuts = {peer: Shortcut(core, kind == "socket") for peer in get_args(Peer)}
+                secure = tls if bound is listeners.tls else None
+                connections.serve(Listener(bound, info, shortcuts, secure, peers if bound in identified else None))
         if not temporary:
             _announce(settings, listen, listeners)
         gc.freeze()
@@ -167,8 +160,12 @@ async def _serve(
             stop.tell_parent(handover.RELEASED)
             loop.add_signal_handler(signal.SIGTERM, stop.soon.set)
             await connections.finish(unless=stop.soon)
-        patient = listeners.inherited and listeners.handover is None
-        await connections.drain(0.0 if temporary else _GRACE_IF_INHERITED if patient else _GRACE)
+        await connections.drain(0.0 if temporary else _GRACE)
+
+
+def _peer_unless_identified(kind: ListenerKind, loopback: bool) -> Peer:
+    """The socket's own permissions keep strangers out, and the metrics listener is for anybody."""
+    return "trusted" if kind != "tcp" else "unidentified" if loopback else "stranger"
 
 
 async def _reload_on(hung_up: asyncio.Event, reloader: Reloader) -> None:

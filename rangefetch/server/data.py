@@ -108,7 +108,7 @@ class ObjectRoutes:
             reply.force_close()
         if request.method == "HEAD" or start == end:
             return reply
-        engine.note_request(handle, start, end)
+        engine.note_request(handle, start, end, reader.pays)
         with contextlib.closing(engine.read(handle, reader, start, end)) as cursor:
             with self._room(end - start) as room:
                 # A small reply is complete before it begins, so that its failure can have a status and a cause.

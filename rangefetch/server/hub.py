@@ -160,7 +160,7 @@ class HubRoutes:
 
 
 def _base(call: Call) -> str:
-    return f"{call.request.scheme}://{call.request.host}{routes.HUB}"
+    return f"{call.request.scheme}://{call.request.host}{call.secret_step}{routes.HUB}"
 
 
 def _label(call: Call, file: File, commit: str, handle: ObjectHandle) -> dict[str, str]:

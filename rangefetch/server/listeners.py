@@ -29,7 +29,6 @@ class Listeners:
     metrics: socket.socket | None = None
     handover: socket.socket | None = None
     """It is no listener, but comes with them. See `handover.py`."""
-    inherited: bool = False
     _own_path: str | None = None
     _lock: int | None = None
 
@@ -70,7 +69,6 @@ def inherit() -> Listeners:
         listener.set_inheritable(False)
         kind = "unix" if listener.family == socket.AF_UNIX else "tcp"
         setattr(listeners, labels[index] if labels.get(index) in ("tls", "metrics", "handover") else kind, listener)
-        listeners.inherited = True
     return listeners
 
 

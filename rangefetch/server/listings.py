@@ -18,7 +18,6 @@ from rangefetch.origin.backends import Backends
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.target import Target
 from rangefetch.origin.version import Version, sample_of
-from rangefetch.protocol import header
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
 from rangefetch.server.replies import Refusal
@@ -80,8 +79,7 @@ class Listings:
     _access: Access
 
     def url_of(self, root: str, key: str) -> str:
-        name = root.partition("://")[0]
-        return root + (key if schemes.of(name).literal and name not in self._resolver.sources else urls.encode(key))
+        return root + (key if schemes.of(root).literal else urls.encode(key))
 
     def _resolve(self, root: str, key: str) -> Target:
         return self._resolver.resolve(urls.normalize(self.url_of(root, key)))
@@ -100,8 +98,6 @@ class Listings:
         inner = target if folder == query.prefix else self._resolve(root, f"{query.prefix}/")
         reader = call.reader(self._access.privilege(call.listener, inner))
         replica, backend = replace(target.replicas[0], site=inner.replicas[0].site), self._backends.of(target.url)
-        if reader.privileged and header.REQUEST_PAYER in call.request.headers:
-            backend.accept_charges(replica)
         after, position = "" if query.token else query.start_after, Position.parse(query.token)
         if after > folder and not after.startswith(folder):
             return Page()

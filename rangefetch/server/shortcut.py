@@ -1,7 +1,7 @@
 """Answering small reads without parsing the request again.
 
 A loader sends the same request over and over, but for its Range. Once the full path has checked and served such a
-request, a byte-identical one on the same listener needs no second check. Anything unusual takes the full path.
+request, a byte-identical one from the same kind of peer needs no second check. Anything unusual takes the full path.
 """
 
 import asyncio
@@ -36,7 +36,7 @@ Read = tuple[ObjectHandle, Reader, int, int]
 
 
 class Shortcut:
-    """One for each listener."""
+    """One for each listener and kind of peer."""
 
     def __init__(self, core: Core, for_clients: bool) -> None:
         self._for_clients = for_clients
@@ -78,7 +78,7 @@ class Shortcut:
         pages = self._cache.read_now(record, first, min(end + -end % PAGE, record.size))
         if pages is None or len(pages) < end - first:
             return None
-        self._engine.note_request(handle, start, end)
+        self._engine.note_request(handle, start, end, reader.pays)
         self._cache.touch(record, start // SEGMENT, end - start)
         self._stats.from_cache += end - start
         reply = self._head(handle, start, end) + pages[start - first : end - first]
@@ -95,7 +95,7 @@ class Shortcut:
         began, pieces = self._now(), []
         if await self._versions.open(handle.target, reader, start, end, reads=True) is not handle:
             return None
-        self._engine.note_request(handle, start, end)
+        self._engine.note_request(handle, start, end, reader.pays)
         cursor = self._engine.read(handle, reader, start, end)
         try:
             while cursor.position < end:

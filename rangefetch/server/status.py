@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from rangefetch import release
+from rangefetch import protocol, release
 from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
 from rangefetch.config import Settings
@@ -37,6 +37,7 @@ class Status:
         stats, usage, down = self._stats, self._cache.usage(), self.origins_down()
         return {
             "version": release.VERSION,
+            "protocol": protocol.NUMBER,
             "pid": os.getpid(),
             "uptime_seconds": round(self._clock.now() - self._started, 3),
             "socket": self._settings.socket,
@@ -73,7 +74,6 @@ class Status:
                     "retries": counts.retries,
                     "hedges": counts.hedges,
                     "failures": dict(counts.failures),
-                    "mean_latency_seconds": round(counts.latency.sum / max(sum(counts.latency.counts), 1), 6),
                     "recent_latency_seconds": counts.percentiles(),
                 }
                 for label, counts in stats.origins.items()

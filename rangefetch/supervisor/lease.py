@@ -1,6 +1,6 @@
 """One run's claim on a daemon: the one that is running, or one that it starts through a supervisor.
 
-Two lock files lie beside the socket. Every run holds SOCKET.users shared, and the supervisor holds SOCKET.keeper.
+Two lock files lie beside the socket. Every run holds SOCKET.users shared, and the supervisor holds SOCKET.supervisor.
 The kernel drops both locks when their holders die, so no crash leaves anything stale.
 """
 
@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rangefetch.client.connection import OtherProtocol
 from rangefetch.client.control import NoDaemon, poll_status
 from rangefetch.errors import Denied, Error, Unavailable, printable
 from rangefetch.protocol import sockets
@@ -33,7 +34,7 @@ class SupervisorOrder(NamedTuple):
     any_port: bool
     """Whether another port will do if the one in the settings is taken."""
     claim: int = -1
-    """The inherited descriptor that holds SOCKET.keeper."""
+    """The inherited descriptor that holds SOCKET.supervisor."""
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -87,7 +88,8 @@ class DaemonLease:
             try:
                 status = poll_status(self.socket, _START_PATIENCE)
             except Unavailable as error:
-                if time.monotonic() > give_up or not (isinstance(error, NoDaemon) or self._has_supervisor()):
+                may_pass = isinstance(error, NoDaemon) or self._has_supervisor()
+                if time.monotonic() > give_up or isinstance(error, OtherProtocol) or not may_pass:
                     raise
                 if not self.start(order):
                     time.sleep(_POLL)
@@ -111,7 +113,7 @@ class DaemonLease:
     def _has_supervisor(self) -> bool:
         if self.descriptor is None:
             return False
-        with open(open_private(f"{self.socket}.keeper"), "rb") as claim:
+        with open(open_private(f"{self.socket}.supervisor"), "rb") as claim:
             return not try_lock(claim.fileno(), fcntl.LOCK_SH)
 
     def start(self, order: SupervisorOrder) -> bool:
@@ -121,7 +123,7 @@ class DaemonLease:
                 f"no daemon is running at {printable(self.socket)}, and none can be started there: "
                 f"{self._refusal}. Choose a socket in a folder of your own with --socket."
             )
-        with open(open_private(f"{self.socket}.keeper"), "rb") as claim:
+        with open(open_private(f"{self.socket}.supervisor"), "rb") as claim:
             if not try_lock(claim.fileno(), fcntl.LOCK_EX):
                 return False
             if self._supervisor is not None:

@@ -27,7 +27,7 @@ from rangefetch.errors import Error, Unavailable
 from rangefetch.server import handover, listeners, logs
 from rangefetch.supervisor.lease import FORWARDED, SupervisorOrder, last_line, open_private, python_command, try_lock
 
-log = logging.getLogger("rangefetch.keeper")
+log = logging.getLogger("rangefetch.supervisor")
 
 _POLL = 0.05
 _STEADY = 10.0  # A daemon that lived this long is restarted without a pause.

@@ -21,7 +21,7 @@ REDIRECTS = {
         "HF_HUB_ETAG_TIMEOUT": "86400",
         "HF_HUB_DOWNLOAD_TIMEOUT": "86400",
     },
-    "http": {"http_proxy": "{url}"},
+    "http": {"http_proxy": "{proxy}"},
     "webdataset": {"GOPEN_REWRITE": "s3://={url}/s3/;https://={url}/https/;http://(?!{address}/)={url}/http/"},
     "wids": {"CURL_HOME": "{folder}"},
 }
@@ -49,10 +49,11 @@ def variables(
             raise Invalid("--redirect needs the daemon's TCP listener, and this daemon has none")
         return values
     values["RANGEFETCH_URL"] = url
-    address = url.removeprefix("http://")
+    address, _, secret = url.removeprefix("http://").partition("/~")
+    proxy = f"http://x:{secret}@{address}" if secret else url
     for name in redirects:
         for variable, form in REDIRECTS[name].items():
-            values[variable] = form.format(url=url, address=address, folder=folder)
+            values[variable] = form.format(url=url, address=address, proxy=proxy, folder=folder)
     if "http" in redirects:
         direct = [_METADATA_HOSTS, *(urlsplit(environ[name]).netloc for name in _CREDENTIAL_URLS if environ.get(name))]
     elif any(name.lower() in ("http_proxy", "all_proxy") for name in environ):

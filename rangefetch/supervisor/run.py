@@ -12,12 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from rangefetch.client import notices
+from rangefetch.client.channel import Channel
+from rangefetch.client.client import Client
 from rangefetch.client.connection import PATIENCE
-from rangefetch.client.control import NoDaemon, poll_status
-from rangefetch.config import OPTIONS, Settings
-from rangefetch.errors import Error, printable
+from rangefetch.client.control import ControlClient, NoDaemon, hello, poll_status
+from rangefetch.config import Settings
+from rangefetch.errors import Error, Invalid, printable
+from rangefetch.protocol.messages import DaemonStatus
+from rangefetch.supervisor import sharing
 from rangefetch.supervisor.lease import FORWARDED, DaemonLease, SupervisorOrder
 from rangefetch.supervisor.redirects import reachable, variables
+from rangefetch.supervisor.sharing import is_taken
 from rangefetch.supervisor.totals import RunTotals
 from rangefetch.units import format_duration
 
@@ -27,16 +32,36 @@ _FROM_THE_TERMINAL = 0x80  # Linux's SI_KERNEL.
 
 
 class SupervisedRun:
-    def __init__(self, lease: DaemonLease, settings: Settings, flags: dict[str, Any], say: Callable[[str], None]):
-        """Returns once a daemon serves. `say` gets notices for the user."""
-        self._lease, self._say = lease, say
-        chosen = flags.get("listen") or os.environ.get("RANGEFETCH_LISTEN")
-        first = lease.begin(SupervisorOrder(flags, not chosen and str(settings.listen) == OPTIONS["listen"].default))
+    def __init__(
+        self,
+        lease: DaemonLease,
+        settings: Settings,
+        flags: dict[str, Any],
+        command: Sequence[str],
+        say: Callable[[str], None],
+    ) -> None:
+        """Returns once a daemon serves that the command may use. `say` gets notices for the user."""
+        self._lease, self._settings, self._say = lease, settings, say
+        usual = None if "listen" in settings.given_by else settings.listen
+        named_by = sharing.what_names(usual, command, os.environ) if usual else ""
+        advice = (
+            f"{named_by} names {usual}, which is not the address of this run's daemon. Use $RANGEFETCH_URL or "
+            "--redirect there. If the command does not read from that address, give --listen 127.0.0.1:0."
+        )
+        if usual and named_by and is_taken(usual) and not hello(lease.socket):
+            raise Invalid(advice)
+        first = lease.begin(SupervisorOrder(flags, any_port=bool(usual and not named_by)))
         self.totals = RunTotals(first)
-        self.url = next((reachable(url) for url in first["listen"] if url.startswith("http://")), None)
-        if self.url and (settings.listen is None or not self.url.endswith(f":{settings.listen.port}")):
+        base = next((reachable(url) for url in first["listen"] if url.startswith("http://")), None)
+        if usual and named_by and not usual.is_named_in(base or ""):
+            raise Invalid(advice)
+        with Client(lease.socket) as client:
+            if not lease.started:
+                sharing.require_same(client.control, settings, first, lease.supervised)
+            self.url = base and base + client.control.secret_step
+        if base and (settings.listen is None or not base.endswith(f":{settings.listen.port}")):
             # A later daemon must listen where the command has been told to read.
-            flags = flags | {"listen": self.url.removeprefix("http://"), "no_listen": False}
+            flags = flags | {"listen": base.removeprefix("http://"), "no_listen": False}
         self._order = SupervisorOrder(flags, any_port=False)
         self._ended = threading.Event()
 
@@ -90,16 +115,18 @@ class SupervisedRun:
         That happens when they were started in another Slurm job, which kills all its processes as it ends.
         """
         seen_at, complaint, logged = time.monotonic(), "", self._lease.log_size()
-        lock_digest = self.totals.last.get("lock_digest")
+        lock_digest, pid = self.totals.last["lock_digest"], self.totals.last["pid"]
         while not self._ended.wait(_TICK):
             try:
                 size = self._lease.log_size()
                 self.totals.add(status := poll_status(self._lease.socket, 2.0))
                 seen_at, complaint, logged = time.monotonic(), "", size
-                if status.get("lock_digest") != lock_digest:
-                    lock_digest = status.get("lock_digest")
+                if status["lock_digest"] != lock_digest:
+                    lock_digest = status["lock_digest"]
                     self._say("the daemon was restarted with another lock, which now decides what new readers get")
-                for wait in status.get("waits", ()):
+                if pid != (pid := status["pid"]):
+                    self._warn_of_other_stores(status)
+                for wait in status["waits"]:
                     # A loader that reads by URL cannot say so itself, as a Client does.
                     if not (wait["pid"] or wait["job"]) and wait["stalled_seconds"] >= PATIENCE:
                         notices.warn(f"{wait['reader']} is {notices.in_words(wait)}")
@@ -117,6 +144,13 @@ class SupervisedRun:
                     failure = self._lease.failure_since(logged)
                     why = f"the daemon does not start, and is tried again: {failure}" if failure else error
                     notices.warn(f"reads have had to wait for {format_duration(round(away))}, because {why}")
+
+    def _warn_of_other_stores(self, status: DaemonStatus) -> None:
+        with contextlib.closing(Channel(self._lease.socket, timeout=2.0)) as channel:
+            if differing := sharing.other_stores(ControlClient(channel), self._settings, status, of_a_run=False):
+                self._say(
+                    f"the daemon was restarted, and now differs from this run in {printable(', '.join(differing))}"
+                )
 
 
 def _forward_signals(child: subprocess.Popen[bytes]) -> None:

@@ -1,4 +1,4 @@
-"""Proxy variables, and the proxies that they name, beside the real curl."""
+"""Proxy variables, as the SDKs read them, and the proxies that they name."""
 
 import contextlib
 import os
@@ -7,50 +7,63 @@ import subprocess
 import threading
 
 import pytest
+from botocore.utils import get_environ_proxies
 
 from rangefetch.origin.faults import Fault
 from rangefetch.origin.http import proxies
 from tests.origin.test_http_client import get
-from tests.support.origin import Origin
 from tests.support.programs import require
 
+_PROXY = "http://127.0.0.1:1"
 _HOSTS = ("127.0.0.1", "data.example.test", "notexample.test")
 _EXEMPT = (
-    *("*", "*,other", "example.test", ".example.test", "EXAMPLE.test.", "*.example.test", "ample.test"),
-    *("other, example.test", "example.test:80", "127.0.0.1", "127.0.0.0/8", "127.0.1.0/24", "0.0.1", "localhost"),
+    *("*", "*,other", "example.test", ".example.test", "EXAMPLE.test", "*.example.test", "ample.test"),
+    *("other, example.test", "example.test:81", "example.test:82", "127.0.0.1", "127.0.0.1:81", "localhost"),
 )
 
 
 def curl(url, variables):
-    """Whatever it is asked for, it connects to loopback."""
-    names = [f"--resolve={host}:{url.rpartition(':')[2].partition('/')[0]}:127.0.0.1" for host in _HOSTS[1:]]
-    command = [require("curl"), "-qsm10", *(word for name in names for word in name.split("=")), url]
-    return subprocess.run(command, env=variables, capture_output=True).stdout
-
-
-@pytest.fixture(scope="module")
-def servers():
-    with Origin({"a": b"direct"}) as origin, Origin({"a": b"proxied"}) as proxy:
-        yield origin, proxy
+    return subprocess.run([require("curl"), "-qsm10", url], env=variables, capture_output=True).stdout
 
 
 @pytest.mark.parametrize(
     "variables",
     [
-        *({name: "{}"} for name in ("http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY", "https_proxy")),
-        {"http_proxy": "", "ALL_PROXY": "{}"},
-        {"http_proxy": "http://{}/", "NO_PROXY": "*", "no_proxy": "other"},
-        {"http_proxy": "{}", "NO_PROXY": "*", "no_proxy": ""},
-        *({"http_proxy": "{}", "no_proxy": entry} for entry in _EXEMPT),
+        *({name: _PROXY} for name in ("http_proxy", "HTTP_PROXY", "https_proxy")),
+        {"HTTP_PROXY": _PROXY, "REQUEST_METHOD": "GET"},
+        {"HTTP_PROXY": _PROXY, "http_proxy": ""},
+        {"http_proxy": _PROXY, "NO_PROXY": "*", "no_proxy": "other"},
+        {"http_proxy": _PROXY, "NO_PROXY": "*", "no_proxy": ""},
+        *({"http_proxy": _PROXY, "no_proxy": entry} for entry in _EXEMPT),
     ],
     ids=str,
 )
-def test_a_request_goes_where_curls_goes(servers, variables):
-    origin, proxy = servers
-    variables = {name: value.format(f"127.0.0.1:{proxy.port}") for name, value in variables.items()}
+def test_a_request_goes_where_botocore_s_goes(monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
     for host in _HOSTS:
-        chosen = proxies.proxy_for("http", host, variables)
-        assert curl(f"http://{host}:{origin.port}/a", variables) == (b"proxied" if chosen else b"direct"), host
+        assert proxies.proxy_for("http", host, 81) == get_environ_proxies(f"http://{host}:81/a").get("http"), host
+
+
+@pytest.mark.parametrize(
+    ("host", "exempt", "expected"),
+    [
+        ("10.1.2.3", "other, 10.0.0.0/8", None),
+        ("10.1.2.3", "10.0.0.0/16", _PROXY),
+        ("fd12::1", "fd00::/8", None),
+        ("::1", "::1", None),
+        ("::1", "[::1]:81", None),
+    ],
+)
+def test_all_proxy_counts_and_no_proxy_may_have_cidr_blocks(monkeypatch, host, exempt, expected):
+    monkeypatch.setenv("ALL_PROXY", "127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", exempt)
+    assert proxies.proxy_for("https", host, 81) == expected
+
+
+def test_a_daemon_uses_a_proxy_that_is_set_in_upper_case(start_daemon, start_origin):
+    origin, proxy = start_origin({"a": b"direct"}), start_origin({"a": b"proxy!"})
+    assert start_daemon(env={"HTTP_PROXY": proxy.base}).client().read(origin.url("a"), 0, 6) == b"proxy!"
 
 
 @contextlib.contextmanager

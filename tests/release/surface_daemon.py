@@ -3,36 +3,29 @@
 The collectors share a daemon. The earlier ones cause the failures, jobs and pins that the later ones report.
 """
 
-import base64
 import json
 import re
 import sys
-import zlib
 
 from tests.release.contents import MEMBERS, tar_of
-from tests.support import faults
 
 _CONTENT = bytes(range(256)) * 200
 _COMMIT = "c" * 40
 _ON_GCS = "download/storage/v1/b/bucket/o/part.bin"
-_KEYED_BY_DATA = ("origins", "failures", "failed_reads", "formats", "validators")
+_KEYED_BY_DATA = ("origins", "failures", "failed_reads", "formats")
 _FIXED_LABELS = ("error", "source", "state")
-_AS_A_CHILD = {"endpoint": None, "background": False, "doubting": False, "privileged": True, "known": None}
 
 
-def prepare(origin, parent):
-    """Returns the daemon's flags. Its parent only records what a child sends, and fails, so reads go to the origin."""
+def prepare(origin):
+    """Returns the daemon's flags."""
     for key in (
         "bucket/part.bin",
-        "bucket/down.bin",
         _ON_GCS,
         *(f"datasets/org/repo/resolve/{at}/part.bin" for at in ("main", _COMMIT)),
     ):
         origin.add(key, _CONTENT)
-    origin.fault = faults.on_path("bucket/down.bin", faults.status(503))
-    parent.fault = faults.status(502)
     sources = ("--source", f"name={origin.url('bucket')}", "--source", "store=s3://bucket")
-    return "--log-format", "json", "--parent", parent.base, *sources
+    return "--log-format", "json", *sources
 
 
 def _fields(name, value, path=""):
@@ -92,67 +85,9 @@ def data_routes(daemon, origin):
             yield f"route {method} {route.replace('bucket', 'BUCKET')}"
 
 
-def headers(daemon, origin, parent):
-    def ours(names):
-        return [name.title() for name in names if name.lower().startswith("rangefetch-")]
-
-    def get(key, extra):
-        return daemon.get(origin.url(f"bucket/{key}"), {"Range": "bytes=0-9"} | extra, over="socket")
-
-    child = {"Rangefetch-Child": json.dumps(_AS_A_CHILD)}
-    replies = {
-        "reply": get("part.bin", {}),
-        "error reply": get("absent.bin", {}),
-        "reply to a child": get("part.bin", child),
-        "error reply to a child": get("down.bin", child | {"Rangefetch-Deadline": "0.5"}),
-    }
-    for kind, reply in replies.items():
-        yield from (f"header {name} in {kind}" for name in ours(reply.headers))
-    if replies["reply to a child"].headers["Rangefetch-Version"]:
-        yield "header Rangefetch-Child is obeyed"
-        yield from _fields("Rangefetch-Version", json.loads(replies["reply to a child"].headers["Rangefetch-Version"]))
-    if replies["error reply to a child"].headers["Rangefetch-Blame"] == "wait":
-        yield "header Rangefetch-Deadline is obeyed"
-    sent = parent.requests[0].headers
-    yield from (f"header {name} in request to a parent" for name in ours(sent))
-    yield from _fields("Rangefetch-Child", json.loads(sent["rangefetch-child"]))
-    if get("part.bin", {"Rangefetch-Via": sent["rangefetch-via"]}).headers["Rangefetch-Blame"] == "loop":
-        yield "header Rangefetch-Via is obeyed"
-
-
-def control_routes(daemon, origin):
-    """The calls of the released client and commands, with bodies like theirs."""
-    url = origin.url("bucket/part.bin")
-    etag = daemon.get(url, method="HEAD").headers["ETag"].strip('"')
-    job = _call(daemon, "POST", "/-/jobs", {"kind": "job"}).json()["id"]
-    one_empty_read = base64.b64encode(zlib.compress(bytes(3 * 8))).decode()
-    piece = {"piece": [0, [url], 1, one_empty_read, False, {}]}
-    daemon.cli("prefetch", url, "--pin", "brief")
-    for method, name, body in (
-        ("GET", "/-/hello", None),
-        ("POST", "/-/hits", {"segments": [[etag, 0, 1]], "latest": [[etag, 0, 1]]}),
-        ("POST", "/-/list", {"prefix": "s3://bucket/", "recursive": False, "token": None}),
-        ("POST", "/-/read", {"ranges": [["/name/part.bin", 0, 0, None], ["/name/absent.bin", 0, 1, None]]}),
-        ("POST", "/-/indexes/ETAG", b"10.0"),
-        ("PATCH", "/-/indexes/ETAG", b"10.0"),
-        ("DELETE", "/-/indexes/ETAG", b""),
-        ("PUT", "/-/indexes/ETAG", b"an index"),
-        ("POST", "/-/jobs", {"kind": "plan", "name": "a plan"}),
-        ("POST", "/-/jobs/ID/reads", piece),
-        ("GET", "/-/jobs", None),
-        ("GET", "/-/jobs/ID", None),
-        ("DELETE", "/-/jobs/ID", None),
-        ("POST", "/-/unpin", {"name": "brief"}),
-        ("POST", "/-/cache-ls", {"prefixes": []}),
-        ("POST", "/-/cache-verify", {"etags": [etag]}),
-        ("POST", "/-/cache-rm", {"prefixes": [url]}),
-        ("GET", "/-/status", None),
-    ):
-        reply = _call(daemon, method, name.replace("ETAG", etag).replace("ID", job), body)
-        if reply.status in (200, 201):
-            yield f"route {method} {name}"
-            for line in reply.body.splitlines():
-                yield from _fields(f"{method} {name}", json.loads(line))
+def headers(daemon, origin):
+    reply = daemon.get(origin.url("bucket/absent.bin"), over="socket")
+    yield from (f"header {name} in error reply" for name in reply.headers if name.startswith("Rangefetch-"))
 
 
 def command_output(daemon, origin):

@@ -75,10 +75,8 @@ def instances(daemon, origin, folder):
         yield from _members("TarDataset", rangefetch.TarDataset(tar, client=client))
         yield from _members("WidsFiles", rangefetch.WidsFiles(folder, client=client))
 
-    # Pickles and installed entry points name the class by this path.
     from rangefetch.client.filesystem import RangefetchFileSystem
 
-    yield "python rangefetch.client.filesystem.RangefetchFileSystem"
     for entry in entry_points(group="fsspec.specs", name="rangefetch"):
         if entry.load() is RangefetchFileSystem:
             yield f"python fsspec protocol {entry.name}"

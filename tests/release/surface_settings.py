@@ -82,7 +82,6 @@ def _config_examples(folder):
     scalars = {
         "socket": "trial.sock",
         "listen": "127.0.0.1:0",
-        "no_listen": True,
         "cache_dir": "cache",
         "max_size": "1GiB",
         "min_free": "0%",

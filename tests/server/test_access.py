@@ -83,11 +83,11 @@ def test_another_host_needs_the_token_unless_that_is_waived():
 
     listener = ListenerInfo("tcp", loopback=False)
     for value in ("Bearer sesame", "Basic " + b64encode(b"anyone:sesame").decode()):
-        access().may_read(listener, {"Authorization": value})
-    access(open_reads=True).may_read(listener, {})
+        access().admit(listener, {"Authorization": value})
+    access(open_reads=True).admit(listener, {})
     for headers in ({}, {"Authorization": "Bearer sesam"}, {"Authorization": "Basic \u00e9"}):
         with pytest.raises(Denied, match="token"):
-            access().may_read(listener, headers)
+            access().admit(listener, headers)
     with pytest.raises(Denied):
         access(open_reads=True).may_control(listener, {})
 

@@ -29,7 +29,7 @@ def test_pins_and_jobs_keep_their_owner_and_each_change_is_logged_with_who_asked
     call(daemon, "DELETE", f"/-/jobs/{id}")
     daemon.wait_for_line("cancel:", us, f"the job {id} of {USER}")
     daemon.get("/-/unpin", {"Authorization": "Bearer sesame"}, "POST", body=b'{"name": "run"}')
-    daemon.wait_for_line("unpin: 127.0.0.1:", f"the pin 'run' of {USER}")
+    daemon.wait_for_line(f"unpin: {USER} (127.0.0.1:", f"the pin 'run' of {USER}")
     call(daemon, "POST", "/-/cache-rm", {"prefixes": [origin.url("part-0") + "?sig=SECRET"]})
     assert "SECRET" not in daemon.wait_for_line("remove:", us, origin.url("part-0"))
 
@@ -57,7 +57,7 @@ def test_each_kind_of_refusal_is_counted_and_logged_without_secrets(start_daemon
         connection.request(method, route, headers=headers)
         assert connection.getresponse().status >= 400
     assert daemon.metric("rangefetch_refusals_total") == daemon.metric("rangefetch_refusals_total", rule=rule) == 1
-    assert "SECRET" not in daemon.wait_for_line(f"refused/{rule}: 127.0.0.1:", method)
+    assert "SECRET" not in daemon.wait_for_line(f"refused/{rule}: {USER} (127.0.0.1:", method)
     assert f"1 {rule}" in daemon.cli("status").stdout
 
 

@@ -11,7 +11,7 @@ from rangefetch.server.connections import Connections, Listener
 def test_a_crowd_of_new_connections_does_not_wait_a_turn_of_the_loop_for_each():
     async def turns_to_accept(listener, count):
         connections, turns = Connections(asyncio.Protocol), 0
-        connections.serve(Listener(listener, ListenerInfo("tcp"), shortcut=None))
+        connections.serve(Listener(listener, ListenerInfo("tcp"), {"stranger": None}))
         while len(connections.open) < count and turns < 10 * count:
             turns += 1
             await asyncio.sleep(0)

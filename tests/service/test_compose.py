@@ -35,7 +35,7 @@ def services(tmp_path_factory):
         "--format",
         "json",
     ]
-    environment = {"HOME": str(tmp_path_factory.mktemp("home")), "PATH": os.defpath}
+    environment = {"HOME": str(tmp_path_factory.mktemp("home")), "PATH": os.defpath, "RANGEFETCH_TOKEN": "sesame"}
     result = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     return json.loads(result.stdout)["services"]
@@ -97,10 +97,11 @@ def test_the_demo_runs_outside_docker(services, minio, tmp_path):
             return process.stdout.readline()
 
         serve, config, *flags = map(here, services["rangefetch"]["command"])
+        flags = [flag.replace("--listen=127.0.0.1", "--listen=0.0.0.0") for flag in flags]
         assert serve == "serve"
         with open(mounts(services["rangefetch"])[config.removeprefix("--config=")]) as file:
             settings = here(file.read())
-        group = {"RANGEFETCH_GROUP": grp.getgrgid(os.getgid()).gr_name}
+        group = {"RANGEFETCH_GROUP": grp.getgrgid(os.getgid()).gr_name, "RANGEFETCH_TOKEN": "sesame"}
         assert {name for name, value in services["rangefetch"]["environment"].items() if value} == set(group)
         daemon = stack.enter_context(Daemon(*flags, config=settings, env=group))
         assert "faulty" in start("flaky", {})
@@ -110,8 +111,9 @@ def test_the_demo_runs_outside_docker(services, minio, tmp_path):
 
         # The origin's first fault is its 26th reply, and an epoch can need fewer.
         wait_until(lambda: daemon.metric("rangefetch_origin_failures_total", origin=here("http://flaky:8000")))
-        assert daemon.get("/minio/tokens.npy", {"Range": "bytes=0-9"}).status == 206
-        assert daemon.get(f"{minio.endpoint}/demo/tokens.npy").status == 403
+        assert daemon.get("/~sesame/minio/tokens.npy", {"Range": "bytes=0-9"}).status == 206
+        assert daemon.get("/minio/tokens.npy").status == 401  # Docker's forwarding is root's, for every user.
+        assert daemon.get(f"{minio.endpoint}/demo/tokens.npy", {"Authorization": "Bearer sesame"}).status == 403
         assert daemon.cli(*json.loads(re.search(r"HEALTHCHECK .* CMD (.*)", DOCKERFILE)[1])[1:]).returncode == 0
         with urllib.request.urlopen(here("http://0.0.0.0:7462/metrics")) as reply:
             assert b"rangefetch_origin_failures_total{" in reply.read()

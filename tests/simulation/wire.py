@@ -67,7 +67,7 @@ class DaemonServer:
 
     def start(self, core):
         self.app = App(core, [], [], reload=None)
-        self._listener = Listener(None, ListenerInfo("socket"), Shortcut(core, True))
+        self._listener = Listener(None, ListenerInfo("socket"), {"trusted": Shortcut(core, True)})
 
     def break_connections(self):
         for transport in list(self.app.connections.open):
@@ -88,7 +88,7 @@ class DaemonServer:
         if self._listener is None:
             raise Fault("connect", f"cannot connect to 127.0.0.1:{self.port}: Connection refused")
         near = _End(connection.Connection(_SCRATCH), self)
-        far = _End(Connection(self.app.connections, self._listener, b""), self)
+        far = _End(Connection(self.app.connections, self._listener, "trusted", None, b""), self)
         near.peer, far.peer = far, near
         for end in (near, far):
             end.protocol.connection_made(end)

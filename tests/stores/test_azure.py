@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import time
@@ -8,8 +9,13 @@ from azure.storage.blob import BlobServiceClient, generate_container_sas
 
 import rangefetch
 from rangefetch.clock import Clock
+from rangefetch.origin.backend import Request
+from rangefetch.origin.faults import FetchState
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.stores.azure import AzureBackend, configured_account
+from rangefetch.origin.stores.buckets import Grant
+from rangefetch.origin.target import Replica
+from rangefetch.sources import Site
 from tests.support import emulators, faults
 from tests.support.emulators import AZURE_ACCOUNT, AZURE_KEY, connection_string
 
@@ -118,3 +124,37 @@ def test_neither_a_signature_nor_a_read_goes_to_another_account(start_daemon, st
     parent = start_daemon("--allow", "az://", env={VARIABLE: f"BlobEndpoint={theirs.base}"})
     with pytest.raises(rangefetch.Denied, match="same endpoint"):
         start_daemon("--parent", parent.base, env=env).client().size("az://data/key")
+
+
+@pytest.mark.parametrize(
+    ("variables", "suffix", "secret"),
+    [
+        ({"AZURE_STORAGE_ACCOUNT_NAME": "acct", "AZURE_STORAGE_SAS_TOKEN": "sig=SAS"}, "core.windows.net", "SAS"),
+        ({"AZURE_STORAGE_ACCOUNT_NAME": "acct", "AZURE_STORAGE_SAS_TOKEN": "sig=SAS"}, "core.usgovcloudapi.net", None),
+        (
+            {VARIABLE: "AccountName=acct;EndpointSuffix=core.chinacloudapi.cn;SharedAccessSignature=sig=SAS"},
+            "core.chinacloudapi.cn",
+            "SAS",
+        ),
+        (
+            {VARIABLE: "AccountName=acct;EndpointSuffix=core.chinacloudapi.cn;SharedAccessSignature=sig=SAS"},
+            "core.windows.net",
+            None,
+        ),
+        ({}, "core.windows.net", "TOKEN"),
+        ({}, "core.chinacloudapi.cn", None),
+        ({"AZURE_AUTHORITY_HOST": "https://login.microsoftonline.us"}, "core.usgovcloudapi.net", "TOKEN"),
+        ({"AZURE_AUTHORITY_HOST": "https://login.microsoftonline.us"}, "core.windows.net", None),
+    ],
+)
+def test_a_request_goes_to_the_cloud_that_its_url_names_with_no_credentials_of_another(
+    no_network, variables, suffix, secret
+):
+    azure = backend(variables)
+    azure._get_token = lambda: (Grant({"Authorization": "Bearer TOKEN"}), 3600)
+    replica = Replica(azure.expand(f"az://box@acct.dfs.{suffix}/key"), Site())
+    prepared = asyncio.run(azure.prepare(Request(replica, FetchState(0)), ""))
+    assert prepared.url.startswith(f"https://acct.blob.{suffix}/box/key")
+    assert [word for word in ("SAS", "TOKEN") if word in f"{prepared.url} {prepared.headers}"] == (
+        [secret] if secret else []
+    )

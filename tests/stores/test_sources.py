@@ -8,6 +8,7 @@ import botocore.session
 import pytest
 
 import rangefetch
+from rangefetch import sources
 from rangefetch.ranges import PAGE
 from tests.support import faults, s3
 from tests.support.content import Part
@@ -53,13 +54,18 @@ def test_a_parent_reads_it_from_its_own_source_or_not_at_all(start_daemon, two_s
 
 
 @pytest.mark.parametrize("name", ["gs", "AZ", "abfs", "fsspec"])
-def test_a_source_s_name_wins_over_a_scheme(start_daemon, origin, name, tmp_path):
+def test_no_source_can_have_the_name_of_a_scheme(name):
+    with pytest.raises(rangefetch.Invalid, match=f"is none of .*{name.lower()}"):
+        sources.from_tables({name: {"url": "https://example.org/"}})
+
+
+def test_a_source_s_path_and_query_are_sent_as_they_are(start_daemon, origin):
     origin.add("corpus/é a%41.npy", b"data")
-    daemon, path = start_daemon("--source", f"{name}={origin.base}/corpus"), "%C3%A9%20a%2541.npy"
-    assert daemon.client().read(f"{name}://{path}?v=1", 0, 4) == daemon.get(f"/{name}/{path}?v=1").body == b"data"
+    daemon, path = start_daemon("--source", f"web={origin.base}/corpus"), "%C3%A9%20a%2541.npy"
+    assert daemon.client().read(f"web://{path}?v=1", 0, 4) == daemon.get(f"/web/{path}?v=1").body == b"data"
     assert {request.target for request in origin.requests} == {f"/corpus/{path}?v=1"}
-    assert daemon.cli("url", f"{name}://{path}").stdout.strip() == f"{daemon.base}/{name.lower()}/{path}"
-    assert daemon.cli("prefetch", f"{name}://{path}").returncode == 0
+    assert daemon.cli("url", f"web://{path}").stdout.strip() == f"{daemon.base}/web/{path}"
+    assert daemon.cli("prefetch", f"web://{path}").returncode == 0
     assert {request.raw_path for request in origin.requests} == {f"/corpus/{path}"}
 
 
@@ -127,10 +133,10 @@ def test_an_anonymous_source_never_serves_what_the_daemon_s_keys_have_fetched(st
     assert daemon.get("open://private/key").status == 403
 
 
-def test_the_query_of_a_source_with_a_scheme_s_name_is_sent_and_stays_secret(start_daemon, origin):
+def test_the_query_of_a_source_s_url_is_sent_and_stays_secret(start_daemon, origin):
     origin.add("a.bin", b"data")
-    daemon = start_daemon("--source", f"gs={origin.base}")
-    done = daemon.cli("prefetch", "gs://a.bin?sig=marker", "gs://none.bin?sig=marker")
+    daemon = start_daemon("--source", f"web={origin.base}")
+    done = daemon.cli("prefetch", "web://a.bin?sig=marker", "web://none.bin?sig=marker")
     assert done.returncode == 1 and "1 of 2" in done.stdout + done.stderr and "marker" not in done.stdout + done.stderr
     assert {request.query["sig"] for request in origin.requests} == {"marker"}
-    assert daemon.client().read("gs://a.bin#fragment", 0, 4) == b"data"
+    assert daemon.client().read("web://a.bin#fragment", 0, 4) == b"data"

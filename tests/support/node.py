@@ -42,7 +42,7 @@ class Node(Daemon):
             return self.status()["pid"]
 
     def wait_for_no_daemon(self):
-        with open(f"{self.socket}.keeper", "a") as claim:
+        with open(f"{self.socket}.supervisor", "a") as claim:
             wait_until(lambda: try_lock(claim.fileno(), fcntl.LOCK_SH), "the supervisor to end", timeout=90)
         assert self.daemon_pid() is None
 

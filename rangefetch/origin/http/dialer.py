@@ -134,7 +134,7 @@ class Dialer:
         try:
             server = Server.of(origin, _WEB_PORTS)
             _refuse_link_local(server.host)
-            proxy = proxies.proxy_for(server.scheme, server.host, os.environ) if proxied else None
+            proxy = proxies.proxy_for(server.scheme, server.host, server.port) if proxied else None
             return Route(server, Server.of(proxy, proxies.DEFAULT_PORTS) if proxy else None, ca_bundle)
         except (ValueError, KeyError):
             raise Fault("bad_status", "a URL, or a proxy variable, that cannot be used", BRIEF) from None

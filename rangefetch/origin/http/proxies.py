@@ -1,33 +1,25 @@
-"""Which proxy a request goes through. The variables mean what they mean to curl. No I/O."""
+"""Which proxy a request goes through: the one that `urllib.request` finds, unless no_proxy has a CIDR block for it."""
 
 import contextlib
 import ipaddress
-from collections.abc import Mapping
+import urllib.request
 
-DEFAULT_PORTS = {"http": 1080, "https": 443, "socks4": 1080, "socks4a": 1080, "socks5": 1080, "socks5h": 1080}
-
-_VARIABLES = {
-    "http": ("http_proxy", "all_proxy", "ALL_PROXY"),  # Under CGI, a request's header could set HTTP_PROXY.
-    "https": ("https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY"),
-}
+DEFAULT_PORTS = {"http": 80, "https": 443, "socks4": 1080, "socks4a": 1080, "socks5": 1080, "socks5h": 1080}
 
 
-def proxy_for(scheme: str, host: str, environ: Mapping[str, str]) -> str | None:
+def proxy_for(scheme: str, host: str, port: int) -> str | None:
     """The proxy's URL, with a scheme."""
-    proxy = next(filter(None, map(environ.get, _VARIABLES[scheme])), None)
-    exempt = environ.get("no_proxy") or environ.get("NO_PROXY") or ""
-    if proxy is None or exempt == "*" or any(_covers(entry, host) for entry in exempt.replace(",", " ").split()):
+    proxies = urllib.request.getproxies()
+    proxy = proxies.get(scheme) or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(f"[{host}]:{port}" if ":" in host else f"{host}:{port}"):
+        return None
+    if any(_in_block(host, entry.strip()) for entry in proxies.get("no", "").split(",")):
         return None
     kind, separator, rest = proxy.partition("://")
     return f"{'socks4' if kind == 'socks' else kind}://{rest}" if separator else f"http://{proxy}"
 
 
-def _covers(entry: str, host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        domain = entry.lower().removeprefix(".").removesuffix(".")
-        return f".{host.lower().removesuffix('.')}".endswith(f".{domain}")
+def _in_block(host: str, block: str) -> bool:
     with contextlib.suppress(ValueError):
-        return address in ipaddress.ip_network(entry, strict=False)
+        return ipaddress.ip_address(host) in ipaddress.ip_network(block, strict=False)
     return False

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, urlsplit
 
 from rangefetch import urls
 from rangefetch.errors import Denied, Invalid, printable
@@ -29,6 +29,16 @@ _URL = re.compile(
 _VERSION = {"x-ms-version": "2021-08-06"}
 _SCOPE = "https://storage.azure.com/.default"
 _SIGNED_FOR = 3600.0  # Before and after now, since clocks differ.
+_CLOUDS = {  # With the servers that give out their tokens.
+    "core.windows.net": "login.microsoftonline.com",
+    "core.usgovcloudapi.net": "login.microsoftonline.us",
+    "core.chinacloudapi.cn": "login.chinacloudapi.cn",
+}
+
+
+def _cloud_of(endpoint: str) -> str:
+    """Empty for an emulator, or a domain of the user's own."""
+    return next((suffix for suffix in _CLOUDS if (urlsplit(endpoint).hostname or "").endswith(f".{suffix}")), "")
 
 
 class Account(NamedTuple):
@@ -80,15 +90,23 @@ class AzureBackend(BucketBackend):
     def _account(self) -> Account:
         return configured_account(self._environ)
 
+    @cached_property
+    def _home_cloud(self) -> str:
+        """The one whose tokens the SDK finds."""
+        authority = self._environ.get("AZURE_AUTHORITY_HOST", "").lower()
+        named = next((suffix for suffix, host in _CLOUDS.items() if host in authority), "")
+        return named or _cloud_of(self._account.endpoint) or "core.windows.net"
+
     def expand(self, url: str) -> str:
-        """A URL names its account only if that is not the configured one."""
+        """A URL names its account only if that is not the configured one, in the configured cloud."""
         if url == "az://":
             return url
         if (match := _URL.fullmatch(url)) is None:
             forms = "az://CONTAINER/KEY or abfs://CONTAINER@ACCOUNT.dfs.core.windows.net/KEY"
             raise Invalid(f"'{urls.redact(url)}' is not of the form {forms}")
         container, account, suffix, path = match.groups("")
-        return f"az://{container}{'' if account in ('', self._account.name) else f'@{account}.blob.{suffix}'}{path}"
+        is_own = account == self._account.name and _cloud_of(self._account.endpoint) in ("", suffix)
+        return f"az://{container}{f'@{account}.blob.{suffix}' if account and not is_own else ''}{path}"
 
     def endpoint(self, site: Site) -> str:
         return site.endpoint or self._account.endpoint
@@ -107,9 +125,14 @@ class AzureBackend(BucketBackend):
             raise Fault("credentials", f"{detail} for the daemon", AT_ONCE, Denied)
         # The account's own key and signature are for its own endpoint. Azurite has the account's name in its path.
         account = self._account
-        own = account.endpoint in ("", endpoint) or bool(account.name and endpoint.endswith(f"/{account.name}"))
+        own = account.endpoint == endpoint or bool(account.name and endpoint.endswith(f"/{account.name}"))
+        own |= not account.endpoint and _cloud_of(endpoint) in ("", self._home_cloud)
         url = f"{endpoint}/{quote(container)}" + (f"?{query}" if query else f"/{quote(key)}")
-        prepared = await self.granted(site, self._logins[own], lambda _: url)
+        if own or (cloud := _cloud_of(endpoint)) in ("", self._home_cloud):
+            prepared = await self.granted(site, self._logins[own], lambda _: url)
+        else:  # Another cloud is another operator's, who could use our token.
+            why = f"the daemon logs in to another Azure cloud. For this one, set AZURE_AUTHORITY_HOST={_CLOUDS[cloud]}"
+            prepared = Prepared(url, dict(site.headers), True, advice={"": anonymous(why).advice})
         return prepared._replace(headers=_VERSION | prepared.headers)
 
     def _log_in(self, own: bool) -> tuple[Grant, float]:

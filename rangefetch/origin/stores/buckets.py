@@ -9,7 +9,6 @@ from typing import NamedTuple
 from urllib.parse import quote
 from xml.etree import ElementTree
 
-from rangefetch import urls
 from rangefetch.errors import NotFound
 from rangefetch.origin.backend import ListPage, ListQuery, Reply, Request, receive_all
 from rangefetch.origin.faults import AT_ONCE, LONG, Fault
@@ -41,11 +40,6 @@ def install_line(extra: str) -> str:
 
 
 class BucketBackend(HttpBackend):
-    def expand(self, url: str) -> str:
-        if not url.endswith("://"):
-            urls.require_bucket(url)
-        return url
-
     def split(self, url: str) -> tuple[str, str]:
         """The bucket and the key."""
         bucket, _, key = url.partition("://")[2].partition("/")

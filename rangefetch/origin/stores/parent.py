@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 import xxhash
 
-from rangefetch import urls
+from rangefetch import protocol, urls
 from rangefetch.errors import OutOfRange, Unavailable
 from rangefetch.origin.backend import Backend, Head, Reply, Request
 from rangefetch.origin.backends import Backends
@@ -57,7 +57,7 @@ class ParentBackend(Backend):
         """Raises an Error where the parent has one."""
         assert request.span is not None
         url, site, state, (start, end) = request.replica.public_url, request.replica.site, request.state, request.span
-        route = urls.to_route(url, [site.alias.removesuffix("://")])
+        route = urls.to_route(url)
         shard = url.partition("?")[0] if site.ignore_query else url
         options = {
             "endpoint": self._backends.of(request.replica.url).required_endpoint(request.replica) or None,
@@ -70,10 +70,13 @@ class ParentBackend(Backend):
         headers = {
             "Range": f"bytes={start}-{end - 1}",
             header.SHARD: f"{xxhash.xxh3_64_hexdigest(shard.encode())}-{start // SEGMENT}",
+            header.PROTOCOL: str(protocol.NUMBER),
             header.CHILD: json.dumps(options),
             header.DEADLINE: str(_WAIT),
             header.VIA: ",".join({self._identity, *state.via}),
         }
+        if state.pays:
+            headers[header.REQUEST_PAYER] = "requester"
         if token := self._password or self.token:
             headers["Authorization"] = f"Bearer {token}"
         pieces: list[bytes | memoryview] = []
@@ -99,6 +102,8 @@ class ParentBackend(Backend):
         message, reason = codes.decode_text(headers.get(header.MESSAGE, "")), headers.get(header.REASON, "")
         if headers.get(header.BLAME) == "loop":
             return Fault("loop", message)
+        if reason == "protocol":
+            return Fault(reason, message.rstrip("."))
         if headers.get(header.BLAME) == "wait":
             last_reply = codes.decode_text(headers.get(header.LAST_REPLY, ""))
             detail = f"{last_reply or message.rstrip('.')}, at the parent {self.label}"
@@ -111,6 +116,8 @@ def _verify(status: int, headers: Mapping[str, str], start: int, end: int, body:
     claim = headers.get(header.VERSION)
     if status not in (206, 416) or claim is None:
         raise Fault("server_error", f"{responses.describe(status, headers)}, which is not from a daemon")
+    if why := protocol.mismatch(headers.get(header.PROTOCOL), "the parent", "the node"):
+        raise Fault("protocol", why.rstrip("."))
     if headers.get(header.CHECKSUM) != header.checksum(claim, start, [body]):
         raise Fault("checksum", f"{len(body)} bytes that do not match the parent's checksum")
     version = Version.from_json(json.loads(claim))

@@ -27,7 +27,6 @@ _PAYER = {header.REQUEST_PAYER: "requester"}
 _MAY_NEED_PAYING = {
     "AccessDenied": "If the requester pays for this bucket, make it a source with requester_pays = true"
 }
-_MOST_PAID = 10_000
 
 
 class S3Backend(BucketBackend):
@@ -36,7 +35,6 @@ class S3Backend(BucketBackend):
         self._configured: dict[str | None, str] = {}
         self._logins: dict[aws.Profile, Login[aws.Session]] = {}
         self._skews: dict[aws.Profile, float] = {}
-        self._paid: set[tuple[aws.Profile, str]] = set()
 
     def split(self, url: str) -> tuple[str, str]:
         arn = _ARN.fullmatch(url)
@@ -65,10 +63,6 @@ class S3Backend(BucketBackend):
         version_id = headers.get("x-amz-version-id", "")
         return Label(commit="" if version_id == "null" else printable(version_id, 1024))
 
-    def accept_charges(self, replica: Replica) -> None:
-        if len(self._paid) < _MOST_PAID:
-            self._paid.add((self._profile(replica.site), self.split(replica.url)[0]))
-
     def _profile(self, site: Site) -> aws.Profile:
         return aws.Profile(site.profile, site.endpoint, site.region, site.anonymous, site.addressing_style)
 
@@ -83,7 +77,7 @@ class S3Backend(BucketBackend):
         site, (bucket, key) = request.replica.site, self.split(request.replica.url)
         login = self._login(profile := self._profile(site), site)
         session, headers = await login.get(), dict(site.headers)
-        if paid := site.requester_pays or (profile, bucket) in self._paid:
+        if paid := site.requester_pays or request.state.pays:
             headers |= _PAYER
         advice = {} if paid else _MAY_NEED_PAYING
         if session.anonymous:
