@@ -10,6 +10,7 @@ HTML_FRAGMENT = "html_fragment"
 LFS_POINTER = "lfs_pointer"
 XML_ERROR = "xml_error"
 JSON_ERROR = "json_error"
+ERROR_TEXT = "error_text"
 
 _PROLOGUE = rb"(?:\xef\xbb\xbf)?\s*(?:<\?xml[^>]*>\s*)?"
 _PATTERNS = {
@@ -33,6 +34,12 @@ _COMPRESSIONS = {  # Four bytes or more, since any two are also a token.
 
 def compression(first: bytes) -> str | None:
     return next((name for name, magic in _COMPRESSIONS.items() if magic.match(first)), None)
+
+
+def is_text(first: bytes) -> bool:
+    """Whether it is words, in UTF-8. The last character may be cut."""
+    text = first.decode(errors="replace").rstrip("\ufffd")
+    return "\ufffd" not in text and " ".join(text.split()).isprintable() and re.search("[A-Za-z]{2}", text) is not None
 
 
 def recognise(first: bytes) -> str | None:

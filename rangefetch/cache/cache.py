@@ -24,7 +24,7 @@ from rangefetch.cache.store import StoreFolder
 from rangefetch.cache.watcher import Watcher
 from rangefetch.clock import Clock
 from rangefetch.config import Settings
-from rangefetch.ranges import PAGE, SEGMENT, Span, merge, page_floor, segment_end
+from rangefetch.ranges import MAX_OFFSET, PAGE, SEGMENT, Span, merge, page_floor, segment_end
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
@@ -184,7 +184,8 @@ class Cache:
             self._catalog.put_soon(name, None)
         return index
 
-    async def put_index(self, etag: str, index: bytes) -> None:
+    async def put_index(self, etag: str, index: bytes | None) -> None:
+        """None deletes it."""
         await self._indexes.put(f"index:{etag}", index)
 
     def saved_folder(self, name: str) -> SavedFolder:
@@ -260,11 +261,12 @@ class Cache:
         """Wait until pages have been dropped as damaged, and say which."""
         return await self._changes.damage.get()
 
-    async def remove(self, record: Record) -> None:
-        """Delete all of a version's pages."""
+    async def remove(self, record: Record, start: int = 0, end: int = MAX_OFFSET) -> None:
+        """Delete a version's pages, from a page boundary on."""
         await self._changes.scan(record.etag[:2])
         for number in self._segments(record.etag):
-            await self._changes.evict(record, number * SEGMENT, number * SEGMENT + SEGMENT, 2 * SEGMENT)
+            if (first := max(start, number * SEGMENT)) < (last := min(end, number * SEGMENT + SEGMENT)):
+                await self._changes.evict(record, first, last, 2 * SEGMENT)
 
     # What it holds
 

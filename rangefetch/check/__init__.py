@@ -2,6 +2,6 @@
 
 from rangefetch.check.file import Options
 from rangefetch.check.findings import Finding, Report, Severity
-from rangefetch.check.run import check_corpus, verify_corpus
+from rangefetch.check.run import check_corpus
 
-__all__ = ["Finding", "Options", "Report", "Severity", "check_corpus", "verify_corpus"]
+__all__ = ["Finding", "Options", "Report", "Severity", "check_corpus"]

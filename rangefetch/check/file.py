@@ -1,6 +1,6 @@
 """One file under check: what a format reads from, and reports to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,9 @@ import numpy as np
 
 from rangefetch.check.findings import REPLACE, Finding, Severity
 from rangefetch.corpus import Shard, Store, locations
-from rangefetch.corpus.digests import Digests, Mismatch
 from rangefetch.corpus.meter import Meter
 from rangefetch.corpus.store import PIECE
+from rangefetch.digests import Digest, Digests, Mismatch
 from rangefetch.errors import printable
 from rangefetch.ranges import PAGE
 
@@ -27,6 +27,8 @@ class Options:
     repair: bool = False
     headers_only: bool = False
     """Read no file through. Those that need it stay unchecked."""
+    reads_for_checksum: bool = True
+    """Whether a file is read through for no other reason than that its store gives a checksum."""
 
     @property
     def scans_samples(self) -> bool:
@@ -41,9 +43,9 @@ class Context:
 
 
 class CheckedFile:
-    """Bytes that are read in order also feed the index's digests, so that no file is fetched twice."""
+    """Bytes that are read in order also feed the digests, so that no file is fetched twice."""
 
-    def __init__(self, shard: Shard, size: int, context: Context) -> None:
+    def __init__(self, shard: Shard, size: int, context: Context, of_store: Sequence[Digest] = ()) -> None:
         self.shard = shard
         self.size = size
         self.context = context
@@ -56,7 +58,7 @@ class CheckedFile:
         self.sample_count: int | None = None
         self.token_count: int | None = None
         self.checks: list[str] = []
-        self.digests = Digests(() if self.options.structure_only else shard.digests)
+        self.digests = Digests(() if self.options.structure_only else (*shard.digests, *of_store), size)
         self._digested = self._metered = 0
         self._head: bytes | None = None
 
@@ -72,7 +74,7 @@ class CheckedFile:
 
     def stream(self, offset: int = 0, length: int | None = None) -> Iterator[bytes]:
         length = self.size - offset if length is None else length
-        for piece in self.context.store.stream(self.shard.location, offset, length):
+        for piece in self.context.store.stream(self.shard.location, offset, length, verify=False):
             end = offset + len(piece)
             if offset <= self._digested < end:
                 self.digests.update(memoryview(piece)[self._digested - offset :])

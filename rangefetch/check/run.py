@@ -1,6 +1,7 @@
 """Checking every file of a corpus: what holds for any format, and then the file's own."""
 
 import collections
+import contextlib
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +13,8 @@ from rangefetch.client.threads import concurrently
 from rangefetch.corpus import Corpus, Shard, Store
 from rangefetch.corpus.locations import show
 from rangefetch.corpus.meter import Meter, SilentMeter, measure
-from rangefetch.corpus.store import ERROR_REPLY, HTML_PAGE, LFS_POINTER, refusal, saved_instead
+from rangefetch.corpus.store import ERROR_REPLY, ERROR_TEXT, HTML_PAGE, LFS_POINTER, refusal, saved_instead
+from rangefetch.digests import Digest
 from rangefetch.errors import Denied, Error, NotFound, ObjectChanged
 
 _THREADS = 8
@@ -32,6 +34,7 @@ _NOT_DATA = {
         "error-reply",
         "A refusal from an object store was saved in place of the data. Fetch the file again.",
     ),
+    ERROR_TEXT: ("error-reply", "The server sent a message in place of the data. Check the URL, and try again later."),
 }
 _FAILURES: tuple[tuple[type[Error], str, str], ...] = (
     (NotFound, "missing", "Correct its name, upload it, or leave it out of the corpus."),
@@ -64,14 +67,51 @@ def check_corpus(
     context = Context(store, options or Options(), meter or SilentMeter())
     steps = [one.after_check(corpus, context) for one in formats if one.after_check]
 
-    def examine(file: CheckedFile) -> None:
-        _each_description(file, lambda one: _examine(one, formats))
-        for step in steps:
-            step(file)
-
     files, failed = files_to_check(corpus), failed or {}
     files += (index for index in corpus.indexes if index.facts is None and index.location in failed)
-    return _run(files, context, examine, earlier, {index.location for index in corpus.indexes}, failed, pin)
+    sizes = measure(files, store, context.meter, failed)
+
+    def check_once(number: int, context: Context) -> CheckedFile:
+        shard, size = files[number], sizes[number]
+        try:
+            if isinstance(size, Error):
+                raise size
+            file = CheckedFile(shard, size, context, _digests_of_store(shard, formats, context))
+        except Error as error:
+            _failure(file := CheckedFile(shard, 0, context), error, shard.location in failed)
+        _each_description(file, lambda one: _examine(one, formats))
+        return file
+
+    def check(number: int) -> CheckedFile:
+        file = first = check_once(number, context)
+        if file.shard.remote and _fails_digest(file):
+            with contextlib.suppress(Error):  # The damage may have been done on the way here.
+                store.mend(file.shard.location, file.shard.all_digests)
+                file = check_once(number, dataclasses.replace(context, meter=SilentMeter()))
+        for step in steps:
+            step(file)
+        if file.shard.location in store.unconfirmed:
+            advice = "The cached copy was checked. The origin may have another by now."
+            file.warn("not-confirmed", "", "the origin's current version", "no answer from it", advice)
+        for one in {first, file}:
+            one.close()
+        return file
+
+    checked = concurrently(check, range(len(files)), _THREADS)
+    store.discard((file.shard.location for file in checked if _fails_digest(file)), pin)
+    return _summed_up(checked, earlier, {index.location for index in corpus.indexes})
+
+
+def _digests_of_store(shard: Shard, formats: Sequence[Format], context: Context) -> list[Digest]:
+    options = context.options
+    wanted = options.reads_for_checksum or reads_through(shard, formats, options)
+    return (
+        context.store.digests(shard.location) if wanted and not (options.structure_only or options.headers_only) else []
+    )
+
+
+def _fails_digest(file: CheckedFile) -> bool:
+    return any(finding.code == "wrong-digest" for finding in file.findings)
 
 
 def reads_through(shard: Shard, formats: Sequence[Format], options: Options) -> bool:
@@ -89,44 +129,8 @@ def sample_of(corpus: Corpus, count: int) -> Corpus:
     return dataclasses.replace(corpus, shards=chosen)
 
 
-def verify_corpus(corpus: Corpus, store: Store, meter: Meter | None = None, pin: str | None = None) -> Report:
-    """Compares only the sizes and digests that an index gives, and touches no other file."""
-
-    def compare(file: CheckedFile) -> None:
-        if _size_agrees(file):
-            _compare_digests(file)
-
-    files = [shard for shard in corpus.shards if any(one.sizes or one.digests for one in (shard, *shard.others))]
-    context = Context(store, Options(), meter or SilentMeter())
-    return _run(files, context, lambda one: _each_description(one, compare), (), set(), {}, pin)
-
-
-def _run(
-    files: list[Shard],
-    context: Context,
-    examine: Callable[[CheckedFile], None],
-    earlier: Iterable[Finding],
-    indexes: set[str],
-    failed: Mapping[str, Error],
-    pin: str | None,
-) -> Report:
-    sizes = measure(files, context.store, context.meter, failed)
-
-    def one(number: int) -> CheckedFile:
-        size = sizes[number]
-        file = CheckedFile(files[number], size if isinstance(size, int) else 0, context)
-        if isinstance(size, Error):
-            _failure(file, size, file.shard.location in failed)
-        examine(file)
-        if file.shard.location in context.store.unconfirmed:
-            advice = "The cached copy was checked. The origin may have another by now."
-            file.warn("not-confirmed", "", "the origin's current version", "no answer from it", advice)
-        file.close()
-        return file
-
-    checked = concurrently(one, range(len(files)), _THREADS)
-    wrong = (file.shard.location for file in checked if any(one.code == "wrong-digest" for one in file.findings))
-    context.store.discard(wrong, pin)
+def _summed_up(checked: list[CheckedFile], earlier: Iterable[Finding], indexes: set[str]) -> Report:
+    files = [file.shard for file in checked]
     doubts = (Severity.ERROR, Severity.UNCHECKED)
     doubted = {file.shard.location for file in checked if any(one.severity in doubts for one in file.findings)}
     # The files of an index that is itself checked were checked through it, so they share its verdict.
@@ -230,10 +234,12 @@ def _size_agrees(file: CheckedFile) -> bool:
 
 def _compare_digests(file: CheckedFile) -> None:
     if file.digests:
-        file.checks += (algorithm for algorithm, _ in file.shard.digests if algorithm not in file.digests.unknown)
+        file.checks += (algorithm.partition("/")[0] for algorithm, _ in file.digests.expected)
         if wrong := file.wrong_digest():
-            expected = f"the {wrong.algorithm} digest {wrong.expected}, as its index says"
-            file.error("wrong-digest", "", expected, wrong.found, f"It changed after it was indexed. {REPLACE}")
+            listed = (wrong.algorithm, wrong.expected) in file.shard.digests
+            expected = f"the {wrong.algorithm} digest {wrong.expected}, as its {'index' if listed else 'store'} says"
+            advice = f"It changed after it was {'indexed' if listed else 'stored'}. {REPLACE}"
+            file.error("wrong-digest", "", expected, wrong.found, advice)
     elif unknown := file.digests.unknown:
         file.unchecked("a known kind of digest", ", ".join(unknown), "Its contents were not compared.")
 
@@ -249,5 +255,7 @@ def _failure(file: CheckedFile, error: Error, by_lock: bool = False) -> None:
         return file.error("changed", "", "the locked version", f"that {cause(error, file.shard.location)}", advice)
     if what := refusal(error):
         return _not_data(file, what)
+    if error.reason == "checksum":
+        return file.error("wrong-digest", "", "bytes that match", f"that {cause(error, file.shard.location)}")
     code, advice = next((code, advice) for kind, code, advice in _FAILURES if isinstance(error, kind))
     return file.error(code, "", "a readable file", cause(error, file.shard.location), advice)

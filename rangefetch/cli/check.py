@@ -1,6 +1,7 @@
 """`rangefetch check`."""
 
 import collections
+import contextlib
 import dataclasses
 import json
 import sys
@@ -23,7 +24,7 @@ from rangefetch.cli.corpus import (
 from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import counted
 from rangefetch.cli.progress import Progress
-from rangefetch.corpus import Corpus, Store
+from rangefetch.corpus import Corpus, Shard, Store
 from rangefetch.corpus.meter import measure
 from rangefetch.errors import Error, printable
 from rangefetch.formats.table import FORMATS
@@ -55,10 +56,15 @@ def parse_token_dtype(context: click.Context, option: click.Parameter, value: st
     "--dtype", metavar="T", callback=parse_token_dtype, help="The dtype of tokens with no header, such as uint16."
 )
 @scan_options
-@click.option("--structure-only", is_flag=True, help="Skip an index's digests and an OLMo config's token scan.")
+@click.option("--structure-only", is_flag=True, help="Skip all digests, and an OLMo config's token scan.")
 @click.option("--headers-only", is_flag=True, help="Read no file through. Those that need it stay unchecked.")
 @click.option("--sample", metavar="N", type=click.IntRange(min=1), help="Check only N files, spread over the corpus.")
-@click.option("--all", "everything", is_flag=True, help="Do not ask before a large download.")
+@click.option(
+    "--all",
+    "everything",
+    is_flag=True,
+    help="Compare every checksum that a store gives, however large the download, and do not ask.",
+)
 @click.option("--strict", is_flag=True, help="Also exit with 1 for a warning, or a file that was not checked.")
 @click.option(
     "--wids-cache",
@@ -108,6 +114,10 @@ def check(
         if choice == "headers":
             options = Options(options.dtype, structure_only=True, loader_cache=options.loader_cache, headers_only=True)
         chosen = sample_of(chosen, _USUAL_SAMPLE) if choice == "sample" else chosen
+        if not (everything or options.structure_only or options.headers_only):
+            options = dataclasses.replace(
+                options, reads_for_checksum=_may_read_for_checksums(chosen, store, options, changed)
+            )
         with Progress("Checking", files=len(files_to_check(chosen))) as progress:
             report = check_corpus(chosen, store, FORMATS, options, progress, bad_indexes, changed)
     report = dataclasses.replace(report, skipped=len(found.shards) - len(chosen.shards), strict=strict)
@@ -116,12 +126,30 @@ def check(
         raise SystemExit(1)
 
 
+def _may_read_for_checksums(corpus: Corpus, store: Store, options: Options, failed: dict[str, Error]) -> bool:
+    """False if the files that need not be read through otherwise are a large download."""
+    files = [file for file in files_to_check(corpus) if file.remote and not reads_through(file, FORMATS, options)]
+    if (total := _total_size(files, store, failed)) <= _MUCH:
+        return True
+    with contextlib.suppress(Error):  # The check will report it.
+        if store.digests(files[0].location):
+            click.echo(
+                f"The store's checksums of {counted(len(files), 'file')} are not compared, since that would read "
+                f"{format_size(total)}. To compare them, give --all.",
+                err=True,
+            )
+    return False
+
+
+def _total_size(files: list[Shard], store: Store, failed: dict[str, Error]) -> int:
+    with Progress("Sizing", files=len(files)) as progress:
+        return sum(size for size in measure(files, store, progress, failed) if isinstance(size, int))
+
+
 def _offer_less(corpus: Corpus, store: Store, options: Options, failed: dict[str, Error], may_ask: bool) -> str:
     """Before a large download, say so, and ask at a terminal. Returns all, sample or headers."""
     files = [file for file in files_to_check(corpus) if file.remote and reads_through(file, FORMATS, options)]
-    with Progress("Sizing", files=len(files)) as progress:
-        total = sum(size for size in measure(files, store, progress, failed) if isinstance(size, int))
-    if total <= _MUCH:
+    if (total := _total_size(files, store, failed)) <= _MUCH:
         return "all"
     click.echo(
         f"This check reads up to {format_size(total)}, in {counted(len(files), 'file')}, and downloads what is not "

@@ -8,6 +8,7 @@ import click
 from rangefetch.cli.progress import Activity, Progress
 from rangefetch.corpus import Corpus, Store, locks, read_corpus
 from rangefetch.corpus.documents import BadIndex
+from rangefetch.corpus.locations import show
 from rangefetch.errors import Error
 from rangefetch.formats.table import FORMATS
 from rangefetch.supervisor.temporary import connected
@@ -21,6 +22,7 @@ CORPUS is any of:
   a prefix, folder or glob     s3://bucket/train/  's3://bucket/train/**/*.npy'
   a list, one on each line     shards.txt, its URL, or - for standard input
   a table or sums              shards.csv, shards.jsonl, SHA256SUMS; any list may be gzipped
+  a Megatron blend list        blend.txt
   a lock                       data.lock
   an index                     of wids, MDS or litdata, or a Levanter ledger
   an OLMo config               config.yaml
@@ -59,7 +61,21 @@ def read_showing_progress(
     arguments: Sequence[str], store: Store, on_bad_index: BadIndex | None, **mix: str | None
 ) -> Corpus:
     with Activity("Preparing", store.describe):
-        return read_corpus(arguments, store, FORMATS, on_bad_index, **mix)
+        corpus = read_corpus(arguments, store, FORMATS, on_bad_index, **mix)
+    if store.left_out:
+        click.echo(f"Left out what tools leave beside shards: {_first_of(list(store.left_out))}.", err=True)
+    if corpus.unread:
+        click.echo(
+            f"warning: this is text, but no list, index or config that rangefetch knows: {_first_of(corpus.unread)}. "
+            "It is taken as data, and any files that it names are left out. "
+            "To name those, give their folder, a pattern, or a list with one on each line.",
+            err=True,
+        )
+    return corpus
+
+
+def _first_of(locations: Sequence[str]) -> str:
+    return show(locations[0]) + (f" and {len(locations) - 1:,} more" if len(locations) > 1 else "")
 
 
 def unlike_the_lock(corpus: Corpus, store: Store, *, at_origin: bool = False) -> dict[str, Error]:

@@ -16,8 +16,16 @@ from rangefetch.units import format_size
 @click.option(
     "-o", "--output", required=True, metavar="DIR", type=click.Path(file_okay=False), help="The folder to write into."
 )
+@click.option("--overwrite", is_flag=True, help="Also replace files that get did not write, or that were edited since.")
 @socket_option
-def get(corpus: tuple[str, ...], mix_base: str | None, tokenizer: str | None, output: str, socket: str | None) -> None:
+def get(
+    corpus: tuple[str, ...],
+    mix_base: str | None,
+    tokenizer: str | None,
+    output: str,
+    overwrite: bool,
+    socket: str | None,
+) -> None:
     """Write a corpus into a folder as complete, verified files.
 
     Run it again to resume: finished files stay, and unfinished ones go on where they stopped.
@@ -33,7 +41,7 @@ def get(corpus: tuple[str, ...], mix_base: str | None, tokenizer: str | None, ou
         )
         changed = unlike_the_lock(found, store)
         with Progress("Getting", files=len(found.shards) + len(found.indexes)) as progress:
-            outcomes = download_corpus(found, store, output, progress, changed)
+            outcomes = download_corpus(found, store, output, progress, changed, overwrite=overwrite)
     failures += (outcome.failure for outcome in outcomes if outcome.failure)
     for failure in failures:
         click.echo(f"failed: {failure}", err=True)

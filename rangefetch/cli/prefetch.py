@@ -22,6 +22,7 @@ from rangefetch.client.plans import Read
 from rangefetch.cluster.share import Share, is_auto, own_part, parse_share
 from rangefetch.corpus import Corpus, Store
 from rangefetch.corpus.locations import is_remote, show
+from rangefetch.digests import Digests
 from rangefetch.errors import Invalid, Unavailable
 from rangefetch.formats.olmo.plan import Steps
 from rangefetch.formats.table import FORMATS
@@ -230,27 +231,23 @@ def _whole_files(
     if local := sum(not shard.remote for shard in found.shards):
         click.echo(f"Leaving out {counted(local, 'local file')}.", err=True)
     found = own_part(found, share)
-    if changed := unlike_the_lock(found, store):
+    changed = unlike_the_lock(found, store)
+    for shard in found.shards:
+        if shard.agreed_sizes is None:
+            changed.setdefault(shard.location, Unavailable(f"{shard.shown}: its indexes give different sizes."))
+    if changed:
         errors += map(str, changed.values())
         shards, indexes = (
             tuple(one for one in files if one.location not in changed) for files in (found.shards, found.indexes)
         )
         found = dataclasses.replace(found, shards=shards, indexes=indexes)
-    checked = None
-    sizes = {shard.location: shard.sizes for shard in found.shards if shard.sizes}
-    job = run_job(
-        store.client.control,
-        request,
-        lambda: ((url, 0, WHOLE) for url in found.urls),
-        sizes,
-        watch,
-    )
+    files = (*found.shards, *found.indexes)
+    expected = {one.location: (one.agreed_sizes or (), one.all_digests) for one in files if one.described}
+    if unknown := Digests((name, "") for name in {name for one in files for name, _ in one.all_digests}).unknown:
+        click.echo(f"Digests of these kinds cannot be verified: {', '.join(sorted(unknown))}.", err=True)
+    job = run_job(store.client.control, request, lambda: ((url, 0, WHOLE) for url in found.urls), expected, watch)
     job["files"] += len(errors)
-    if job["state"] in ("done", "failed") and not request["dry_run"] and watch:
-        differences, checked = _verify(found, store, job, scan)
-        errors += differences
-    elif not watch and any(shard.digests for shard in found.shards):
-        click.echo("A detached job checks sizes, but not the index's digests: rangefetch check does.", err=True)
+    checked = _check(found, store, job, scan) if scan and job["state"] in ("done", "failed") else None
     if errors:
         job["errors"] = [*job.get("errors", ()), *errors]
         job["failures"] += len(errors)
@@ -258,25 +255,21 @@ def _whole_files(
     return job, checked
 
 
-def _verify(found: Corpus, store: Store, job: JobInfo, scan: _Scan | None) -> "tuple[list[str], Report | None]":
-    """Compares what has arrived with its index's digests, and returns what differs. Or checks it in full."""
+def _check(found: Corpus, store: Store, job: JobInfo, scan: _Scan) -> "Report | None":
+    """Of the shards that have arrived."""
     failed = set(job["failed_files"])
     listed = {url for number, url in enumerate(found.urls) if number not in failed}
-    shards = tuple(one for one in found.shards if one.location in listed and (scan or one.digests or one.others))
-    if not shards:
-        return [], None
+    if not (shards := tuple(one for one in found.shards if one.location in listed)):
+        return None
+
     import numpy as np  # It is slow to load.
 
-    from rangefetch.check import Options, Severity, check_corpus, verify_corpus
+    from rangefetch.check import Options, check_corpus
 
-    arrived = dataclasses.replace(found, shards=shards)
+    options = Options(np.dtype(scan.dtype) if scan.dtype else None, scan.vocab_size, scan.max_length)
     with Progress("Checking", files=len(shards)) as progress:
-        if scan is None:
-            findings = verify_corpus(arrived, store, progress, job["pin"]).findings
-            for finding in [finding for finding in findings if finding.severity is Severity.UNCHECKED][:1]:
-                click.echo(f"Some digests cannot be verified, as for {finding}", err=True)
-            return [str(finding) for finding in findings if finding.severity is Severity.ERROR], None
-        options = Options(np.dtype(scan.dtype) if scan.dtype else None, scan.vocab_size, scan.max_length)
-        checked = check_corpus(arrived, store, FORMATS, options, progress, pin=job["pin"])
+        checked = check_corpus(
+            dataclasses.replace(found, shards=shards), store, FORMATS, options, progress, pin=job["pin"]
+        )
     job["state"] = job["state"] if checked.ok else "failed"
-    return [], checked
+    return checked

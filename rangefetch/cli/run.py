@@ -95,7 +95,7 @@ def run(
             _say(line)
     finally:
         stopped = lease.end()
-    if stopped and (jobs := sum(job["phase"] in ("sizing", "fetching") for job in supervised.totals.last["jobs"])):
+    if stopped and (jobs := sum(job["phase"] not in (None, "receiving") for job in supervised.totals.last["jobs"])):
         _say(f"the daemon stopped with {counted(jobs, 'job')} unfinished, which its next start resumes")
     raise SystemExit(status)
 

@@ -29,10 +29,15 @@ def with_progress(jobs: Iterator[JobInfo]) -> JobInfo:
     with Progress("Prefetching", job["total_bytes"]) as progress:
         earlier = job["fetched_bytes"]
         for job in jobs:
+            if job["phase"] == "verifying":
+                break
             if job["phase"] == "fetching":
                 earlier = min(earlier, job["fetched_bytes"])  # A restart begins the count again.
                 skipped = max(job["done_bytes"] - job["fetched_bytes"] + earlier, 0)
                 progress.update(job["done_bytes"], job["total_bytes"], skipped=skipped)
+    with Progress("Verifying") as progress:
+        for job in jobs:
+            progress.update(job["verified_bytes"], job["bytes_to_verify"])
     return job
 
 

@@ -80,18 +80,21 @@ class Channel:
         connection.set_timeout(self._timeout or 2 * self.deadline + 2 * _LEAST_PATIENCE)
         return connection
 
-    def exchange(self, method: str, path: str, body: bytes = b"", *, check: bool = False) -> tuple[int, bytes]:
+    def exchange(
+        self, method: str, path: str, body: bytes = b"", *, check: bool = False, headers: str = ""
+    ) -> tuple[int, bytes]:
         """The status and body of one request's reply. With `check`, an error reply is raised."""
         for attempt in self.tries():
             with attempt:
-                reply = attempt.send(method, path, body=body)
+                reply = attempt.send(method, path, headers, body)
                 return reply.status, (reply.expect(200) if check else reply).body()
         raise AssertionError
 
-    def call(self, method: str, path: str, body: object = None) -> Any:
-        """One request, with JSON both ways. An error reply is raised."""
+    def call(self, method: str, path: str, body: object = None, *, within: float | None = None) -> Any:
+        """One request, with JSON both ways. An error reply is raised. `within` shortens the daemon's deadline."""
         sent = b"" if body is None else json.dumps(body).encode()
-        return json.loads(self.exchange(method, path, sent, check=True)[1])
+        headers = "" if within is None else f"{header.DEADLINE}: {within}\r\n"
+        return json.loads(self.exchange(method, path, sent, check=True, headers=headers)[1])
 
     def greeting(self, source: str = "") -> Hello:
         """`hello`, from a daemon that is asked for it if need be. A reload may have added the `source` since."""

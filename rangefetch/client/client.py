@@ -12,6 +12,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from rangefetch import urls
+from rangefetch.client import notices
 from rangefetch.client.channel import Channel
 from rangefetch.client.connection import BadReply
 from rangefetch.client.control import ControlClient
@@ -19,7 +20,7 @@ from rangefetch.client.direct import DirectReader
 from rangefetch.client.file import File
 from rangefetch.client.listing import Listed
 from rangefetch.client.plans import Plan, Read
-from rangefetch.errors import Invalid, NotFound, ObjectChanged, OutOfRange
+from rangefetch.errors import Invalid, NotFound, ObjectChanged, OutOfRange, Unavailable
 from rangefetch.protocol import codes, header, routes
 from rangefetch.ranges import MAX_OFFSET, parse_content_range
 
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 _STEP = 1024 * 1024
 _ONE_READ = 64 * 1024 * 1024  # A longer read is streamed, so that its bytes are not held twice.
 _MAX_BATCH = 32 * 1024 * 1024
-_FRESH = header.FRESH.lower()
+_FRESH, _UNVERIFIED = header.FRESH.lower(), header.UNVERIFIED.lower()
 
 
 class IsBucket(Invalid, NotFound):
@@ -48,6 +49,8 @@ class _SeenVersion:
     etag: str
     size: int
     fresh_until: float = 0.0
+    most_direct: int = 0
+    """The longest span that may be read from the cache's files. A whole object may have a digest to compare."""
 
 
 _Seen = dict[str, _SeenVersion]
@@ -103,6 +106,7 @@ class Client:
         if (
             seen is not None
             and 0 <= offset < offset + length <= seen.size
+            and length <= seen.most_direct
             and length <= _ONE_READ
             and monotonic() < seen.fresh_until
         ):
@@ -110,6 +114,14 @@ class Client:
             if data is not None:
                 return data
         offset, length = _checked_span(url, offset, length)
+        try:
+            return self._read(url, offset, length)
+        except Unavailable as error:  # The daemon cannot take back the start of a long reply, so we ask again.
+            if error.reason != "checksum" or offset or length <= _STEP:
+                raise
+        return self._read(url, offset, length)
+
+    def _read(self, url: str, offset: int, length: int) -> bytes:
         if length <= _ONE_READ:
             return b"".join(self._fetch(url, offset, length, length))
         whole = io.BytesIO()
@@ -133,8 +145,11 @@ class Client:
             missing, self._fetch_many([item[1:] for item in missing], self._seen), strict=True
         ):
             pieces.setdefault(index, []).append(piece)
-        for index in list(pieces):
-            results[index] = b"".join(pieces.pop(index))
+        for index, url, offset, _ in missing:
+            if index in pieces:
+                steps, results[index] = len(pieces[index]), b"".join(pieces.pop(index))
+                if steps > 1 and len(results[index]) > self._seen[url].most_direct:  # No one reply had all of it.
+                    results[index] = self.read(url, offset, len(results[index]))
         return results
 
     def size(self, url: str) -> int:
@@ -179,22 +194,27 @@ class Client:
             return None
         return self._direct.read(version.name, offset, length, at_once=True)
 
-    def stream(self, url: str, offset: int, length: int) -> Iterator[bytes]:
-        """A span in pieces, in bounded memory."""
+    def stream(self, url: str, offset: int, length: int, *, verify: bool = True) -> Iterator[bytes]:
+        """A span in pieces, in bounded memory. Without `verify`, the caller compares a whole object's digests."""
         offset, length = _checked_span(url, offset, length)
         end = offset + length
         if url in self._seen:
             self._check_inside(url, offset, length)
-        while offset < end and (data := self._cached(url, offset, min(_STEP - offset % _STEP, end - offset))):
+        start, direct = offset, not verify or (url in self._seen and length <= self._seen[url].most_direct)
+        while (
+            direct and offset < end and (data := self._cached(url, offset, min(_STEP - offset % _STEP, end - offset)))
+        ):
             yield data
             offset += len(data)
-        yield from self._fetch(url, offset, end - offset, _STEP)
+        yield from self._fetch(url, offset, end - offset, _STEP, offset - start, verify)
 
     def listing(self, prefix: str, recursive: bool = False) -> Iterator[Listed]:
         """The objects and folders whose URLs begin with `prefix`."""
         token = None
         while True:
             page = self._channel.call("POST", routes.LIST, {"prefix": prefix, "recursive": recursive, "token": token})
+            for name, why in page["left_out"]:
+                notices.say(f"{name} is left out of the listing: {why}")
             yield from (Listed(*entry) for entry in page["entries"])
             if not (token := page["token"]):
                 return
@@ -247,7 +267,7 @@ class Client:
 
     def _cached(self, url: str, offset: int, length: int) -> bytes | None:
         seen = self._seen.get(url)
-        if seen is None or offset + length > seen.size or monotonic() >= seen.fresh_until:
+        if seen is None or offset + length > seen.size or length > seen.most_direct or monotonic() >= seen.fresh_until:
             return None
         return self._direct.read(seen.etag, offset, length) if length else b""
 
@@ -255,7 +275,9 @@ class Client:
         if (seen := self._seen.get(url)) is not None:
             return seen
         headers = self._head(url)
-        return self._remember(url, headers["etag"], int(headers["content-length"]), headers[_FRESH])
+        return self._remember(
+            url, headers["etag"], int(headers["content-length"]), headers[_FRESH], headers[_UNVERIFIED]
+        )
 
     def _head(self, url: str) -> dict[str, str]:
         _checked_span(url, 0, 0)
@@ -268,13 +290,13 @@ class Client:
         raise AssertionError
 
     def _remember(
-        self, url: str, etag: str, size: int, fresh_for: float | str, known: _Seen | None = None
+        self, url: str, etag: str, size: int, fresh_for: float | str, unverified: int | str, known: _Seen | None = None
     ) -> _SeenVersion:
         etag, known = etag.strip('"'), self._seen if known is None else known
         seen = known.get(url) or known.setdefault(url, _SeenVersion(self._channel.route(url), etag, size))
         if seen.etag != etag:
             raise ObjectChanged(f"{urls.redact(url)}: it has changed since this client first saw it.")
-        seen.fresh_until = monotonic() + float(fresh_for)
+        seen.fresh_until, seen.most_direct = monotonic() + float(fresh_for), size - int(unverified)
         return seen
 
     def _check_inside(self, url: str, offset: int, length: int) -> None:
@@ -282,16 +304,19 @@ class Client:
             asked = f"{length} bytes from offset {offset} were asked for"
             raise OutOfRange(f"{urls.redact(url)}: {asked}, but the object has {size} bytes")
 
-    def _fetch(self, url: str, offset: int, length: int, step: int) -> Iterator[bytes]:
-        """A span from the daemon, resumed wherever the connection breaks."""
+    def _fetch(
+        self, url: str, offset: int, length: int, step: int, done: int = 0, verify: bool = True
+    ) -> Iterator[bytes]:
+        """A span from the daemon, resumed wherever the connection breaks. The caller has `done` bytes before it."""
         if url in self._seen or not length:
             self._check_inside(url, offset, length)
         self._direct.catch_up()
-        end, cut_after = offset + length, 0.0
+        start, end, cut_after = offset - done, offset + length, 0.0
         for attempt in self._channel.tries() if length else ():
             with attempt:
                 seen = self._seen.get(url)
                 headers = f"Range: bytes={offset}-{end - 1}\r\n" + (f'If-Match: "{seen.etag}"\r\n' if seen else "")
+                headers += "" if verify else f"{header.COMPARES}: 1\r\n"
                 if cut_after >= self._channel.deadline * 0.9 > 0:
                     # The daemon broke the body off because it gave up. Ask again only to learn why.
                     headers += f"{header.DEADLINE}: 1\r\n"
@@ -299,7 +324,9 @@ class Client:
                 claimed = parse_content_range(reply.headers.get("content-range", ""))
                 if claimed is None or claimed.total is None:
                     raise BadReply("its reply has no usable Content-Range")
-                self._remember(url, reply.headers["etag"], claimed.total, reply.headers[_FRESH])
+                said = reply.headers
+                seen = self._remember(url, said["etag"], claimed.total, said[_FRESH], said[_UNVERIFIED])
+                in_parts = verify and offset > start and end - start > seen.most_direct
                 self._check_inside(url, offset, end - offset)
                 if claimed.span != (offset, end) or reply.left != end - offset:
                     raise BadReply("it answered with another range")
@@ -311,6 +338,10 @@ class Client:
                         cut_after = max(cut_after, monotonic() - began) if reply.left else 0.0
                     offset += len(data)
                     attempt.progressed()
+                    if in_parts and offset == end and self.control.require_digests(url, seen.etag, again=True):
+                        raise Unavailable(f"{urls.redact(url)}: it failed its digest. Read it again.").because(
+                            "checksum"
+                        )
                     yield data
                 return
 
@@ -333,7 +364,7 @@ class Client:
                             break
                         if len(data) != length:
                             raise BadReply("it answered with another range")
-                        self._remember(url, facts["etag"], facts["size"], facts["fresh"], known)
+                        self._remember(url, facts["etag"], facts["size"], facts["fresh"], facts["unverified"], known)
                         done += 1
                         attempt.progressed()
                         yield data

@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from functools import partial
 from http import HTTPStatus
 from typing import cast
+from urllib.parse import unquote
 
 from rangefetch import schemes, urls
 from rangefetch.client import notices
@@ -75,6 +76,32 @@ class ControlClient:
         """Take objects out of a pin and the cache."""
         if named:
             self._channel.call("POST", routes.DISCARD, {"urls": named, "pin": pin})
+
+    def require_digests(
+        self,
+        url: str,
+        version: str,
+        listed: Sequence[tuple[str, str]] = (),
+        *,
+        if_cached: bool = False,
+        again: bool = False,
+    ) -> bool:
+        """Raises unless the version matches. True if it had to be fetched again. `ClientRoutes.verify` has the rest."""
+        body = {"route": self._channel.route(url), "etag": version, "listed": listed}
+        return bool(
+            self._channel.call("POST", routes.VERIFY, body | {"if_cached": if_cached, "again": again})["refetched"]
+        )
+
+    def is_listed(self, url: str, within: float) -> bool:
+        """Whether a store has an object of this very name. Raises Unavailable if it does not say so in time."""
+        entries = self._channel.call("POST", routes.LIST, {"prefix": url}, within=within)["entries"]
+        decode = str if schemes.of(url).name else unquote
+        return any(decode(name) == decode(url) for name, size in entries if size is not None)
+
+    def is_cached(self, url: str) -> bool:
+        """Whether the daemon can tell the object's version, with next to no time for its origin."""
+        (answer,) = self._channel.call("POST", routes.VERSIONS, {"ask": "served", "urls": [url]}, within=0.1)
+        return "error" not in answer
 
     def can_list(self, url: str) -> bool:
         name, found, _ = url.partition("://")

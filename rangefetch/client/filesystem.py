@@ -1,6 +1,9 @@
 """The `rangefetch://` file system of fsspec. A path is a whole URL: `rangefetch://s3://bucket/key`.
 
 fsspec's own `exists`, `isdir` and `walk` take any error for absence. Here only NotFound means that.
+
+A name that is given with `rangefetch://` keeps it, and so does every name that comes back for it. Programs open such
+names again, and fsspec would send a bare URL straight to its origin.
 """
 
 import operator
@@ -24,6 +27,7 @@ from rangefetch.urls import WEB, redact
 
 Info = dict[str, Any]
 
+_PROTOCOL = "rangefetch://"
 _THREADS = 32
 _NOT_PLAIN = re.compile(r"%(?=[0-9A-Fa-f]{2})|[\x00-\x1f\x7f]|\s$")
 
@@ -33,6 +37,21 @@ class _SocketVariable:
 
     def __get__(self, *_: object) -> str | None:
         return os.environ.get("RANGEFETCH_SOCKET")
+
+
+def _url(path: Any) -> str:
+    url = str(stringify_path(path)).removeprefix(_PROTOCOL)
+    scheme, _, rest = url.partition("://")
+    has_folders = schemes.of(scheme).listable or (scheme.lower() not in WEB and "?" not in rest)
+    return url.rstrip("/") if has_folders and rest.strip("/") else url
+
+
+def _spelled_like(path: Any, url: str) -> str:
+    return _PROTOCOL + url if stringify_path(path).startswith(_PROTOCOL) else url
+
+
+def _named_like(path: Any, info: Info) -> Info:
+    return info | {"name": _spelled_like(path, info["name"])}
 
 
 def _as_folder(url: str) -> str:
@@ -68,10 +87,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def _strip_protocol(cls, path: Any) -> Any:
         if isinstance(path, list):
             return [cls._strip_protocol(each) for each in path]
-        path = stringify_path(path).removeprefix("rangefetch://")
-        scheme, _, rest = path.partition("://")
-        has_folders = schemes.of(scheme).listable or (scheme.lower() not in WEB and "?" not in rest)
-        return path.rstrip("/") if has_folders and rest.strip("/") else path
+        return _spelled_like(path, _url(path))
 
     def _can_list(self, url: str) -> bool:
         return self._client.control.can_list(url)
@@ -88,7 +104,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return _File(self, self._client, path, options)
 
     def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
-        url = self._strip_protocol(path)
+        url = _url(path)
         return self._client.read(url, *_clip(self._client.size(url), start, end))
 
     def cat_ranges(
@@ -97,7 +113,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         """Misses are fetched together. As in all of fsspec, errors are items unless `on_error="raise"`."""
         if isinstance(paths, str):
             raise Invalid("cat_ranges takes a list of paths, with one for each range")
-        urls = self._strip_protocol(list(paths))
+        urls = list(map(_url, paths))
         starts, ends = (list(edge) if isinstance(edge, Iterable) else [edge] * len(urls) for edge in (starts, ends))
         if not len(urls) == len(starts) == len(ends):
             raise Invalid(f"cat_ranges got {len(urls)} paths, {len(starts)} starts and {len(ends)} ends")
@@ -122,7 +138,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return concurrently(attempt, wanted, _THREADS)
 
     def get(self, rpath: Any, lpath: Any, *args: Any, **options: Any) -> None:
-        if isinstance(rpath, str) and "?" in rpath and not self._can_list(self._strip_protocol(rpath)):
+        if isinstance(rpath, str) and "?" in rpath and not self._can_list(_url(rpath)):
             # fsspec would take the query for a glob, and so `lpath` for a folder.
             if os.path.isdir(lpath := stringify_path(lpath)) or lpath.endswith("/"):
                 lpath = os.path.join(lpath, rpath.partition("?")[0].rpartition("/")[2])
@@ -132,7 +148,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
     # Listing
 
     def info(self, path: str, **_: Any) -> Info:
-        url = self._strip_protocol(path)
+        url = _url(path)
         try:
             size = None if url.endswith("://") and self._can_list(url) else self._client.size(url)
         except IsBucket:
@@ -142,7 +158,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
             if not self._has_contents(url):
                 raise
             size = None
-        return _info(url, None if size == 0 and self._has_contents(url) else size)
+        return _info(_spelled_like(path, url), None if size == 0 and self._has_contents(url) else size)
 
     def _has_contents(self, url: str) -> bool:
         try:
@@ -151,17 +167,17 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
             return False
 
     def ukey(self, path: str) -> str:
-        return self._client.version(self._strip_protocol(path))
+        return self._client.version(_url(path))
 
     def checksum(self, path: str) -> int:
         """It differs whenever the contents do."""
-        url = self._strip_protocol(path)
+        url = _url(path)
         files = self.find(url) if self.isdir(url) else [url]
         versions = concurrently(self._client.version, list(files), _THREADS)
         return xxh3_128_intdigest(" ".join(versions).encode())
 
     def modified(self, path: str) -> datetime:
-        url = self._strip_protocol(path)
+        url = _url(path)
         return datetime.fromtimestamp(0, timezone.utc) if self.isdir(url) else self._client.modified(url)
 
     def _type(self, path: str) -> str | None:
@@ -177,7 +193,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return self._type(path) == "file"
 
     def isdir(self, path: str) -> bool:
-        return self._can_list(self._strip_protocol(path)) and self._type(path) == "directory"
+        return self._can_list(_url(path)) and self._type(path) == "directory"
 
     def _entries(self, folder: str, recursive: bool) -> Iterator[Info]:
         for url, size in without_markers(self._client.listing(_as_folder(folder), recursive)):
@@ -186,13 +202,14 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 yield _info(url, None if url.endswith("/") else size)
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Info] | list[str]:
-        url = self._strip_protocol(path)
+        url = _url(path)
         if not self._can_list(url):
             if url.endswith("/") or not self.exists(url):
                 raise _unlistable(url)
             entries = [self.info(url)]
         elif not (entries := sorted(self._entries(url, False), key=operator.itemgetter("name"))):
             entries = [info] if (info := self.info(url))["type"] == "file" else []
+        entries = [_named_like(path, entry) for entry in entries]
         return entries if detail else [entry["name"] for entry in entries]
 
     def walk(
@@ -206,7 +223,7 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
         """One listing, where fsspec's own would take one for each folder."""
         if maxdepth is not None and maxdepth < 1:
             raise Invalid(f"maxdepth must be at least 1, not {maxdepth}")
-        root = self._strip_protocol(path)
+        root = _url(path)
         root = _as_listed(root) if self._can_list(root) else root
         found: dict[str, Info] = {}
         for entry in self._entries(root, maxdepth != 1) if self._can_list(root) else ():
@@ -218,21 +235,22 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 found[entry["name"]] = entry
         if not found and self.exists(root):
             found[root] = self.info(root)
-        found = {name: found[name] for name in sorted(found) if withdirs or found[name]["type"] == "file"}
+        wanted = (_named_like(path, found[name]) for name in sorted(found) if withdirs or found[name]["type"] == "file")
+        found = {entry["name"]: entry for entry in wanted}
         return found if detail else list(found)
 
     def glob(self, path: str, maxdepth: int | None = None, **options: Any) -> Any:
-        url = self._strip_protocol(path)
+        url = _url(path)
         if self._can_list(url):
             return super().glob(path, maxdepth, **options)
         if "*" in url.partition("?")[0]:
             raise _unlistable(url)
-        return self.find(url, detail=options.get("detail", False))  # `?` and `[` are the URL's own.
+        return self.find(path, detail=options.get("detail", False))  # `?` and `[` are the URL's own.
 
     # Writing
 
     def _refuse(self, path: str, *_: Any, **__: Any) -> NoReturn:
-        raise Denied(f"rangefetch only reads. Write to {redact(self._strip_protocol(str(path)))} directly.")
+        raise Denied(f"rangefetch only reads. Write to {redact(_url(str(path)))} directly.")
 
     rm = rm_file = mkdir = makedirs = rmdir = mv = cp_file = _refuse
 
@@ -250,14 +268,14 @@ def _clip(size: int, start: int | None, end: int | None) -> tuple[int, int]:
 class _File(AbstractBufferedFile):  # type: ignore[misc]
     """fsspec's read-ahead is off unless it is asked for, because it makes every random read megabytes long."""
 
-    def __init__(self, fs: RangefetchFileSystem, client: Client, url: str, options: dict[str, Any]) -> None:
-        self._client = client
-        self._reader = client.open(url)
+    def __init__(self, fs: RangefetchFileSystem, client: Client, path: str, options: dict[str, Any]) -> None:
+        self._client, self._url = client, _url(path)
+        self._reader = client.open(self._url)
         cache = {"cache_type": options.get("cache_type") or "none", "cache_options": options.get("cache_options")}
-        super().__init__(fs, url, "rb", options.get("block_size"), size=self._reader.size, **cache)
+        super().__init__(fs, path, "rb", options.get("block_size"), size=self._reader.size, **cache)
 
     def _fetch_range(self, start: int, end: int) -> bytes:
-        return self._client.read(self.path, *_clip(self.size, start, end))
+        return self._client.read(self._url, *_clip(self.size, start, end))
 
     def readline(self, size: int = -1) -> bytes:
         self._reader.seek(self.loc)
@@ -266,6 +284,6 @@ class _File(AbstractBufferedFile):  # type: ignore[misc]
         return line
 
     def __repr__(self) -> str:
-        return f"<rangefetch file {redact(self.path)}>"
+        return f"<rangefetch file {redact(self._url)}>"
 
     __str__ = __repr__

@@ -69,7 +69,10 @@ def _build(client: RangeReader, control: ControlClient, url: str, version: str) 
         return client.read(url, offset, length)
 
     try:
-        data = tar_index.encode(tar.scan(read, client.size(url)), version)
+        listing = tar.scan(read, client.size(url))
+        if control.require_digests(url, version, if_cached=True):  # The scan has seen damaged bytes.
+            listing = tar.scan(read, client.size(url))
+        data = tar_index.encode(listing, version)
     except Error:
         control.end_index_lease(version, None)
         raise

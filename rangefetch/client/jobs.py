@@ -3,12 +3,12 @@
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 
 from rangefetch.client import notices
 from rangefetch.client.connection import PATIENCE
 from rangefetch.client.control import ControlClient, NoSuchJob
-from rangefetch.client.plans import Plan, Read, pack
+from rangefetch.client.plans import Expected, Plan, Read, pack
 from rangefetch.protocol.messages import JobInfo, JobRequest
 
 Watch = Callable[[Iterator[JobInfo]], JobInfo]
@@ -34,7 +34,7 @@ def run_job(
     control: ControlClient,
     request: JobRequest,
     reads: Callable[[], Iterable[Read]],
-    sizes: Mapping[str, Sequence[int]],
+    expected: Mapping[str, Expected],
     watch: Watch | None,
 ) -> JobInfo:
     """The job as it ended or, without `watch`, as it began. An interrupt cancels a watched job."""
@@ -45,7 +45,7 @@ def run_job(
         for losses in itertools.count():
             id = control.create_job(request)
             try:
-                for piece in pack(reads(), sizes):
+                for piece in pack(reads(), expected):
                     control.add_reads(id, piece)
                 for job in updates(control, id):
                     if job["urls_lost"]:

@@ -46,11 +46,16 @@ _pace = Pace()
 _asked_at = -math.inf
 
 
+def say(text: str) -> None:
+    """At any rate."""
+    import logging
+
+    logging.getLogger("rangefetch").warning("%s", printable(text, 4000))
+
+
 def warn(text: str) -> None:
     if _pace.take():
-        import logging
-
-        logging.getLogger("rangefetch").warning("%s", printable(text, 4000))
+        say(text)
 
 
 def _whole(seconds: float) -> str:

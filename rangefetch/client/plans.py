@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("rangefetch")
 
 Read = tuple[str, int, int]
+Expected = tuple[Sequence[int], Sequence[tuple[str, str]]]
+"""The sizes that an object may have, and the digests that it must have."""
 
 _FIRST_READS = 1024
 _MAX_NEW_URLS = 2048
@@ -31,7 +33,7 @@ _MAX_GATHERING = 0.2  # Seconds. A slow iterable's reads are sent without waitin
 _POLL = 0.5
 
 
-def pack(reads: Iterable[Read], sizes: Mapping[str, Sequence[int]] | None = None) -> Iterator[Piece]:
+def pack(reads: Iterable[Read], expected: Mapping[str, Expected] | None = None) -> Iterator[Piece]:
     """The first piece is small, so that fetching starts early."""
     numbers: dict[str, int] = {}
     source, last, count = iter(reads), False, 0
@@ -60,8 +62,10 @@ def pack(reads: Iterable[Read], sizes: Mapping[str, Sequence[int]] | None = None
                 break
         else:
             last = True
-        allowed = {url: list(sizes[url]) for url in new if sizes.get(url)} if sizes else {}
-        yield Piece(count, new, Columns.of(objects, offsets, lengths), last, allowed)
+        described = [(url, *expected[url]) for url in new if url in expected] if expected else []
+        sizes = {url: list(allowed) for url, allowed, _ in described if allowed}
+        digests = {url: list(listed) for url, _, listed in described if listed}
+        yield Piece(count, new, Columns.of(objects, offsets, lengths), last, sizes, digests)
         count += 1
 
 

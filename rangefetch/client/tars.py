@@ -21,13 +21,16 @@ _ADVICE = {
 }
 
 
+def in_words(url: str, defect: Defect) -> str:
+    return f"{redact(url)}: {defect}. {_ADVICE[defect.flaw]}"
+
+
 def report_defect(url: str, defect: Defect | None) -> None:
     """Raise if members are certainly lost, and warn if they may be."""
     if defect is not None:
-        message = f"{redact(url)}: {defect}. {_ADVICE[defect.flaw]}"
         if defect.fatal:
-            raise Invalid(message)
-        warnings.warn(message, stacklevel=1)
+            raise Invalid(in_words(url, defect))
+        warnings.warn(in_words(url, defect), stacklevel=1)
 
 
 def check_readable(url: str, member: Member) -> None:

@@ -23,6 +23,7 @@ class CorpusBuilder:
         self.sequence: list[str] = []
         self.configs: list[object] = []
         self.folders: list[str] = []
+        self.unread: list[str] = []
         self.mentions = 0
         """How often a shard or an index has been named, sound or not."""
 
@@ -70,4 +71,5 @@ class CorpusBuilder:
             tuple(self._lists.values()),
             tuple(self.sequence),
             tuple(self.configs),
+            tuple(self.unread),
         )

@@ -11,7 +11,8 @@ import fcntl
 import json
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO
 
 import xxhash
 
@@ -19,6 +20,8 @@ from rangefetch.corpus.store import PIECE
 from rangefetch.errors import Invalid, printable
 
 _HIDDEN = ".rangefetch-"
+_WRITTEN = "user.rangefetch.written"
+"""The extended attribute that tells our copy of any version, while nobody has changed it."""
 _RECORD_FORMAT = 1
 _RECORD_SIZE = 256
 _SECOND = 10**9
@@ -71,9 +74,30 @@ class OutputPath:
             return None
         return status if stat.S_ISREG(status.st_mode) else None
 
+    def holds_other_work(self, version: str) -> bool:
+        """Whether the name is taken by anything but our own unchanged copy, of `version` or an earlier one."""
+        try:
+            status = os.stat(self.name, dir_fd=self.folder, follow_symlinks=False)
+        except FileNotFoundError:
+            return False
+        if stat.S_ISREG(status.st_mode):
+            if status.st_mtime_ns == stamp(status, version):
+                return False
+            with contextlib.suppress(OSError, AttributeError), self._open() as file:
+                return os.getxattr(file.fileno(), _WRITTEN) != _as_written(status)
+        return True
+
     def pieces(self) -> Iterator[bytes]:
-        with open(os.open(self.name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=self.folder), "rb") as file:
+        with self._open() as file:
             yield from iter(lambda: file.read(PIECE), b"")
+
+    def has_bytes(self, pieces: Iterable[bytes]) -> bool:
+        """Stops at the first difference."""
+        with self._open() as file:
+            return all(file.read(len(piece)) == piece for piece in pieces)
+
+    def _open(self) -> BinaryIO:
+        return open(os.open(self.name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=self.folder), "rb")
 
     @contextlib.contextmanager
     def part(self, version: str) -> Iterator["PartFile"]:
@@ -122,7 +146,7 @@ class PartFile:
         self._path = path
         self._data = data
         self._record = record
-        self._version = version
+        self.version = version
         self._sum = xxhash.xxh3_128()
         self.length = os.fstat(data).st_size
         self.finished = False
@@ -159,15 +183,17 @@ class PartFile:
 
     def finish(self) -> None:
         status = os.fstat(self._data)
-        with contextlib.suppress(OSError):  # Without the stamp, the next run just fetches the file again.
-            os.utime(self._data, ns=(status.st_atime_ns, stamp(status, self._version)))
+        with contextlib.suppress(OSError):  # Without the stamp, the next run compares the file's bytes.
+            os.utime(self._data, ns=(status.st_atime_ns, stamp(status, self.version)))
+        with contextlib.suppress(OSError, AttributeError):  # Without this, a newer version needs --overwrite.
+            os.setxattr(self._data, _WRITTEN, _as_written(os.fstat(self._data)))
         os.fsync(self._data)
         folder, name = self._path.folder, self._path.name
         os.rename(part_name(name), name, src_dir_fd=folder, dst_dir_fd=folder)
         self.finished = True
 
     def _tag(self) -> str:
-        return xxhash.xxh3_128_hexdigest(self._version.encode())
+        return xxhash.xxh3_128_hexdigest(self.version.encode())
 
     def _describe(self) -> bytes:
         record = {"format": _RECORD_FORMAT, "version": self._tag(), "length": self.length}
@@ -182,6 +208,10 @@ def stamp(status: os.stat_result, version: str) -> int:
     second = status.st_mtime_ns // _SECOND
     mark = xxhash.xxh3_64_intdigest(f"{_RECORD_FORMAT} {version} {status.st_size} {second}".encode())
     return second * _SECOND + mark % _SECOND
+
+
+def _as_written(status: os.stat_result) -> bytes:
+    return f"{_RECORD_FORMAT} {status.st_size} {status.st_mtime_ns}".encode()
 
 
 def lock(file: int) -> None:

@@ -45,6 +45,8 @@ class Documents:
         self._json_keys = re.compile("|".join(one.json_keys for one in formats if one.json_keys))
         self._kinds: dict[str, DocumentFormat | None] = {}
         self._depth = 0
+        self.texts: set[str] = set()
+        """The files that were identified, and could be documents of some kind."""
         self.builder = CorpusBuilder()
         self.index_names = tuple(dict.fromkeys(one.index_name for one in formats if one.index_name))
 
@@ -58,7 +60,9 @@ class Documents:
             name = locations.base_name(location)
             try:
                 size = self._store.size(location)
-                self._kinds[location] = self._kind(self._store.read(location, 0, min(size, PAGE)), size, name)
+                self._kinds[location] = self._kind(head := self._store.read(location, 0, min(size, PAGE)), size, name)
+                if _could_be_document(head, size, name):
+                    self.texts.add(location)
             except NotFound:
                 self._kinds[location] = None
             except Error as error:
@@ -160,6 +164,18 @@ class Documents:
             if isinstance(root, dict) and one.recognise_json and one.recognise_json(root, name):
                 return one, dataclasses.replace(document, json=root)
         return _DATA, document
+
+
+def _could_be_document(head: bytes, size: int, name: str) -> bool:
+    """Whether it is text, other than a damaged shard or records of prose."""
+    if head.startswith(GZIP):
+        head, name = unpacked_start(head, PAGE), name.removesuffix(".gz")
+    page = FirstPage(head, size, name)
+    if page.binary or not page.lines or size > MAX_DOCUMENT or sniff.recognise(head):
+        return False
+    if name.lower().endswith(".jsonl"):
+        return tables.TEXT_NAMES.isdisjoint(re.findall(r'"(\w+)"\s*:', page.text))
+    return not named_as_data(name)
 
 
 def _names_a_shard(text: str) -> bool:

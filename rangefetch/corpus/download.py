@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from rangefetch.client.threads import concurrently
 from rangefetch.corpus import destination
-from rangefetch.corpus.digests import Digests
 from rangefetch.corpus.locations import show
-from rangefetch.corpus.meter import Meter, measure
+from rangefetch.corpus.meter import Meter, SilentMeter, measure
 from rangefetch.corpus.shards import Corpus, Shard
 from rangefetch.corpus.store import Store, saved_instead
+from rangefetch.digests import Digests, Mismatch
 from rangefetch.errors import Error, Invalid, ObjectChanged, Unavailable, printable
 from rangefetch.ranges import PAGE
 from rangefetch.units import format_size
@@ -29,7 +29,13 @@ class Copied:
 
 
 def download_corpus(
-    corpus: Corpus, store: Store, folder: str, meter: Meter, failed: Mapping[str, Error] | None = None
+    corpus: Corpus,
+    store: Store,
+    folder: str,
+    meter: Meter,
+    failed: Mapping[str, Error] | None = None,
+    *,
+    overwrite: bool = False,
 ) -> list[Copied]:
     """One failure does not stop the rest. An index comes last, and only if all its shards are there."""
     files = [*corpus.shards, *corpus.indexes]
@@ -52,7 +58,7 @@ def download_corpus(
                 raise Invalid(clashes[number])
             if number >= count and (file.location in incomplete or (file.source and file.source in incomplete)):
                 raise Unavailable("held back, because some of its dataset's files are not there")
-            return Copied(file, size, download(file, store, folder, file.name, meter))
+            return Copied(file, size, _download(file, store, folder, meter, overwrite))
         except OSError as error:
             incomplete.update(mention.source for mention in (file, *file.others))
             cause = str(error)
@@ -67,66 +73,95 @@ def download_corpus(
     return [outcome for stage in (range(count), nested, outer) for outcome in concurrently(one, stage, _THREADS)]
 
 
-def download(file: Shard, store: Store, folder: str, name: str, meter: Meter, replace: bool = False) -> bool:
-    """Makes `name` below `folder` a whole copy of the file. False if it was one and was left alone."""
+def replace_copy(file: Shard, store: Store, folder: str, name: str) -> None:
+    """Makes `name` below `folder` a new copy of a file that has been found sound."""
+    with destination.output_path(folder, name) as path, path.part(store.version(file.location)) as part:
+        _fill(part, file, store, SilentMeter())
+        part.finish()
+
+
+def _download(file: Shard, store: Store, folder: str, meter: Meter, overwrite: bool) -> bool:
+    """False if a whole copy was there, and was left alone."""
     size, version = store.size(file.location), store.version(file.location)
     for sizes in (mention.sizes for mention in (file, *file.others)):
         if sizes and size not in sizes:
-            raise Unavailable(f"it has {size:,} bytes, but its index says {sizes[0]:,}. Run rangefetch check.")
+            raise Unavailable(f"it has {size:,} bytes, but its index or list says {sizes[0]:,}. Run rangefetch check.")
     # The daemon refuses such a remote file itself.
     if not file.remote and (what := saved_instead(store.read(file.location, 0, min(size, PAGE)), file.location)):
         raise Unavailable(f"it holds no data, only the {what} that was saved in its place. Run rangefetch check.")
-    with destination.output_path(folder, name) as path:
+
+    def require_replaceable(path: destination.OutputPath) -> None:
+        if not overwrite and path.holds_other_work(version):
+            raise Invalid(
+                f"{show(os.path.join(folder, file.name))} has other contents, which get did not write. "
+                "Move it away, or give --overwrite."
+            )
+
+    with destination.output_path(folder, file.name) as path:
         # Asked twice: a finished folder need not be writable, and another process may finish while we wait.
-        if replace or not _is_there(path, file, size, version):
+        if not _is_there(path, file, store):
+            require_replaceable(path)
+            before = path.status()
             with path.part(version) as part:
-                if replace or not _is_there(path, file, size, version):
-                    _fill(part, file, store, size, version, meter)
+                if _is_unchanged(before, path.status()) or not _is_there(path, file, store):
+                    _fill(part, file, store, meter)
+                    require_replaceable(path)
+                    part.finish()
                     return True
                 part.discard()
     meter.advance(skipped=size)
     return False
 
 
-def _digests(file: Shard) -> Digests:
-    return Digests(dict.fromkeys(digest for mention in (file, *file.others) for digest in mention.digests))
+def _is_unchanged(before: os.stat_result | None, now: os.stat_result | None) -> bool:
+    return before is not None and now is not None and os.path.samestat(before, now)
 
 
-def _is_there(path: destination.OutputPath, file: Shard, size: int, version: str) -> bool:
-    status = path.status()
+def _digests(file: Shard, store: Store) -> Digests:
+    return Digests([*file.all_digests, *store.digests(file.location)], store.size(file.location))
+
+
+def _is_there(path: destination.OutputPath, file: Shard, store: Store) -> bool:
+    status, size, version = path.status(), store.size(file.location), store.version(file.location)
     if status is None or status.st_size != size:
         return False
-    if digests := _digests(file):
+    is_the_source = not file.remote and os.path.samestat(status, os.stat(file.location))
+    if not Digests(file.all_digests) and (is_the_source or status.st_mtime_ns == destination.stamp(status, version)):
+        return True
+    if digests := _digests(file, store):
         for piece in path.pieces():
             digests.update(piece)
         return digests.mismatch() is None
-    is_the_source = not file.remote and os.path.samestat(status, os.stat(file.location))
-    return is_the_source or status.st_mtime_ns == destination.stamp(status, version)
+    return path.holds_other_work(version) and path.has_bytes(store.stream(file.location, 0, size))
 
 
-def _fill(part: destination.PartFile, file: Shard, store: Store, size: int, version: str, meter: Meter) -> None:
-    digests = _digests(file)
+def _fill(part: destination.PartFile, file: Shard, store: Store, meter: Meter) -> None:
+    wrong = _copy(part, file, store, meter)
+    if wrong and file.remote:
+        store.mend(file.location, file.all_digests)
+        wrong = _copy(part, file, store, SilentMeter())
+    if wrong:
+        raise Unavailable(f"its {wrong.algorithm} is {wrong.found}, but its index or list says {wrong.expected}.")
+
+
+def _copy(part: destination.PartFile, file: Shard, store: Store, meter: Meter) -> Mismatch | None:
+    size, digests = store.size(file.location), _digests(file, store)
     if not part.resume(digests.update):
-        digests = _digests(file)
+        digests = Digests(digests.expected, size)
     meter.advance(skipped=part.length)
     try:
-        for piece in store.stream(file.location, part.length, size - part.length):
+        for piece in store.stream(file.location, part.length, size - part.length, verify=False):
             part.append(piece)
             digests.update(piece)
             meter.advance(len(piece))
-        if store.version(file.location) != version:
+        if store.version(file.location) != part.version:
             raise ObjectChanged("it changed while it was being copied. Run the command again.")
     except ObjectChanged:
         part.discard()
         raise
     if wrong := digests.mismatch():
         part.discard()
-        store.discard([file.location])
-        raise Unavailable(
-            f"its {wrong.algorithm} is {wrong.found}, but its index says {wrong.expected}. "
-            "One of the two is damaged or out of date at the origin."
-        )
-    part.finish()
+    return wrong
 
 
 def name_clashes(files: list[Shard]) -> dict[int, str]:

@@ -6,39 +6,36 @@ import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from itertools import filterfalse
 from urllib.parse import unquote
 
 from rangefetch.corpus import locations
 from rangefetch.corpus.store import Store
-from rangefetch.errors import Denied, Invalid, NotFound, Unavailable
+from rangefetch.errors import Denied, Invalid, NotFound
+from rangefetch.leftovers import is_leftover
 from rangefetch.urls import redact
 
 _ENCODED = re.compile("(?:%[0-9A-Fa-f]{2})+")
+_RANGE = re.compile(r"\{-?\d+\.\.-?\d+(\.\.-?\d+)?\}")
 _WILD = re.compile(r"[*?\[]")
 
 
-def is_a_file(name: str, store: Store) -> bool:
+def has_literal_braces(name: str, store: Store) -> bool:
+    """Whether the braces are part of a file's name. In a URL a range never is, so a range costs no request."""
+    return "{" in name and not (locations.is_remote(name) and _RANGE.search(name)) and _is_a_file(name, store)
+
+
+def _is_a_file(name: str, store: Store) -> bool:
     """Whether what looks like a pattern names a file. A web server is not asked, since many answer to anything."""
     if not locations.is_remote(name):
         return os.path.lexists(name)
     with contextlib.suppress(Denied, Invalid, NotFound):
-        if "::" not in name and store.can_list(url := locations.locate(name)):
-            if store.client.control.offline:
-                return _is_cached(url, store)
-            decode = unquote if locations.is_source(url) else str
-            return decode(url) in map(decode, store.walk(url, recursive=False))
+        return "::" not in name and store.can_list(url := locations.locate(name)) and store.is_listed(url)
     return False
 
 
-def _is_cached(url: str, store: Store) -> bool:
-    try:
-        return store.exists(url)
-    except Unavailable:
-        return False
-
-
 def is_glob(location: str, marks: str, store: Store) -> bool:
-    if not any(mark in location for mark in marks) or is_a_file(location, store):
+    if not any(mark in location for mark in marks) or _is_a_file(location, store):
         return False
     if store.can_list(location):
         return True
@@ -51,15 +48,27 @@ def is_glob(location: str, marks: str, store: Store) -> bool:
 
 
 def matches(pattern: str, store: Store) -> Iterator[str]:
-    """The files that a glob names, in order. `*` stays within a folder and `**` does not."""
-    if not locations.is_remote(pattern):
-        yield from sorted(filter(os.path.isfile, glob.glob(_escape_folder(pattern), recursive=True)))
-        return
+    """The files that a glob names, in order. `*` stays within a folder and `**` does not.
+
+    A wildcard matches a leftover only in a step that begins as leftovers do, such as `.*`.
+    """
+    spelled = [part for part in pattern.split("/") if part.startswith((".", "_")) or not _WILD.search(part)]
+    for file in _all_matches(pattern, store):
+        steps = (step for step in file.split("/") if not any(fnmatchcase(step, part) for part in spelled))
+        if is_leftover("/".join(steps)):
+            store.left_out[file] = None
+        else:
+            yield file
+
+
+def _all_matches(pattern: str, store: Store) -> Iterator[str]:
+    if not locations.is_remote(pattern):  # A link that leads nowhere is a missing shard, which is reported later.
+        return filterfalse(os.path.isdir, sorted(glob.glob(_escape_folder(pattern), recursive=True)))
     prefix = _WILD.split(pattern, maxsplit=1)[0]
     deep = "/" in pattern[len(prefix) :] or "**" in pattern
     decode = unquote if locations.is_source(pattern) else str
     wanted = _ENCODED.sub(lambda found: glob.escape(decode(found[0])), pattern).split("/")
-    yield from (url for url in store.walk(prefix, recursive=deep) if _fits(decode(url).split("/"), wanted))
+    return (url for url in store.walk(prefix, deep) if _fits(decode(url).split("/"), wanted))
 
 
 def _escape_folder(pattern: str) -> str:

@@ -9,6 +9,7 @@ from rangefetch.corpus.format import Claim, Document, DocumentFormat
 from rangefetch.corpus.locations import ANY_SCHEME, is_url
 from rangefetch.corpus.shards import Shard
 from rangefetch.corpus.text import at_line, lines
+from rangefetch.digests import Digest
 from rangefetch.errors import Invalid
 from rangefetch.parsers import braces
 from rangefetch.urls import MAX_URL, redact
@@ -68,14 +69,16 @@ class Entries:
         base = document.options.get("mix_base")
         self._base = None if base is None else locations.locate(base.strip())
 
-    def add(self, entry: str, digests: tuple[tuple[str, str], ...] = (), *, alone: bool = False) -> None:
+    def add(
+        self, entry: str, digests: tuple[Digest, ...] = (), sizes: tuple[int, ...] = (), *, alone: bool = False
+    ) -> None:
         """An entry that is `alone` on its line is refused if it seems to have further columns."""
         document = self._document
         if self._base is not None and not is_url(entry) and not entry.startswith("/"):
             is_pattern = "{" in entry or "*" in entry
             entry = f"{self._base.rstrip('/')}/{entry}" if is_pattern else locations.inside(self._base, entry)
         beside = "" if is_url(entry) or entry.startswith("/") else locations.folder_of(document.location)
-        literal = digests or ("{" in entry and globs.is_a_file(beside + entry, document.store))
+        literal = digests or ("{" in entry and globs.has_literal_braces(beside + entry, document.store))
         names = [entry] if literal else braces.expand(entry, self._room)
         self._room -= len(names)
         for name in names:
@@ -84,10 +87,11 @@ class Entries:
             if alone and (_SECOND_COLUMN.search(name.partition("?")[0]) or _SECOND_URL.search(name)):
                 raise Invalid(f"'{redact(name)}' holds more than a URL or a path. Put just one on each line.")
             location = name if self._base and not is_url(name) else _entry(name, document.location, self._has_urls)
-            if digests:
-                document.builder.add([Shard(location, digests=digests, source=document.location)])
-            else:
+            if not digests:
                 document.add_entry(location)
+            # A size is not that of a folder, or of each file that a pattern names.
+            if digests or (sizes and len(names) == 1 and location in document.builder):
+                document.builder.add([Shard(location, sizes, digests, source=document.location)], bool(digests))
 
 
 def literal_location(name: str, document: Document) -> str:

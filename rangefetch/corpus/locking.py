@@ -9,15 +9,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rangefetch.client import indexes
+from rangefetch.client import indexes, notices
 from rangefetch.client.control import error_in
 from rangefetch.client.threads import concurrently
 from rangefetch.corpus import locations, locks
-from rangefetch.corpus.digests import Digests
-from rangefetch.corpus.meter import Meter
+from rangefetch.corpus.meter import Meter, SilentMeter
 from rangefetch.corpus.shards import Corpus, Shard
 from rangefetch.corpus.store import Store
 from rangefetch.corpus.text import in_file, read_text
+from rangefetch.digests import Digests
 from rangefetch.errors import Error, Invalid, ObjectChanged, Unavailable
 from rangefetch.parsers import npy
 from rangefetch.protocol import lock
@@ -103,24 +103,19 @@ def add_checksums(found: Recorded, store: Store, meter: Meter) -> None:
     """Reads each file that lacks its SHA-256 or its count of samples."""
 
     def read(location: str) -> None:
-        file, sha256 = found.files[location], hashlib.sha256()
+        file = found.files[location]
         try:
             (served,) = store.client.control.versions("served", [file], read_at=[location])
             if error := error_in(served):
                 raise error
             if store.version(location) not in served["names"]:
                 raise ObjectChanged(f"{file.url}: it changed while it was being locked. Run the command again.")
-            known = Digests(file.digests.items())
-            for piece in store.stream(location, 0, file.size):
-                sha256.update(piece)
-                known.update(piece)
-                meter.advance(len(piece))
-            if wrong := known.mismatch():
-                store.discard([location])
-                raise Unavailable(
-                    f"{file.url}: its {wrong.algorithm} is {wrong.found}, where {wrong.expected} is listed."
-                )
-            digests = dict(sorted({**file.digests, "sha256": sha256.hexdigest()}.items()))
+            if (sha256 := _sha256(location, file, store, meter)) is None:
+                store.mend(location, list(file.digests.items()))
+                sha256 = _sha256(location, file, store, SilentMeter())
+            if sha256 is None:
+                raise Unavailable(f"{file.url}: its bytes differ from one fetch to the next, and fail their digest.")
+            digests = dict(sorted({**file.digests, "sha256": sha256}.items()))
             found.files[location] = replace(file, digests=digests, samples=_samples(location, file, store))
         except Error as error:
             found.failures.append(str(error))
@@ -129,12 +124,24 @@ def add_checksums(found: Recorded, store: Store, meter: Meter) -> None:
     concurrently(read, [location for location, file in found.files.items() if lacks_checksum(file)], _THREADS)
 
 
+def _sha256(location: str, file: LockedFile, store: Store, meter: Meter) -> str | None:
+    """None if the bytes fail a digest that is known already."""
+    sha256, known = hashlib.sha256(), Digests([*file.digests.items(), *store.digests(location)], file.size)
+    for piece in store.stream(location, 0, file.size, verify=False):
+        sha256.update(piece)
+        known.update(piece)
+        meter.advance(len(piece))
+    return None if known.mismatch() else sha256.hexdigest()
+
+
 def _samples(location: str, file: LockedFile, store: Store) -> int | None:
     if not file.url.endswith(".tar"):
         return None
     index = indexes.index_of(store.client, store.client.control, location)
     if index.defect and index.defect.fatal:
         raise Unavailable(f"{file.url}: {index.defect}. Run rangefetch check.")
+    if index.defect:
+        notices.say(f"{file.url}: {index.defect}. The lock says that its {index.sample_count:,} samples are all of it.")
     return index.sample_count
 
 

@@ -1,6 +1,7 @@
 """A lock as a corpus: reading it, and finding which of its files have changed."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rangefetch.client.control import error_in
 from rangefetch.client.threads import concurrently
@@ -49,7 +50,7 @@ def _read(document: Document) -> None:
     builder.add((shards[file.url] for file in files if not file.index), in_sequence=False)
     for file in files:
         if file.index:
-            builder.add_index(Shard(file.url, locked=file))
+            builder.add_index(replace(shards[file.url], source=""))
 
 
 def ask(

@@ -54,7 +54,7 @@ class _CorpusReader:
     def read(self, arguments: Sequence[str]) -> Corpus:
         named: list[tuple[str, bool]] = []
         for argument in arguments:
-            literal = os.path.lexists(argument) or ("{" in argument and globs.is_a_file(argument, self._store))
+            literal = os.path.lexists(argument) or globs.has_literal_braces(argument, self._store)
             names = [argument] if literal else braces.expand(argument.strip(), braces.MAX_NAMES - len(named))
             alone = literal or "{" not in argument
             named += ((locations.locate(name), alone) for name in names)
@@ -100,6 +100,8 @@ class _CorpusReader:
         elif self._is_marker(location):
             self._folder(location + "/", source)
         elif not self._documents.read(location, named=True):
+            if not source and location in self._documents.texts:
+                self._builder.unread.append(location)
             self._builder.add([Shard(location, source=source)])
         return None
 
@@ -147,7 +149,7 @@ class _CorpusReader:
                 "Use a brace range such as {000..127}, or a list."
             )
         files = []
-        for file in self._store.walk(folder if folder.endswith("/") else folder + "/"):
+        for file in self._store.data_files(folder):
             files.append(file)
             require_room(len(files))
         return files

@@ -34,6 +34,16 @@ class Shard:
         return bool(self.facts is not None or self.sizes or self.digests)
 
     @property
+    def agreed_sizes(self) -> tuple[int, ...] | None:
+        """The sizes that all its descriptions allow. Empty if none gives one, and None if they disagree."""
+        given = [one.sizes for one in (self, *self.others) if one.sizes]
+        return tuple(size for size in given[0] if all(size in sizes for sizes in given)) or None if given else ()
+
+    @property
+    def all_digests(self) -> list[tuple[str, str]]:
+        return list(dict.fromkeys(digest for one in (self, *self.others) for digest in one.digests))
+
+    @property
     def remote(self) -> bool:
         return locations.is_remote(self.location)
 
@@ -54,6 +64,8 @@ class Corpus:
     """The locations of the training data in the order given, with repeats."""
     configs: tuple[object, ...] = ()
     """What each training config says of its run, in its format's own type."""
+    unread: tuple[str, ...] = ()
+    """The shards that were named alone and may be lists, in a form that no format knows."""
 
     @property
     def urls(self) -> list[str]:

@@ -7,23 +7,32 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rangefetch import sniff
 from rangefetch.client.client import Client
+from rangefetch.client.control import error_in
 from rangefetch.client.listing import without_markers
 from rangefetch.corpus.locations import is_remote, show
+from rangefetch.digests import Digest
 from rangefetch.errors import Denied, Error, Invalid, NotFound, ObjectChanged, Unavailable
+from rangefetch.leftovers import is_leftover
 from rangefetch.urls import WEB
 
 if TYPE_CHECKING:
     from typing import Self
 
 PIECE = 1 << 20
-HTML_PAGE, LFS_POINTER, ERROR_REPLY = "HTML page", "Git LFS pointer", "XML error reply"
+HTML_PAGE, LFS_POINTER, ERROR_REPLY, ERROR_TEXT = "HTML page", "Git LFS pointer", "XML error reply", "error message"
 
-_NOT_DATA: dict[str | None, str] = {sniff.HTML: HTML_PAGE, sniff.LFS_POINTER: LFS_POINTER, sniff.XML_ERROR: ERROR_REPLY}
+_NOT_DATA: dict[str | None, str] = {
+    sniff.HTML: HTML_PAGE,
+    sniff.LFS_POINTER: LFS_POINTER,
+    sniff.XML_ERROR: ERROR_REPLY,
+    sniff.ERROR_TEXT: ERROR_TEXT,
+}
+_BRIEFLY = 3.0
 
 
 class Store:
@@ -35,6 +44,9 @@ class Store:
         """With `current`, the origin confirms each cached file before its first use."""
         self.unconfirmed: set[str] = set()
         """The files whose cached versions were used because their origins did not answer."""
+        self.left_out: dict[str, None] = {}
+        """The leftovers that were found in folders, or matched by wildcards."""
+        self._silent: set[str] = set()
         self._current, self._began = current, time.monotonic()
         self._confirmed: set[str] = set()
         self._connect = connect
@@ -108,12 +120,12 @@ class Store:
             return self._client_for(location).read(location, offset, length) if length else b""
         return b"".join(self.stream(location, offset, length))
 
-    def stream(self, location: str, offset: int, length: int) -> Iterator[bytes]:
-        """Exactly these bytes, in pieces of any size."""
+    def stream(self, location: str, offset: int, length: int, *, verify: bool = True) -> Iterator[bytes]:
+        """Exactly these bytes, in pieces of any size. Without `verify`, the caller compares the file's `digests`."""
         if not length:
             return
         if is_remote(location):
-            yield from self._client_for(location).stream(location, offset, length)
+            yield from self._client_for(location).stream(location, offset, length, verify=verify)
             return
         end = offset + length
         with _translated(location), open(location, "rb", buffering=0) as file:
@@ -123,6 +135,22 @@ class Store:
                     raise ObjectChanged(f"{show(location)} shrank to {offset} bytes while it was being read")
                 offset += len(piece)
                 yield piece
+
+    def digests(self, location: str) -> list[Digest]:
+        """Those that the file's store gives, and the daemon's lock."""
+        if not is_remote(location):
+            return []
+        version = self.version(location)
+        (answer,) = self.client.control.versions("digests", [location])
+        if error := error_in(answer):
+            raise error
+        if version not in answer["names"]:
+            raise ObjectChanged(f"{show(location)}: it changed while it was being read. Run the command again.")
+        return [(algorithm, value) for algorithm, value in answer["digests"]]
+
+    def mend(self, location: str, listed: Sequence[Digest]) -> None:
+        """After a remote file has failed a digest, have it fetched again. Raises unless it then matches."""
+        self.client.control.require_digests(location, self.version(location), listed, again=True)
 
     def discard(self, locations: Iterable[str], pin: str | None = None) -> None:
         """They have failed their digests, so they should be neither pinned nor cached."""
@@ -135,6 +163,16 @@ class Store:
         except NotFound:
             return False
         return True
+
+    def is_listed(self, url: str) -> bool:
+        """Whether a store has an object of this very name. The cache answers for a store that does not do so soon."""
+        control, bucket = self.client.control, "/".join(url.split("/")[:3])
+        if bucket not in self._silent:
+            try:
+                return control.is_listed(url, _BRIEFLY)
+            except Unavailable:
+                self._silent.add(bucket)
+        return control.is_cached(url)
 
     def has_optional(self, location: str) -> bool:
         """For a file that need not be there. A bucket that may not be listed answers 403 for a missing key."""
@@ -156,10 +194,24 @@ class Store:
             if isinstance(error, Invalid):
                 raise
 
-    def walk(self, prefix: str, recursive: bool = True) -> Iterator[str]:
-        """The files under a local folder, except hidden ones, or those in a store whose URL has this prefix."""
+    def data_files(self, folder: str) -> Iterator[str]:
+        """The files under a folder, less what tools have left there."""
+        folder = folder if folder.endswith("/") or not folder else f"{folder}/"
+
+        def is_data(location: str) -> bool:
+            if leftover := is_leftover(location.split("/", (folder or "./").count("/"))[-1]):
+                self.left_out[location] = None
+            return not leftover
+
+        return filter(is_data, self.walk(folder, enters=is_data))
+
+    def walk(self, prefix: str, deep: bool = True, enters: Callable[[str], bool] = bool) -> Iterator[str]:
+        """The files in a local folder, or those in a store whose URL has this prefix.
+
+        If `deep`, those in further folders too. `enters` chooses among the local ones.
+        """
         if is_remote(prefix):
-            for entry in without_markers(self.client.listing(prefix, recursive=recursive)):
+            for entry in without_markers(self.client.listing(prefix, recursive=deep)):
                 if entry.size is not None and not entry.url.endswith("/"):
                     self._files += 1
                     yield entry.url
@@ -176,8 +228,8 @@ class Store:
                     folders.clear()
                     continue
                 seen.add(real)
-                folders[:] = sorted(name for name in folders if recursive and not name.startswith("."))
-                for name in sorted(name for name in names if not name.startswith(".")):
+                folders[:] = sorted(name for name in folders if deep and enters(os.path.join(folder, name)))
+                for name in sorted(names):
                     self._files += 1
                     yield os.path.join(folder, name)
 

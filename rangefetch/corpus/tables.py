@@ -9,6 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from rangefetch.corpus import lists
+from rangefetch.corpus.columns import digests, simple, sizes
 from rangefetch.corpus.first_page import FirstPage, named_as_data
 from rangefetch.corpus.format import Claim, Document, DocumentFormat
 from rangefetch.corpus.locations import is_url
@@ -18,12 +19,10 @@ from rangefetch.errors import Invalid, printable
 _SEPARATORS = "\t,;|"
 _URL_NAMES = {"url", "urls", "uri", "link", "href"}
 _PATH_NAMES = {"path", "paths", "filepath", "file", "files", "filename", "shard", "shards", "location"}
-_TEXT_NAMES = {"text", "content", "caption", "body", "html", "messages", "prompt", "sentence"}
+TEXT_NAMES = {"text", "content", "caption", "body", "html", "messages", "prompt", "sentence"}
 _REMARK_NAMES = {"description", "note", "notes", "comment"}
 _SAMPLE_NAME = re.compile(r"(/[^./]*|\.(jpe?g|png|webp|gif|wav|mp[34]|flac|ogg|html?|php|pdf))$", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+.,0-9]*|[0-9a-fA-F]{32,}")
-_DIGEST_NAME = re.compile(r"(md5|sha1|sha256|sha512)(sum)?")
-_HEX_LENGTHS = {"md5": 32, "sha1": 40, "sha256": 64, "sha512": 128}
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]]|(?:#|//|```)[^\r\n]*)*")
 _SAMPLE = 50
 _MOST_TITLE_ROWS = 5
@@ -43,16 +42,12 @@ class _Table(NamedTuple):
     sample: list[Sequence[str]]
 
 
-def _simple(name: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", name.lower())
-
-
 def _is_location(value: str) -> bool:
     return is_url(value) or named_as_data(value) or re.fullmatch(r"\S*/\S*\.[A-Za-z]\w*", value) is not None
 
 
 def _is_header(row: Sequence[str]) -> bool:
-    named = not (_URL_NAMES | _PATH_NAMES).isdisjoint(map(_simple, row))
+    named = not (_URL_NAMES | _PATH_NAMES).isdisjoint(map(simple, row))
     return named and len(row) > 1 and not any(map(_is_location, row))
 
 
@@ -111,9 +106,9 @@ def _find(text: str, name: str, whole: bool) -> _Table | None:
 
 def _candidates(names: Sequence[str], first: Sequence[str]) -> list[int]:
     """The columns that may name the files, judged by one row. There should be just one."""
-    simple = [_simple(name) for name in names] or [""] * len(first)
+    plain = [simple(name) for name in names] or [""] * len(first)
     with_urls = [at for at, value in enumerate(first) if is_url(value)]
-    named = [at for at, name in enumerate(simple) if name in _URL_NAMES | _PATH_NAMES and _is_location(first[at])]
+    named = [at for at, name in enumerate(plain) if name in _URL_NAMES | _PATH_NAMES and _is_location(first[at])]
     shards = [at for at, value in enumerate(first) if named_as_data(value.partition("?")[0])]
     for some, others in ((named, with_urls), (shards, with_urls), (named, named), (with_urls, with_urls)):
         if found := [at for at in some if at in others]:
@@ -123,12 +118,12 @@ def _candidates(names: Sequence[str], first: Sequence[str]) -> list[int]:
 
 def _holds_samples(names: Sequence[str], rows: Sequence[Sequence[str]], column: int) -> bool:
     """Whether the rows are themselves the data: they have text, or label pages and pictures."""
-    simple = [_simple(name) for name in names] or [""] * len(rows[0])
+    plain = [simple(name) for name in names] or [""] * len(rows[0])
     cells = [
-        (name, cell) for row in rows for at, (name, cell) in enumerate(zip(simple, row, strict=False)) if at != column
+        (name, cell) for row in rows for at, (name, cell) in enumerate(zip(plain, row, strict=False)) if at != column
     ]
     if any(
-        name in _TEXT_NAMES or (len(cell.split()) > _PROSE_WORDS and name not in _REMARK_NAMES) for name, cell in cells
+        name in TEXT_NAMES or (len(cell.split()) > _PROSE_WORDS and name not in _REMARK_NAMES) for name, cell in cells
     ):
         return True
     targets = [row[column].partition("?")[0] for row in rows if len(row) > column]
@@ -145,14 +140,9 @@ def _only(candidates: list[int], names: Sequence[str]) -> int:
     return candidates[0]
 
 
-def _digests(record: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
-    found = []
-    for name, value in record.items():
-        if value and (match := _DIGEST_NAME.fullmatch(_simple(name))):
-            if not re.fullmatch(f"[0-9a-fA-F]{{{_HEX_LENGTHS[match[1]]}}}", value):
-                raise Invalid(f"its {printable(name, 40)} is not {_HEX_LENGTHS[match[1]]} hexadecimal digits")
-            found.append((match[1], value.lower()))
-    return tuple(found)
+def _add(entries: lists.Entries, names: Sequence[str], row: Sequence[str], column: int) -> None:
+    cells = [cell for at, cell in enumerate(zip(names or [""] * len(row), row, strict=False)) if at != column]
+    entries.add(row[column].strip(), digests(cells), sizes(cells))
 
 
 def _recognise_table(page: FirstPage) -> Claim:
@@ -161,7 +151,7 @@ def _recognise_table(page: FirstPage) -> Claim:
         return Claim.NONE
     if _holds_samples(table.names, table.sample, columns[0]):
         return Claim.NONE
-    is_mix = list(map(_simple, table.names)) in ([], ["label", "path"]) and not any(map(is_url, table.typical))
+    is_mix = list(map(simple, table.names)) in ([], ["label", "path"]) and not any(map(is_url, table.typical))
     return Claim.GUESS if is_mix or "{TOKENIZER}" in page.text else Claim.CONTENT
 
 
@@ -177,7 +167,7 @@ def _read_table(document: Document) -> None:
             with at_line(number):
                 if len(row) <= column or not row[column] or any(row[width:]):
                     raise Invalid(f"expected {width} columns, with a file in number {column + 1}")
-                entries.add(row[column], _digests(dict(zip(table.names, row, strict=False))))
+                _add(entries, table.names, row, column)
 
 
 def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -198,17 +188,17 @@ def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
 
 
 def _as_text(value: object) -> str:
-    """Numbers, and short lists of them such as a shape, are nothing. Other nested values count as prose."""
+    """Fractions, and short lists of numbers such as a shape, are nothing. Other nested values count as prose."""
     if isinstance(value, dict) or (
         isinstance(value, list) and (len(value) > 8 or any(type(one) is not int for one in value))
     ):
         return "nested " * (_PROSE_WORDS + 1)
-    return value if isinstance(value, str) else ""
+    return str(value) if type(value) in (str, int) else ""
 
 
 def _keys(record: Mapping[str, str]) -> list[int]:
     names, values = list(record), list(record.values())
-    return [at for at in _candidates(names, values) if _simple(names[at]).endswith(tuple(_URL_NAMES | _PATH_NAMES))]
+    return [at for at in _candidates(names, values) if simple(names[at]).endswith(tuple(_URL_NAMES | _PATH_NAMES))]
 
 
 def _recognise_records(page: FirstPage) -> Claim:
@@ -230,7 +220,7 @@ def _read_records(document: Document) -> None:
             if not record.get(key):
                 raise Invalid(f"it has no '{printable(key, 40)}'")
             entries = entries or lists.Entries(document, is_url(record[key]))
-            entries.add(record[key].strip(), _digests(record))
+            _add(entries, list(record), list(record.values()), list(record).index(key))
 
 
 TABLE = DocumentFormat(recognise=_recognise_table, read=_read_table)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from rangefetch.protocol.lock import LockedFile
 from rangefetch.urls import WEB, normalize, redact
 
 _NO_SHARD = re.compile(r"\.(md|txt|json|ya?ml|csv|idx|py)$|^[A-Z_][A-Z0-9_]*$|^\.")
+_COMPRESSED = re.compile(r"\.(gz|bz2|xz|zstd?|lz4|br|zip)$")
 
 Shards = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -39,7 +41,7 @@ def expand_shards(shards: Shards, client: Client, endings: tuple[str, ...]) -> S
             found.urls.extend(_only_shards(lock.sequence(files), endings))
             found.locked.update({file.url: file for file in files})
         elif name:
-            literal = "{" in name and locations.is_remote(name) and globs.is_a_file(name, store)
+            literal = locations.is_remote(name) and globs.has_literal_braces(name, store)
             for url in [name] if literal else braces.expand(name, braces.MAX_NAMES - len(found.urls)):
                 found.urls.extend(_members(normalize(url), store, endings))
         require_room(len(found.urls))
@@ -83,10 +85,23 @@ def _members(url: str, store: Store, endings: tuple[str, ...]) -> list[str]:
         if (matching := list(globs.matches(url, store))) or "*" in url:
             return _some(matching, f"no file matches '{redact(url)}'")
     elif locations.is_folder_url(url) and store.can_list(url):
-        files = store.walk(url.removesuffix("/") + "/")
+        files = list(store.data_files(url))
         wanted = [file for file in files if file.lower().endswith(endings)]
+        if wanted and (packed := _only_compressed(files, endings)):
+            warnings.warn(
+                f"the dataset leaves out {len(packed):,} compressed files, such as {redact(packed[0])}. "
+                "Decompress them, or name the shards with a glob.",
+                stacklevel=1,
+            )
         return _some(wanted, f"there is no {' or '.join(endings)} file under '{redact(url)}'")
     return [url]
+
+
+def _only_compressed(files: list[str], endings: tuple[str, ...]) -> list[str]:
+    """The shards that have no uncompressed form beside them."""
+    names = {file.lower(): file for file in files}
+    plain = {name: _COMPRESSED.sub("", name.replace(".tgz", ".tar.gz")) for name in names}
+    return [names[name] for name, twin in plain.items() if twin.endswith(endings) and twin not in names]
 
 
 def _some(urls: list[str], otherwise: str) -> list[str]:

@@ -39,8 +39,12 @@ class TarDataset(ShardedDataset[Any]):
         self._versions: dict[int, str] = {}
         """The version of each shard whose count of samples has been checked."""
         urls, locked = expand_shards(shards, self._client, (".tar",))
+        self._sizes: dict[str, int | None] = {}
+        self._digests = {url: list(file.digests.items()) for url, file in locked.items()}
         if all(url.partition("?")[0].lower().endswith(".json") for url in urls):
             listed = [shard for url in urls for shard in load_index(self._client, url)]
+            self._sizes = {normalize(shard.url): shard.filesize for shard in listed}
+            self._digests = {normalize(shard.url): [("md5", shard.md5sum)] for shard in listed if shard.md5sum}
             self._set_shards([normalize(shard.url) for shard in listed], (shard.nsamples for shard in listed), {})
         else:
             counts = {url: file.samples for url, file in locked.items() if file.samples is not None}
@@ -53,11 +57,27 @@ class TarDataset(ShardedDataset[Any]):
                 "A sample's files are named KEY.EXTENSION."
             )
 
+    def _verified_index(self, url: str) -> TarIndex:
+        """The scan reads most of a tar, so the daemon first compares all of it, once for all workers."""
+        if (size := self._sizes.get(url)) not in (None, found := self._client.size(url)):
+            raise Invalid(
+                f"{redact(url)}: the index says {size:,} bytes, but the shard has {found:,}. "
+                "The index is stale, or the shard was cut or replaced."
+            )
+        if digests := self._digests.get(url):
+            self._client.control.require_digests(url, self._client.version(url), digests)
+        return indexes.index_of(self._client, self._client.control, url)
+
     def _count(self, url: str) -> int:
-        index = indexes.index_of(self._client, self._client.control, url)
+        index = self._verified_index(url)
         if index.defect and index.defect.offset == 0 and self._starts_like_json(url):
             raise Invalid(
                 f"{redact(url)} is JSON, not a tar. A wids index must end in .json, and be listed without tars."
+            )
+        if index.defect and not index.defect.fatal:
+            raise Invalid(
+                f"{tars.in_words(url, index.defect)} If it is whole, give the dataset a wids index, or a lock from "
+                "rangefetch lock --checksums, which confirm its number of samples."
             )
         tars.report_defect(url, index.defect)
         return index.sample_count
@@ -67,7 +87,7 @@ class TarDataset(ShardedDataset[Any]):
 
     def _index(self, shard: int) -> TarIndex:
         url = self._urls[shard]
-        index = indexes.index_of(self._client, self._client.control, url)
+        index = self._verified_index(url)
         expected = self._starts[shard + 1] - self._starts[shard]
         if index.sample_count != expected:
             cause = "The index is stale, or the shard was replaced."

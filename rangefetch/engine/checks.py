@@ -29,7 +29,7 @@ FLAPPING = (
     "immutable = true."
 )
 
-_BRIEF_WAIT = 2.0
+BRIEF_WAIT = 2.0
 _SILENCE = 10.0
 _SILENT_FOR = 30.0  # How long after a check went unanswered its origin counts as silent, and the check goes on.
 _SILENT_CHECK_EVERY = 2.0
@@ -73,7 +73,7 @@ class Check(SharedTask[ObjectHandle]):
         return super().time_left(reader, since) + (_VERDICT_GRACE if near else 0.0)
 
 
-class _SlowOrigins:
+class SlowOrigins:
     """The origins whose checks no reader of cached bytes waits for: they are silent, or a mirror answers late."""
 
     def __init__(self, clock: Clock) -> None:
@@ -83,19 +83,22 @@ class _SlowOrigins:
     def note(self, origin: str) -> None:
         self._noted_at[origin] = self._now()
 
+    def forget(self, origin: str) -> None:
+        self._noted_at.pop(origin, None)
+
     def since(self, origin: str) -> float | None:
         """How long ago it was last noted. None if that no longer counts."""
         if (age := self._now() - self._noted_at.get(origin, -math.inf)) < _SILENT_FOR:
             return age
-        self._noted_at.pop(origin, None)
+        self.forget(origin)
         return None
 
     def answered(self, origin: str, answer: ProbeResult | Error, took: float, last_try_took: float) -> None:
         from_mirror = isinstance(answer, ProbeResult) and min(answer.version.validators)
         if from_mirror and took > _FAILOVER:
             self.note(origin)
-        elif last_try_took < _BRIEF_WAIT and not isinstance(answer, Unavailable):
-            self._noted_at.pop(origin, None)
+        elif last_try_took < BRIEF_WAIT and not isinstance(answer, Unavailable):
+            self.forget(origin)
 
 
 @dataclass(eq=False)
@@ -109,7 +112,7 @@ class Checks:
 
     def __post_init__(self) -> None:
         self._running: dict[tuple[str, bool, Replica, bool], Check] = {}
-        self._slow = _SlowOrigins(self._clock)
+        self.slow = SlowOrigins(self._clock)
 
     async def verdict(self, target: Target, handle: ObjectHandle | None, reader: Reader, since: float) -> ObjectHandle:
         """The current version, as the origin itself says. Without a handle, only the reader knows the object."""
@@ -121,21 +124,21 @@ class Checks:
     async def verdict_if_quick(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle | None:
         """As `verdict`, but None if there is none soon. The check then goes on in the background."""
         origin, now = handle.target.origin, self._clock.now
-        if (slow_for := self._slow.since(origin)) is not None:
+        if (slow_for := self.slow.since(origin)) is not None:
             if slow_for >= _SILENT_CHECK_EVERY:
-                self._slow.note(origin)
+                self.slow.note(origin)
                 self._share(handle.target, handle, replace(reader, urgent=False))
             return None
         check, since = self._share(handle.target, handle, reader), now()
         waits = self._worth_waiting(check) > 0
-        while not check.task.done() and self._slow.since(origin) is None and (left := self._worth_waiting(check)) > 0:
+        while not check.task.done() and self.slow.since(origin) is None and (left := self._worth_waiting(check)) > 0:
             if not await check.wait(check.news, reader, since, min(left, 0.25)) and not check.task.done():
                 break
-            if reader.via and check.doubt.kind == "changed" and now() - since > _BRIEF_WAIT / 4:
+            if reader.via and check.doubt.kind == "changed" and now() - since > BRIEF_WAIT / 4:
                 raise check.give_up(str(handle), reader)  # The child learns why it waits, and asks again.
         if not check.task.done():
             if waits and not check.answers and self._worth_waiting(check) <= 0:
-                self._slow.note(origin)
+                self.slow.note(origin)
             return None
         with contextlib.suppress(asyncio.CancelledError):
             if isinstance(error := check.task.exception(), Error) and not (isinstance(error, NotFound) and handle.gone):
@@ -146,7 +149,7 @@ class Checks:
     async def verdict_unless_silent(self, handle: ObjectHandle, reader: Reader, within: float) -> ObjectHandle | None:
         """As `verdict`, but None if the origin refuses, is silent, or was found silent `within` so many seconds."""
         origin, now = handle.target.origin, self._clock.now
-        if (slow_for := self._slow.since(origin)) is not None and slow_for < within:
+        if (slow_for := self.slow.since(origin)) is not None and slow_for < within:
             return None
         check, since = self._share(handle.target, handle, reader), now()
         check.state.suspects_change = True
@@ -154,8 +157,8 @@ class Checks:
             if not check.doubt.kind:
                 if check.answers:
                     return None
-                if now() - max(since, check.state.alive_at()) > (_BRIEF_WAIT if check.state.faults else _SILENCE):
-                    self._slow.note(origin)
+                if now() - max(since, check.state.alive_at()) > (BRIEF_WAIT if check.state.faults else _SILENCE):
+                    self.slow.note(origin)
                     return None
             if not await check.wait(check.news, reader, since, 0.25) and not check.task.done():
                 return None
@@ -164,13 +167,13 @@ class Checks:
     def _worth_waiting(self, check: Check) -> float:
         """For how much longer a reader of cached bytes should wait."""
         if check.doubt.kind == "changed":
-            return check.doubted_at + change_patience(self._deadline) + _BRIEF_WAIT - self._clock.now()
+            return check.doubted_at + change_patience(self._deadline) + BRIEF_WAIT - self._clock.now()
         if not check.answers and (own := check.state.faults.get("")) and own.reason == "changed":
             # The parent daemon reports a change, and needs its own time to confirm it.
-            return check.started + change_patience(self._deadline) + 2 * _BRIEF_WAIT - self._clock.now()
+            return check.started + change_patience(self._deadline) + 2 * BRIEF_WAIT - self._clock.now()
         if check.answers or (check.state.faults and check.state.tries >= 4):
             return 0.0
-        return check.started + _BRIEF_WAIT - self._clock.now()
+        return check.started + BRIEF_WAIT - self._clock.now()
 
     def _share(self, target: Target, handle: ObjectHandle | None, reader: Reader) -> Check:
         target = reader.own or target
@@ -190,7 +193,7 @@ class Checks:
         while True:
             asked_at, progress_at = now(), state.progress_at
             answer = await self._ask(target, state, privileged)
-            self._slow.answered(target.origin, answer, now() - asked_at, state.answered_in)
+            self.slow.answered(target.origin, answer, now() - asked_at, state.answered_in)
             if isinstance(answer, Error):
                 kind: Kind = "missing" if isinstance(answer, NotFound) else ""
                 fault = fault_of(answer, target)

@@ -36,7 +36,9 @@ class Cursor:
         reader: Reader,
         start: int,
         end: int,
+        counted: bool,
     ) -> None:
+        self._counted = counted
         self._fetches = fetches
         self._versions = versions
         self._cache = cache
@@ -69,12 +71,13 @@ class Cursor:
             fetch = self._fetches.at(handle, start)
             if fetch is not None and self._has(fetch):
                 data = self._fetches.take(fetch, start, end)
+                self._stats.from_origin += len(data) if self._counted else 0
                 break
             if fetch is None or insist:
                 stop = min(page_ceil(end), self._last, segment_end(page))
                 data = (await self._cache.read(handle.record, page, stop, insist=insist))[start - page : end - page]
                 if data:
-                    self._stats.from_cache += len(data)
+                    self._stats.from_cache += len(data) if self._counted else 0
                     break
             if handle.gone and fetch is None:
                 raise ObjectChanged(f"{handle}: it changed or was removed at the origin while it was being read.")
@@ -86,7 +89,8 @@ class Cursor:
                 insist = not await self._wait(fetch, since) or self._versions.offline
         self.position += len(data)
         self._streak = None
-        self._cache.touch(handle.record, start // SEGMENT, len(data))
+        if self._counted:
+            self._cache.touch(handle.record, start // SEGMENT, len(data))
         if self.waited and self._planned < self._last:
             await self.plan()
         return data

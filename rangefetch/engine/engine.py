@@ -51,9 +51,10 @@ class Engine:
     def __post_init__(self) -> None:
         self._observers: list[ReadObserver] = []
 
-    def read(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> Cursor:
-        """A cursor over a span that lies inside the object."""
-        return Cursor(self._fetches, self._versions, self._cache, self._clock, self._stats, handle, reader, start, end)
+    def read(self, handle: ObjectHandle, reader: Reader, start: int, end: int, *, counted: bool = True) -> Cursor:
+        """A cursor over a span that lies inside the object. Unless `counted`, its bytes are no reader's."""
+        parts = self._fetches, self._versions, self._cache, self._clock, self._stats
+        return Cursor(*parts, handle, reader, start, end, counted)
 
     def observe(self, observer: ReadObserver) -> Callable[[], None]:
         """Call the result to end it."""

@@ -23,6 +23,7 @@ class Fetch(SharedTask[None]):
     ) -> None:
         super().__init__(reader.own or handle.target, reader, clock, stats)
         self.state.may_spend_token = reader.privileged
+        self.state.refetches = handle.damage is not None and self._now() < handle.damage.distrusted_until
         self.handle = handle
         self.start = start
         self.end = end

@@ -15,6 +15,7 @@ from operator import attrgetter
 from rangefetch.cache.cache import Cache, Claim
 from rangefetch.cache.disk import PATIENCE, PageWriter
 from rangefetch.clock import Clock
+from rangefetch.digests import PieceSums
 from rangefetch.engine.fetch import Fetch
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
@@ -56,6 +57,8 @@ class Fetches:
         self.bytes = 0
         self.streams = 0
         """How many long reads share the budget."""
+        self.piece_sums: dict[str, PieceSums] = {}
+        """By ETag, for the objects whose CRC a job will compare."""
         self._origins = origins
         self._cache = cache
         self._workers = workers
@@ -144,6 +147,9 @@ class Fetches:
             if optional:
                 return None
             end = min(end, start + SMALL)
+        if handle.matched and not handle.gone:
+            handle.matched = frozenset()
+            handle.save(self._cache)
         # A child's siblings will soon ask for the same bytes.
         claim = Claim.AHEAD if ahead else Claim.REPEAT if reader.via else Claim.READ
         fetch = Fetch(handle, start, end, reader, claim, self._clock, self._stats)
@@ -166,7 +172,6 @@ class Fetches:
     def take(self, fetch: Fetch, start: int, end: int) -> memoryview:
         """As `Fetch.take`, for a reader."""
         data = fetch.take(start, end)
-        self._stats.from_origin += len(data)
         if fetch.awaits_reader and start + len(data) == fetch.end:
             fetch.awaits_reader = False
             self._settle(fetch)
@@ -194,6 +199,16 @@ class Fetches:
         for fetch in list(self._by_version.get(handle.record.etag, ())):
             if fetch.finished and not fetch.leases:
                 self._drop(fetch)
+
+    async def discard(self, handle: ObjectHandle, start: int, end: int) -> None:
+        """Drop the bytes that have arrived of a span, from memory and from the cache."""
+        fetches = self._by_version.get(handle.record.etag, ())
+        arrived = [one for one in fetches if one.received == one.end and one.start < end and start < one.end]
+        if arrived:  # Their writes must not come after the removal.
+            await asyncio.wait([fetch.task for fetch in arrived])
+        for fetch in arrived:
+            self._drop(fetch)
+        await self._cache.remove(handle.record, start, end)
 
     async def _run(self, fetch: Fetch, data: bytes | None) -> None:
         handle = fetch.handle
@@ -238,6 +253,8 @@ class Fetches:
         """Offer the cache the whole pages that have been received."""
         if (piece := fetch.assemble()) is None:
             return
+        if sums := self.piece_sums.get(fetch.handle.record.etag):
+            sums.add(*piece)
         write = None if fetch.handle.gone else self._cache.write(fetch.handle.record, *piece, fetch.claim)
         fetch.writes.append((fetch.assembled, write))
         fetch.publish()

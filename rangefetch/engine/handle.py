@@ -5,9 +5,25 @@ from dataclasses import dataclass, replace
 
 from rangefetch.cache.cache import Cache
 from rangefetch.cache.record import Record
+from rangefetch.digests import Digest, cheapest
 from rangefetch.engine.readahead import ReadStream
 from rangefetch.origin.target import Target
 from rangefetch.origin.version import Version
+
+
+@dataclass(slots=True)
+class Damage:
+    """What is remembered of a version's bytes having failed its digest. Times are by `Clock.now`."""
+
+    cause: str = ""
+    failures: int = 0
+    """In a row."""
+    retry_at: float = 0.0
+    sent: int = 0
+    """How far a reply had got when it was broken off. Until `sent_until`, nobody may resume it."""
+    sent_until: float = 0.0
+    distrusted_until: float = 0.0
+    """Until then, a parent's copy is not wanted."""
 
 
 @dataclass(eq=False, slots=True)
@@ -27,11 +43,35 @@ class ObjectHandle:
     streams: list[ReadStream] | None = None
     headers: bytes | None = None
     """The server's rendering of it, kept for hits."""
+    matched: frozenset[Digest] = frozenset()
+    """The digests that all its bytes have matched, since the last of them was fetched."""
+    damage: Damage | None = None
+    undescribed_until: float = 0.0
+    """A store that could not give its digests is not asked again before this time."""
+
+    @property
+    def digests(self) -> list[Digest]:
+        """Those that it must have: its lock's, and one of its store's."""
+        locked = self.target.locked.digests.items() if self.target.locked else ()
+        return [*locked, *cheapest(self.version.digests or {})]
+
+    @property
+    def lacks_digests(self) -> bool:
+        """Whether its store has yet to be asked for them."""
+        return self.version.digests is None and self.target.has_digests
+
+    @property
+    def unverified(self) -> bool:
+        """Whether a read of all of it has a digest to compare, or to ask for."""
+        if self.version.digests or self.target.locked:
+            return self.lacks_digests or not self.matched.issuperset(self.digests)
+        return self.lacks_digests
 
     def save(self, cache: Cache, checked: float | None = None) -> None:
         """Store what is known of the version. `checked` is when the origin confirmed it, if it just did."""
         endpoint = {"endpoint": self.target.endpoint_digest} if self.target.replicas[0].site.profile else {}
-        facts = json.dumps(self.version.to_json() | endpoint)
+        matched = {"matched": sorted(self.matched)} if self.matched else {}
+        facts = json.dumps(self.version.to_json() | endpoint | matched)
         self.record = replace(self.record, facts=facts, checked=checked or self.record.checked)
         cache.remember(self.record, beyond_pages=self.target.has_mirrors)
 

@@ -13,7 +13,16 @@ from rangefetch.origin.target import Replica, Target
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
-_RANGE_FAULTS = {"server_error", "truncated", "bad_range", "disconnected", "checksum", "html", "malformed"}
+_RANGE_FAULTS = {
+    "server_error",
+    "truncated",
+    "bad_range",
+    "disconnected",
+    "checksum",
+    "html",
+    "error_text",
+    "malformed",
+}
 
 _Work = Callable[[FetchState], Coroutine[Any, Any, ObjectHandle]]
 

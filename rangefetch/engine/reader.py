@@ -45,6 +45,8 @@ class Reader:
     caller: Caller = NOBODY
     pays: bool = False
     """Whether it has agreed to a requester-pays bucket's charges."""
+    wants_verified: bool = True
+    """False if it compares a whole object's digests itself."""
 
     def of(self, target: Target) -> "Reader":
         return replace(self, own=target) if target.is_signed else self

@@ -64,6 +64,7 @@ class Versions:
         self._replaced_at: OrderedDict[str, list[float]] = OrderedDict()
         """By ETag, the versions that are gone. One that keeps coming back means that the origin's nodes disagree."""
         self._checks = Checks(self._origins, self._conclude, self._clock, self._stats, self._tasks, self._deadline)
+        self.slow_origins = self._checks.slow
 
     def current(self, target: Target, privileged: bool) -> ObjectHandle | None:
         """The version to serve, if the origin need not be asked."""
@@ -93,7 +94,7 @@ class Versions:
     def offline(self) -> bool:
         return self._origins.offline
 
-    def _is_fixed(self, target: Target) -> bool:
+    def is_fixed(self, target: Target) -> bool:
         """Whether its version stays as it is, whatever the origin has."""
         return self.offline or target.locked is not None or target.key in self.pinned
 
@@ -113,6 +114,7 @@ class Versions:
             await self._cache.remove(record)
             return self._open.get(target.key)
         handle = ObjectHandle(target, record, Version.from_json(facts))
+        handle.matched = frozenset((algorithm, value) for algorithm, value in facts.get("matched", ()))
         if target.locked is not None and not locked.is_locked_version(target.locked, target, handle.version):
             if target.key in self.pinned:
                 raise self.pinned.explain(
@@ -162,7 +164,7 @@ class Versions:
         return not self.offline and await self._checks.verdict_unless_silent(handle, reader, max_age) is not None
 
     async def _revalidated(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle:
-        if self._is_fixed(handle.target):
+        if self.is_fixed(handle.target):
             self._refresh(handle, self._revalidate)
             return handle
         if (checked := await self._checks.verdict_if_quick(handle, reader)) is not None:
@@ -173,7 +175,7 @@ class Versions:
 
     async def await_verdict(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle:
         """The version that the origin says is current. The reader waits for that, up to its deadline."""
-        if self._is_fixed(handle.target):
+        if self.is_fixed(handle.target):
             return handle
         return await self._checks.verdict(handle.target, handle, reader, self._clock.now())
 
@@ -203,7 +205,7 @@ class Versions:
         while not handle.is_called(etag):
             began = self._clock.now()
             handle = await self.await_verdict(handle, reader)
-            if began - since >= change_patience(self._deadline) or self._is_fixed(target):
+            if began - since >= change_patience(self._deadline) or self.is_fixed(target):
                 break
             await asyncio.sleep(0.25)
         if not handle.is_called(etag):
@@ -266,7 +268,7 @@ class Versions:
     def _conclude(
         self, target: Target, handle: ObjectHandle | None, answer: ProbeResult | NotFound, state: FetchState
     ) -> ObjectHandle:
-        pinned = self._is_fixed(target)
+        pinned = self.is_fixed(target)
         if isinstance(answer, NotFound):
             if handle is not None and not pinned:
                 self._drop(handle)
@@ -288,6 +290,7 @@ class Versions:
         if handle.target.has_mirrors:  # Earlier releases recorded none.
             handle.version.sample = handle.version.sample or result.version.sample
         handle.version.commit = result.version.commit
+        handle.version.learn_digests(result.version)
         for replica, validator in result.version.validators.items():
             handle.version.learn(replica, validator)
         if not handle.gone:
@@ -297,14 +300,14 @@ class Versions:
 
     def _adopt(self, target: Target, result: ProbeResult, state: FetchState) -> ObjectHandle:
         version = result.version
-        if any(version.validators.values()) and not target.has_mirrors and target.locked is None:
-            version.sample = ""
         if (old := self._open.get(target.key)) is not None:
             if old.version.admits(version):
                 return old
             log.warning("%s changed from %s to %s", target, old.version, version, extra={"event": "changed"})
             self._stats.changed += 1
             self._drop(old)
+        if any(version.validators.values()) and not target.has_mirrors and target.locked is None:
+            version.sample = ""  # Not sooner: an old version with no validator is told from this one by that alone.
         url = str(target) if urls.has_secrets(target.url) else target.public_url
         url = target.locked.url if target.locked and target.replicas[0].revision else url
         handle = self._admit(

@@ -20,8 +20,8 @@ from rangefetch.check.format import Format
 from rangefetch.check.unpack import CODECS, ForwardReader, unpack
 from rangefetch.check.vocabulary import TOKEN_NAMES, SampleScan, token_columns
 from rangefetch.corpus import Shard, locations
-from rangefetch.corpus.digests import Digests
 from rangefetch.corpus.format import Claim, Document
+from rangefetch.digests import Digests
 from rangefetch.errors import Invalid, printable
 from rangefetch.formats import offsets
 from rangefetch.parsers import fields

@@ -1,6 +1,6 @@
 """The formats that `read_corpus` and `check_corpus` are given."""
 
-from rangefetch.formats import litdata, mds, megatron, tars, tokens
+from rangefetch.formats import litdata, mds, megatron, megatron_blend, tars, tokens
 from rangefetch.formats.levanter import ledger
 from rangefetch.formats.olmo import config, mix
 from rangefetch.formats.wids import shards
@@ -14,5 +14,6 @@ FORMATS = (
     ledger.FORMAT,
     tars.FORMAT,
     megatron.FORMAT,
+    megatron_blend.FORMAT,
     tokens.FORMAT,
 )

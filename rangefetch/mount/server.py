@@ -11,7 +11,7 @@ from functools import partial
 
 from rangefetch.client.client import Client, ObjectVersion
 from rangefetch.client.control import error_in
-from rangefetch.errors import SHOWN_PATH, Denied, Error, NotFound, ObjectChanged, printable
+from rangefetch.errors import SHOWN_PATH, Denied, Error, NotFound, ObjectChanged, Unavailable, printable
 from rangefetch.mount import wire
 from rangefetch.mount.adviser import Adviser
 from rangefetch.mount.contents import Contents
@@ -103,6 +103,8 @@ class Server:
     def _entry(self, number: int) -> bytes:
         file = self._tree.files[number]
         version = self._current(file)
+        if file.sizes != () and version.size not in (file.sizes or ()):
+            raise Unavailable(f"it has {version.size:,} bytes, which is not what its index or list says")
         inode, changed = self._inodes.of(number, version)
         if changed:
             shown = printable(file.path, SHOWN_PATH)

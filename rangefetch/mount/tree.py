@@ -17,6 +17,8 @@ class File(NamedTuple):
     url: str
     path: str
     locked: LockedFile | None
+    sizes: tuple[int, ...] | None = ()
+    """As `Shard.agreed_sizes`."""
 
 
 @dataclass
@@ -61,4 +63,4 @@ class Tree:
                 self.folders[number] = Folder(parent)
         self.folders[number].children[name] = self.last_number + 1
         locked = next((one.locked for one in (shard, *shard.others) if one.locked), None)
-        self.files[self.last_number + 1] = File(shard.location, shard.name, locked)
+        self.files[self.last_number + 1] = File(shard.location, shard.name, locked, shard.agreed_sizes)

@@ -27,6 +27,8 @@ class Request:
     """The version that is wanted, unless this request is to learn it."""
     fresh: bool = False
     """Whether to share nothing with other tries: no pooled connection and no remembered redirect."""
+    head_of_part: int | None = None
+    """For a HEAD request: 0 for the object, or the number of one of the parts in which it was uploaded."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,11 @@ class Head:
     stored: bool = False
     """Whether the body is known to be a stored object, whatever it looks like."""
     commit: str = ""
+    text: bool = False
+    """Whether the reply calls its body plain text."""
+    digests: dict[str, str] | None = None
+    """As `Version.digests`, in a reply to a request that is to learn the version."""
+    encoding: str = ""
 
 
 class Body(Protocol):
@@ -85,6 +92,9 @@ class ListedObject(NamedTuple):
     """In seconds since 1970, or 0."""
     validator: Validator
     """With the mark that a read of the object has."""
+    encoding: str = ""
+    left_out: str = ""
+    """Why it cannot be read, if it is listed only so that this can be said."""
 
 
 class ListPage(NamedTuple):
@@ -106,6 +116,16 @@ class Backend(ABC):
     @abstractmethod
     async def read(self, request: Request) -> Reply:
         """The caller closes the reply's body."""
+
+    def has_digests(self, url: str) -> bool:
+        """Whether it is worth asking `describe`, where a version's digests are not known."""
+        return False
+
+    async def describe(self, request: Request) -> Head:
+        """What the store says of an object's current version, with its digests."""
+        reply = await self.read(replace(request, span=(0, 1)))
+        reply.body.close()
+        return reply.head
 
     def can_list(self, url: str) -> bool:
         return schemes.of(url).listable
@@ -132,6 +152,10 @@ class Backend(ABC):
     def scope(self, site: Site) -> str:
         """What tells apart two objects with the same URL. It is part of every cache key, so it must not change."""
         return ""
+
+    def former_scope(self, site: Site) -> str:
+        """The scope in the keys of the pins that have no time of creation."""
+        return self.scope(site)
 
     def quota(self, replica: Replica) -> str:
         """Where a store limits some requests and not others, the kind that the next one to this replica is of."""

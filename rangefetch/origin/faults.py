@@ -75,6 +75,10 @@ class FetchState:
     """Whether a reader that waits for it has agreed to a requester-pays bucket's charges."""
     suspects_change: bool = False
     """Whether the object seems to have changed, so that a parent must ask the origin too."""
+    wants_digests: bool = False
+    """Whether a parent must find the store's digests of the version."""
+    refetches: bool = False
+    """Whether these bytes have failed a digest, so that a parent must not send its cached copy again."""
     via: frozenset[str] = frozenset()
     """The daemons that are waiting for it."""
     tries: int = 0

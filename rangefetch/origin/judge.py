@@ -7,10 +7,20 @@ from rangefetch.errors import ObjectChanged
 from rangefetch.origin.backend import Head
 from rangefetch.origin.faults import AT_ONCE, BRIEF, Fault
 from rangefetch.origin.version import Validator
+from rangefetch.ranges import PAGE
 
 _MARKUP = re.compile(rb"(?:\xef\xbb\xbf)?\s*<(?:!--|[a-z][a-z0-9]*[\s/>])[^\x00-\x08]*", re.IGNORECASE)
 _MAY_BE_HTML = (".html", ".htm", ".xhtml")
 _MAY_BE_DOCUMENTS = (".json", ".jsonl", ".ndjson", ".xml")
+_MAY_BE_TEXT = (".json", ".xml", ".txt", ".md", ".log", ".csv", ".tsv", ".yaml", ".yml", *_MAY_BE_HTML)
+_NEVER_TEXT = re.compile(
+    r"\.(np[yz]|tar|t?gz|bz2|xz|zstd?|zip|bin|idx|mds|parquet|arrow|pt|h5|safetensors|tfrecords?)$"
+)
+_COMPLAINT = re.compile(
+    rb"too many requests|try again|rate.?limit|slow down|unavailable|bad gateway|time.?out|timed out|upstream"
+    rb"|maintenance|overload|not found|denied|forbidden|unauthori[sz]ed|\berror\b",
+    re.IGNORECASE,
+)
 
 
 def same_version(reply: Head, size: int, validator: Validator) -> None:
@@ -36,7 +46,7 @@ def same_version(reply: Head, size: int, validator: Validator) -> None:
 
 
 def first_bytes(reply: Head, first: bytes, url: str) -> None:
-    """Raise if a body is a web page, an error document or a Git LFS pointer where data should be."""
+    """Raise if a body is a web page, an error message or a Git LFS pointer where data should be."""
     kind = sniff.recognise(first)
     if reply.start == 0 and kind == sniff.LFS_POINTER:
         raise Fault(
@@ -53,6 +63,15 @@ def first_bytes(reply: Head, first: bytes, url: str) -> None:
     short = len(first) < sniff.LENGTH
     if generated and short and kind in (sniff.XML_ERROR, sniff.JSON_ERROR) and not name.endswith(_MAY_BE_DOCUMENTS):
         raise Fault(sniff.HTML, f"200 with an error document{size} instead of the data. Check the URL", BRIEF)
+    if reply.status == 200 and (reply.size or 0) < PAGE and kind is None and sniff.is_text(first):
+        by_name = _NEVER_TEXT.search(name) is not None and (generated or reply.text)
+        if by_name or (generated and short and _COMPLAINT.search(first) and not name.endswith(_MAY_BE_TEXT)):
+            raise Fault(
+                sniff.ERROR_TEXT,
+                f"200 with a text{size} instead of the data. Check the URL. If the text is the data, make it a source "
+                "with stored_bytes = true",
+                BRIEF,
+            )
     page = (suspect and kind in (sniff.HTML, sniff.HTML_FRAGMENT)) or (
         generated and reply.html and _MARKUP.fullmatch(first)
     )

@@ -110,6 +110,22 @@ class Origins:
         await RetryLoop(self._registry, Target("", (replica,)), state, attempt).run()
         return results[0]
 
+    async def describe(self, target: Target, state: FetchState, version: Version) -> Version:
+        """What the store says of the version, with its digests. Those are None if it has another version by now."""
+        self._require_online(target)
+        state.privileged, state.wants_digests, target = version.private, True, self._latest(target)
+        replica = target.replicas[0]
+
+        async def direct() -> ProbeResult:
+            head = await self.call(replica, state, self._registry.backend(replica).describe)
+            known = version.validators.get("")
+            same = head.size == version.size and (target.immutable or bool(known and known.admits(head.validator)))
+            return ProbeResult(replace(version, digests=head.digests if same else None, encoding=head.encoding), 0, b"")
+
+        if (parent := self._parent_for(target)) is None:
+            return (await direct()).version
+        return (await parent.fetch(Request(replica, state, (0, 1), version), direct)).version
+
     @property
     def largest(self) -> int:
         """The most that one `fetch` may ask for."""

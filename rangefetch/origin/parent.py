@@ -94,7 +94,7 @@ class Parent:
                 break
             except StillWaiting as fault:
                 self._answered(request, began)
-                state.faults[""] = fault
+                state.faults[""], state.refetches = fault, False  # It has dropped its copy, and is fetching.
                 await asyncio.sleep(0.05)
             except Fault as fault:
                 if self._clock.paused() - paused <= 1.0:

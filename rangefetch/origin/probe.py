@@ -208,6 +208,8 @@ class _Probe:
         validator = Validator() if self._target.immutable or not size else head.validator
         sample = "" if start or self._target.immutable else sample_of(first.data)
         version = Version(size, {first.replica.name: validator}, sample, first.version.private, head.commit)
+        if not first.replica.name:  # A mirror's digests would vouch only for the mirror.
+            version.digests, version.encoding = head.digests if size else {}, head.encoding
         if sample and len(first.data) < min(size, PAGE):
             raise _Disagreement(f"{_claim(head)}, after a smaller size")
         return ProbeResult(version, start, bytes(first.data))

@@ -2,14 +2,15 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from rangefetch import schemes, urls
 from rangefetch.errors import Error, Invalid
 from rangefetch.forbidden import Forbidden
 from rangefetch.origin.backends import Backends
-from rangefetch.origin.target import Replica, Target
+from rangefetch.origin.target import Replica, Target, without_signature
 from rangefetch.protocol.lock import LockedFile
 from rangefetch.sources import Site, Source
 
@@ -26,20 +27,27 @@ class TargetResolver:
         self.lock = lock
         self._locked: dict[str, LockedFile] = {}
         self._generation = 0
+        self._former_keys: Container[str] = ()
+        self._is_pinned: Callable[[str], bool] = bool
+        self.from_route = lru_cache(maxsize=2048)(self._from_route)
         self.configure(sources)
 
     def configure(self, sources: Iterable[Source]) -> None:
         self._generation += 1
+        self.from_route.cache_clear()
         self.sources = {
             source.name: replace(source, sites=tuple(replace(s, prefix=self.expand(s.prefix)) for s in source.sites))
             for source in sources
         }
         by_prefix = [source for source in self.sources.values() if not source.sites[0].alias]
         self._longest_first = sorted(by_prefix, key=lambda source: -len(source.sites[0].prefix))
+        former_keys, self._former_keys = self._former_keys, ()
         try:
             self._locked = {self.resolve(file.url).key: file for file in self.lock}
         except Error as error:
             raise Invalid(f"--locked: {error}") from None
+        finally:
+            self._former_keys = former_keys
 
     def expand(self, url: str) -> str:
         """The one spelling of a URL or prefix in a built-in scheme."""
@@ -52,7 +60,7 @@ class TargetResolver:
         name = (route := urls.split_secret(route)[1])[1:].partition("/")[0]
         return urls.from_route(route.partition("?")[0] if self.is_literal(name) else route)
 
-    def from_route(self, route: str) -> Target:
+    def _from_route(self, route: str) -> Target:
         return self.resolve(self.url_of(route))
 
     def is_literal(self, name: str) -> bool:
@@ -92,15 +100,24 @@ class TargetResolver:
 
     def _target(self, url: str, source: Source | None) -> Target:
         backend, site = self._backends.of(url), source.sites[0] if source else _NO_SITE
-        plain = url.partition("?")[0] if site.ignore_query else url
+        plain = without_signature(url) if site.ignore_query else url
         replicas = [Replica(url, site)]
-        for mirror in source.sites[1:] if source else ():
+        chooses_a_version = site.ignore_query and "?" in plain  # A mirror has other names for its versions.
+        for mirror in source.sites[1:] if source and not chooses_a_version else ():
             rest = _convert(plain[len(site.prefix) :], site.prefix, mirror.prefix)
             replicas.append(Replica(mirror.prefix + rest, mirror, str(mirror)))
         # Other URLs lead to the same buckets with other credentials. What those fetch is not for this source's readers.
-        scope = backend.scope(site) + site.alias * site.prefix.endswith("://")
-        key = hashlib.blake2b(f"{scope} {plain}".encode(), digest_size=12).hexdigest()
-        return Target(key, tuple(replicas), source, backend.endpoint(site), self._generation, self._locked.get(key))
+        alias = site.alias if site.prefix.endswith("://") else ""
+        locked = self._locked.get(key := key_of(backend.scope(site) + alias, plain))
+        if self._former_keys and (former := key_of(backend.former_scope(site) + alias, plain)) in self._former_keys:
+            key = key if self._is_pinned(key) else former
+        endpoint, has_digests = backend.endpoint(site), backend.has_digests(url)
+        return Target(key, tuple(replicas), source, endpoint, self._generation, locked, has_digests)
+
+    def use_former_keys(self, keys: Container[str], is_pinned: Callable[[str], bool]) -> None:
+        """An object that a pin holds under its former key keeps that key, unless a pin has its usual one too."""
+        self._former_keys, self._is_pinned = keys, is_pinned
+        self.from_route.cache_clear()
 
     def can_list(self, url: str) -> bool:
         """`url` is a target's."""
@@ -129,6 +146,10 @@ class TargetResolver:
         if not urls.is_under(url, prefix):
             raise Forbidden(f"{urls.redact(given)}: '..' may not climb out of the source '{name}'", "source")
         return source, self.expand(urls.normalize(url)) if prefix.endswith("://") and url != prefix else url
+
+
+def key_of(scope: str, url: str) -> str:
+    return hashlib.blake2b(f"{scope} {url}".encode(), digest_size=12).hexdigest()
 
 
 def _require_public(url: str) -> None:

@@ -32,7 +32,7 @@ _REFUSAL_KEPT = 1.0  # A replica that has refused is asked again after this long
 # How the patience with a fault grows once its origin has worked. None is for as long as anybody waits.
 _AT_A_WORKING_ORIGIN: dict[str, float | None] = {
     **dict.fromkeys(("certificate", "tls", "dns", "connect", "credentials", "clock"), None),
-    **dict.fromkeys(("html", "bad_status", "redirect"), LONG),
+    **dict.fromkeys(("html", "error_text", "bad_status", "redirect"), LONG),
 }
 _INCAPABLE = {"malformed", "bad_range"}  # These become permanent only at an origin that has never worked.
 _INCAPABLE_AFTER = 10.0

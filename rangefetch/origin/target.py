@@ -1,12 +1,22 @@
 """An object, and the places that hold it."""
 
 from dataclasses import dataclass, field
+from urllib.parse import unquote
 
 import xxhash
 
 from rangefetch import urls
 from rangefetch.protocol.lock import LockedFile
 from rangefetch.sources import Site, Source
+
+_CHOOSE_A_VERSION = ("versionid", "generation", "snapshot")  # At S3 and Azure, at GCS, and at Azure.
+
+
+def without_signature(url: str) -> str:
+    """Without its query, except for the parameters by which stores choose a version."""
+    path, _, query = url.partition("?")
+    kept = sorted(pair for pair in query.split("&") if unquote(pair.partition("=")[0]).lower() in _CHOOSE_A_VERSION)
+    return f"{path}?{'&'.join(kept)}" if kept else path
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +52,8 @@ class Target:
     generation: int = field(default=0, compare=False)
     """How often the sources had changed when it was resolved."""
     locked: LockedFile | None = field(default=None, compare=False)
+    has_digests: bool = field(default=False, compare=False)
+    """See `Backend.has_digests`."""
     origin: str = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -68,6 +80,11 @@ class Target:
     def is_signed(self) -> bool:
         """Whether URLs with other queries name it too."""
         return self.replicas[0].site.ignore_query
+
+    @property
+    def unsigned_url(self) -> str:
+        """The URL that all its readers have in common."""
+        return without_signature(self.public_url) if self.is_signed else self.public_url
 
     @property
     def immutable(self) -> bool:

@@ -71,6 +71,10 @@ class Version:
     """Whether the daemon's own credentials fetched it."""
     commit: str = ""
     """By which its store can be asked for it later: a commit at which it was seen, a version id or a generation."""
+    digests: dict[str, str] | None = None
+    """The store's own, by algorithm. None until a reply that would have them has come."""
+    encoding: str = ""
+    """The Content-Encoding with which its store holds it. It is known once `digests` are."""
 
     @property
     def validator(self) -> Validator:
@@ -105,6 +109,11 @@ class Version:
         elif validator.identity and not known.identity:
             self.validators[replica] = known._replace(identity=validator.identity)
 
+    def learn_digests(self, other: "Version") -> None:
+        """From a later reply of this version."""
+        if other.digests is not None:
+            self.digests, self.encoding = other.digests | (self.digests or {}), other.encoding
+
     def __str__(self) -> str:
         return f"{self.size} bytes with {self.validator}"
 
@@ -113,7 +122,9 @@ class Version:
         validators = {replica: [one.etag, one.modified] for replica, one in self.validators.items()}
         identities = {replica: one.identity for replica, one in self.validators.items() if one.identity}
         data = {"size": self.size, "validators": validators, "sample": self.sample, "private": self.private}
-        return data | {name: value for name, value in (("identities", identities), ("commit", self.commit)) if value}
+        optional = {"identities": identities, "commit": self.commit, "encoding": self.encoding}
+        data |= {name: value for name, value in optional.items() if value}
+        return data if self.digests is None else data | {"digests": self.digests}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Version":
@@ -121,4 +132,5 @@ class Version:
             replica: Validator(etag, modified, data.get("identities", {}).get(replica, ""))
             for replica, (etag, modified) in data["validators"].items()
         }
-        return cls(int(data["size"]), validators, data["sample"], data["private"], data.get("commit", ""))
+        optional = data.get("commit", ""), data.get("digests"), data.get("encoding", "")
+        return cls(int(data["size"]), validators, data["sample"], data["private"], *optional)

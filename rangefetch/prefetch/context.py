@@ -6,7 +6,9 @@ from typing import NamedTuple
 from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
 from rangefetch.engine.engine import Engine
+from rangefetch.engine.verifier import Verifier
 from rangefetch.engine.versions import Versions
+from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.target import Target
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
@@ -16,7 +18,8 @@ class PrefetchContext(NamedTuple):
     cache: Cache
     versions: Versions
     engine: Engine
-    resolve: Callable[[str], Target]
+    verifier: Verifier
+    resolver: TargetResolver
     origin_is_down: Callable[[Target], bool]
     clock: Clock
     stats: Stats

@@ -88,7 +88,7 @@ class Job:
             "kind": "job",
             "name": self.order.name,
             "state": "running" if self.live else self.state,
-            "phase": self.state if self.live else None,
+            "phase": "verifying" if self._work and self._work.verifying else self.state if self.live else None,
             "reason": self.reason,
             "created": self.created,
             "owner": self.owner,
@@ -96,6 +96,8 @@ class Job:
             "dry_run": self.order.dry_run,
             "urls_lost": self._withheld,
             **vars(self.progress),
+            "verified_bytes": self._work.verified_bytes if self._work else 0,
+            "bytes_to_verify": self._work.bytes_to_verify if self._work else 0,
             "failures": len(self.progress.failures),
         }
         return cast(JobInfo, fields)
@@ -160,7 +162,10 @@ class Job:
             if replaced := await work.replaced():
                 await work.size()
             await cache.settle()  # While its pages are held, so that its records displace other pages.
-            if not await work.count() and not replaced:
+            missing = await work.count()
+            if await work.compare_digests(self._leave_out):
+                missing = await work.count()
+            if not missing and not replaced:
                 break
             if replaced:
                 self._hold_wanted(work)
@@ -171,6 +176,9 @@ class Job:
             return await self._conclude(work)
         finally:
             self._context.versions.pinned.change(self.order.pin or "", fixed, -1)
+
+    async def _leave_out(self, key: str) -> None:
+        await self._shared.pins.leave_out(self.order.pin or "", {key})
 
     async def _fits(self, work: JobWork, patience: float) -> bool:
         """A job that was accepted before a restart has `patience` with a disk that is full for the moment.
@@ -232,6 +240,8 @@ class Job:
 
     async def _end(self, state: str) -> None:
         self._hold(set(), {})
+        if self._work is not None:
+            self._work.close()
         self.touched = self._context.clock.wall()
         self.state, self.read_list, self._work = state, ReadList(), None
         if not (self.order.dry_run or self._left_for_later):
@@ -253,6 +263,7 @@ class Job:
                 "urls": [urls.redact(url) if n in secret else url for n, url in enumerate(listed)],
                 "withheld": list(secret),
                 "sizes": list(self.read_list.sizes.items()),
+                "digests": list(self.read_list.digests.items()),
                 "pieces": [(columns.count, len(columns.deflated)) for columns in pieces],
             }
             await self._shared.folder.save(f"{self.id}.reads.saved", fields, [c.deflated for c in pieces])
@@ -292,6 +303,7 @@ class Job:
     def _restore_reads(self, reads: SavedFile) -> None:
         read_list, (fields, data) = self.read_list, reads
         read_list.urls, read_list.sizes = fields["urls"], dict(fields["sizes"])
+        read_list.digests = {number: list(map(tuple, some)) for number, some in fields.get("digests", ())}
         for count, size in fields["pieces"]:
             read_list.append(Columns(count, bytes(data[:size])))
             data = data[size:]

@@ -28,7 +28,7 @@ _TURNS_BETWEEN_SAVES = 20
 
 class Jobs:
     def __init__(self, context: PrefetchContext) -> None:
-        self.pins = Pins(context.cache, context.versions, context.clock)
+        self.pins = Pins(context.cache, context.versions, context.clock, context.resolver)
         self._context = context
         folder = context.cache.saved_folder("jobs")
         self._shared = JobContext(context, folder, self.pins, self._promised, self._any_holds_too_much)

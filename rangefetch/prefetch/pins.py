@@ -10,6 +10,7 @@ from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Invalid, NotFound, Unavailable, printable
+from rangefetch.origin.resolver import TargetResolver
 from rangefetch.protocol.messages import PinInfo
 from rangefetch.units import format_duration
 
@@ -26,7 +27,9 @@ class Pin:
     """By the wall clock."""
     owner: str
     created: float | None
-    """A pin from an earlier release has neither."""
+    """The first pins were stored with neither."""
+    former_keys: frozenset[str] = frozenset()
+    """Those of its keys that were made with `Backend.former_scope`."""
 
 
 def _file(name: str) -> str:
@@ -34,7 +37,9 @@ def _file(name: str) -> str:
 
 
 class Pins:
-    def __init__(self, cache: Cache, versions: Versions, clock: Clock) -> None:
+    def __init__(self, cache: Cache, versions: Versions, clock: Clock, resolver: TargetResolver) -> None:
+        self._resolver = resolver
+        self._former_keys: frozenset[str] = frozenset()
         self._cache = cache
         self._versions = versions
         self._clock = clock
@@ -47,8 +52,9 @@ class Pins:
         async with self._changing:
             for fields, _ in (await self._folder.load()).values():
                 if fields["name"] not in self._pins:
-                    made = fields.get("owner", ""), fields.get("created")
-                    self._set(Pin(fields["name"], frozenset(fields["keys"]), fields["expires"], *made))
+                    keys, created = frozenset(fields["keys"]), fields.get("created")
+                    former = frozenset(fields.get("former_keys", keys if created is None else ()))
+                    self._set(Pin(fields["name"], keys, fields["expires"], fields.get("owner", ""), created, former))
         await self.expire()
 
     def check(self, name: str) -> None:
@@ -63,6 +69,7 @@ class Pins:
             now = self._clock.wall()
             before = self._pins.get(name) or Pin(name, frozenset(), None, owner, now)
             pin = replace(before, keys=before.keys.union(keys), expires=None if lifetime is None else now + lifetime)
+            pin = replace(pin, former_keys=pin.keys & self._former_keys)
             if name in self._pins and pin.expires != before.expires:
                 end = "never to expire" if lifetime is None else f"to expire in {format_duration(lifetime)}"
                 log.info("a job of %s set the pin '%s' %s", owner, name, end, extra={"event": "pin_changed"})
@@ -73,7 +80,8 @@ class Pins:
         async with self._changing:
             if (pin := self._pins.get(name)) is not None:
                 self._versions.pinned.change(name, pin.keys & keys, -1)
-                self._pins[name] = pin = replace(pin, keys=pin.keys - keys)
+                self._pins[name] = pin = replace(pin, keys=pin.keys - keys, former_keys=pin.former_keys - keys)
+                self._publish_former_keys()
                 if pin.keys:
                     await self._save(pin)
                 else:
@@ -83,6 +91,14 @@ class Pins:
         old = self._pins.get(pin.name)
         self._versions.pinned.change(pin.name, pin.keys - old.keys if old else pin.keys, +1)
         self._pins[pin.name] = pin
+        self._publish_former_keys()
+
+    def _publish_former_keys(self) -> None:
+        before, self._former_keys = self._former_keys, frozenset().union(*(p.former_keys for p in self._pins.values()))
+        if before or self._former_keys:
+            self._resolver.use_former_keys(self._former_keys, self._versions.pinned.__contains__)
+        for key in before - self._former_keys:  # So that no reader goes on under that key.
+            self._versions.forget(key)
 
     async def _save(self, pin: Pin) -> bool:
         fields = {
@@ -91,6 +107,7 @@ class Pins:
             "expires": pin.expires,
             "owner": pin.owner,
             "created": pin.created,
+            "former_keys": list(pin.former_keys),
         }
         return await self._folder.save(_file(pin.name), fields)
 
@@ -112,6 +129,7 @@ class Pins:
                 raise Unavailable(f"the pin '{name}' cannot be removed from the cache's disk. See the daemon's log.")
             pin = self._pins.pop(name)
             self._versions.pinned.change(name, pin.keys, -1)
+            self._publish_former_keys()
             return self._describe(pin)
 
     async def expire(self) -> None:
@@ -120,6 +138,7 @@ class Pins:
                 if pin.expires is not None and pin.expires <= self._clock.wall():
                     log.info("the pin '%s' has expired", pin.name, extra={"event": "pin_expired"})
                     self._versions.pinned.change(pin.name, self._pins.pop(pin.name).keys, -1)
+                    self._publish_former_keys()
                     await self._folder.remove(_file(pin.name))
 
     def summaries(self) -> list[PinInfo]:

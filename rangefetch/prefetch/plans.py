@@ -95,7 +95,7 @@ class FollowedPlan:
                 return
             try:
                 for url in self.read_list.urls[len(self._keys) :]:
-                    key = self._context.resolve(url).key
+                    key = self._context.resolver.resolve(url).key
                     self._numbers.setdefault(key, len(self._keys))
                     self._keys.append(key)
             except Error:
@@ -209,7 +209,7 @@ class FollowedPlan:
             return
         try:
             if self._window.wants(step):
-                target = context.resolve(self.read_list.urls[step.number])
+                target = context.resolver.resolve(self.read_list.urls[step.number])
                 handle = await context.versions.open(target, self._reader.of(target), step.start, step.end, reads=True)
                 self._limits[step.number] = handle.record.size
                 if step.unread < min(step.end, handle.record.size):

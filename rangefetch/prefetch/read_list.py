@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from operator import itemgetter
 
 from rangefetch import urls
+from rangefetch.digests import Digest
 from rangefetch.errors import Invalid
 from rangefetch.protocol.pieces import Columns, Piece
 from rangefetch.ranges import MAX_OFFSET
@@ -21,6 +22,7 @@ class ReadList:
         self.urls: list[str] = []
         self.sizes: dict[int, list[int]] = {}
         """What an index allows, by the object's number."""
+        self.digests: dict[int, list[Digest]] = {}
         self.pieces: deque[tuple[int, Columns]] = deque()
         """Each with the number of its first read."""
         self.count = 0
@@ -40,6 +42,8 @@ class ReadList:
         for given, url in zip(piece.urls, named, strict=True):
             if sizes := piece.sizes.get(given):
                 self.sizes[len(self.urls)] = sizes
+            if digests := piece.digests.get(given):
+                self.digests[len(self.urls)] = digests
             self.urls.append(url)
         self.append(piece.columns)
         self.complete = piece.last

@@ -1,7 +1,7 @@
 """The work of one job: size it, see that it fits, fetch what is missing, and make sure that all is there."""
 
 import asyncio
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
@@ -11,6 +11,7 @@ from rangefetch.cache.record import Record
 from rangefetch.engine.engine import CacheRefused
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import GaveUp, Reader
+from rangefetch.engine.verifier import TRIES
 from rangefetch.errors import Error, ObjectChanged, OutOfRange, Unavailable
 from rangefetch.origin.target import Target
 from rangefetch.prefetch.context import PrefetchContext
@@ -24,6 +25,7 @@ from rangefetch.waits import Caller
 
 _REQUESTS = 96
 _TABLE_READS = 32
+_COMPARED_AT_ONCE = 8
 _AFTER_GIVING_UP = 2.0  # The deadline at an origin that is still down after a whole deadline.
 _CACHE_PATIENCE = 30.0  # A disk that stalls for a moment is marked sick, and soon recovers.
 _SLACK = 64 * 1024  # A write reserves a little more than it takes.
@@ -61,6 +63,8 @@ class SizedObject:
     total: int = 0
     space: int = 0
     missing: int = 0
+    has_digests: bool = False
+    mismatches: int = 0
     pages: dict[int, int] | None = None
     """Unless it is wanted whole, the `page_set` that is wanted of each segment."""
 
@@ -76,6 +80,8 @@ class JobWork:
         rate: int | None,
     ) -> None:
         self.items: dict[int, SizedObject] = {}
+        self.verifying = False
+        self.verified_bytes = self.bytes_to_verify = 0
         self._created = created
         self._caller = Caller(job=id)
         self._context = context
@@ -98,7 +104,7 @@ class JobWork:
                 yield number, map(itemgetter(1, 2), reads)
 
     def _target(self, number: int) -> Target:
-        return self._context.resolve(self._read_list.urls[number])
+        return self._context.resolver.resolve(self._read_list.urls[number])
 
     def _reader(self, target: Target) -> Reader:
         deadline = self._context.deadline
@@ -140,9 +146,9 @@ class JobWork:
         async with asyncio.TaskGroup() as group:
             pool = self._pool(group)
             for number, reads in self._objects():
-                await pool.start(PAGE, self._size, number, next(reads)[0])
+                await pool.start(PAGE, self._size, number, *next(reads))
 
-    async def _size(self, number: int, offset: int) -> None:
+    async def _size(self, number: int, offset: int, length: int) -> None:
         try:
             target, start = self._target(number), page_floor(offset)
             await self._versions.check_if_older(
@@ -150,15 +156,23 @@ class JobWork:
             )
             known = await self._versions.stored(target)
             await self._limit.wait_for(0 if known else PAGE)
-            record = (await self._versions.open(target, self._reader(target), start, start + PAGE)).record
-            allowed = self._read_list.sizes.get(number)
+            handle = await self._versions.open(target, self._reader(target), start, start + PAGE)
+            record, allowed = handle.record, self._read_list.sizes.get(number)
             if allowed and record.size not in allowed:
                 raise Unavailable(
                     f"{target}: it has {record.size:,} bytes, but its index says {allowed[0]:,}. Run rangefetch check."
                 )
             probed = 0 if known else min(max(record.size - start, 0), PAGE)
             self._progress.fetched_bytes += probed
-            self.items[number] = SizedObject(record.etag, target.key, record.size, probed)
+            item = SizedObject(record.etag, target.key, record.size, probed)
+            if not offset and length >= record.size:
+                verifier, listed = self._context.verifier, self._read_list.digests.get(number, ())
+                await verifier.describe(handle, self._reader(target), needs_origin=not known)
+                verifier.sum_pieces(handle, listed)
+                item.has_digests = bool(handle.digests or listed)
+            if replaced := self.items.get(number):
+                item.mismatches = replaced.mismatches if replaced.etag == item.etag else 0
+            self.items[number] = item
         except Error as error:
             self._fail(number, error)
         self._progress.sized_files += 1
@@ -292,6 +306,40 @@ class JobWork:
             else:
                 self._refused_since = None if fetched else self._refused_since
                 return fetched
+
+    async def compare_digests(self, leave_out_of_pin: Callable[[str], Awaitable[None]]) -> bool:
+        """Of the objects that are all there. True if one did not match, so that its pages are missing again."""
+        failures, verifier, mismatched = self._progress.failures, self._context.verifier, []
+        due = {n: item for n, item in self.items.items() if item.has_digests and not item.missing and n not in failures}
+
+        async def compare(number: int, item: SizedObject) -> None:
+            try:
+                if (handle := await self._handle(number)) is None:
+                    return
+                listed = self._read_list.digests.get(number, ())
+                if error := await verifier.compare(handle, self._reader(self._target(number)), listed):
+                    mismatched.append(number)
+                    item.mismatches += 1
+                    await leave_out_of_pin(item.key)
+                    await verifier.distrust(handle)
+                    if item.mismatches >= TRIES or item.key in self._versions.pinned or self._versions.offline:
+                        raise error
+            except Error as error:
+                self._fail(number, error)
+            self.verified_bytes += item.size
+
+        self.verifying, self.verified_bytes = bool(due), 0
+        self.bytes_to_verify = sum(item.size for item in due.values())
+        async with asyncio.TaskGroup() as group:
+            pool = Pool(group, _COMPARED_AT_ONCE, self._context.clock)
+            for number, item in due.items():
+                await pool.start(0, compare, number, item)
+        self.verifying = False
+        return bool(mismatched)
+
+    def close(self) -> None:
+        for item in self.items.values():
+            self._context.verifier.forget_pieces(item.etag)
 
     async def replaced(self) -> bool:
         """Whether any object has changed, or been removed from the cache, since it was sized."""

@@ -18,7 +18,7 @@ class Hello(TypedDict):
     offline: bool
 
 
-VersionQuestion = Literal["confirm", "served", "origin"]
+VersionQuestion = Literal["confirm", "served", "origin", "digests"]
 
 
 class VersionInfo(TypedDict, total=False):
@@ -28,7 +28,8 @@ class VersionInfo(TypedDict, total=False):
     message: str
     reason: str
     confirmed: bool  # For "confirm".
-    names: list[str]  # For "served": the ETags by which a Client may know it.
+    names: list[str]  # For "served" and "digests": the ETags by which a Client may know it.
+    digests: list[tuple[str, str]]  # For "digests".
     file: dict[str, Any]  # For "origin": a LockedFile.
     head: str  # For "origin": its first bytes, in base64.
 
@@ -76,7 +77,7 @@ class JobInfo(TypedDict, total=False):
     failed_files: list[int]  # Numbered in the order in which their URLs were sent.
     accepted: bool  # In the reply to a piece of reads: False if it must be sent again later.
     # Of a job:
-    phase: Literal["receiving", "sizing", "fetching"] | None
+    phase: Literal["receiving", "sizing", "fetching", "verifying"] | None
     reason: str
     pin: str | None
     pinned: bool
@@ -87,6 +88,8 @@ class JobInfo(TypedDict, total=False):
     total_bytes: int
     cached_bytes: int
     done_bytes: int
+    verified_bytes: int  # Of the objects that have digests.
+    bytes_to_verify: int  # What those objects have in all.
     needed_bytes: int
     available_bytes: int
     # Of a plan:

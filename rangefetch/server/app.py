@@ -8,7 +8,7 @@ import re
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,7 +16,8 @@ from aiohttp import web
 
 from rangefetch import protocol, store_settings, urls
 from rangefetch.config import Address, Settings
-from rangefetch.engine.reader import GaveUp
+from rangefetch.engine.handle import ObjectHandle
+from rangefetch.engine.reader import GaveUp, Reader
 from rangefetch.errors import Error, Invalid, Unavailable, printable
 from rangefetch.forbidden import Forbidden
 from rangefetch.origin.stores.hub import HubBackend
@@ -44,6 +45,7 @@ log = logging.getLogger(__name__)
 _MAX_HEADERS = 32 * 1024
 _ABSOLUTE = re.compile(r"(https?)://([^/?]*)(.*)", re.IGNORECASE | re.DOTALL)
 _FIRST_STEP = re.compile(r"/((?:-/)?[^/?]*)")
+_POLLED = (routes.STATUS, routes.METRICS, routes.HEALTHY, routes.READY)
 _NOT_REPLAYED = ("If-None-Match", "If-Range", header.CHILD, header.VIA)
 
 
@@ -58,30 +60,34 @@ class App:
     ) -> None:
         """`peers.address_key` explains `key`."""
         settings, engine, versions, cache = core.settings, core.engine, core.versions, core.cache
-        resolver, clock, stats = core.resolver, core.clock, core.stats
+        resolver, verifier, clock, stats = core.resolver, core.verifier, core.clock, core.stats
         self._deadline, self._identity = settings.deadline, core.identity
         self._versions, self._fetches, self._stats = versions, core.fetches, stats
         self._reload, self._reloads = reload, 0
         self._core, self._variables = core, store_settings.of_environment(os.environ)
         self._ports = {address.port for address in addresses}
-        self._resolve = lru_cache(maxsize=2048)(resolver.from_route)
         self._resolver = resolver
         self._access = access = Access(settings, resolver, key)
-        self._objects = data.ObjectRoutes(engine, versions, clock, stats)
+        self._objects = data.ObjectRoutes(engine, verifier, versions, clock, stats)
         listings, hub = Listings(engine, resolver, core.backends, access), core.backends.of("hf://")
         assert isinstance(hub, HubBackend)
         self._buckets = s3.BucketRoutes(listings, resolver, access)
-        self._gcs = gcs.GcsRoutes(versions, listings, resolver, access)
+        self._gcs = gcs.GcsRoutes(versions, verifier, self._objects, listings, resolver, access)
         self._hub = HubRoutes(
             hub, engine, versions, cache, self._objects, resolver, access, core.tasks, settings.revalidate
         )
-        self._children = ChildRoutes(engine, versions, resolver, access)
+        self._children = ChildRoutes(engine, verifier, versions, resolver, access)
         waits = WaitReports(stats.waits, clock)
         digest = lock.digest(resolver.lock) if settings.locked else None
         status = Status(settings, cache, core.origins, core.jobs, clock, stats, waits, listen, digest, self._load)
         self._metrics = metrics.Metrics(status, cache, core.jobs, stats)
-        clients = ClientRoutes(settings, engine, versions, cache, resolver, access, stats, self._objects, listings, key)
-        contents, jobs = CacheRoutes(cache, versions, resolver, core.jobs.pins, stats), JobRoutes(core.jobs, waits)
+        clients = ClientRoutes(
+            settings, engine, verifier, versions, cache, resolver, access, stats, self._objects, listings, key
+        )
+        contents, jobs = (
+            CacheRoutes(cache, verifier, versions, resolver, core.jobs.pins, stats),
+            JobRoutes(core.jobs, waits),
+        )
         indexes = IndexRoutes(cache, clock)
         # A handler returns a reply or something to send as JSON, and may raise any Error.
         self._control: dict[str, dict[str, Callable[[Call], Awaitable[Any]]]] = {
@@ -90,8 +96,9 @@ class App:
             routes.DIFFERENCES: {"POST": self._serve_differences},
             routes.WAITS: {"GET": waits.serve},
             routes.RELOAD: {"POST": self._serve_reload},
-            routes.VERSIONS: {"POST": VersionRoutes(engine, versions, resolver, access).serve},
+            routes.VERSIONS: {"POST": VersionRoutes(engine, verifier, versions, resolver, access).serve},
             routes.DISCARD: {"POST": contents.discard},
+            routes.VERIFY: {"POST": clients.verify},
             routes.HITS: {"POST": clients.hits},
             routes.LIST: {"POST": clients.listing},
             routes.READ: {"POST": clients.read},
@@ -117,7 +124,6 @@ class App:
     def configure(self, settings: Settings, tls: ssl.SSLContext | None) -> None:
         """The core has taken these settings."""
         self._reloads += 1
-        self._resolve.cache_clear()
         self._access.configure(settings, self._resolver)
         self.connections.configure(tls)
 
@@ -159,6 +165,10 @@ class App:
             except Error as error:
                 await callers.note_refusal(self._stats, connection.caller, request.method, path, error)
                 reply = await replies.failure(request, error, self._dialect(path))
+            if not (reply.prepared or connection.resumes or path in _POLLED):
+                # The reply has no object's bytes. A loader sizes and lists its files, and then forks. Its workers
+                # would all inherit this connection, and read each other's replies.
+                reply.force_close()
             await reply.prepare(request)
             await reply.write_eof()
         except Exception as error:
@@ -235,10 +245,9 @@ class App:
             )
             raise Refusal(hint, 405, {"Allow": "GET, HEAD"})
         if for_gcs:
-            if (download := gcs.download_route(call)) is None:
+            with self._counting_failures(call) if gcs.is_download(call) else contextlib.nullcontext():
                 return await self._gcs.serve(call)
-            call = replace(call, path=download)
-        elif self._dialect(path) == "s3" and header.CHILD not in headers:
+        if self._dialect(path) == "s3" and header.CHILD not in headers:
             if bucket := s3.bucket_of(call):
                 return await self._buckets.serve(call, bucket)
             if "?" in path and "partNumber" in call.parameters:
@@ -285,9 +294,10 @@ class App:
                 raise connection.failure
             if header.CHILD in headers:
                 return await self._children.serve(call)
-            target = self._resolve(call.path)
+            target = self._resolver.from_route(call.path)
             reader = call.reader(self._access.privilege(call.listener, target)).of(target)
-            reply = await self._objects.serve(call, target, reader)
+            respond = partial(self._reply_with_checksum, call, reader) if s3.wants_checksum(call, target) else None
+            reply = await self._objects.serve(call, target, reader, respond)
         plain = request.method == "GET" and request.keep_alive and request.version == (1, 1) and not request.body_exists
         plain = plain and len(headers.getall("Range", ())) == 1 and not any(name in headers for name in _NOT_REPLAYED)
         if reply.status == 206 and plain and connection.head and reloads == self._reloads:
@@ -295,6 +305,10 @@ class App:
             if handle is not None and handle.record.etag in reply.headers["ETag"]:
                 connection.shortcut.approve(connection.head, handle, reader)
         return reply
+
+    async def _reply_with_checksum(self, call: Call, reader: Reader, handle: ObjectHandle) -> web.StreamResponse:
+        await self._core.verifier.describe(handle, reader)
+        return await self._objects.reply(call, handle, reader, s3.checksum_headers(handle.version))
 
 
 class _ClosableRequest(web.BaseRequest):

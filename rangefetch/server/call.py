@@ -42,7 +42,15 @@ class Call:
         via = headers.get(header.VIA, "").split(",")[:16]
         names = frozenset(name for name in via if name.isalnum() and name.isascii() and len(name) <= 32)
         pays = privileged and header.REQUEST_PAYER in headers
-        return Reader(deadline, privileged, urgent, names, caller=self.caller, pays=pays)
+        return Reader(
+            deadline,
+            privileged,
+            urgent,
+            names,
+            caller=self.caller,
+            pays=pays,
+            wants_verified=header.COMPARES not in headers,
+        )
 
     async def body(self, most: int = routes.MAX_CONTROL_BODY) -> bytes:
         data = bytearray()

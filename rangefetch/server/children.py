@@ -12,13 +12,14 @@ from rangefetch import protocol, urls
 from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import GaveUp, Reader
+from rangefetch.engine.verifier import Verifier
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Invalid, ObjectChanged
 from rangefetch.forbidden import Forbidden
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.version import Version
 from rangefetch.protocol import header, routes
-from rangefetch.ranges import parse_range
+from rangefetch.ranges import page_floor, parse_range
 from rangefetch.server import data
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
@@ -28,8 +29,11 @@ _VERSIONS = 3
 
 
 class ChildRoutes:
-    def __init__(self, engine: Engine, versions: Versions, resolver: TargetResolver, access: Access) -> None:
+    def __init__(
+        self, engine: Engine, verifier: Verifier, versions: Versions, resolver: TargetResolver, access: Access
+    ) -> None:
         self._engine = engine
+        self._verifier = verifier
         self._versions = versions
         self._resolver = resolver
         self._access = access
@@ -55,6 +59,7 @@ class ChildRoutes:
             endpoint = str(options["endpoint"]) if options["endpoint"] else None
             trusted, urgent = bool(options["privileged"]), not options["background"]
             of_source, doubting = bool(options["source"]), bool(options["doubting"])
+            wants_digests, refetches = bool(options["digests"]), bool(options["refetch"])
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise Invalid(f"the {header.CHILD} header is malformed") from None
         if wanted is None or wanted.end is None or wanted.end - wanted.start > routes.MAX_HOP:
@@ -73,6 +78,10 @@ class ChildRoutes:
             handle = await self._versions.await_verdict(handle, reader)  # Either of the two may be out of date.
             if known is not None and not known.admits(handle.version):
                 raise ObjectChanged(f"{target}: it is now {handle.version}, where it was {known}.")
+        if wants_digests:
+            await self._verifier.describe(handle, reader)
+        if refetches:
+            await self._verifier.distrust_for_child(handle, page_floor(start), end)
         # A child that knows no version yet wants the current one, and this very read may reveal a newer one.
         for _ in range(_VERSIONS - 1 if known is None else 0):
             with contextlib.suppress(ObjectChanged):

@@ -15,6 +15,7 @@ from rangefetch.config import Settings
 from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
+from rangefetch.engine.verifier import Verifier
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Error, Invalid, OutOfRange
 from rangefetch.origin.backend import ListQuery
@@ -22,7 +23,7 @@ from rangefetch.origin.resolver import TargetResolver
 from rangefetch.protocol import codes, routes
 from rangefetch.protocol.messages import Hello
 from rangefetch.protocol.segment import FORMAT
-from rangefetch.ranges import MAX_OFFSET, SEGMENT, Span, merge, page_ceil, page_floor
+from rangefetch.ranges import MAX_OFFSET, PAGE, SEGMENT, Span, merge, page_ceil, page_floor
 from rangefetch.server import data, replies
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
@@ -37,6 +38,7 @@ _HITS_AT_ONCE = 512
 class ClientRoutes:
     _settings: Settings
     _engine: Engine
+    _verifier: Verifier
     _versions: Versions
     _cache: Cache
     _resolver: TargetResolver
@@ -86,7 +88,28 @@ class ClientRoutes:
         page = await self._listings.page(call, root := f"{name}://", query)
         entries = [(item.key, item.size) for item in page.objects] + [(folder, None) for folder in page.folders]
         entries.sort(key=lambda entry: entry[0])
-        return {"entries": [(self._listings.url_of(root, key), size) for key, size in entries], "token": page.token}
+        return {
+            "entries": [(self._listings.url_of(root, key), size) for key, size in entries],
+            "left_out": [(root + key, why) for key, why in page.left_out],
+            "token": page.token,
+        }
+
+    async def verify(self, call: Call) -> dict[str, bool]:
+        """Compare the version `etag` of a `route` with its own digests and the `listed` ones.
+
+        With `again`, a match at an earlier time does not count. With `if_cached`, an object that is mostly not
+        cached is left alone.
+        """
+        body = await call.json()
+        target = self._resolver.from_route(str(body.get("route")))
+        reader = call.reader(self._access.privilege(call.listener, target)).of(target)
+        handle = await self._objects.open_matching(target, reader, 0, PAGE, str(body.get("etag")), reads=False)
+        listed = [(algorithm, value) for algorithm, value in _rows(body, "listed", str, str)]
+        if body.get("if_cached") and 2 * self._cache.size_of(target.key) < handle.record.size:
+            return {"refetched": False}
+        await self._verifier.describe(handle, reader)
+        verify = self._verifier.verify if body.get("again") else self._verifier.verify_once
+        return {"refetched": await verify(handle, reader, listed)}
 
     async def read(self, call: Call) -> web.StreamResponse:
         """Many ranges, fetched together and sent in order: for each, a line of JSON and then its bytes.
@@ -111,6 +134,8 @@ class ClientRoutes:
                     self._access.privilege(call.listener, target)
                     first, lone = spans[0] if spans else (0, 0), len(wanted[route, etag]) == 1
                     handle = await self._objects.open_matching(target, reader, *first, etag, reads=lone)
+                    if handle.damage is not None:
+                        return handle, reader  # Each range is judged before anything is fetched for it.
                 except Error as error:
                     return error
                 for start, end in spans:
@@ -145,10 +170,11 @@ class ClientRoutes:
         if offset + length > record.size:
             raise OutOfRange(f"{handle} bytes {offset}-{offset + length - 1}: the object has only {record.size} bytes")
         self._engine.report_read(record.key, offset, offset + length)
-        with contextlib.closing(self._engine.read(handle, reader, offset, offset + length)) as cursor:
+        with contextlib.closing(await self._verifier.read(handle, reader, offset, offset + length)) as cursor:
             pieces = await data.gather(cursor)
         name = etag if etag and handle.is_called(etag) else record.etag
-        return {"etag": name, "size": record.size, "fresh": self._versions.fresh_for(handle)}, pieces
+        fresh = self._versions.fresh_for(handle)
+        return {"etag": name, "size": record.size, "fresh": fresh, "unverified": handle.unverified}, pieces
 
 
 def _rows(body: dict[str, Any], name: str, *kinds: type | tuple[type, ...]) -> list[Any]:

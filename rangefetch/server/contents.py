@@ -10,6 +10,7 @@ from rangefetch import urls
 from rangefetch.cache import scrub
 from rangefetch.cache.cache import Cache, CachedVersion
 from rangefetch.cache.record import Record
+from rangefetch.engine.verifier import Verifier
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Invalid
 from rangefetch.origin.resolver import TargetResolver
@@ -25,6 +26,7 @@ _SORTED_AT_ONCE = 10_000
 @dataclass
 class CacheRoutes:
     _cache: Cache
+    _verifier: Verifier
     _versions: Versions
     _resolver: TargetResolver
     _pins: Pins
@@ -79,15 +81,15 @@ class CacheRoutes:
         await self._cache.remove(record)
 
     async def discard(self, call: Call) -> dict[str, object]:
-        """Take these `urls` out of the `pin`, and out of the cache unless another pin or a job holds them."""
+        """Take these `urls` out of the `pin`, and out of the cache unless another pin holds them."""
         body = await call.json()
         targets = [self._resolver.resolve(urls.normalize(url)) for url in _texts(body, "urls")]
         for target in targets:
             await log_action(call.caller, "remove", f"found that {target} fails its digest, and is removing it")
         await self._pins.leave_out(str(body.get("pin") or ""), {target.key for target in targets})
         for target in targets:
-            if (handle := await self._versions.stored(target)) and not self._cache.is_needed(handle.record):
-                await self._remove(handle.record)
+            if handle := await self._versions.stored(target):
+                await self._verifier.distrust(handle)
         return {}
 
     async def verify(self, call: Call) -> VerificationInfo:

@@ -13,6 +13,7 @@ from rangefetch.config import Settings
 from rangefetch.engine.engine import Engine
 from rangefetch.engine.fetches import Fetches
 from rangefetch.engine.repair import repair_damage
+from rangefetch.engine.verifier import Verifier
 from rangefetch.engine.versions import Versions
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.http.backend import BackendSetup
@@ -65,9 +66,10 @@ class Core:
             origins, cache, fetches, clock, stats, tasks, settings.revalidate, settings.deadline
         )
         self.engine = engine = Engine(origins, cache, fetches, versions, clock, stats, tasks)
-        resolve, deadline = self.resolver.resolve, settings.deadline
+        self.verifier = verifier = Verifier(engine, origins, cache, fetches, versions, disk, clock, stats, tasks)
+        resolver, deadline = self.resolver, settings.deadline
         self.jobs = Jobs(
-            PrefetchContext(cache, versions, engine, resolve, origins.is_down, clock, stats, tasks, deadline)
+            PrefetchContext(cache, versions, engine, verifier, resolver, origins.is_down, clock, stats, tasks, deadline)
         )
         self._repair = partial(repair_damage, cache, versions, engine, self.resolver, tasks, deadline)
         self.configure(settings)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 from aiohttp import web
 
@@ -13,6 +13,7 @@ from rangefetch.engine.engine import Engine
 from rangefetch.engine.fetches import LARGE
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
+from rangefetch.engine.verifier import Verifier, WholeCursor
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import ObjectChanged, OutOfRange
 from rangefetch.origin.http.responses import http_time
@@ -30,24 +31,27 @@ _TAGS = re.compile(r'(W/)?"([^"]*)"|([^\s,]+)')
 _VERSIONS = 3  # How many versions a read may try while its object is being replaced.
 _NO_DATE = "Thu, 01 Jan 1970 00:00:00 GMT"
 
+Respond = Callable[[ObjectHandle], Awaitable[web.StreamResponse]]
+
 
 class FailedAfterHeaders(Exception):
     """A reply failed after its headers had gone out. Its cause is the error."""
 
 
 class ObjectRoutes:
-    def __init__(self, engine: Engine, versions: Versions, clock: Clock, stats: Stats) -> None:
+    def __init__(self, engine: Engine, verifier: Verifier, versions: Versions, clock: Clock, stats: Stats) -> None:
         self.sending = 0
         """The memory in replies on their way out."""
         self._engine = engine
+        self._verifier = verifier
         self._versions = versions
         self._clock = clock
         self._stats = stats
 
     async def serve(
-        self, call: Call, target: Target, reader: Reader, label: Callable[[ObjectHandle], dict[str, str]] | None = None
+        self, call: Call, target: Target, reader: Reader, respond: Respond | None = None
     ) -> web.StreamResponse:
-        """`label` gives further headers for the version that is served."""
+        """`respond` takes the place of `reply`, for a front end that has more to say of the version."""
         headers = call.request.headers
         wanted = parse_range(headers["Range"]) if "Range" in headers else None
         start, end, reads = 0, PAGE, False
@@ -62,7 +66,7 @@ class ObjectRoutes:
                 if (http_time(modified) or 0) > since:
                     raise ObjectChanged(f"{target}: it was changed on {modified}, which is after If-Unmodified-Since.")
             try:
-                return await self.reply(call, handle, reader, label(handle) if label else {})
+                return await (respond(handle) if respond else self.reply(call, handle, reader, {}))
             except ObjectChanged:
                 if not tries_left or condition:
                     raise
@@ -91,7 +95,7 @@ class ObjectRoutes:
     ) -> web.StreamResponse:
         """With this version. Raises ObjectChanged if it turns out to be gone before anything is sent."""
         request, engine, size, began = call.request, self._engine, handle.record.size, self._clock.now()
-        headers = describe(handle) | label | {header.FRESH: f"{self._versions.fresh_for(handle):.2f}"}
+        headers = describe(handle) | label | self._for_clients(handle)
         if handle.is_called(name := request.headers.get("If-Match", "").strip('"')):
             headers["ETag"] = f'"{name}"'
         if matches(request.headers.get("If-None-Match", ""), handle.record.etag, weak=True):
@@ -102,21 +106,16 @@ class ObjectRoutes:
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
         headers["Content-Length"] = str(end - start)
         reply = web.StreamResponse(status=206 if span else 200, headers=headers)
-        if request.method == "HEAD" and "Boto" in request.headers.get("User-Agent", ""):
-            # OLMo sizes its files with one boto3 client and then forks. Its workers would all inherit this connection,
-            # and read each other's replies.
-            reply.force_close()
         if request.method == "HEAD" or start == end:
             return reply
-        engine.note_request(handle, start, end, reader.pays)
-        with contextlib.closing(engine.read(handle, reader, start, end)) as cursor:
+        with contextlib.closing(await self._verifier.read(handle, reader, start, end)) as cursor:
+            engine.note_request(handle, start, end, reader.pays)
             with self._room(end - start) as room:
                 # A small reply is complete before it begins, so that its failure can have a status and a cause.
                 pieces = await gather(cursor) if end - start <= room else [await _piece(cursor, room)]
                 if not cursor.waited:
                     self._stats.hit_latency.observe(self._clock.now() - began)
-                else:  # Its fetch may have confirmed the version.
-                    reply.headers[header.FRESH] = f"{self._versions.fresh_for(handle):.2f}"
+                reply.headers.update(self._for_clients(handle))  # Reading may have confirmed or verified the version.
                 await reply.prepare(request)
                 while pieces:
                     await reply.write(pieces.pop(0))
@@ -134,6 +133,9 @@ class ObjectRoutes:
             except OSError as error:
                 raise FailedAfterHeaders from error
         return reply
+
+    def _for_clients(self, handle: ObjectHandle) -> dict[str, str]:
+        return {header.FRESH: f"{self._versions.fresh_for(handle):.2f}", header.UNVERIFIED: f"{handle.unverified:d}"}
 
     @contextlib.contextmanager
     def _room(self, wanted: int) -> Iterator[int]:
@@ -172,12 +174,12 @@ def _span(handle: ObjectHandle, headers: Mapping[str, str]) -> tuple[int, int] |
         raise Unsatisfiable(f"{handle}: {error}", handle.record.size) from None
 
 
-async def _piece(cursor: Cursor, most: int) -> bytes | memoryview:
+async def _piece(cursor: Cursor | WholeCursor, most: int) -> bytes | memoryview:
     data = await cursor.next(most)
     return data if most > _SMALL_PIECE else bytes(data)  # A view would keep its whole buffer in memory.
 
 
-async def gather(cursor: Cursor) -> list[bytes | memoryview]:
+async def gather(cursor: Cursor | WholeCursor) -> list[bytes | memoryview]:
     """All that is left of a cursor's span."""
     pieces = []
     while cursor.position < cursor.end:

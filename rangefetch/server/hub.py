@@ -94,7 +94,12 @@ class HubRoutes:
                     return await self._objects.reply(call, handle, reader, _label(call, file, commit, handle))
         elif commit and not (await self._versions.open(target, reader, 0, PAGE)).version.commit:
             commit = await self._commit_of(file, reader)  # An earlier release kept none.
-        return await self._objects.serve(call, target, reader, partial(_label, call, file, commit))
+        return await self._objects.serve(
+            call,
+            target,
+            reader,
+            lambda found: self._objects.reply(call, found, reader, _label(call, file, commit, found)),
+        )
 
     async def _cached_on_main(self, file: File, reader: Reader, condition: str | None) -> ObjectHandle | None:
         """The file as a prefetch of the main branch has cached it, if it is the same at this commit."""

@@ -1,7 +1,7 @@
 """Listing, for every front end: by any spelling of a URL, within the access rules, and with an end."""
 
 import base64
-import contextlib
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,8 @@ import xxhash
 
 from rangefetch import schemes, urls
 from rangefetch.engine.engine import Engine
-from rangefetch.errors import Denied, Invalid, Unavailable
+from rangefetch.errors import SHOWN_PATH, Denied, Invalid, Unavailable, printable
+from rangefetch.forbidden import Forbidden
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.resolver import TargetResolver
@@ -21,6 +22,8 @@ from rangefetch.origin.version import Version, sample_of
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
 from rangefetch.server.replies import Refusal
+
+log = logging.getLogger(__name__)
 
 MAX_KEYS = 1000
 
@@ -38,12 +41,16 @@ class Entry(NamedTuple):
     modified: float
     etag: str
     """The one that a GET will have, since s3fs sends a listing's ETag back in If-Match."""
+    identity: str = ""
+    encoding: str = ""
 
 
 class Page(NamedTuple):
     objects: Sequence[Entry] = ()
     folders: Sequence[str] = ()
     token: str | None = None
+    left_out: Sequence[tuple[str, str]] = ()
+    """The keys that cannot be read, each with the reason."""
 
 
 class Position(NamedTuple):
@@ -106,10 +113,13 @@ class Listings:
             most=max(query.most, 1),
             start_after=after[len(folder) :] * (after > folder),
         )
+        left_out: list[tuple[str, str]] = []
         while True:
             asked = asked._replace(token=position.token)
             found = await self._engine.call(replica, reader, f"listing {target}", partial(backend.list, query=asked))
             page = self._visible(call, root, folder, found, after) if query.most else Page()
+            left_out += page.left_out
+            page = page._replace(left_out=left_out)
             if not (found.token and query.most):
                 return page
             if (following := position.then(found.token)) is None:
@@ -121,15 +131,30 @@ class Listings:
             position = following
 
     def _visible(self, call: Call, root: str, folder: str, found: ListPage, after: str) -> Page:
-        def allowed(key: str) -> Target | None:
-            with contextlib.suppress(Denied, Invalid):
-                if key > after:
-                    self._access.privilege(call.listener, target := self._resolve(root, key))
-                    return target
+        left_out: list[tuple[str, str]] = []
+
+        def allowed(key: str, why_not: str = "") -> Target | None:
+            """What the access rules hide is not mentioned."""
+            if key <= after:
+                return None
+            try:
+                self._access.privilege(call.listener, target := self._resolve(root, key))
+            except (Denied, Invalid) as error:
+                if isinstance(error, Forbidden) and error.rule != "source":
+                    return None
+                why_not = why_not or "its name cannot be a part of a URL"
+            if not why_not:
+                return target
+            left_out.append((printable(key, SHOWN_PATH), why_not))
+            log.warning("%s%s is left out of a listing: %s", root, *left_out[-1], extra={"event": "not_listed"})
             return None
 
-        objects = [_entry(folder, item, target) for item in found.objects if (target := allowed(folder + item.key))]
-        return Page(objects, [folder + name for name in found.folders if allowed(folder + name)])
+        objects = [
+            _entry(folder, item, target)
+            for item in found.objects
+            if (target := allowed(folder + item.key, item.left_out))
+        ]
+        return Page(objects, [folder + name for name in found.folders if allowed(folder + name)], None, left_out)
 
 
 def _entry(folder: str, item: ListedObject, target: Target) -> Entry:
@@ -137,4 +162,5 @@ def _entry(folder: str, item: ListedObject, target: Target) -> Entry:
         version = Version(item.size)
     else:  # As a probe would find it.
         version = Version(item.size, {"": item.validator}) if item.size else Version(0, sample=sample_of(b""))
-    return Entry(folder + item.key, item.size, item.modified, target.key + version.fingerprint)
+    etag = target.key + version.fingerprint
+    return Entry(folder + item.key, item.size, item.modified, etag, item.validator.identity, item.encoding)

@@ -31,6 +31,10 @@ class Unsatisfiable(OutOfRange):
         self.size = size
 
 
+class ConditionFailed(ObjectChanged):
+    """The request's query names another version."""
+
+
 _CONDITIONS = ("If-Match", "If-Unmodified-Since")
 _STATUSES: tuple[tuple[type[Error], int], ...] = (
     (NotFound, 404),
@@ -81,7 +85,9 @@ async def failure(request: web.BaseRequest, error: Error, dialect: Dialect) -> w
         headers["Content-Range"] = f"bytes */{error.size}"
     elif isinstance(error, GaveUp):
         headers |= {header.BLAME: "wait", header.LAST_REPLY: codes.encode_text(error.last_reply)}
-    elif isinstance(error, ObjectChanged) and not any(name in request.headers for name in _CONDITIONS):
+    elif status == 412 and not (
+        isinstance(error, ConditionFailed) or any(name in request.headers for name in _CONDITIONS)
+    ):
         status = 502
     if s3 and status == 400:
         status = 403
@@ -98,13 +104,16 @@ async def failure(request: web.BaseRequest, error: Error, dialect: Dialect) -> w
     if wanted is not None and len(body) in (-wanted.start, (wanted.end or 0) - wanted.start):
         body += b"\n"  # Some loaders check only a body's length.
     reply = web.StreamResponse(status=status, headers=headers)
-    if request.method != "HEAD":
+    if request.method == "HEAD":
+        reply.force_close()  # As after any HEAD: forked workers must not inherit the connection.
+    else:
         reply.content_length = len(body)
     await reply.prepare(request)
     if request.method == "HEAD":
         return reply
-    if status == 502 and wanted is None and request.headers.get("User-Agent", "").startswith("curl/"):
-        # wids runs curl without --fail and keeps whatever file it writes. With no body, there is no file.
+    if request.method == "GET" and request.headers.get("User-Agent", "").startswith("curl/"):
+        # Without --fail, curl saves an error's body as the file, and wids keeps that. A body that is cut off before
+        # its first byte makes curl fail, and write no file.
         await reply.write(b"")
         if request.transport is not None:
             request.transport.close()

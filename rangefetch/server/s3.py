@@ -14,7 +14,10 @@ from aiohttp import web
 from rangefetch import urls
 from rangefetch.errors import Invalid, printable
 from rangefetch.origin.backend import ListQuery
+from rangefetch.origin.http import checksums
 from rangefetch.origin.resolver import TargetResolver
+from rangefetch.origin.target import Target
+from rangefetch.origin.version import Version
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
 from rangefetch.server.listings import MAX_KEYS, Listings, NotListable, Page
@@ -43,6 +46,23 @@ def bucket_of(call: Call) -> str | None:
     if not bucket:
         raise Refusal("buckets cannot be listed; name one", 501)
     return None if key else urls.normalize(f"{name}://{urls.decode(bucket)}/")
+
+
+def wants_checksum(call: Call, target: Target) -> bool:
+    """Whether S3 would send the object's checksum with its reply to this request."""
+    headers = call.request.headers
+    asked = headers.get(checksums.S3_MODE, "").upper() == "ENABLED"
+    return asked and "Range" not in headers and not call.as_part and target.url.startswith("s3://")
+
+
+def checksum_headers(version: Version) -> dict[str, str]:
+    headers = {}
+    for algorithm, value in (version.digests or {}).items():
+        name, _, part_size = algorithm.partition("/")
+        parts = f"-{-(-version.size // int(part_size))}" if part_size else ""
+        headers[checksums.S3_PREFIX + name] = checksums.as_base64(value) + parts
+        headers[f"{checksums.S3_PREFIX}type"] = "COMPOSITE" if part_size else "FULL_OBJECT"
+    return headers
 
 
 def timestamp(seconds: float) -> str:

@@ -23,7 +23,7 @@ _RANGE = re.compile(rb"\r\n[Rr]ange: bytes=([0-9]{1,18})-([0-9]{1,18})\r\n")
 _MOST = 128 * 1024
 _MAX_APPROVED = 65536
 _HEAD = b"HTTP/1.1 206 Partial Content\r\n%b%bContent-Range: bytes %d-%d/%d\r\nContent-Length: %d\r\n\r\n"
-_FRESH = f"{header.FRESH}: %.2f\r\n".encode()
+_FOR_CLIENTS = f"{header.FRESH}: %.2f\r\n{header.UNVERIFIED}: %d\r\n".encode()
 
 
 class _Approved(NamedTuple):
@@ -67,6 +67,8 @@ class Shortcut:
         handle, start, end = self._versions.known(key), int(match[1]), int(match[2]) + 1
         if handle is None or handle.record.etag != etag or not start < end <= handle.record.size:
             return None
+        if handle.damage is not None or (end - start == handle.record.size and handle.unverified):
+            return None
         return (handle, reader, start, end) if end - start <= _MOST else None
 
     def answer(self, read: Read) -> bytes | None:
@@ -86,7 +88,7 @@ class Shortcut:
         return reply
 
     def answer_later(self, read: Read, caller: Caller) -> asyncio.Task[bytes | None]:
-        """Its result is the whole reply, or None if the object has changed. It fails as the read does."""
+        """Its result is the whole reply, or None if the object has changed or is unverified. It fails as a read."""
         handle, reader, start, end = read
         reader = reader if reader.caller is caller else replace(reader, caller=caller)
         return self._tasks.spawn("fetch", self._read(handle, reader, start, end), expected=(Error,))
@@ -106,6 +108,8 @@ class Shortcut:
             raise
         finally:
             cursor.close()
+        if end - start == handle.record.size and handle.unverified:
+            return None
         if not cursor.waited:
             self._stats.hit_latency.observe(self._now() - began)
         return b"".join([self._head(handle, start, end), *pieces])
@@ -113,5 +117,5 @@ class Shortcut:
     def _head(self, handle: ObjectHandle, start: int, end: int) -> bytes:
         if handle.headers is None:
             handle.headers = "".join(f"{name}: {value}\r\n" for name, value in describe(handle).items()).encode()
-        fresh = _FRESH % self._versions.fresh_for(handle) if self._for_clients else b""
+        fresh = _FOR_CLIENTS % (self._versions.fresh_for(handle), handle.unverified) if self._for_clients else b""
         return _HEAD % (handle.headers, fresh, start, end - 1, handle.record.size, end - start)

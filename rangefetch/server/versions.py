@@ -3,6 +3,7 @@
 confirm   Have the origin confirm or replace each record that is older than `max_age`.
 served    The version that readers get. One that is not the locked one is an error.
 origin    The version that the origin itself has now, likewise. Nothing is cached or changed.
+digests   Those that the store and the daemon's lock give for the version that readers get.
 """
 
 import asyncio
@@ -13,7 +14,9 @@ from typing import get_args
 from rangefetch import urls
 from rangefetch.engine import locked
 from rangefetch.engine.engine import Engine
+from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
+from rangefetch.engine.verifier import Verifier
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Error, Invalid
 from rangefetch.origin.resolver import TargetResolver
@@ -32,6 +35,7 @@ _HEAD = 512
 @dataclass
 class VersionRoutes:
     _engine: Engine
+    _verifier: Verifier
     _versions: Versions
     _resolver: TargetResolver
     _access: Access
@@ -55,6 +59,9 @@ class VersionRoutes:
                 reader = call.reader(self._access.privilege(call.listener, target)).of(target)
                 if ask == "confirm":
                     return {"confirmed": await self._versions.check_if_older(target, reader, max_age)}
+                if ask == "digests":
+                    await self._verifier.describe(handle := await self._versions.open(target, reader, 0, PAGE), reader)
+                    return {"digests": handle.digests, "names": _names(handle)}
                 return await (self._at_origin if ask == "origin" else self._served)(target, reader, file)
             except Error as error:
                 return {"error": codes.code_of(error), "message": str(error), "reason": error.reason}
@@ -67,7 +74,7 @@ class VersionRoutes:
             handle = await self._versions.await_verdict(handle, reader)  # The lock may be newer than the record.
             if not locked.is_locked_version(file, target, handle.version):
                 raise self._versions.pinned.explain(handle, locked.difference(file, target, handle.version))
-        return {"names": [target.key + fingerprint for fingerprint in handle.version.fingerprints]}
+        return {"names": _names(handle)}
 
     async def _at_origin(self, target: Target, reader: Reader, file: LockedFile | None) -> VersionInfo:
         result = await self._engine.probe(replace(target, replicas=target.replicas[:1]), reader)
@@ -76,11 +83,15 @@ class VersionRoutes:
         if file is not None and not locked.is_locked_version(file, target, version):
             raise locked.difference(file, target, version)
         own = version.validators.get("", Validator())
-        url = target.public_url.partition("?")[0] if target.is_signed else target.public_url
-        if urls.has_secrets(url):
+        if urls.has_secrets(url := target.unsigned_url):
             raise Invalid(
-                f"{target}: a lock holds no query or password. Put those in a source, or give it ignore_query = true."
+                f"{target}: a lock holds no query or password. Put those in a source, or give it ignore_query = true. "
+                "A lock records the current version, so leave out a parameter that chooses another."
             )
         revision = version.commit if own else ""
         found = LockedFile(url, version.size, own.etag, own.modified, own.identity, revision, version.sample)
         return {"file": found.to_json(), "head": base64.b64encode(result.data[:_HEAD]).decode()}
+
+
+def _names(handle: ObjectHandle) -> list[str]:
+    return [handle.record.etag, *(handle.target.key + fingerprint for fingerprint in handle.version.fingerprints)]

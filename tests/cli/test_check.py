@@ -7,10 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
-from rangefetch.check import verify_corpus
-from rangefetch.corpus import Store, read_corpus
-from rangefetch.formats.table import FORMATS
-from tests.check.datasets import VOCABULARY, check, codes, patch, tokens, write_mds, write_wids
+from tests.check.datasets import VOCABULARY, check, codes, tokens, write_mds, write_wids
 from tests.support import faults
 from tests.support.environment import clean_environment
 
@@ -93,14 +90,6 @@ def test_structure_costs_little_and_digests_and_a_scan_share_one_pass(start_daem
     assert origin.bytes_sent < MiB
     assert check(origin.url("index.json"), connect=connect, vocab_size=VOCABULARY).tokens == 12_000_000
     assert size <= origin.bytes_sent < 1.5 * size
-
-
-def test_verifying_compares_only_what_an_index_gives(tmp_path):
-    index = write_wids(tmp_path, counts=[9, 9])
-    patch(tmp_path / "0.tar", 600, b"x")
-    store = Store(None)
-    report = verify_corpus(read_corpus([str(index), "gone.npy"], store, FORMATS), store)
-    assert (codes(report), report.files) == (["error wrong-digest"], 2)
 
 
 def test_a_wids_copy_fetched_through_the_daemon_is_repaired(module_daemon, start_origin, tmp_path):

@@ -59,7 +59,9 @@ class FakeNetwork:
             raise Fault("connect", f"cannot connect to 127.0.0.1:{origin.port}: Connection refused")
         sent = {name.lower(): value for name, value in headers.items()} | ({"connection": "close"} if fresh else {})
         connection = origin.idle_connections.pop() if origin.idle_connections and not fresh else next(self._connections)
-        request = Request("GET", url.removeprefix(origin.base), sent, connection, origin, now())
+        request = Request(
+            "HEAD" if outgoing.head_only else "GET", url.removeprefix(origin.base), sent, connection, origin, now()
+        )
         origin.requests.append(request)
         response = _Response(origin, request)
         try:
@@ -92,6 +94,7 @@ class _Response:
         if reply.pace_head:
             await asyncio.sleep(len(str(given)) / reply.pace[0] * reply.pace[1])
         self._promised = size if reply.chunked else int(self.headers.get("Content-Length", -1))
+        self._promised = 0 if self._request.method == "HEAD" else self._promised
         self._end = min(size, size if reply.cut_at is None else reply.cut_at)
         self._end = self._end if self._promised < 0 else min(self._end, self._promised)
 

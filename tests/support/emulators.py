@@ -22,6 +22,7 @@ def exchange(port, method, target, body=None, headers=None):
         connection.request(method, target, body, headers or {})
         response = connection.getresponse()
         kept = {name: value for name, value in response.getheaders() if name.lower() not in _FRAMING}
+        kept |= {"Content-Length": response.getheader("Content-Length")} if method == "HEAD" else {}
         return Reply(response.status, kept, response.read())
 
 

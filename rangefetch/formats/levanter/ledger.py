@@ -45,7 +45,9 @@ def _read(document: Document) -> None:
     folder, files = locations.folder_of(location), None
     if document.store.can_list(folder):
         with contextlib.suppress(Denied):
-            files = [one for one in document.store.walk(folder) if os.path.normpath(one) != os.path.normpath(location)]
+            files = [
+                one for one in document.store.data_files(folder) if os.path.normpath(one) != os.path.normpath(location)
+            ]
     if files is None:
         files = list(_probe(ledger, folder, document.store))
     shards = [Shard(one, facts=ArrayFile(), source=location) for one in files]

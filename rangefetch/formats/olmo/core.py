@@ -3,17 +3,22 @@
 import importlib.util
 import os
 import random
+import re
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import unquote
 
+from rangefetch.client import notices
 from rangefetch.corpus import Store, globs, locations, read_corpus
 from rangefetch.corpus.format import DocumentFormat
 from rangefetch.corpus.text import parse_json, read_text
 from rangefetch.errors import Invalid, printable
 from rangefetch.formats.olmo.run import ITEM_SIZES, MAX_CONFIG, TrainingRun, sequences
+from rangefetch.leftovers import is_leftover
 from rangefetch.parsers import fields
 
 _FIXED_LENGTH = "NumpyFSLDatasetConfig"
+_WILDCARDS = {"**/": ".*", "**": ".*", "*": "[^/]*"}
 
 
 def find_core_run(
@@ -103,11 +108,24 @@ class _CoreConfig:
             path = locations.locate(fields.text(entry, f"dataset.{key}[{at}]"), self._location)
             if not (self._dataset.get("expand_glob") and globs.is_glob(path, "*", self._store)):
                 paths.append(path)
-            elif found := sorted(globs.matches(path, self._store)):
+            elif found := _expand_glob(path, self._store):
                 paths += found
             else:
                 raise Invalid(f"no file matches '{locations.show(path)}'")
         return paths
+
+
+def _expand_glob(pattern: str, store: Store) -> list[str]:
+    """By OLMo-core's rule: `**` and `**/` stand for anything, `*` stays within a folder, and hidden files count."""
+    decode = unquote if locations.is_source(pattern) else str
+    pieces = re.split(r"(\*\*/?|\*)", pattern)
+    wanted = re.compile("".join(_WILDCARDS.get(piece) or re.escape(decode(piece)) for piece in pieces))
+    folder = locations.folder_of(pieces[0])
+    files = (file if folder else file.removeprefix("./") for file in store.walk(folder, "**" in pattern))
+    found = sorted((file for file in files if wanted.fullmatch(decode(file))), key=decode)
+    if leftover := next((file for file in found if is_leftover(file[len(folder) :])), None):
+        notices.say(f"OLMo-core will train on {locations.show(leftover)}, which seems to be no data. Move it away.")
+    return found
 
 
 def _installed_mix(name: str) -> str:

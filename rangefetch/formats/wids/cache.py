@@ -13,7 +13,7 @@ from rangefetch import urls
 from rangefetch.check.file import CheckedFile, Context, Damaged
 from rangefetch.check.findings import Severity, cause
 from rangefetch.corpus import Corpus, Shard, destination, locations
-from rangefetch.corpus.download import download
+from rangefetch.corpus.download import replace_copy
 from rangefetch.corpus.meter import SilentMeter
 from rangefetch.errors import Error, Invalid
 from rangefetch.formats.wids.index import WidsShard
@@ -98,7 +98,7 @@ class WidsCache:
         descriptor = os.open(lock, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
         try:
             destination.lock(descriptor)
-            download(shard, self._context.store, self._folder, name, SilentMeter(), replace=True)
+            replace_copy(shard, self._context.store, self._folder, name)
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(lock)

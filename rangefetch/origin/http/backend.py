@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from rangefetch import urls
 from rangefetch.clock import Clock
-from rangefetch.errors import Denied
+from rangefetch.errors import Denied, printable
 from rangefetch.origin.backend import Backend, Head, Reply, Request
 from rangefetch.origin.faults import Fault, FetchState
-from rangefetch.origin.http import responses
+from rangefetch.origin.http import checksums, responses
 from rangefetch.origin.http.cookies import Cookies
 from rangefetch.origin.http.dialer import basic_login
 from rangefetch.origin.http.network import Network, Response
@@ -76,9 +76,21 @@ class HttpBackend(Backend):
     def _head(self, request: Request, response: Response, label: Label) -> Head:
         assert request.span is not None
         status, headers, replica = response.status, response.headers, request.replica
-        stored = replica.site.stored_bytes or (self.is_store(replica) and responses.is_from_store(status, headers))
+        stored = replica.site.stored_bytes or (self.is_store(replica.url) and responses.is_from_store(status, headers))
         head = responses.head(status, headers, request.span[0], label.identity, stored)
-        return replace(head, commit=label.commit) if label.commit else head
+        if request.known is not None:
+            return head
+        digests, encoding = self.digests(head, headers, label), headers.get("Content-Encoding", "") if stored else ""
+        text = headers.get("Content-Type", "").lower().startswith("text/plain")
+        return replace(head, commit=label.commit, text=text, digests=digests, encoding=printable(encoding.lower(), 40))
+
+    def digests(self, head: Head, headers: Mapping[str, str], label: Label) -> dict[str, str] | None:
+        """As `Head.digests`."""
+        found = checksums.of_object(headers, whole=head.status == 200) if head.status != 416 else {}
+        return found | dict([label.digest] if label.digest else [])
+
+    def has_digests(self, url: str) -> bool:
+        return self.is_store(url)
 
     async def prepare(self, request: Request, query: str) -> Prepared:
         """The address and the credentials for one try. Only a listing has a `query`."""
@@ -91,7 +103,7 @@ class HttpBackend(Backend):
             headers["Authorization"] = basic_login(userinfo)
         return Prepared(url, headers, site.has_credentials)
 
-    def is_store(self, replica: Replica) -> bool:
+    def is_store(self, url: str) -> bool:
         """Whether its server returns stored bytes, and never a page of its own under a status of success."""
         return False
 

@@ -31,17 +31,18 @@ class HttpClient:
 
     async def get(self, outgoing: Outgoing, *, fresh: bool = False, into: memoryview | None = None) -> HttpResponse:
         """As `Network.get`. A body of declared length is received in `into`, if it fits."""
-        url, headers, proxied, ca_bundle, body = outgoing
+        url, headers, proxied, ca_bundle, body, head_only = outgoing
         if (parts := _URL.fullmatch(url)) is None:
             raise _unsendable()
         route = self._dialer.route(parts[1], proxied, ca_bundle)
-        request = _request(route, parts[2], {**headers, "Connection": "close"} if fresh else headers, body)
+        method = "HEAD" if head_only else "GET" if body is None else "POST"
+        request = _request(method, route, parts[2], {**headers, "Connection": "close"} if fresh else headers, body)
         connection = (None if fresh else self._take(route)) or await self._dialer.connect(route)
         try:
             if not connection.ended:
                 connection.transport.write(request)
             head = await connection.read_head()
-            return HttpResponse(connection, head, into, None if fresh else partial(self._keep, route))
+            return HttpResponse(connection, head, into, None if fresh else partial(self._keep, route), head_only)
         except BaseException:
             connection.abort()
             raise
@@ -75,7 +76,7 @@ class HttpClient:
         self._close_idle(0)
 
 
-def _request(route: Route, target: str, headers: Mapping[str, str], body: bytes | None) -> bytes:
+def _request(method: str, route: Route, target: str, headers: Mapping[str, str], body: bytes | None) -> bytes:
     fields = {"host": f"Host: {route.server.authority}", **_DEFAULTS}
     if route.server.login:  # Only a redirect's target has one.
         fields["authorization"] = f"Authorization: {route.server.login}"
@@ -88,7 +89,7 @@ def _request(route: Route, target: str, headers: Mapping[str, str], body: bytes 
             fields["proxy-authorization"] = f"Proxy-Authorization: {route.proxy.login}"
     if body is not None:
         fields["content-length"] = f"Content-Length: {len(body)}"
-    head = "\r\n".join([f"{'GET' if body is None else 'POST'} {target} HTTP/1.1", *fields.values(), "\r\n"])
+    head = "\r\n".join([f"{method} {target} HTTP/1.1", *fields.values(), "\r\n"])
     if not head.count("\r") == head.count("\n") == len(fields) + 2 or "\0" in head:
         raise _unsendable()
     return head.encode(errors="surrogateescape") + (body or b"")

@@ -181,6 +181,7 @@ class HttpResponse:
         head: tuple[int, CIMultiDict[str], bool],
         into: memoryview | None,
         release: Callable[[Connection], None] | None,
+        head_only: bool = False,
     ) -> None:
         """`release` takes the connection back once the body has been read, if it can be used again."""
         self.status, headers, keep_alive = head
@@ -198,7 +199,7 @@ class HttpResponse:
             raise _malformed()
         self._left = int(lengths.pop()) if lengths else 0 if self._chunked else -1
         """Of the body, or of the chunk. -1 if the body ends with the connection."""
-        if self.status in (204, 304):
+        if head_only or self.status in (204, 304):
             self._left, self._chunked = 0, False
         self._into = memoryview(b"")
         if into is not None and 0 < self._left <= len(into):

@@ -19,6 +19,7 @@ class Outgoing(NamedTuple):
     """A file of further authorities to trust."""
     body: bytes | None = None
     """With one, it is a POST that changes nothing."""
+    head_only: bool = False
 
 
 class Network(Protocol):

@@ -10,6 +10,7 @@ from urllib.parse import unquote, urljoin
 
 from rangefetch import urls
 from rangefetch.clock import Clock
+from rangefetch.digests import Digest
 from rangefetch.errors import Denied, Invalid
 from rangefetch.origin.backend import Request, receive_all
 from rangefetch.origin.faults import BRIEF, Fault
@@ -43,6 +44,7 @@ class Label(NamedTuple):
 
     identity: str = ""
     commit: str = ""
+    digest: Digest | None = None
 
 
 class Followed(NamedTuple):
@@ -84,7 +86,7 @@ class Follower:
                 start, end = request.span
                 headers["Range"] = "bytes=-1" if start < 0 else f"bytes={start}-{end - 1}"
                 expected = end - start
-            outgoing = Outgoing(url, headers, True, prepared.ca_bundle, prepared.body)
+            outgoing = Outgoing(url, headers, True, prepared.ca_bundle, prepared.body, request.head_of_part is not None)
             response = await self._network.get(outgoing, fresh=request.fresh, expected=expected)
             if at_home:
                 label = self._label(response.headers, label)

@@ -89,11 +89,11 @@ class Address:
     def region(self) -> str:
         return str(self.context.get("signing", {}).get("region", ""))
 
-    async def sign(self, url: str, headers: dict[str, str], skew: float) -> dict[str, str]:
+    async def sign(self, method: str, url: str, headers: dict[str, str], skew: float) -> dict[str, str]:
         from botocore.awsrequest import AWSRequest
 
         signed = {name: value for name, value in headers.items() if name.lower().startswith("x-amz-")}
-        request = AWSRequest("GET", url, signed)
+        request = AWSRequest(method, url, signed)
         request.context = _ShiftedContext(self.context)
         request.context.skew = skew
         with _translated():

@@ -15,6 +15,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 from rangefetch.errors import Denied, NotFound, printable
+from rangefetch.leftovers import is_leftover
 from rangefetch.origin.backend import Backend, Head, ListedObject, ListPage, ListQuery, Reply, Request
 from rangefetch.origin.faults import AT_ONCE, BRIEF, LONG, Fault
 from rangefetch.origin.http.backend import BackendSetup
@@ -98,7 +99,9 @@ class BlockingBackend(Backend):
                 return [*entries, *map(trees.folder_entry, folders)], steps
             # Hidden folders, such as a file server's snapshots, are entered only when the prefix names them.
             named = not folder and query.prefix.startswith(".")
-            below = (f"{folder}{name}/" for name in folders if named or not name.startswith("."))
+            hidden = set() if named else {name for name in folders if name.startswith(".") and is_leftover(name)}
+            entries += (trees.left_out(folder + name, "it is a hidden folder") for name in hidden)
+            below = (f"{folder}{name}/" for name in folders if name not in hidden)
             return entries, [*steps, *(partial(step, one, partial(self.scan, site, root + one, "")) for one in below)]
 
         first = partial(step, "", partial(self.scan, site, root, query.prefix))

@@ -15,7 +15,6 @@ from rangefetch.origin.faults import AT_ONCE, LONG, Fault
 from rangefetch.origin.http.backend import HttpBackend
 from rangefetch.origin.http.redirects import Prepared
 from rangefetch.origin.stores.login import Login
-from rangefetch.origin.target import Replica
 from rangefetch.sources import Site
 
 _MAX_LISTING = 16 * 1024 * 1024
@@ -45,7 +44,7 @@ class BucketBackend(HttpBackend):
         bucket, _, key = url.partition("://")[2].partition("/")
         return bucket, key
 
-    def is_store(self, replica: Replica) -> bool:
+    def is_store(self, url: str) -> bool:
         return True
 
     async def read(self, request: Request) -> Reply:

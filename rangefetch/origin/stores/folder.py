@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import logging
 import os
 import stat
 from collections.abc import Iterator
@@ -11,10 +10,9 @@ from pathlib import Path
 
 from rangefetch.errors import Denied, printable
 from rangefetch.origin.faults import AT_ONCE, BRIEF, Fault
+from rangefetch.origin.stores import trees
 from rangefetch.origin.stores.blocking import BlockingBackend, Scanned, Status, changed_meanwhile
 from rangefetch.sources import Site
-
-log = logging.getLogger(__name__)
 
 _NAMES_AT_ONCE = 500
 _PASS_THROUGH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY  # A folder need not be readable to be entered.
@@ -59,23 +57,26 @@ def _describe(site: Site, folder: str, names: list[str]) -> Scanned:
                 name.encode()
                 if stat.S_ISLNK((found := os.stat(name, dir_fd=opened, follow_symlinks=False)).st_mode):
                     found = _follow(site, folder, name)
-            except (FileNotFoundError, NotADirectoryError):
+            except FileNotFoundError:  # It has just been removed.
                 continue
             except (UnicodeError, Fault) as error:
-                why = error.detail if isinstance(error, Fault) else "its name is not UTF-8"
-                shown = printable(os.path.join(site.root, folder, name))
-                log.warning("%s is left out of a listing: %s", shown, why, extra={"event": "not_listed"})
+                files.append(trees.left_out(name, str(error) if isinstance(error, Fault) else "its name is not UTF-8"))
                 continue
-            if stat.S_ISDIR(found.st_mode) and name != "lost+found":
-                folders.append(name)
-            elif stat.S_ISREG(found.st_mode):
+            if stat.S_ISREG(found.st_mode):
                 files.append(_status(found).listed(name))
+            elif not stat.S_ISDIR(found.st_mode):
+                files.append(trees.left_out(name, "it is neither a file nor a folder"))
+            elif name != "lost+found":
+                folders.append(name)
     return Scanned(files, folders)
 
 
 def _follow(site: Site, folder: str, link: str) -> os.stat_result:
-    with _opened(site, folder + link) as opened:
-        found = os.fstat(opened)
+    try:
+        with _opened(site, folder + link) as opened:
+            found = os.fstat(opened)
+    except (FileNotFoundError, NotADirectoryError):
+        raise Fault("not_found", "it is a link to nothing") from None
     above = (Path(site.root, parent) for parent in Path(folder, link).parents)
     if stat.S_ISDIR(found.st_mode) and any(os.path.samestat(found, parent.stat()) for parent in above):
         raise Fault("denied", "it is a link to a folder that holds it")

@@ -12,6 +12,7 @@ from rangefetch import urls
 from rangefetch.errors import Denied
 from rangefetch.origin.faults import AT_ONCE, BRIEF, Fault
 from rangefetch.origin.http.backend import BackendSetup
+from rangefetch.origin.stores import trees
 from rangefetch.origin.stores.blocking import BlockingBackend, Scanned, Status, changed_meanwhile
 from rangefetch.origin.stores.buckets import iso_time
 from rangefetch.sources import Site
@@ -130,11 +131,13 @@ class FsspecBackend(BlockingBackend):
             connection.refresh()
             for info in connection.system.ls(path := connection.path(folder), detail=True):
                 name = info["name"].rstrip("/").rpartition("/")[2]
-                if info["name"].strip("/") == path.strip("/") or not name.startswith(prefix) or info.get("islink"):
+                if info["name"].strip("/") == path.strip("/") or not name.startswith(prefix):
                     continue
-                if info["type"] == "directory":
+                if info.get("islink") or info["type"] not in ("file", "directory"):
+                    files.append(trees.left_out(name, "it is a link, or neither a file nor a folder"))
+                elif info["type"] == "directory":
                     folders.append(name)
-                elif info["type"] == "file":
+                else:
                     files.append(connection.status(info).listed(name))
         return Scanned(files, folders)
 

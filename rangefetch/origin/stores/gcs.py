@@ -19,7 +19,7 @@ from rangefetch.sources import Site, web_base
 from rangefetch.tasks import on_thread
 
 _SCOPE = "https://www.googleapis.com/auth/devstorage.read_only"
-_FIELDS = "items(name,size,updated,generation),prefixes,nextPageToken"
+_FIELDS = "items(name,size,updated,generation,contentEncoding),prefixes,nextPageToken"
 
 
 class GcsBackend(BucketBackend):
@@ -100,6 +100,7 @@ class GcsBackend(BucketBackend):
                 int(item["size"]),
                 iso_time(item.get("updated")),
                 Validator.of({}, str(item.get("generation", ""))),
+                str(item.get("contentEncoding", "")),
             )
             for item in page.get("items", ())
         ]

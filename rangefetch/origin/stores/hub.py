@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from rangefetch.digests import Digest
 from rangefetch.errors import Denied, NotFound
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Reply, Request, receive_all
 from rangefetch.origin.faults import AT_ONCE, LONG, Fault
@@ -79,8 +80,8 @@ class HubBackend(HttpBackend):
     def can_list(self, url: str) -> bool:
         return self._file(url) is not None
 
-    def is_store(self, replica: Replica) -> bool:
-        return self._file(replica.url) is not None
+    def is_store(self, url: str) -> bool:
+        return self._file(url) is not None
 
     def quota(self, replica: Replica) -> str:
         if replica.url.startswith(f"{self.web_prefix}api/") or replica.url.endswith("/"):
@@ -99,7 +100,8 @@ class HubBackend(HttpBackend):
 
     def label(self, headers: Mapping[str, str], earlier: Label) -> Label:
         identity, commit = headers.get("X-Linked-ETag", ""), headers.get("X-Repo-Commit", "")
-        return Label(earlier.identity or identity, earlier.commit or (commit if hub_urls.is_commit(commit) else ""))
+        commit = earlier.commit or (commit if hub_urls.is_commit(commit) else "")
+        return Label(earlier.identity or identity, commit, earlier.digest or _digest(identity, headers))
 
     def at_revision(self, replica: Replica, revision: str) -> Replica:
         if (file := self._file(replica.url)) is None or not hub_urls.is_commit(revision):
@@ -223,6 +225,15 @@ def _unless_denied() -> Iterator[None]:
     except Fault as fault:
         if fault.error is not Denied:
             raise
+
+
+def _digest(identity: str, headers: Mapping[str, str]) -> Digest | None:
+    """A repository names a large file by its SHA-256, and a small one as Git does. A bucket's names are Xet's own."""
+    name = Validator.of({}, identity).identity
+    if "X-Repo-Commit" not in headers or not re.fullmatch("[0-9a-f]+", name):
+        return None
+    algorithm = {64: "sha256"} if "X-Linked-Size" in headers else {40: "git-sha1"}
+    return (algorithm[len(name)], name) if len(name) in algorithm else None
 
 
 def _entries(body: bytes, folder: str, deep: bool) -> list[ListedObject]:

@@ -64,6 +64,8 @@ class ParentBackend(Backend):
             "source": bool(site.alias),
             "background": not state.urgent,
             "doubting": state.suspects_change,
+            "digests": state.wants_digests,
+            "refetch": state.refetches,
             "privileged": state.privileged,
             "known": request.known and request.known.to_json(),
         }

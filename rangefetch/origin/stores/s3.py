@@ -1,15 +1,17 @@
 """S3, and the stores that speak its protocol. `aws.py` has botocore's part."""
 
+import contextlib
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
-from urllib.parse import quote, unquote_plus
+from urllib.parse import quote, unquote_plus, urlencode
 
 from rangefetch.errors import Denied, printable
-from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Request
+from rangefetch.origin.backend import Head, ListedObject, ListPage, ListQuery, Request
 from rangefetch.origin.faults import BRIEF, Fault
-from rangefetch.origin.http import responses
+from rangefetch.origin.http import checksums, responses
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.http.network import Response
 from rangefetch.origin.http.redirects import Label, Prepared
@@ -58,6 +60,44 @@ class S3Backend(BucketBackend):
         explicit = endpoint in (site.endpoint, aws.variable_endpoint(self._environ))
         return (explicit and endpoint) or site.profile or endpoint
 
+    def former_scope(self, site: Site) -> str:
+        """It left out an endpoint that only the AWS config names."""
+        return site.endpoint or aws.variable_endpoint(self._environ) or site.profile or ""
+
+    def digests(self, head: Head, headers: Mapping[str, str], label: Label) -> dict[str, str] | None:
+        """S3 sends no checksum with a range."""
+        return None
+
+    async def describe(self, request: Request) -> Head:
+        try:
+            headers = await self._ask_head(request, 0)
+            head = responses.head(200, headers, 0, stored=True)
+            digests = checksums.of_object(headers, whole=True)
+            if head.size and (composite := checksums.composite(headers)):
+                algorithm, value, parts = composite
+                if part_size := await self._part_size(request, head, parts):
+                    digests[f"{algorithm}/{part_size}"] = value
+        except Fault as fault:
+            if fault.reason != "bad_status":
+                raise
+            return Head(200, 0, None, None, Validator())  # A gateway may lack HEAD, which costs only the checksum.
+        return replace(head, digests=digests)
+
+    async def _part_size(self, request: Request, whole: Head, parts: int) -> int | None:
+        """None unless the first and the last part show that the object was uploaded in parts of one size."""
+        sizes = []
+        for number in (1, parts) if parts > 1 else ():
+            headers = await self._ask_head(request, number)
+            if not whole.validator.admits(Validator.of(headers)) or not headers.get("Content-Length", "").isdecimal():
+                return None
+            sizes.append(int(headers["Content-Length"]))
+        first, last = sizes or (whole.size or 0,) * 2
+        return first if 0 < last <= first and first * (parts - 1) + last == whole.size else None
+
+    async def _ask_head(self, request: Request, part: int) -> Mapping[str, str]:
+        with contextlib.closing((await self._follow(replace(request, head_of_part=part))).response) as response:
+            return response.headers
+
     def label(self, headers: Mapping[str, str], earlier: Label) -> Label:
         """The id "null" is that of whatever is written while versioning is off."""
         version_id = headers.get("x-amz-version-id", "")
@@ -79,6 +119,8 @@ class S3Backend(BucketBackend):
         session, headers = await login.get(), dict(site.headers)
         if paid := site.requester_pays or request.state.pays:
             headers |= _PAYER
+        if request.head_of_part == 0:
+            headers[checksums.S3_MODE] = "ENABLED"
         advice = {} if paid else _MAY_NEED_PAYING
         if session.anonymous:
             why = "its source has anonymous = true" if site.anonymous else "no AWS credentials were found"
@@ -86,9 +128,11 @@ class S3Backend(BucketBackend):
         try:
             address = await session.address(bucket)
             url = address.base + (f"?{query}" if query else quote(key))
-            if revision := request.replica.revision:
-                url += f"?versionId={quote(revision, safe='')}"
-            headers = await address.sign(url, headers, self._skews.get(profile, 0.0))
+            chosen = {"partNumber": request.head_of_part, "versionId": request.replica.revision}
+            if parameters := {name: value for name, value in chosen.items() if value}:
+                url += "?" + urlencode(parameters, quote_via=quote)
+            method = "GET" if request.head_of_part is None else "HEAD"
+            headers = await address.sign(method, url, headers, self._skews.get(profile, 0.0))
         except Fault:
             await login.after_refusal()  # The next try may find that somebody has logged in again.
             raise

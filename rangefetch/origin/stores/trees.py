@@ -31,6 +31,11 @@ def folder_entry(key: str) -> ListedObject:
     return ListedObject(f"{key}/", 0, 0.0, Validator())
 
 
+def left_out(key: str, why: str) -> ListedObject:
+    """Bytes of a name that are not UTF-8 are spelt out, so that it can be a listing's token."""
+    return ListedObject(key.encode(errors="backslashreplace").decode(), 0, 0.0, Validator(), left_out=why)
+
+
 def is_deep(query: ListQuery) -> bool:
     """Whether a query needs what lies in the folders below its own."""
     return query.delimiter != "/"

@@ -1,0 +1,266 @@
+"""Comparing a version's bytes with its digests, whenever all of them pass through one reply or one job.
+
+After a mismatch the pages are dropped, so the next try fetches them again. After a second one, every read of the
+version fails until its bytes have matched. A digest that only a list gives fails only those who gave the list.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import xxhash
+
+from rangefetch.cache.cache import Cache
+from rangefetch.cache.disk import Disk, DiskQueue
+from rangefetch.clock import Clock
+from rangefetch.digests import Digest, Digests, Mismatch, PieceSums, is_crc
+from rangefetch.engine.cursor import Cursor
+from rangefetch.engine.descriptions import Descriptions
+from rangefetch.engine.engine import Engine
+from rangefetch.engine.fetches import Fetches
+from rangefetch.engine.handle import Damage, ObjectHandle
+from rangefetch.engine.reader import Reader
+from rangefetch.engine.versions import Versions
+from rangefetch.errors import Error, Unavailable
+from rangefetch.origin.origins import Origins
+from rangefetch.ranges import MAX_OFFSET
+from rangefetch.stats import Stats
+from rangefetch.tasks import Tasks, shared
+
+log = logging.getLogger(__name__)
+
+TRIES = 2
+
+_PIECE = 1024 * 1024
+_WORTH_A_THREAD = 128 * 1024
+_THREADS = 8
+_RESUMED_WITHIN = 60.0
+_LEAST_REST, _REST_FOR_A_GIB = 10.0, 60.0  # Before a damaged version is fetched again for a reader.
+_DISTRUSTED_FOR = 600.0
+
+
+class WrongDigest(Unavailable):
+    reason = "checksum"
+
+
+@dataclass(eq=False)
+class Verifier:
+    _engine: Engine
+    _origins: Origins
+    _cache: Cache
+    _fetches: Fetches
+    _versions: Versions
+    _disk: Disk
+    _clock: Clock
+    _stats: Stats
+    _tasks: Tasks
+
+    def __post_init__(self) -> None:
+        slow = self._versions.slow_origins
+        self.describe = Descriptions(self._origins, self._cache, slow, self._clock, self._stats, self._tasks).complete
+        self._running: dict[tuple[str, tuple[Digest, ...]], asyncio.Task[bool]] = {}
+
+    @cached_property
+    def _threads(self) -> DiskQueue:
+        return self._disk.queue(_THREADS)
+
+    # For readers
+
+    async def read(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> "Cursor | WholeCursor":
+        """As `Engine.read`. If the span is the whole object, its last bytes come only once its digests have matched."""
+        await self.require_sound(handle, reader, start, end)
+        if start or not end or end != handle.record.size or not reader.wants_verified:
+            return self._engine.read(handle, reader, start, end)
+        if handle.target.key not in self._versions.pinned:  # The job that made the pin has asked.
+            await self.describe(handle, reader)
+        if not handle.digests:
+            return self._engine.read(handle, reader, start, end)
+        trusted = not handle.unverified and (end <= _PIECE or not await self._cache.gaps(handle.record, 0, end))
+        return WholeCursor(self, self._engine, handle, reader, trusted)
+
+    async def require_sound(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> None:
+        """Raises if the version is known to be damaged, or the span would complete a reply that was broken off."""
+        if (damage := handle.damage) is None:
+            return
+        now = self._clock.now()
+        if 0 < start <= damage.sent and end == handle.record.size and now < damage.sent_until:
+            raise WrongDigest(f"{damage.cause} A reply was broken off for that, and cannot be resumed. Read it again.")
+        if damage.failures >= TRIES:
+            if now < damage.retry_at:
+                raise WrongDigest(damage.cause)
+            await self.verify(handle, reader)
+        elif not damage.failures and now > max(damage.sent_until, damage.distrusted_until):
+            handle.damage = None
+
+    async def verify_once(self, handle: ObjectHandle, reader: Reader, listed: Sequence[Digest]) -> bool:
+        """As `verify`, unless the version has ever matched these digests. That is kept with the tar indexes."""
+        if not (expected := sorted({*handle.digests, *listed})):
+            return False
+        name = f"{handle.record.etag}-matches-{xxhash.xxh3_128_hexdigest(ascii(expected).encode())}"
+        if handle.damage is None and await self._cache.get_index(name):
+            return False
+        refetched = await self.verify(handle, reader, listed)
+        await self._cache.put_index(name, b"yes")
+        return refetched
+
+    async def verify(self, handle: ObjectHandle, reader: Reader, listed: Sequence[Digest] = ()) -> bool:
+        """Raises unless the bytes match, at the first try or the second. True if it was the second."""
+
+        async def work() -> bool:
+            for tries in range(1, TRIES + 1):
+                if (error := await self.compare(handle, reader, listed)) is None:
+                    return tries > 1
+            assert error is not None
+            raise error
+
+        if (name := (handle.record.etag, tuple(listed))) not in self._running:
+            self._running[name] = self._tasks.spawn("fetch", work(), expected=(Error,))
+            self._running[name].add_done_callback(lambda _: self._running.pop(name))
+        return await shared(self._running[name])
+
+    # For jobs
+
+    def sum_pieces(self, handle: ObjectHandle, listed: Sequence[Digest]) -> None:
+        """If a CRC is all that `compare` will need, take it of the bytes as they arrive. `forget_pieces` ends that."""
+        algorithms = {algorithm for algorithm, _ in (*handle.digests, *listed)}
+        if len(algorithms) == 1 and is_crc(algorithm := algorithms.pop()) and handle.record.size > _PIECE:
+            self._fetches.piece_sums.setdefault(handle.record.etag, PieceSums(algorithm))
+
+    def forget_pieces(self, etag: str) -> None:
+        self._fetches.piece_sums.pop(etag, None)
+
+    async def compare(
+        self, handle: ObjectHandle, reader: Reader, listed: Sequence[Digest] = (), sent: int = 0
+    ) -> Error | None:
+        """One try at the version's own digests and the `listed` ones, from the cache as far as it has the bytes."""
+        size, at = handle.record.size, 0
+        digests = Digests((one for one in (*handle.digests, *listed) if one not in handle.matched), size)
+        if digests:
+            sums = self._fetches.piece_sums.pop(handle.record.etag, None)
+            for start, end, crc in sums.in_order() if sums and digests.algorithms == {sums.algorithm} else ():
+                await self._feed(digests, handle, reader, at, start)
+                digests.skip(end - start, crc)
+                at = end
+            await self._feed(digests, handle, reader, at, size)
+        return await self.conclude(handle, digests, listed, sent)
+
+    async def _feed(self, digests: Digests, handle: ObjectHandle, reader: Reader, start: int, end: int) -> None:
+        with contextlib.closing(self._engine.read(handle, reader, start, end, counted=False)) as cursor:
+            while cursor.position < end:
+                await self.update(digests, await cursor.next(_PIECE))
+                await asyncio.sleep(0)
+
+    # What both have in common
+
+    async def update(self, digests: Digests, data: bytes | memoryview) -> None:
+        if len(data) < _WORTH_A_THREAD or all(map(is_crc, digests.algorithms)):
+            digests.update(data)
+        else:
+            await self._threads.run(digests.update, data)
+
+    async def conclude(
+        self, handle: ObjectHandle, digests: Digests, listed: Sequence[Digest] = (), sent: int = 0
+    ) -> Error | None:
+        """`digests` has had all the bytes, and a reader has been `sent` so many of them."""
+        own = handle.digests
+        if (wrong := digests.mismatch()) is None:
+            if handle.damage is not None:
+                handle.damage.failures, handle.damage.distrusted_until = 0, 0.0
+            if not handle.matched.issuperset(proven := {*own, *listed}) and not handle.gone:
+                handle.matched |= proven
+                handle.save(self._cache)
+            return None
+        error, now = WrongDigest(f"{handle}: {(cause := _in_words(handle, wrong))}."), self._clock.now()
+        self._stats.fail(handle.target.origin, self._clock.wall(), str(handle), error.reason, cause)
+        log.warning("%s", error, extra={"event": "origin_failure", "reason": error.reason})
+        if (wrong.algorithm, wrong.expected) in own:
+            damage = handle.damage = handle.damage or Damage()
+            damage.cause, damage.failures = str(error), damage.failures + 1
+            damage.retry_at = now + _LEAST_REST + _REST_FOR_A_GIB * handle.record.size / 2**30
+            if sent:
+                damage.sent, damage.sent_until = sent, now + _RESUMED_WITHIN
+        await self.distrust(handle)
+        return self._versions.pinned.explain(handle, error)
+
+    async def distrust(self, handle: ObjectHandle) -> None:
+        """Drop the version's bytes, and what was made of them. A pin's stay, since they may be the only copy."""
+        if handle.target.key in self._versions.pinned or self._origins.offline:
+            return
+        handle.damage = handle.damage or Damage()
+        handle.damage.distrusted_until = self._clock.now() + _DISTRUSTED_FOR
+        await self._fetches.discard(handle, 0, MAX_OFFSET)
+        await self._cache.put_index(handle.record.etag, None)
+
+    async def distrust_for_child(self, handle: ObjectHandle, start: int, end: int) -> None:
+        """A child daemon has found the object damaged. Bytes that have matched here are not the cause."""
+        if not handle.matched and handle.target.key not in self._versions.pinned and not self._origins.offline:
+            await self._fetches.discard(handle, start, end)
+
+
+def _in_words(handle: ObjectHandle, wrong: Mismatch) -> str:
+    digest, locked = (wrong.algorithm, wrong.expected), handle.target.locked
+    if digest in (handle.version.digests or {}).items():
+        giver = "its store"
+    else:
+        giver = "the lock" if locked and digest in locked.digests.items() else "its index or list"
+    return f"its {wrong.algorithm} is {wrong.found}, but {giver} says {wrong.expected}"
+
+
+class WholeCursor:
+    """As a Cursor over all of an object that has digests. It must be closed."""
+
+    def __init__(self, verifier: Verifier, engine: Engine, handle: ObjectHandle, reader: Reader, trusted: bool) -> None:
+        """The cached bytes are `trusted` if they have matched already."""
+        self.position, self.end = 0, handle.record.size
+        self._verifier, self._engine, self._handle, self._reader = verifier, engine, handle, reader
+        self._cursor = engine.read(handle, reader, 0, self.end)
+        self._digests = None if trusted else Digests(handle.digests, self.end)
+
+    @property
+    def waited(self) -> bool:
+        return self._cursor.waited
+
+    async def next(self, most: int) -> memoryview:
+        if not self.position and self.end <= most:
+            data = await self._all_at_once()
+        else:
+            data = await self._cursor.next(most)
+            if self._digests is not None:
+                await self._verifier.update(self._digests, data)
+            if self._cursor.position == self.end:
+                await self._conclude()
+        self.position += len(data)
+        return data
+
+    async def _all_at_once(self) -> memoryview:
+        """Nothing has been given out, so a mismatch costs only a second fetch."""
+        for _ in range(TRIES):
+            pieces = []
+            while self._cursor.position < self.end:
+                pieces.append(await self._cursor.next(self.end))
+            data = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+            if self._digests is None and not self._handle.unverified:
+                return data
+            self._digests = Digests(self._handle.digests, self.end)
+            await self._verifier.update(self._digests, data)
+            self._cursor.close()
+            if (error := await self._verifier.conclude(self._handle, self._digests)) is None:
+                return data
+            self._cursor = self._engine.read(self._handle, self._reader, 0, self.end)
+        assert error is not None
+        raise error
+
+    async def _conclude(self) -> None:
+        self._cursor.close()
+        if self._digests is None:  # Pages that were evicted meanwhile have been fetched again, and are not trusted.
+            error = await self._verifier.compare(self._handle, self._reader, sent=self.position)
+        else:
+            error = await self._verifier.conclude(self._handle, self._digests, sent=self.position)
+        if error is not None:
+            raise error
+
+    def close(self) -> None:
+        self._cursor.close()
