@@ -54,6 +54,8 @@ class Floor(NamedTuple):
 
     size: int = 0
     share: float = 0.0
+    is_default: bool = False
+    """The default is adapted to quotas and to pins. A floor that was asked for is kept as it is."""
 
     def of(self, disk_size: int) -> int:
         return self.size or int(self.share * disk_size)
@@ -191,9 +193,11 @@ class Option(NamedTuple):
 OPTIONS = {
     "socket": Option(sockets.socket_path, "PATH", "The Unix socket. [default: /tmp/rangefetch-UID/daemon.sock]"),
     "listen": Option(parse_address, "HOST:PORT", "The TCP listener. Port 0 picks one.", "127.0.0.1:7460"),
-    "cache_dir": Option(_path, "DIR", "Where to cache. [default: ~/.cache/rangefetch]"),
+    "cache_dir": Option(
+        _path, "DIR", "Where to cache. [default: ~/.cache/rangefetch, or a local disk if that is shared]"
+    ),
     "max_size": Option(_size, "SIZE", "The most that the cache may hold.", "200GiB"),
-    "min_free": Option(_floor, "SIZE|N%", "Free space to leave on the cache's disk.", "5%"),
+    "min_free": Option(_floor, "SIZE|N%", "Free space to leave on the cache's disk, or under its quota.", "5%"),
     "deadline": Option(_deadline, "TIME", "Give a read up after this long without progress.", "10m"),
     "revalidate": Option(parse_duration, "TIME", "Ask whether an object changed after this long.", "5m"),
     "workers": Option(_workers, "N", "Processes for large fetches. [default: the usable CPUs, up to 16]"),
@@ -254,6 +258,7 @@ def build(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[st
                 label = f"{name} in {place}" if place == _IN_FILE else place or name
                 values[name], given_by[name] = _parse(label, option.parse, value), place
                 break
+    values["min_free"] = values["min_free"]._replace(is_default=not given_by["min_free"])
     if "token" in values:
         values["tokens"], given_by["tokens"] = (values.pop("token"),), given_by.pop("token")
     for place, allow in (

@@ -43,6 +43,7 @@ class CacheUsage(NamedTuple):
     floor: int
     limited_by_disk: bool
     """Whether the floor, rather than `max_size`, sets the capacity."""
+    under_quota: bool
 
 
 class CachedVersion(NamedTuple):
@@ -86,8 +87,12 @@ class Cache:
 
     # The folder and its state
 
-    async def open(self, *, temporary: bool = False) -> None:
-        """Raises if another daemon has the folder. A temporary daemon does without it then, and never shrinks it."""
+    async def open(self, *, temporary: bool = False, lock: int | None = None) -> None:
+        """Raises if another daemon has the folder. A temporary daemon does without it then, and never shrinks it.
+
+        `lock` is the folder's, if that has been taken already.
+        """
+        self._store.adopt(lock)
         self._health.keeps_found = temporary
         await self._watcher.open(share=temporary)
 
@@ -100,6 +105,7 @@ class Cache:
         if settings.max_size != self._health.max_size:
             self._tasks.spawn("disk", self._indexes.set_budget(settings.max_size // _INDEX_SHARE))
         self._health.set_limits(settings.max_size, settings.min_free)
+        self._watcher.forget_quota()
 
     async def watch(self) -> None:
         """Keep to the limits and recover from trouble, for ever. Pins must be held before it starts."""
@@ -137,7 +143,7 @@ class Cache:
         by_disk = health.disk_limit < health.max_size - health.overhead
         held = ledger.held_bytes + ledger.holds.page_space
         sizes = ledger.allocated, held, ledger.files, health.max_size, health.free, health.floor
-        return CacheUsage(*sizes, by_disk)
+        return CacheUsage(*sizes, by_disk, health.under_quota)
 
     # Records, tar indexes and saved files
 

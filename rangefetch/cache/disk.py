@@ -9,6 +9,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from rangefetch.cache.quota import Quota, reported
 from rangefetch.clock import Clock
 from rangefetch.tasks import any_done
 
@@ -56,6 +57,10 @@ class Disk:
     def space(self, path: Path) -> os.statvfs_result:
         """Blocks."""
         return os.statvfs(path)
+
+    def quota(self, path: Path) -> Quota | None:
+        """Blocks."""
+        return reported(path)
 
 
 class DiskQueue:

@@ -57,8 +57,19 @@ class ScannedVersion:
     modified: float
 
 
-def _allocated(file: int | str) -> int:
-    return (os.fstat(file) if isinstance(file, int) else os.lstat(file)).st_blocks * 512 + _FOLDER_COST
+def _allocated(descriptor: int) -> int:
+    """At least its pages, because ZFS leaves the writes of the last few seconds out of a file's blocks."""
+    status = os.fstat(descriptor)
+    length = max(status.st_size - DATA_AT, 0)
+    table = os.pread(descriptor, 8 * min(-(-length // PAGE), PAGES), TABLE_AT)
+    pages = len(table) // 8 - table.count(bytes(8))
+    return max(status.st_blocks * 512, min(pages * PAGE, length)) + _FOLDER_COST
+
+
+def _stop_reading_ahead(descriptor: int) -> None:
+    """Reading ahead of a table would cache holes that a direct write is filling."""
+    if _DIRECT:
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
 
 
 def _write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
@@ -89,6 +100,7 @@ def write_pages(order: PageWrite, data: memoryview, sums: bytes, direct: Callabl
     try:
         if os.fstat(descriptor).st_size != order.length:
             raise OSError(errno.EIO, "the file has the wrong length")
+        _stop_reading_ahead(descriptor)
         written = 0
         if _DIRECT and direct():
             with contextlib.suppress(OSError):  # The file system may not offer it, or the memory be unaligned.
@@ -120,8 +132,8 @@ class SegmentFiles:
             return
         try:
             regular = stat.S_ISREG(os.fstat(descriptor).st_mode)
-            if regular and _DIRECT:  # Reading ahead of a table would cache holes that a direct write is filling.
-                os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+            if regular:
+                _stop_reading_ahead(descriptor)
             yield descriptor if regular else None
         finally:
             os.close(descriptor)
@@ -178,7 +190,7 @@ class SegmentFiles:
     def after_error(self, error: OSError, record: Record, number: int) -> SegmentChange:
         """What a failed operation left, which may be more than before. Raises `error` if that cannot be found out."""
         try:
-            return SegmentChange(_allocated(self.path(record, number)), error=error)
+            return SegmentChange(os.lstat(self.path(record, number)).st_blocks * 512 + _FOLDER_COST, error=error)
         except OSError:
             raise error from None
 

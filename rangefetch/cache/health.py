@@ -6,6 +6,7 @@ import os
 from collections import deque
 from typing import Literal
 
+from rangefetch.cache.quota import Quota
 from rangefetch.clock import Clock
 from rangefetch.config import Floor
 from rangefetch.stats import Stats
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 CacheState = Literal["ok", "full", "sick", "off"]
 
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_ABOUT_TO_FILL = 2 << 30
 _NOT_THE_DISK = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
@@ -30,6 +32,11 @@ class Health:
         """What the catalog takes."""
         self.disk_limit = max_size
         """How large the cache could be with the floor left free. Negative if even an empty one is too large."""
+        self.pin_limit = max_size
+        """The same for pins, which give way only above it."""
+        self.under_quota = False
+        self.refused_by_quota = False
+        """Whether a write has failed for a quota since the disk was measured."""
         self.inodes_short = 0
         self.found = 0
         """What the folder held when it was opened, as far as that has been counted."""
@@ -61,12 +68,19 @@ class Health:
                 log.info("the cache is in use again", extra={"event": "cache_ok"})
         self.state, self.reason = state, reason
 
-    def measured(self, disk: os.statvfs_result, allocated: int) -> None:
+    def measured(self, disk: os.statvfs_result, quota: Quota | None, allocated: int) -> None:
         """`allocated` is what the cache held when the disk was asked."""
-        total = disk.f_blocks * disk.f_frsize
-        self.free = disk.f_bavail * disk.f_frsize
-        self.floor = self._floor.of(total)
+        total, self.free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
+        self.under_quota = quota is not None and (quota.free <= self.free or not total)
+        if quota is not None and self.under_quota:
+            total, self.free = quota
+        self.floor = last_floor = self._floor.of(total)
+        if self._floor.is_default:
+            last_floor = min(self.floor, _ABOUT_TO_FILL)
+            if self.under_quota:  # The cache takes at most half of the room that it shares with checkpoints.
+                self.floor = max(self.floor, (allocated + self.free) // 2)
         self.disk_limit = allocated + self.free - self.floor if total else self.max_size
+        self.pin_limit = allocated + self.free - last_floor if total else self.max_size
         # A file system that reports no inodes at all does not count them.
         self.inodes_short = max(min(disk.f_files // 100 + 4, 10_000) - disk.f_favail, 0) if disk.f_files else 0
 
@@ -75,10 +89,12 @@ class Health:
         if self.inodes_short:
             return "the cache's disk has run out of inodes"
         if self.disk_limit <= 0:
-            return (
-                f"the cache's disk has {format_size(self.free)} free, and --min-free asks for {format_size(self.floor)}"
-            )
+            return f"the cache's {self.room_in_words()}"
         return None
+
+    def room_in_words(self) -> str:
+        free, floor = format_size(self.free), format_size(self.floor)
+        return f"{'quota' if self.under_quota else 'disk'} has {free} free, and --min-free asks for {floor}"
 
     def failed(self, error: OSError) -> None:
         if error.errno in _NOT_THE_DISK:
@@ -87,6 +103,7 @@ class Health:
         self._errors.append(self._clock.now())
         if self.state == "off":
             return
+        self.refused_by_quota |= error.errno == errno.EDQUOT
         if error.errno in _NO_SPACE:
             self.set("full", f"the cache's disk refuses writes: {error.strerror}")
         elif isinstance(error, TimeoutError):

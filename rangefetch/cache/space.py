@@ -121,10 +121,11 @@ class Space:
         try:
             while self._ledger.allocated > self._health.capacity:
                 async with self._evicting:
-                    floor = self._ledger.allocated > self._health.disk_limit
                     if (excess := self._ledger.allocated - self._health.capacity) <= 0:
                         return
-                    victim = self._policy.victim(excess, None, Claim.AHEAD, floor=floor)
+                    victim = self._policy.victim(excess, None, Claim.AHEAD)
+                    if victim is None and (excess := self._ledger.allocated - self._health.pin_limit) > 0:
+                        victim = self._policy.victim(excess, None, Claim.AHEAD, floor=True)
                     if victim is None or await self.evict(victim) is None:
                         return
         finally:
@@ -143,7 +144,7 @@ class Space:
         record = Record(victim.etag, version.size, "", "")
         if version.held or (not victim.keep and ledger.holds.pages((victim.etag, number))):
             named = await self._changes.queue_for(victim.etag).run(self._files.record, victim.etag, [number])
-            message = "%s is pinned or being prefetched, but gives way to --min-free"
+            message = "%s is pinned or being prefetched, but gives way to a disk that is about to fill"
             log.warning(message, named.url if named else victim.etag, extra={"event": "pin_evicted"})
         if (freed := await self._changes.evict(record, *victim[1:])) is None:
             return None

@@ -6,6 +6,7 @@ import fcntl
 import json
 import logging
 import os
+import re
 import socket
 import stat
 import time
@@ -17,12 +18,17 @@ from rangefetch.protocol.segment import FORMAT
 
 log = logging.getLogger(__name__)
 
+STORE = "rangefetch-store"
+
+_HOLDER = re.compile(r"the daemon with pid ([0-9]{1,9}) on (.*)")
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# Backup programs may skip this cache.\n"
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ESTALE)
 
 
 class InUse(Error):
     """Another daemon has the folder."""
+
+    by_this_host = True
 
 
 def set_aside(path: str | Path, wanted: Callable[[int], bool]) -> None:
@@ -40,9 +46,19 @@ def set_aside(path: str | Path, wanted: Callable[[int], bool]) -> None:
                 os.chmod(path, stat.S_IMODE(mode) | needed)
 
 
+def _runs_here(holder: str) -> bool:
+    """Another host may have just taken the lock, and not yet have replaced the name of an earlier daemon of ours."""
+    if (named := _HOLDER.fullmatch(holder)) is None or named[2] != socket.gethostname():
+        return False
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(int(named[1]), 0)
+        return True
+    return False
+
+
 class StoreFolder:
     def __init__(self, cache_dir: Path, group: int | None) -> None:
-        self.root = cache_dir / "rangefetch-store"
+        self.root = cache_dir / STORE
         self.objects = str(self.root / "objects")
         self.group = group
         self._lock: int | None = None
@@ -62,7 +78,8 @@ class StoreFolder:
 
     def open(self) -> None:
         """Raises InUse, or an OSError that says why there can be no cache."""
-        self.close()
+        if not self.is_intact():
+            self.close()
         if not self.root.parent.is_dir():
             self.root.parent.mkdir(0o700, parents=True)
             self.share(self.root.parent, 0o700)
@@ -75,7 +92,8 @@ class StoreFolder:
         if self.root.is_dir() and self.root.stat().st_uid != os.geteuid():
             raise OSError("it belongs to another user")
         self.make_folder(self.root)
-        self._take_lock()
+        if self._lock is None:
+            self._take_lock()
         if found is None:
             for name, text in (("FORMAT", json.dumps({"format": FORMAT}) + "\n"), ("CACHEDIR.TAG", _TAG)):
                 set_aside(self.root / name, stat.S_ISREG)
@@ -99,9 +117,11 @@ class StoreFolder:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 holder = printable(os.read(lock, 200).decode(errors="replace").strip()) or "another daemon"
                 os.close(lock)
-                raise InUse(
+                refusal = InUse(
                     f"{self.root.parent} is in use by {holder}. Use that daemon, or choose another --cache-dir."
-                ) from None
+                )
+                refusal.by_this_host = _runs_here(holder)
+                raise refusal from None
             log.warning(
                 "%s cannot be locked (%s), as on some network file systems. Give each daemon its own --cache-dir, "
                 "on a local disk if you can.",
@@ -112,6 +132,15 @@ class StoreFolder:
         with contextlib.suppress(OSError):
             os.ftruncate(lock, 0)
             os.write(lock, f"the daemon with pid {os.getpid()} on {socket.gethostname()}\n".encode())
+            os.fsync(lock)  # For other hosts to read.
+
+    def hand_over(self) -> int | None:
+        """The lock, which stays taken, for another StoreFolder to `adopt`."""
+        lock, self._lock = self._lock, None
+        return lock
+
+    def adopt(self, lock: int | None) -> None:
+        self._lock = lock
 
     def is_intact(self) -> bool:
         """False once somebody has removed or replaced the folder, or taken its permissions away."""

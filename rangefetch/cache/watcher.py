@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from rangefetch.cache.disk import PATIENCE, Disk
 from rangefetch.cache.health import Health
 from rangefetch.cache.ledger import Ledger
 from rangefetch.cache.pages import Pages
+from rangefetch.cache.quota import LearntQuota, Quota
 from rangefetch.cache.space import Space
 from rangefetch.cache.store import InUse, StoreFolder
 from rangefetch.clock import Clock
@@ -25,6 +27,8 @@ _LOGGED_EXCESS = 256 * 1024
 _INTERVAL = 0.25
 _SWEEP_EVERY = 30.0
 _QUOTA_PATIENCE = 5.0
+_QUOTA_LAG = 60.0  # Some file systems take a while to count the space that was given back.
+_LEAST_QUOTA = 16 << 20  # A smaller cache is not what has filled one.
 _RELEASE_PATIENCE = 0.75
 
 
@@ -46,6 +50,8 @@ class Watcher:
         self._queue = self._disk.queue(1)
         self._gave_back = False
         self._ok_at = self._clock.now()
+        self._quota = LearntQuota(self._store.root)
+        self._learnt_at = -math.inf
 
     async def open(self, *, share: bool = False) -> None:
         self._health.state, self._health.found = "off", 0
@@ -54,6 +60,7 @@ class Watcher:
         self._ledger.clear()
         try:
             await self._queue.run(self._store.open)
+            await self._queue.run(self._quota.load)
             folders = await self._queue.run(os.listdir, self._store.objects)
             if self._health.keeps_found:
                 await self._indexes.keep_size()
@@ -111,13 +118,9 @@ class Watcher:
         if max(self._pages.queue.busy_for, self._changes.busy_for) > 3 * PATIENCE:
             raise TimeoutError  # Even a busy disk does not take this long over one call.
         await self._measure()
-        if self._ledger.allocated > max(health.disk_limit, 0) + _LOGGED_EXCESS:
-            log.warning(
-                "the cache gives space back: its disk has %s free, and --min-free asks for %s",
-                format_size(health.free),
-                format_size(health.floor),
-                extra={"event": "low_disk"},
-            )
+        held = min(self._ledger.held_bytes + self._ledger.holds.page_space, health.pin_limit)
+        if self._ledger.allocated > max(health.disk_limit, held, 0) + _LOGGED_EXCESS:
+            log.warning("the cache gives space back: its %s", health.room_in_words(), extra={"event": "low_disk"})
         await self._space.shrink()
         await self._free_inodes()
         if health.state == "ok":
@@ -125,7 +128,7 @@ class Watcher:
         if self._note_shortage() or health.state == "ok":
             return
         if health.state == "full" and not self._gave_back and self._clock.now() - self._ok_at > _QUOTA_PATIENCE:
-            # A quota can refuse writes while the disk shows room. Give a little back, but only once each time.
+            # A disk can refuse writes while it shows room. Give a little back, but only once each time.
             self._gave_back = True
             await self._space.evict_oldest(self._ledger.allocated // 16)
         began = self._clock.now()
@@ -143,10 +146,34 @@ class Watcher:
 
     async def _measure(self) -> None:
         before = self._ledger.allocated
-        disk, self._health.overhead = await self._queue.run(
-            lambda: (self._disk.space(self._store.root), self._catalog.size() + self._indexes.size())
-        )
-        self._health.measured(disk, min(before, self._ledger.allocated))
+        self._learn_quota()
+        disk, quota, self._health.overhead = await self._queue.run(self._ask_disk)
+        allocated = min(before, self._ledger.allocated)
+        if quota is None and (room := self._quota.room(self._clock.wall())):
+            quota = Quota(room, max(room - allocated, 0))
+            allocated = min(allocated, room)
+        self._health.measured(disk, quota, allocated)
+
+    def _ask_disk(self) -> tuple[os.statvfs_result, Quota | None, int]:
+        self._quota.save()
+        root = self._store.root
+        return self._disk.space(root), self._disk.quota(root), self._catalog.size() + self._indexes.size()
+
+    def _learn_quota(self) -> None:
+        refused, self._health.refused_by_quota = self._health.refused_by_quota, False
+        rested = self._clock.now() - self._learnt_at > _QUOTA_LAG
+        if refused and rested and self._ledger.allocated >= _LEAST_QUOTA:
+            self._learnt_at = self._clock.now()
+            self._quota.learn(self._ledger.allocated, self._clock.wall())
+            log.warning(
+                "a quota refused a write when the cache held %s. That is its disk's end for a day, or until a reload",
+                format_size(self._ledger.allocated),
+                extra={"event": "quota"},
+            )
+
+    def forget_quota(self) -> None:
+        if self._quota.room(self._clock.wall()):
+            self._quota.learn(0, 0.0)
 
     async def _free_inodes(self) -> None:
         ledger = self._ledger

@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import click
 
 from rangefetch import urls
+from rangefetch.cache.default_folder import candidates
 from rangefetch.cli.phrases import counted, table
 from rangefetch.cli.serve import serve_options
 from rangefetch.config import OPTIONS, Floor, Settings
@@ -29,6 +31,8 @@ def config(**flags: Any) -> None:
     from rangefetch.server.validation import validate  # It is slow to load, and `--help` loads every command.
 
     validate(settings)
+    if "cache_dir" not in settings.given_by:
+        settings = replace(settings, cache_dir=candidates(settings.cache_dir)[0])
     load_lock(settings)
     rows = [(name, settings.given_by.get(name, "default"), value) for name, value in _values(settings)]
     for line in table([("SETTING", "FROM", "VALUE"), *rows]):

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -340,6 +341,12 @@ class Versions:
         """The next reader learns the object anew. Readers under way are not disturbed."""
         if handle := self._open.pop(key, None):
             self._fetches.forget(handle)
+
+    def forget_failures(self, is_named: Callable[[Record], bool]) -> None:
+        """Versions that have failed their digests get another try at once."""
+        for handle in self._open.values():
+            if handle.damage is not None and is_named(handle.record):
+                handle.damage.failures = 0
 
     def _admit(self, handle: ObjectHandle) -> ObjectHandle:
         self._open[handle.target.key] = handle

@@ -212,7 +212,8 @@ class Job:
         progress, usage, capacity = self.progress, self._cache.usage(), self._cache.capacity
         by_disk = usage.limited_by_disk
         limit = (
-            f"its disk has {format_size(usage.free)} free, and --min-free keeps {format_size(usage.floor)}"
+            f"its {'quota' if usage.under_quota else 'disk'} has {format_size(usage.free)} free, "
+            f"and --min-free keeps {format_size(usage.floor)}"
             if by_disk
             else f"--max-size is {format_size(usage.max_size)}"
         )

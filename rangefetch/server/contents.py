@@ -1,7 +1,7 @@
 """The control routes behind `rangefetch cache ls|rm|verify`."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -32,18 +32,18 @@ class CacheRoutes:
     _pins: Pins
     _stats: Stats
 
-    async def _select(self, texts: list[str]) -> AsyncIterator[CachedVersion]:
-        """The cached versions that these prefixes name, whole path steps only, or all if there are none."""
-        await self._cache.count_all()
+    def _matcher(self, texts: list[str]) -> Callable[[Record], bool]:
+        """For what these prefixes name, whole path steps only, or for everything if there are none."""
         targets = [self._resolver.resolve(urls.normalize(text)) for text in texts]
         keys = {target.key for target in targets}
-        return (
-            found
-            async for found in self._cache.contents()
-            if not targets
-            or found.record.key in keys
-            or any(urls.is_under(found.record.url, t.public_url) for t in targets)
+        return lambda record: (
+            not targets or record.key in keys or any(urls.is_under(record.url, target.public_url) for target in targets)
         )
+
+    async def _select(self, texts: list[str]) -> AsyncIterator[CachedVersion]:
+        await self._cache.count_all()
+        is_named = self._matcher(texts)
+        return (found async for found in self._cache.contents() if is_named(found.record))
 
     async def ls(self, call: Call) -> web.StreamResponse:
         """The reply is sent in sorted runs, since it can have millions of entries."""
@@ -73,6 +73,7 @@ class CacheRoutes:
                 continue
             removed, freed = removed + 1, freed + allocated
             await self._remove(record)
+        self._versions.forget_failures(self._matcher(prefixes))
         return {"removed": removed, "freed": freed, "pinned": pinned}
 
     async def _remove(self, record: Record) -> None:

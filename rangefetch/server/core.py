@@ -83,9 +83,9 @@ class Core:
         self.cache.set_limits(settings)
         self.settings = settings
 
-    async def start(self, *, temporary: bool = False) -> None:
-        """`Cache.open` explains `temporary`."""
-        await self.cache.open(temporary=temporary)
+    async def start(self, *, temporary: bool = False, lock: int | None = None) -> None:
+        """`Cache.open` explains the arguments."""
+        await self.cache.open(temporary=temporary, lock=lock)
         await self.jobs.load()
         self.tasks.keep_running("upkeep", self.jobs.keep_up)
         self.tasks.keep_running("watcher", self.cache.watch)

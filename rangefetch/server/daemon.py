@@ -15,6 +15,7 @@ from typing import get_args
 import uvloop
 
 from rangefetch import release, store_settings, urls
+from rangefetch.cache import default_folder
 from rangefetch.cache.disk import Disk
 from rangefetch.clock import Clock, without_pauses
 from rangefetch.config import Address, Settings
@@ -113,6 +114,15 @@ async def _serve(
         for scheme, address in own.items()
         for host in (address.host, "127.0.0.1", "localhost")
     )
+    asked_for, claim = settings.cache_dir, default_folder.Claim(settings.cache_dir)
+    if "cache_dir" not in settings.given_by:
+        claim = default_folder.claim(asked_for, group)
+        settings = replace(settings, cache_dir=claim.folder)
+
+    def reread() -> Settings:
+        fresh = read_again()
+        return replace(fresh, cache_dir=claim.folder) if fresh.cache_dir == asked_for else fresh
+
     async with contextlib.AsyncExitStack() as cleanup:
         clock, stats = without_pauses(Clock(), loop), Stats()
         tasks = Tasks(stats)
@@ -122,7 +132,7 @@ async def _serve(
             settings, pool, pool, Disk(clock), clock, stats, tasks, os.environ, group, prefixes, load_lock(settings)
         )
         cleanup.push_async_callback(core.stop)
-        await core.start(temporary=temporary)
+        await core.start(temporary=temporary, lock=claim.lock)
         listen = [f"{scheme}://{address}" for scheme, address in data.items()]
 
         def apply(loaded: Loaded) -> None:
@@ -130,7 +140,7 @@ async def _serve(
             app.configure(loaded.settings, loaded.tls)
             pool.trust(loaded.settings.ca_file, loaded.dialer)
 
-        reloader = Reloader(core, read_again, list(data.values()), apply)
+        reloader = Reloader(core, reread, list(data.values()), apply)
         tasks.spawn("upkeep", _reload_on(hung_up, reloader))
         peers = Peers(cleanup.enter_context(contextlib.closing(TcpOwners())), group)
         on_loopback = [one for one in (listeners.tcp, listeners.tls) if one and sockets.address_of(one).is_loopback]

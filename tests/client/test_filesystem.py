@@ -1,5 +1,6 @@
 import gzip
 import io
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -109,10 +110,10 @@ def test_s3_is_listed_like_a_local_tree(fs, tmp_path):
         *(("find", path, {}) for path in ("", "/a/1.npy", "/none")),
         *(("find", "/a", {"maxdepth": depth, "withdirs": True}) for depth in (1, 2, None)),
     ]
-    for method, path, options in calls:
+    for (method, path, options), root in itertools.product(calls, ("rangefetch://s3://bucket", "s3://bucket")):
         expected = sorted(getattr(local, method)(f"{tmp_path}{path}", **options))
-        found = getattr(fs, method)(f"rangefetch://s3://bucket{path}", **options)
-        assert found == [name.replace(str(tmp_path), "s3://bucket") for name in expected], (method, path)
+        found = getattr(fs, method)(root + path, **options)
+        assert found == [name.replace(str(tmp_path), root) for name in expected], (method, path)
     assert [folders for _, folders, _ in fs.walk("s3://bucket/a")] == [["deep"], ["er"], []]
     assert fs.info("s3://bucket/top.txt") == {"name": "s3://bucket/top.txt", "size": 7, "type": "file"}
     assert [fs.isdir(f"s3://{path}") for path in ("bucket", "bucket/a", "bucket/to", "none")] == [
@@ -195,3 +196,13 @@ def test_a_folder_is_not_listed_inside_itself(fs, store):
     store.add("doubled/a//b", b"b")
     store.add("doubled/a/c", b"c")
     assert fs.ls("s3://doubled/a", detail=False) == ["s3://doubled/a/c"]
+
+
+def test_a_name_keeps_the_protocol_that_leads_to_the_daemon(fs, origin, tmp_path):
+    web = "rangefetch://" + origin.add("kept.jsonl", b"{}")
+    assert fsspec.core.url_to_fs(web)[1] == web
+    assert (fs.glob(web), fs.info(web)["name"], list(fs.cat([web]))) == ([web], web, [web])
+    folder = "rangefetch://s3://bucket/a"
+    assert all(root.startswith(folder) for root, _, _ in fs.walk(folder))
+    fs.get(folder, str(tmp_path / "copy"), recursive=True)
+    assert (tmp_path / "copy/1.npy").read_text() == "a/1.npy"

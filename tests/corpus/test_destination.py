@@ -1,6 +1,7 @@
 """Local copies, where every step of a download can be watched."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -39,14 +40,17 @@ def source(tmp_path, monkeypatch):
     assert os.listdir("outside") == ["precious"] and Path("outside/precious").read_bytes() == b"mine"
 
 
-def get(*names, meter=None):
+def get(*names, meter=None, **options):
     corpus = Corpus(tuple(Shard("source", name=name) for name in names))
-    return [outcome.failure for outcome in download_corpus(corpus, Store(no_daemon), "out", meter or SilentMeter())]
+    return [
+        outcome.failure
+        for outcome in download_corpus(corpus, Store(no_daemon), "out", meter or SilentMeter(), **options)
+    ]
 
 
-def copied(name="a"):
+def copied(name="a", **options):
     meter = Counting()
-    assert get(name, meter=meter) == [None]
+    assert get(name, meter=meter, **options) == [None]
     assert Path("out", name).read_bytes() == Path("source").read_bytes() and os.listdir("out") == [name]
     return meter.copied
 
@@ -81,10 +85,48 @@ def test_a_part_that_cannot_be_trusted_is_started_again(change):
     assert copied() == len(DATA)
 
 
-def test_a_finished_file_that_was_written_to_is_fetched_again():
+def edit_a_copy():
     copied()
     patch("out/a", 7, b"x")
-    assert copied() == len(DATA)
+
+
+@pytest.mark.parametrize(
+    "work",
+    [edit_a_copy, lambda: Path("out/a").write_text("lr: 3e-4"), lambda: Path("out/a").write_bytes(DATA[:-1] + b"x")],
+    ids=["an edited copy", "another size", "the same size"],
+)
+def test_a_file_that_get_did_not_write_stays_unless_it_may_be_overwritten(work):
+    work()
+    mine = Path("out/a").read_bytes()
+    refused, other = get("a", "b")
+    assert "out/a has other contents" in refused and other is None
+    assert Path("out/a").read_bytes() == mine and sorted(os.listdir("out")) == ["a", "b"]
+    os.unlink("out/b")
+    assert copied(overwrite=True) == len(DATA)
+
+
+def test_a_file_that_appears_during_the_copy_stays():
+    class Interfering(SilentMeter):
+        def advance(self, count=0, **_):
+            if count:
+                Path("out/a").write_text("mine")
+
+    assert "--overwrite" in get("a", meter=Interfering())[0] and Path("out/a").read_text() == "mine"
+    assert copied(overwrite=True) == 0
+
+
+def test_somebody_s_equal_file_counts_as_there_and_stays_theirs():
+    Path("out/a").write_bytes(DATA)
+    assert copied() == 0
+    Path("source").write_bytes(b"another version")
+    assert "--overwrite" in get("a")[0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Python has extended attributes only on Linux")
+def test_an_untouched_copy_of_an_earlier_version_is_replaced():
+    copied()
+    Path("source").write_bytes(b"another version")
+    assert copied() == 15
 
 
 @pytest.mark.parametrize("name", ["../outside/x", "a/../../outside/x", "/outside/x", "", ".", "a\0", "x" * 300])
@@ -102,7 +144,9 @@ def test_a_linked_folder_is_not_entered():
 @pytest.mark.parametrize("link", [os.symlink, os.link])
 def test_a_link_in_a_file_s_place_is_not_written_through(name, link):
     link(os.path.abspath("outside/precious"), f"out/{name}")
-    assert copied() == len(DATA)
+    if name == "a":
+        assert "--overwrite" in get("a")[0]
+    assert copied(overwrite=name == "a") == len(DATA)
 
 
 def test_names_that_collide_are_refused():

@@ -46,6 +46,9 @@ class FakeDisk(Disk):
         free = self.free // _BLOCK
         return os.statvfs_result((_BLOCK, _BLOCK, self.size // _BLOCK, free, free, 0, 0, 0, 0, 255))
 
+    def quota(self, path):
+        return None
+
 
 class NoWorkers:
     running = busy_for = 0

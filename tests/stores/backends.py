@@ -5,14 +5,19 @@ import sys
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
+import botocore.session
+
 from tests.support import emulators, faults, s3
+from tests.support.checksums import checksum
 from tests.support.emulators import Relay
 from tests.support.gcs import Gcs
 from tests.support.hub import Hub
 
+PART = 5 << 20
 INSTALLED = {"PYTHONPATH": f"{Path(__file__).parent / 'installed'}"}
 
 _SHORT_PREAD = """
@@ -44,6 +49,10 @@ class Backend:
     source: str = ""
     """The source that it needs, as TOML."""
     versioned: bool = True
+    wire: object = None
+    """The origin through which its bytes pass."""
+    checksums: dict = field(default_factory=dict)
+    """For each kind of checksum that it keeps, a `put` that stores with it."""
 
     def url(self, key):
         return self.root + (quote(key, safe="/:@=,") if self.source else key)
@@ -64,6 +73,27 @@ def _once(origin, fault, applies=lambda request: "range" in request.headers):
     return switch_on
 
 
+def _s3_checksums(minio, bucket):
+    """MinIO confirms each before it stores anything."""
+    client = botocore.session.Session().create_client("s3", s3.REGION, endpoint_url=minio.endpoint)
+
+    def whole(name, key, data):
+        client.put_object(Bucket=bucket, Key=key, Body=data, **{f"Checksum{name.upper()}": checksum(name, data)})
+
+    def in_parts(name, kind, key, data):
+        place, field = {"Bucket": bucket, "Key": key}, f"Checksum{name.upper()}"
+        upload = client.create_multipart_upload(**place, ChecksumAlgorithm=name.upper(), ChecksumType=kind)
+        place["UploadId"], parts = upload["UploadId"], []
+        for number, at in enumerate(range(0, len(data), PART), 1):
+            part = {"PartNumber": number, field: checksum(name, data[at : at + PART])}
+            parts.append(part | {"ETag": client.upload_part(**place, **part, Body=data[at : at + PART])["ETag"]})
+        client.complete_multipart_upload(**place, MultipartUpload={"Parts": parts}, ChecksumType=kind)
+
+    puts = {name: partial(whole, name) for name in ("crc32", "crc32c", "crc64nvme", "sha1", "sha256")}
+    puts |= {f"{name} of parts": partial(in_parts, name, "COMPOSITE") for name in ("crc32", "sha256")}
+    return puts | {"crc64nvme across parts": partial(in_parts, "crc64nvme", "FULL_OBJECT")}
+
+
 def _refused(origin):
     origin.clear_log()
     return lambda: any(request.status in (400, 401, 403) for request in origin.requests)
@@ -72,8 +102,6 @@ def _refused(origin):
 @contextmanager
 def _minio_relay(minio, folder):
     """The relay refuses all but the newest of MinIO's own temporary credentials."""
-    import botocore.session
-
     sts = botocore.session.Session().create_client("sts", s3.REGION, endpoint_url=minio.endpoint)
     with Relay(int(minio.host.partition(":")[2])) as relay:
 
@@ -101,7 +129,15 @@ def minio_s3(folder, request):
     with _minio_relay(minio, folder) as (relay, rotate, env):
         options = {"env": env | {"AWS_ENDPOINT_URL": relay.base}}
         put = lambda key, data: minio.put("contract", key, data)  # noqa: E731
-        yield Backend("s3://contract/", put, _once(relay, faults.cut(100)), rotate, options)
+        yield Backend(
+            "s3://contract/",
+            put,
+            _once(relay, faults.cut(100)),
+            rotate,
+            options,
+            wire=relay,
+            checksums=_s3_checksums(minio, "contract"),
+        )
 
 
 @contextmanager
@@ -115,7 +151,16 @@ def minio_as_r2(folder, request):
         }
         put = lambda key, data: minio.put("elsewhere", key, data)  # noqa: E731
         source = '[sources.r2]\nurl = "s3://"\nprofile = "other"\n'
-        yield Backend("r2://elsewhere/", put, _once(relay, faults.cut(100)), rotate, options, source)
+        yield Backend(
+            "r2://elsewhere/",
+            put,
+            _once(relay, faults.cut(100)),
+            rotate,
+            options,
+            source,
+            wire=relay,
+            checksums={"crc32": _s3_checksums(minio, "elsewhere")["crc32"]},
+        )
 
 
 @contextmanager
@@ -127,7 +172,21 @@ def gcs_mock(folder, request):
             return _refused(gcs)
 
         put = lambda key, data: gcs.add(f"contract/{key}", data)  # noqa: E731
-        yield Backend("gs://contract/", put, _once(gcs, faults.cut(100)), expire, {"env": gcs.environment(folder)})
+
+        def with_hash(name, key, data):
+            put(key, data)
+            gcs.hashes[f"contract/{key}"] = f"{name}={checksum(name, data)}"
+
+        checksums = {name: partial(with_hash, name) for name in ("crc32c", "md5")}
+        yield Backend(
+            "gs://contract/",
+            put,
+            _once(gcs, faults.cut(100)),
+            expire,
+            {"env": gcs.environment(folder)},
+            wire=gcs,
+            checksums=checksums,
+        )
 
 
 @contextmanager
@@ -164,7 +223,15 @@ def azurite(folder, request):
         options = {"env": {"AZURE_STORAGE_CONNECTION_STRING": emulators.connection_string(relay.port)}}
         put = lambda key, data: container.upload_blob(key, data, overwrite=True)  # noqa: E731
         with container:
-            yield Backend("az://contract/", put, _once(relay, faults.cut(100)), expire, options)
+            yield Backend(
+                "az://contract/",
+                put,
+                _once(relay, faults.cut(100)),
+                expire,
+                options,
+                wire=relay,
+                checksums={"md5": put},
+            )
 
 
 @contextmanager
@@ -181,7 +248,15 @@ def hub(folder, request):
         hub.page_size = 4
         put = lambda key, data: hub.commit("datasets/org/gated", {key: data})  # noqa: E731
         options = {"env": hub.environment | {"HF_TOKEN_PATH": folder / "token"}}
-        yield Backend("hf://datasets/org/gated/", put, _once(hub.cdn, faults.cut(100)), expire, options)
+        yield Backend(
+            "hf://datasets/org/gated/",
+            put,
+            _once(hub.cdn, faults.cut(100)),
+            expire,
+            options,
+            wire=hub.cdn,
+            checksums={"sha256": put},
+        )
 
 
 def _files(folder):

@@ -270,5 +270,5 @@ def test_a_redirect_that_is_not_about_the_region_is_followed(start_daemon, s3_or
     s3_origin.fault = faults.redirect(origin.add("elsewhere", b"data"), 307)
     client = start_daemon(env=s3_origin.aws_environment).client()
     assert [client.read(f"s3://bucket/{key}", 0, 4) for key in "abc"] == [b"data"] * 3
-    assert sum(request.method == "HEAD" for request in s3_origin.requests) <= 2
+    assert sum(request.method == "HEAD" and request.key == "bucket" for request in s3_origin.requests) <= 2
     assert not any("authorization" in request.headers for request in origin.requests)

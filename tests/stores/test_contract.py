@@ -1,6 +1,9 @@
 """What every store must do, through a real daemon. `backends.py` has the stores."""
 
 import contextlib
+import hashlib
+import http.client
+import json
 import random
 from urllib.parse import quote
 
@@ -11,7 +14,9 @@ import s3fs
 
 import rangefetch
 from rangefetch.ranges import PAGE
+from tests.formats.archives import archive
 from tests.stores import backends
+from tests.support.checksums import flip_in_object, flipped
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
 
@@ -113,6 +118,81 @@ def test_a_cut_reply_is_retried(store, daemon):
         was_cut = store.cut()
         assert client.read(store.url("cut"), offset, 2 * PAGE) == content[offset : offset + 2 * PAGE]
         assert was_cut()
+
+
+def fails_everywhere(daemon, corpus, url, folder, algorithm):
+    """Each command starts from a cache without the object, so that each makes the comparison itself."""
+    for command in (("get", "-o", folder), ("check",), ("prefetch", "--pin", "damaged")):
+        assert daemon.cli("cache", "rm", url).returncode == 0
+        done = daemon.cli(*command, corpus)
+        assert done.returncode == 1 and algorithm in done.stdout + done.stderr, (command, done)
+    assert not list(folder.rglob("*.tar")) and not any(one["pinned"] for one in daemon.client().control.cached([url]))
+
+
+def shard(seed, size=20 * PAGE):
+    return archive({"0.bin": data(seed, size)})
+
+
+def test_a_flipped_bit_fails_each_checksum_of_the_store(store, daemon, tmp_path):
+    if not store.checksums:
+        pytest.skip("this store keeps no checksum")
+    for number, (kind, put) in enumerate(store.checksums.items()):
+        content, algorithm = shard(kind, backends.PART + 9 if "parts" in kind else 20 * PAGE), kind.split()[0]
+        put(key := f"sealed/{number}.tar", content)
+        store.wire.fault, url = flip_in_object(len(content) // 2), store.url(key)
+        fails_everywhere(daemon, url, url, tmp_path, algorithm)
+        daemon.cli("cache", "rm", url)
+        with pytest.raises(rangefetch.Unavailable, match=algorithm):
+            daemon.client().read(url, 0, len(content))
+        daemon.cli("cache", "rm", url)
+        with contextlib.suppress(http.client.IncompleteRead):
+            assert daemon.get(url).status == 502
+        store.wire.fault = None
+        daemon.cli("cache", "rm", url)
+        assert daemon.get(url).body == content
+
+
+def test_a_bit_that_flips_once_costs_only_a_second_fetch(store, daemon, tmp_path):
+    if not store.checksums:
+        pytest.skip("this store keeps no checksum")
+    put = next(iter(store.checksums.values()))
+    for command in (("get", "-o", tmp_path), ("check",), ("prefetch",), ("lock", "--checksums", "-o", tmp_path / "l")):
+        put(key := f"mended/{command[0]}.tar", content := shard(key))
+        store.wire.fault = fault = flip_in_object(len(content) // 2, times=1)
+        done = daemon.cli(*command, store.url(key))
+        assert done.returncode == 0 and fault.met, done
+        assert daemon.client().read(store.url(key), 1, len(content) - 1) == content[1:]
+    store.wire.fault = None
+    assert (tmp_path / "get.tar").read_bytes() == shard("mended/get.tar")
+    assert hashlib.sha256(content).hexdigest() in (tmp_path / "l").read_text()
+
+
+@pytest.mark.parametrize("giver", ["list", "sums", "index", "lock"])
+def test_a_flipped_bit_fails_a_digest_that_the_user_has(store, daemon, start_daemon, tmp_path, giver):
+    good, url = shard(giver), store.url(f"listed/{giver}.tar")
+    store.put(f"listed/{giver}.tar", bad := flipped(good, len(good) // 2))
+    algorithm = {"list": "sha1", "sums": "sha512", "index": "md5", "lock": "sha256"}[giver]
+    digest, corpus = hashlib.new(algorithm, good).hexdigest(), tmp_path / giver
+    if giver == "lock":
+        assert daemon.cli("lock", "--checksums", url, "-o", corpus).returncode == 0
+        corpus.write_text(
+            corpus.read_text().replace(f'"sha256": "{hashlib.sha256(bad).hexdigest()}', f'"sha256": "{digest}')
+        )
+    elif giver == "index":
+        index = {"wids_version": 1, "shardlist": [{"url": url, "nsamples": 1, "md5sum": digest}]}
+        store.put("listed/index.json", json.dumps(index).encode())
+        corpus = store.url("listed/index.json")
+    else:
+        corpus.write_text(f"url,fingerprint\n{url},{digest}\n" if giver == "list" else f"{digest}  {url}\n")
+    if giver in ("index", "lock"):
+        with pytest.raises(rangefetch.Unavailable, match=algorithm):
+            rangefetch.TarDataset(corpus, client=daemon.client())[0]
+    fails_everywhere(daemon, corpus, url, tmp_path / "out", algorithm)
+    daemon.cli("unpin", "damaged")
+    if giver == "lock":
+        locked = start_daemon("--locked", corpus, config=store.source, **store.daemon)
+        with pytest.raises(rangefetch.Unavailable, match="the lock says"):
+            locked.client().read(url, 0, len(good))
 
 
 def test_expired_credentials_are_replaced(store, daemon):

@@ -84,7 +84,8 @@ def test_the_daemon_speaks_the_json_api_within_the_access_rules(gcs, start_daemo
         "/key?alt=media": 403,
         "": 403,
         "/data%2Fx": 404,
-        "/data%2Fx?generation=1": 501,
+        "/data%2Fx?generation=1": 404,
+        "/data%2Fx?ifGenerationNotMatch=1": 501,
     }.items():
         assert daemon.get(f"/-/gcs/{objects}{route}").status == status
     assert daemon.get(f"/-/gcs/upload/{objects}", method="POST").status == 405

@@ -37,6 +37,8 @@ class Gcs(Origin):
         self.tokens, self.issued, self.lifetime = set(), 0, 3600
         self.gzipped = set()
         """The keys that are stored with Content-Encoding: gzip."""
+        self.hashes = {}
+        """By key, the value of x-goog-hash."""
         self._generations = {}
         self.versioned = set()
         """The buckets that keep the generations that have been served."""
@@ -82,6 +84,8 @@ class Gcs(Origin):
             return _error(404, "No such object")
         self._served[self.generation(key)] = content
         labels = {"x-goog-generation": self.generation(key), "Last-Modified": "Wed, 01 Jan 2025 00:00:00 GMT"}
+        labels |= {"x-goog-hash": self.hashes.get(key)}
+        labels |= {"x-goog-stored-content-encoding": "gzip" if key in self.gzipped else "identity"}
         if key in self.gzipped and "gzip" not in request.headers.get("accept-encoding", ""):
             return Reply(200, labels, gzip.decompress(content), chunked=True)
         reply = super().reply(request, key)
@@ -108,4 +112,5 @@ class Gcs(Origin):
     def _item(self, bucket, name):
         key = f"{bucket}/{name}"
         facts = {"size": str(len(self.find(key))), "generation": str(self.generation(key))}
+        facts |= {"contentEncoding": "gzip"} if key in self.gzipped else {}
         return {"name": name, "updated": "2025-01-01T00:00:00.123Z", **facts}

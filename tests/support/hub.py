@@ -9,6 +9,7 @@ import hashlib
 import json
 import re
 from contextlib import ExitStack
+from functools import cache
 from urllib.parse import parse_qs, quote, unquote, urlencode
 
 from tests.support.messages import Reply
@@ -18,6 +19,7 @@ TOKEN = "hf_marker0123456789"
 SIGNATURE = "signature-marker"
 
 _SMALL = 1000
+_TOO_LARGE_TO_READ = 256 << 20
 _FILE = re.compile(r"/(api/resolve-cache/)?((?:datasets/)?[^/]+/[^/]+)/resolve/([^/]+)/(.*)")
 _CALL = re.compile(r"/api/(?:models/|(datasets/))([^/]+/[^/]+)(?:/(revision|tree|paths-info)/([^/]+)(?:/([^/]*))?)?")
 
@@ -30,9 +32,11 @@ def _json(document, headers=None):
     return Reply(200, {"Content-Type": "application/json"} | (headers or {}), json.dumps(document).encode())
 
 
+@cache
 def oid(content):
-    if hasattr(content, "tag"):
+    if len(content) > _TOO_LARGE_TO_READ:
         return hashlib.sha256(content.tag.encode()).hexdigest()
+    content = content[:]
     return (
         hashlib.sha256(content) if len(content) >= _SMALL else hashlib.sha1(b"blob %d\0%b" % (len(content), content))
     ).hexdigest()
