@@ -103,6 +103,9 @@ async def failure(request: web.BaseRequest, error: Error, dialect: Dialect) -> w
     wanted = parse_range(request.headers.get("Range", ""))
     if wanted is not None and len(body) in (-wanted.start, (wanted.end or 0) - wanted.start):
         body += b"\n"  # Some loaders check only a body's length.
+    from_curl = request.method == "GET" and request.headers.get("User-Agent", "").startswith("curl/")
+    if from_curl and isinstance(error, Unsatisfiable) and wanted == (error.size, None):
+        body, from_curl = b"", False  # `curl -C -` learns in this way that its file is complete.
     reply = web.StreamResponse(status=status, headers=headers)
     if request.method == "HEAD":
         reply.force_close()  # As after any HEAD: forked workers must not inherit the connection.
@@ -111,7 +114,7 @@ async def failure(request: web.BaseRequest, error: Error, dialect: Dialect) -> w
     await reply.prepare(request)
     if request.method == "HEAD":
         return reply
-    if request.method == "GET" and request.headers.get("User-Agent", "").startswith("curl/"):
+    if from_curl:
         # Without --fail, curl saves an error's body as the file, and wids keeps that. A body that is cut off before
         # its first byte makes curl fail, and write no file.
         await reply.write(b"")

@@ -131,3 +131,43 @@ def test_the_named_column_is_read_from_its_first_row_with_its_digests(read):
 def test_a_gzipped_table_about_the_parts_of_one_file_stays_data(read):
     Path("a.csv.gz").write_bytes(gzip.compress(b"0,97,id-1,s3://bucket/0.json.gz\n97,200,id-2,s3://bucket/0.json.gz\n"))
     assert read("a.csv.gz").sequence == ("a.csv.gz",)
+
+
+MD5 = hashlib.md5(b"").hexdigest()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "digest"),
+    [
+        *((name, SUM.upper(), ("sha256", SUM)) for name in ("", "checksum", "Hash", "SHA-256 (hex)", "oid", "x")),
+        ("", MD5, ("md5", MD5)),
+        ("Content-MD5", "1B2M2Y8AsgTpgAmY7PhCfg==", ("md5", MD5)),
+        ("digest", f"blake2s:{SUM}", ("blake2s", SUM)),
+        ("crc32c", "AAAAAQ==", ("crc32c", "00000001")),
+        ("xxh64", "0123456789abcdef", ("xxh64", "0123456789abcdef")),
+        *((name, MD5, None) for name in ("uuid", "ETag", "uncompressed_md5")),
+        ("checksum", "N/A", None),
+    ],
+)
+def test_a_digest_is_found_whatever_its_column_is_called(read, name, value, digest):
+    Path("a.csv").write_text(f"url,{name}\n" * bool(name) + f"{A},{value}\n")
+    Path("a.jsonl").write_text(json.dumps({"url": A, name: value}))
+    for path in ("a.csv", "a.jsonl"):
+        assert read(path).shards[0].all_digests == [digest] * bool(digest)
+
+
+def test_a_digest_of_no_certain_kind_is_refused(read):
+    Path("a.csv").write_text(f"url,checksum\n{A},0123abcd\n")
+    with pytest.raises(Invalid, match="line 2: its checksum could be of several kinds"):
+        read("a.csv")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "sizes"),
+    [("size", 5, (5,)), ("Size (bytes)", "1,024", (1024,)), ("size", "1.2 GB", ()), ("samples", 5, ())],
+)
+def test_a_size_is_found_where_it_is_a_number_of_bytes(read, name, value, sizes):
+    Path("a.tsv").write_text(f"url\t{name}\n{A}\t{value}\n")
+    Path("a.jsonl").write_text(json.dumps({"url": A, name: value}))
+    for path in ("a.tsv", "a.jsonl"):
+        assert (read(path).shards[0].agreed_sizes, read(path).sequence) == (sizes, (A,))

@@ -282,3 +282,30 @@ def test_a_glob_or_a_prefix_names_the_shards_in_order(start_daemon, s3_origin):
     assert len(rangefetch.TarDataset("s3://bucket/set/", client=client)) == 1
     with pytest.raises(Invalid, match="no file matches"):
         rangefetch.TarDataset("s3://bucket/other/*.tar", client=client)
+
+
+@pytest.mark.parametrize("pattern", ["{0..1}", "{0,1}"])
+def test_a_brace_pattern_over_pinned_files_needs_no_origin(start_daemon, s3_origin, pattern):
+    s3_origin.objects |= {f"bucket/{number}.tar": shard(number, 1) for number in range(2)}
+    daemon, url = start_daemon(env=s3_origin.aws_environment), f"s3://bucket/{pattern}.tar"
+    assert daemon.cli("prefetch", url, "--pin", "run").returncode == 0
+    s3_origin.fault = faults.status(503)
+    assert len(rangefetch.TarDataset(url, client=daemon.client())) == 2
+
+
+def test_a_tar_that_may_be_cut_is_refused_unless_its_count_is_confirmed(module_daemon, client, add, tmp_path):
+    url = add("0.tar", shard(0, 4)[: 4 * 1024])
+    with pytest.raises(Invalid, match="may have been cut between two members"):
+        rangefetch.TarDataset(url, client=client)
+    locked = module_daemon.cli("lock", "--checksums", url, "-o", tmp_path / "data.lock")
+    assert "its 2 samples are all of it" in locked.stderr
+    for confirming in (wids_index(add, {"0.tar": 2}), tmp_path / "data.lock"):
+        with pytest.warns(UserWarning, match="may have been cut"):
+            assert rangefetch.TarDataset(confirming, client=client)[1]["txt"] == b"txt 1"
+
+
+def test_the_size_in_an_index_is_enforced(client, add):
+    add("0.tar", data := shard(0, 2))
+    listed = {"wids_version": 1, "shardlist": [{"url": "0.tar", "nsamples": 2, "filesize": len(data) + 512}]}
+    with pytest.raises(Invalid, match=f"but the shard has {len(data):,}"):
+        rangefetch.TarDataset(add("index.json", json.dumps(listed).encode()), client=client)[0]

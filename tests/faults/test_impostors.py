@@ -3,6 +3,7 @@
 import base64
 import gzip
 import hashlib
+import subprocess
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.faults.shards import Shard, assert_same, each, side_by_side
 from tests.support import faults
 from tests.support.content import Part
 from tests.support.messages import Reply
+from tests.support.programs import require
 
 
 def serve_instead(content, headers):
@@ -213,3 +215,31 @@ def test_a_gateway_that_answers_200_for_a_while_does_not_replace_a_known_object(
     origin.fault = faults.first(9, faults.status(200, b"busy"))
     shard.read(client)
     assert shard.is_hit(patient, 0, PAGE) and f"{shard.url} changed" not in patient.log
+
+
+@pytest.mark.parametrize("key", ["part-0.npy", "part-0.tar", "no-ending"])
+def test_a_message_in_plain_text_is_retried_and_then_named(patient, client, origin, key):
+    message = faults.status(200, b"Too many requests, try again later.\n", {"Content-Type": "text/plain"})
+    passing, lasting = (Shard(origin, key=f"{kind}/{key}") for kind in ("passing", "lasting"))
+    origin.fault = faults.first(2, message)
+    passing.read_all(client)
+    origin.fault = message
+    assert "with a text of 36 bytes instead of the data" in lasting.fails(client)
+
+
+@pytest.mark.parametrize(("key", "headers"), [("notes.txt", {}), ("labelled", {"ETag": '"1"'})])
+def test_a_text_that_may_be_the_data_is_served(client, origin, key, headers):
+    origin.fault = faults.status(200, b"an error is the topic", headers)
+    assert client.open(origin.url(key)).read() == b"an error is the topic"
+
+
+def test_curl_saves_no_refusal_and_can_still_resume(patient, origin, tmp_path):
+    def curl(url, *flags):
+        command = [require("curl"), "-q", "-s", "-o", tmp_path / "shard", *flags, patient.address(url)]
+        return subprocess.run(command, check=False, timeout=60).returncode
+
+    shard = Shard(origin)
+    for url in (origin.url("missing.tar"), "s3://private/a.tar"):
+        assert curl(url) != 0 and not list(tmp_path.iterdir())
+    assert curl(shard.url) == curl(shard.url, "-C", "-") == 0
+    assert (tmp_path / "shard").read_bytes() == shard.content[:]

@@ -16,6 +16,7 @@ from rangefetch.cluster.share import Share
 from rangefetch.corpus import Store
 from rangefetch.errors import Invalid
 from rangefetch.formats.olmo import plan as olmo_plan
+from rangefetch.formats.olmo.core import find_core_run
 from rangefetch.formats.olmo.plan import RunReads, Steps
 from rangefetch.formats.olmo.run import TrainingRun
 
@@ -286,3 +287,24 @@ def core(**dataset):
 def test_a_mistake_is_named(ask, config, flags, message):
     with pytest.raises((Invalid, click.BadParameter), match=message):
         ask(config, *flags)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [
+        ("**.npy", ["._part-3.npy", "a/part-0.npy", "a/val-part-1.npy", "part-2.npy", "part-[4].npy"]),
+        ("**/part-*.npy", ["._part-3.npy", "a/part-0.npy", "a/val-part-1.npy", "part-2.npy", "part-[4].npy"]),
+        ("part-*", ["part-2.npy", "part-[4].npy"]),
+        ("*[4].npy", ["part-[4].npy"]),
+    ],
+)
+def test_a_glob_in_an_olmo_core_config_matches_what_olmo_core_finds(tmp_path, caplog, pattern, names):
+    (tmp_path / "data/a").mkdir(parents=True)
+    for name in ("a/part-0.npy", "a/val-part-1.npy", "part-2.npy", "._part-3.npy", "part-[4].npy"):
+        (tmp_path / "data" / name).touch()
+    (config := tmp_path / "config.json").write_text(
+        json.dumps(core(paths=[f"{tmp_path}/data/{pattern}"], expand_glob=True))
+    )
+    run = find_core_run([str(config)], Store(None), (), {})
+    assert list(run.paths) == [f"{tmp_path}/data/{name}" for name in names]
+    assert ("will train on" in caplog.text) == ("._part-3.npy" in names)

@@ -287,3 +287,12 @@ def test_without_fuse_the_error_points_to_get(monkeypatch):
     monkeypatch.setattr(os.path, "exists", lambda path: False)
     with pytest.raises(Unavailable, match="rangefetch get"):
         device.require_fuse()
+
+
+def test_a_file_of_another_size_than_its_list_gives_cannot_be_opened(origin, daemon, mount, tmp_path):
+    rows = [f"{origin.add(name, bytes(size))},9" for name, size in (("whole.bin", 9), ("cut.bin", 8))]
+    (tmp_path / "list.csv").write_text("\n".join(["url,bytes", *rows]))
+    folder = mount(daemon, tmp_path / "list.csv").folder
+    assert (folder / "whole.bin").read_bytes() == bytes(9)
+    with pytest.raises(OSError, match=os.strerror(errno.EIO)):
+        (folder / "cut.bin").read_bytes()

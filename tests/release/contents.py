@@ -1,4 +1,4 @@
-"""What the release stored in `fixtures/stored.tar.xz`. A change here needs a run of `make_fixtures`.
+"""What each release stored in `fixtures/`. A change here needs a run of `make_fixtures` for each.
 
 A cache key depends on the origin's port, so every URL names a fixed loopback port on which nothing listens. The
 daemon reaches the test's origin, on whatever port it has, as its HTTP proxy.
@@ -30,6 +30,16 @@ endpoint = "http://127.0.0.1:2"
 
 def environment(origin):
     return s3.environment(_BASE) | {"HF_ENDPOINT": "http://127.0.0.1:3", "http_proxy": origin.base}
+
+
+def profile_environment(origin, folder):
+    """Only the default AWS profile names the endpoint."""
+    (folder / "aws-config").write_text(f"[default]\nendpoint_url = {_BASE}\n")
+    return environment(origin) | {
+        "AWS_ENDPOINT_URL": None,
+        "AWS_CONFIG_FILE": folder / "aws-config",
+        "https_proxy": _BASE,
+    }
 
 
 @dataclass(frozen=True)
@@ -110,7 +120,10 @@ READ = {
     "s3-source-with-endpoint": _object("store://part.bin", "bucket/tokens/part.bin", PAGE + 6),
 }
 CACHED = READ | {"tar": TAR, "pinned": PINNED, "job-done": JOB_DONE, "job-begun": JOB_BEGUN}
+LOCKED = (TAR, PINNED, READ["s3-source-with-endpoint"])
+BY_PROFILE = _object("s3://bucket/by-profile.bin", "bucket/by-profile.bin", 2 * PAGE + 7)
+"""It is pinned in a cache of its own."""
 
 
 def at_origin():
-    return {one.key: one.content for one in (*CACHED.values(), GET_DONE, GET_BEGUN)}
+    return {one.key: one.content for one in (*CACHED.values(), GET_DONE, GET_BEGUN, BY_PROFILE)}

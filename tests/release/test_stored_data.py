@@ -1,4 +1,4 @@
-"""A cache and a folder of `get` that the release wrote are used whole, and nothing in them is fetched again."""
+"""A cache, a lock and a folder of `get` that a release wrote are used whole, and nothing in them is fetched again."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ import pytest
 
 from tests.release import contents
 from tests.release.contents import CACHED, GET_BEGUN, GET_DONE, JOB_BEGUN, JOB_DONE, PAGE, PINNED, TAR
-from tests.release.released import STORED, unpack
+from tests.release.released import RELEASES, unpack
 from tests.support.daemon import Daemon
 from tests.support.origin import Origin
 from tests.support.waiting import wait_until
@@ -24,9 +24,14 @@ def serving(folder, *flags):
             yield daemon, origin
 
 
+@pytest.fixture(scope="module", params=RELEASES)
+def release(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def offline(tmp_path_factory):
-    with serving(unpack(STORED, tmp_path_factory.mktemp("stored")), "--deadline", "5s") as (daemon, _):
+def offline(release, tmp_path_factory):
+    with serving(unpack(release, tmp_path_factory.mktemp("stored")), "--deadline", "5s") as (daemon, _):
         yield daemon
 
 
@@ -101,16 +106,16 @@ def test_the_stored_pin_and_the_finished_job_are_listed(offline):
     assert [job["state"] for job in listing["jobs"] if job["pin"] == contents.PIN] == ["done"]
 
 
-def test_records_come_back_from_segment_headers_when_the_catalog_is_deleted(tmp_path):
-    shutil.rmtree(unpack(STORED, tmp_path) / "cache/rangefetch-store/catalog")
+def test_records_come_back_from_segment_headers_when_the_catalog_is_deleted(release, tmp_path):
+    shutil.rmtree(unpack(release, tmp_path) / "cache/rangefetch-store/catalog")
     with serving(tmp_path, "--deadline", "5s") as (daemon, _):
         for one in CACHED.values():
             assert_served(daemon, one)
         assert_undamaged(daemon)
 
 
-def test_the_stored_pin_keeps_its_version_through_a_removal_and_a_change_at_the_origin(tmp_path):
-    with serving(unpack(STORED, tmp_path), "--revalidate", "0s") as (daemon, origin):
+def test_the_stored_pin_keeps_its_version_through_a_removal_and_a_change_at_the_origin(release, tmp_path):
+    with serving(unpack(release, tmp_path), "--revalidate", "0s") as (daemon, origin):
         origin.add(PINNED.key, b"another version" * PAGE)
         origin.start()
         printed(daemon, "cache", "rm", "--all")
@@ -120,8 +125,8 @@ def test_the_stored_pin_keeps_its_version_through_a_removal_and_a_change_at_the_
         assert PINNED.key not in {request.key for request in origin.requests}
 
 
-def test_the_unfinished_job_resumes_and_fetches_only_what_was_missing(tmp_path):
-    with serving(unpack(STORED, tmp_path)) as (daemon, origin):
+def test_the_unfinished_job_resumes_and_fetches_only_what_was_missing(release, tmp_path):
+    with serving(unpack(release, tmp_path)) as (daemon, origin):
 
         def job():
             return next(job for job in jobs(daemon)["jobs"] if job["pin"] == contents.JOB_PIN)
@@ -138,8 +143,8 @@ def test_the_unfinished_job_resumes_and_fetches_only_what_was_missing(tmp_path):
         assert_undamaged(daemon)
 
 
-def test_the_half_finished_get_resumes_and_fetches_only_what_was_missing(tmp_path):
-    folder = unpack(STORED, tmp_path) / "get"
+def test_the_half_finished_get_resumes_and_fetches_only_what_was_missing(release, tmp_path):
+    folder = unpack(release, tmp_path) / "get"
     with serving(tmp_path) as (daemon, origin):
         origin.start()
         printed(daemon, "get", GET_DONE.url, GET_BEGUN.url, "-o", folder)
@@ -147,3 +152,32 @@ def test_the_half_finished_get_resumes_and_fetches_only_what_was_missing(tmp_pat
         assert pages_fetched(origin, GET_BEGUN) == pages_in([(contents.GET_WRITTEN, len(GET_BEGUN.content))])
     written = {path.name: path.read_bytes() for path in folder.iterdir()}
     assert written == {"done.bin": GET_DONE.content[:], "begun.bin": GET_BEGUN.content[:]}
+
+
+def test_a_pin_whose_endpoint_is_in_a_profile_keeps_its_version_until_it_ends(release, tmp_path):
+    one, cache = contents.BY_PROFILE, unpack(release, tmp_path) / "profile-cache"
+    with Origin({one.key: b"another version"}, s3=True) as origin:
+        env = contents.profile_environment(origin, tmp_path)
+        with Daemon("--revalidate", "0s", env=env, cache_dir=cache) as daemon:
+            assert_served(daemon, one)
+            assert_served(daemon.restart(), one)
+            assert not origin.requests
+            daemon.client().control.unpin(contents.PIN)
+            assert daemon.get(one.url, over="socket").body == b"another version"
+
+
+@pytest.mark.parametrize("release", RELEASES[1:])
+def test_the_stored_lock_holds_readers_to_its_versions_and_is_written_again_unchanged(release, tmp_path):
+    lock = unpack(release, tmp_path) / "data.lock"
+    stored = lock.read_bytes()
+    shutil.rmtree(tmp_path / "cache")
+    with serving(tmp_path, "--locked", lock) as (daemon, origin):
+        origin.start()
+        for one in contents.LOCKED:
+            assert daemon.get(one.url, over="socket").body == one.content[:]
+        assert "sha256" in printed(daemon, "check", lock)
+        printed(daemon, "lock", "--checksums", *(one.url for one in contents.LOCKED), "-o", lock)
+        assert lock.read_bytes() == stored
+        origin.add(PINNED.key, b"another version" * PAGE)
+        printed(daemon, "cache", "rm", "--all")
+        assert b"the lock has" in daemon.get(PINNED.url, over="socket").body

@@ -188,7 +188,6 @@ def test_a_flipped_bit_fails_a_digest_that_the_user_has(store, daemon, start_dae
         with pytest.raises(rangefetch.Unavailable, match=algorithm):
             rangefetch.TarDataset(corpus, client=daemon.client())[0]
     fails_everywhere(daemon, corpus, url, tmp_path / "out", algorithm)
-    daemon.cli("unpin", "damaged")
     if giver == "lock":
         locked = start_daemon("--locked", corpus, config=store.source, **store.daemon)
         with pytest.raises(rangefetch.Unavailable, match="the lock says"):

@@ -235,3 +235,12 @@ def test_an_archive_that_is_rewritten_is_another_version(start_daemon, tmp_path)
     with pytest.raises(rangefetch.ObjectChanged):
         early.read("packed://a", 9 * PAGE, 9)
     assert daemon.client().open("packed://a").read() == members["a"]
+
+
+def test_a_listing_names_what_it_leaves_out(serve, root, caplog):
+    (root / "set").mkdir()
+    (root / "set/a.bin").write_bytes(b"a")
+    (root / "set/b.bin").symlink_to("/etc/hostname")
+    os.mkfifo(root / "set/c.bin")
+    assert list(serve().client().listing("nfs://set/", recursive=True)) == [("nfs://set/a.bin", 1)]
+    assert [f"set/{name} is left out" in caplog.text for name in ("b.bin", "c.bin")] == [True, True]

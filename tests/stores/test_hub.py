@@ -10,6 +10,7 @@ from rangefetch.origin.stores import hub_urls
 from rangefetch.origin.version import Validator, Version
 from rangefetch.ranges import PAGE
 from tests.support import faults
+from tests.support.checksums import flipped
 from tests.support.content import Virtual
 from tests.support.hub import SIGNATURE, TOKEN, Hub, oid
 from tests.support.waiting import wait_until
@@ -306,3 +307,9 @@ def test_a_spent_quota_never_lends_the_token_to_an_anonymous_reader(hub, serve):
 
 def test_a_repository_that_is_closed_or_misspelt_says_so(hub, serve):
     assert "HF_TOKEN" in serve(token=None).cli("prefetch", "hf://datasets/org/misspelt").stderr
+
+
+def test_a_small_file_is_compared_with_its_git_id(hub, serve):
+    hub.cdn.objects[oid(SMALL)] = flipped(SMALL, 3)
+    with pytest.raises(rangefetch.Unavailable, match="git-sha1"):
+        serve().client().read("hf://datasets/org/gated/index.json", 0, len(SMALL))

@@ -1,0 +1,143 @@
+"""What follows when an object fails its digest. The contract test has each store and each kind of digest."""
+
+import hashlib
+import http.client
+import json
+import threading
+
+import botocore.exceptions
+import botocore.session
+import pytest
+
+from rangefetch.cli import check as check_command
+from rangefetch.ranges import PAGE
+from tests.faults.shards import MIB, Shard, assert_same
+from tests.support import faults, jobs
+from tests.support.checksums import checksum, flip_in_object
+
+
+def sealed(origin, size=5 * MIB, damage=None, key=None):
+    """An object of an S3 origin, which gives its CRC as S3 does: on request, and never with a range."""
+    shard = Shard(origin, size, key)
+    asks = lambda request: "x-amz-checksum-mode" in request.headers and "range" not in request.headers  # noqa: E731
+    shard.seal = faults.when(asks, faults.with_headers({"x-amz-checksum-crc32": checksum("crc32", shard.content[:])}))
+    origin.fault = faults.chain(shard.seal, damage) if damage else shard.seal
+    return shard
+
+
+@pytest.fixture
+def daemon(start_daemon, s3_origin):
+    return start_daemon("--allow", "s3://bucket", env=s3_origin.aws_environment)
+
+
+def descriptions(origin):
+    return sum(request.method == "HEAD" and request.key != "bucket" for request in origin.requests)
+
+
+def test_a_sparse_read_asks_for_no_checksum_and_a_whole_one_asks_once(daemon, s3_origin):
+    shard = sealed(s3_origin)
+    shard.read(daemon.client())
+    assert descriptions(s3_origin) == 0
+    for _ in range(2):
+        shard.read_all(daemon.client())
+        assert daemon.get(shard.url).body == shard.content[:]
+    shard.read_all(daemon.restart().client())
+    assert descriptions(s3_origin) == 1
+
+
+def test_a_long_reply_is_broken_off_and_cannot_be_completed(daemon, s3_origin):
+    shard = sealed(s3_origin, damage=flip_in_object(MIB, times=1))
+    with pytest.raises(http.client.IncompleteRead) as broken:
+        daemon.get(shard.url)
+    rest = daemon.get(shard.url, {"Range": f"bytes={len(broken.value.partial)}-"})
+    assert rest.status == 502 and b"crc32" in rest.body
+    assert_same(daemon.get(shard.url).body, shard.content[:])
+    assert daemon.metric("rangefetch_origin_failures_total", reason="checksum") == 1
+
+
+@pytest.mark.parametrize("size", [PAGE // 2, 20 * PAGE, 5 * MIB])
+def test_a_client_does_not_notice_a_bit_that_flips_once(daemon, s3_origin, size):
+    shard = sealed(s3_origin, size, damage := flip_in_object(size // 2, times=1))
+    shard.read_all(daemon.client())
+    assert damage.met
+
+
+def test_pieces_that_were_read_before_are_compared_by_the_first_whole_read(daemon, s3_origin):
+    shard, client = sealed(s3_origin, 20 * PAGE, damage := flip_in_object(5 * PAGE, times=1)), daemon.client()
+    for offset in (0, 10 * PAGE):
+        client.read(shard.url, offset, 10 * PAGE)
+    shard.read_all(client)
+    assert damage.met
+
+
+def test_a_damaged_object_fails_every_read_and_is_not_fetched_for_each(daemon, s3_origin):
+    shard = sealed(s3_origin, 20 * PAGE, flip_in_object(9))
+    assert "but its store says" in shard.fails(daemon.client(), offset=0, length=shard.size)
+    s3_origin.clear_log()
+    assert "crc32" in shard.fails(daemon.client()) and s3_origin.bytes_sent == 0
+
+
+def test_botocore_is_given_the_checksum_and_never_the_damage(daemon, s3_origin):
+    store = botocore.session.Session().create_client("s3", endpoint_url=f"{daemon.base}/s3")
+    shard = sealed(s3_origin, key="bucket/sound")
+    reply = store.get_object(Bucket="bucket", Key="sound", ChecksumMode="ENABLED")
+    assert reply["ChecksumCRC32"] == checksum("crc32", reply["Body"].read()) == checksum("crc32", shard.content[:])
+    assert "ChecksumCRC32" not in store.get_object(Bucket="bucket", Key="sound", Range="bytes=1-2")
+    sealed(s3_origin, damage=flip_in_object(MIB), key="bucket/damaged")
+    with pytest.raises(botocore.exceptions.BotoCoreError):
+        store.get_object(Bucket="bucket", Key="damaged")["Body"].read()
+
+
+def test_a_child_has_its_parent_fetch_a_damaged_copy_again(daemon, start_daemon, s3_origin):
+    shard = sealed(s3_origin, damage=(damage := flip_in_object(MIB, times=1)))
+    daemon.client().read(shard.url, 1, shard.size - 1)
+    child = start_daemon("--parent", daemon.base, env=s3_origin.aws_environment)
+    assert damage.met and jobs.prefetch(child, jobs.whole([shard.url]))["state"] == "done"
+    shard.read(child.client(), 1, shard.size - 1)
+    assert child.metric("rangefetch_origin_requests_total", origin="s3://bucket") == 0
+
+
+def test_a_detached_job_compares_a_list_s_digest_after_a_restart(start_daemon, origin, tmp_path):
+    daemon, good, bad, let_go = start_daemon(), Shard(origin, MIB), Shard(origin, MIB), threading.Event()
+    rows = [f"{shard.url},{hashlib.sha256(shard.content[:]).hexdigest()}" for shard in (good, bad)]
+    (tmp_path / "list.csv").write_text("\n".join(rows))
+    later = faults.when(lambda request: request.span(MIB)[1] > PAGE, faults.hold(let_go))
+    origin.fault = faults.chain(later, faults.on_path(bad.key, flip_in_object(MIB // 2)))
+    started = daemon.cli("prefetch", tmp_path / "list.csv", "--pin", "run", "--detach", "--json")
+    daemon.restart()
+    let_go.set()
+    job = jobs.ended(daemon, json.loads(started.stdout)["id"])
+    assert (job["state"], job["failures"]) == ("failed", 1)
+    assert [one["url"] for one in daemon.client().control.cached([]) if one["pinned"]] == [good.url]
+    bad.read(daemon.client(), 0, PAGE)  # A reader that has not given the list is not held to it.
+
+
+@pytest.mark.parametrize("command", ["prefetch", "get", "check"])
+def test_a_listed_size_is_enforced(module_daemon, origin, tmp_path, command):
+    shard = Shard(origin, 1000)
+    (tmp_path / "list.csv").write_text(f"url,size\n{shard.url},1001\n")
+    done = module_daemon.cli(command, tmp_path / "list.csv", *["-o", tmp_path / "out"] * (command == "get"))
+    assert done.returncode == 1 and "1,001" in done.stdout + done.stderr
+
+
+def test_a_resumed_get_compares_what_it_wrote_before(start_daemon, s3_origin, tmp_path):
+    daemon = start_daemon("--deadline", "1s", env=s3_origin.aws_environment)
+    shard = sealed(s3_origin, 40 * MIB)
+    tail = faults.when(lambda request: (request.span(shard.size) or (0, 0))[1] > 30 * MIB, faults.status(403))
+    s3_origin.fault = faults.chain(shard.seal, flip_in_object(PAGE + 9), tail)
+    assert daemon.cli("get", shard.url, "-o", tmp_path).returncode == 1
+    assert next(tmp_path.glob(".*.part")).stat().st_size > 2 * PAGE
+    s3_origin.fault = shard.seal
+    assert daemon.cli("get", shard.url, "-o", tmp_path).returncode == 0
+    assert_same(next(tmp_path.iterdir()).read_bytes(), shard.content[:])
+
+
+def test_check_reads_a_large_corpus_for_its_checksums_only_when_asked(daemon, s3_origin, monkeypatch, capsys):
+    shard = sealed(s3_origin, MIB, flip_in_object(MIB // 2), "bucket/tokens.bin")
+    monkeypatch.setattr(check_command, "_MUCH", MIB - 1)
+    arguments = [shard.url, "--dtype", "uint16", "--socket", daemon.socket]
+    check_command.check(arguments, standalone_mode=False)
+    assert "are not compared" in capsys.readouterr().err and s3_origin.bytes_sent < MIB // 2
+    with pytest.raises(SystemExit):
+        check_command.check([*arguments, "--all"], standalone_mode=False)
+    assert "wrong-digest" in capsys.readouterr().out
