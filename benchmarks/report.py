@@ -88,7 +88,6 @@ def machines(results):
 
 
 def rewrite(page, results):
-    """The page with new text between each `<!-- begin NAME -->` and `<!-- end NAME -->`."""
     sections = [f"### {row.title}\n\n{details(row, samples)}" for row, samples in measured(results)]
     parts = {
         "faults": _faults(results[FAULTS.name]["samples"]),
@@ -96,8 +95,13 @@ def rewrite(page, results):
         "machine": machines(results),
     }
     for name, text in parts.items():
-        begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
-        if not (found := re.search(f"{begin}(.*?){end}", page, re.DOTALL)):
-            raise Failed(f"the page lacks {begin} and {end}")
-        page = f"{page[: found.start(1)]}\n\n{text}\n\n{page[found.end(1) :]}"
+        page = with_part(page, name, text)
     return page
+
+
+def with_part(page, name, text):
+    """The page with new text between `<!-- begin NAME -->` and `<!-- end NAME -->`."""
+    begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
+    if not (found := re.search(f"{begin}(.*?){end}", page, re.DOTALL)):
+        raise Failed(f"the page lacks {begin} and {end}")
+    return f"{page[: found.start(1)]}\n\n{text}\n\n{page[found.end(1) :]}"

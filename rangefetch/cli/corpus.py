@@ -9,6 +9,7 @@ from rangefetch.cli.progress import Activity, Progress
 from rangefetch.corpus import Corpus, Store, locks, read_corpus
 from rangefetch.corpus.documents import BadIndex
 from rangefetch.corpus.locations import show
+from rangefetch.digests import Digests
 from rangefetch.errors import Error
 from rangefetch.formats.table import FORMATS
 from rangefetch.supervisor.temporary import connected
@@ -69,6 +70,12 @@ def read_showing_progress(
             f"warning: this is text, but no list, index or config that rangefetch knows: {_first_of(corpus.unread)}. "
             "It is taken as data, and any files that it names are left out. "
             "To name those, give their folder, a pattern, or a list with one on each line.",
+            err=True,
+        )
+    algorithms = {algorithm for shard in corpus.shards for algorithm, _ in shard.all_digests}
+    if unknown := Digests((algorithm, "") for algorithm in algorithms).unknown:
+        click.echo(
+            f"warning: rangefetch cannot compute {' or '.join(sorted(unknown))}, so those digests are not compared.",
             err=True,
         )
     return corpus

@@ -10,6 +10,7 @@ import errno
 import fcntl
 import json
 import os
+import secrets
 import stat
 from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
@@ -25,6 +26,10 @@ _WRITTEN = "user.rangefetch.written"
 _RECORD_FORMAT = 1
 _RECORD_SIZE = 256
 _SECOND = 10**9
+
+
+class _NoLocks(Exception):
+    pass
 
 
 def check_name(name: str) -> None:
@@ -101,20 +106,25 @@ class OutputPath:
 
     @contextlib.contextmanager
     def part(self, version: str) -> Iterator["PartFile"]:
-        """Waits for any other process that is writing this file."""
-        name = part_name(self.name)
-        with self._locked(name) as data, self._locked(name + "-record") as record:
-            part = PartFile(self, data, record, version)
+        """Waits for any other process that is writing this file. Without locks, each has a part of its own."""
+        with contextlib.ExitStack() as files:
+            name, private = part_name(self.name), False
+            try:
+                data = files.enter_context(self._locked(name, must_lock=True))
+            except _NoLocks:
+                name, private = part_name(f"{self.name} {secrets.token_hex(8)}"), True
+                data = files.enter_context(self._locked(name))
+            part = PartFile(self, name, data, files.enter_context(self._locked(name + "-record")), version)
             try:
                 yield part
             finally:
-                if part.finished or not part.length:
+                if part.finished or private or not part.length:
                     os.unlink(name + "-record", dir_fd=self.folder)
-                if not part.finished and not part.length:
-                    os.unlink(name, dir_fd=self.folder)
+                    if not part.finished:
+                        os.unlink(name, dir_fd=self.folder)
 
     @contextlib.contextmanager
-    def _locked(self, name: str) -> Iterator[int]:
+    def _locked(self, name: str, must_lock: bool = False) -> Iterator[int]:
         while True:
             try:
                 file = os.open(name, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666, dir_fd=self.folder)
@@ -124,7 +134,10 @@ class OutputPath:
                 os.unlink(name, dir_fd=self.folder)
                 continue
             try:
-                lock(file)
+                if not lock(file) and must_lock:
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(name, dir_fd=self.folder)
+                    raise _NoLocks
                 try:
                     status = os.stat(name, dir_fd=self.folder, follow_symlinks=False)
                 except FileNotFoundError:
@@ -142,8 +155,9 @@ class OutputPath:
 class PartFile:
     """A file being written, from its start to its end."""
 
-    def __init__(self, path: OutputPath, data: int, record: int, version: str) -> None:
+    def __init__(self, path: OutputPath, name: str, data: int, record: int, version: str) -> None:
         self._path = path
+        self._name = name
         self._data = data
         self._record = record
         self.version = version
@@ -188,8 +202,8 @@ class PartFile:
         with contextlib.suppress(OSError, AttributeError):  # Without this, a newer version needs --overwrite.
             os.setxattr(self._data, _WRITTEN, _as_written(os.fstat(self._data)))
         os.fsync(self._data)
-        folder, name = self._path.folder, self._path.name
-        os.rename(part_name(name), name, src_dir_fd=folder, dst_dir_fd=folder)
+        folder = self._path.folder
+        os.rename(self._name, self._path.name, src_dir_fd=folder, dst_dir_fd=folder)
         self.finished = True
 
     def _tag(self) -> str:
@@ -214,9 +228,12 @@ def _as_written(status: os.stat_result) -> bytes:
     return f"{_RECORD_FORMAT} {status.st_size} {status.st_mtime_ns}".encode()
 
 
-def lock(file: int) -> None:
+def lock(file: int) -> bool:
+    """False on a file system that has no locks, as some clusters' have not."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX)
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):  # Some cluster mounts have no locks.
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
             raise
+        return False
+    return True

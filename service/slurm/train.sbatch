@@ -19,8 +19,6 @@ export CONFIG=${1:?give the OLMo config}
 export STEPS=${STEPS:-1000}
 export RANKS_PER_NODE=${SLURM_GPUS_ON_NODE:-8}
 export HEAD=$SLURMD_NODENAME
-# A disk of the node's own. The default is in your home folder, which nodes usually share.
-export RANGEFETCH_CACHE_DIR=${RANGEFETCH_CACHE_DIR:-/scratch/$USER/rangefetch}
 
 on_each_node() {
     rangefetch prefetch "$CONFIG" --steps "$STEPS" --share auto \

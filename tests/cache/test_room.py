@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import os
+import struct
 
 import pytest
 
@@ -88,3 +89,13 @@ async def test_the_limit_holds_where_new_blocks_are_counted_late(world, monkeypa
     monkeypatch.setattr(os, "fstat", lambda descriptor: Late(fstat(descriptor)))
     await read_all(node, corpus(world.origin(), "corpus", 30, MIB))
     assert 6 * MIB < node.on_disk() < 9 * MIB
+
+
+def test_the_tighter_of_the_user_s_and_the_group_s_quotas_counts(monkeypatch, tmp_path):
+    def quotactl_fd(number, descriptor, command, owner, reply):
+        hard, soft, used = {0x80000700: (4096, 2048, MIB), 0x80000701: (8192, 0, 5 * MIB)}[command.value]
+        reply.raw = struct.pack("8QI4x", hard, soft, used, *[0] * 6)
+        return 0
+
+    monkeypatch.setattr(quota, "_syscall", quotactl_fd)
+    assert quota.reported(tmp_path) == (2 * MIB, MIB)

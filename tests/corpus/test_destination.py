@@ -1,5 +1,7 @@
 """Local copies, where every step of a download can be watched."""
 
+import errno
+import fcntl
 import os
 import sys
 from pathlib import Path
@@ -152,3 +154,18 @@ def test_a_link_in_a_file_s_place_is_not_written_through(name, link):
 def test_names_that_collide_are_refused():
     first, second, file, inner = get("a", "a", "b", "b/c")
     assert (first, inner) == (None, None) and "also needed" in second and "also needed" in file
+
+
+def test_without_locks_two_copies_at_once_do_not_share_a_part(monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    class Overtaken(Counting):
+        def advance(self, count=0, **_):
+            if (self.copied, count) == (PIECE, PIECE):
+                assert "Input/output error" in get("a", meter=Counting(PIECE))[0]
+            super().advance(count)
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    assert get("a", meter=Overtaken()) == [None]
+    assert os.listdir("out") == ["a"] and Path("out/a").read_bytes() == DATA

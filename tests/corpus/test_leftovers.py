@@ -81,3 +81,8 @@ def test_a_link_that_leads_nowhere_is_a_missing_shard(read):
 def test_a_document_of_no_known_form_is_not_taken_for_data_in_silence(daemon, origin, name, text, warned):
     done = daemon.cli("prefetch", origin.add(name, text.encode()))
     assert ("no list, index or config that rangefetch knows" in done.stderr) == warned, done.stderr
+
+
+def test_a_digest_that_cannot_be_computed_is_named(daemon, origin, tmp_path):
+    (tmp_path / "B3SUMS").write_text(f"{'0' * 64}  {origin.add('b3.tar', TAR)}\n")
+    assert "cannot compute blake3" in daemon.cli("prefetch", tmp_path / "B3SUMS").stderr

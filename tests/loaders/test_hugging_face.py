@@ -17,6 +17,19 @@ def test_datasets_streams_prefixed_urls(table_corpus, faulty, gateway, format, p
     assert run(readers.hugging_face, format, remote) == local
 
 
+@pytest.mark.parametrize("name", ["s3://data/tables/*.jsonl", "{web}/data/tables/{first}"])
+def test_datasets_reads_a_rangefetch_name_only_through_the_daemon(
+    table_corpus, corpus_root, start_origin, start_daemon, name
+):
+    store, names = start_origin(folder=corpus_root, s3=True), table_corpus.names("*.jsonl")
+    daemon = start_daemon(env=store.aws_environment)
+    files = "rangefetch://" + name.format(web=store.base, first=names[0])
+    local = [str(table_corpus.folder / one) for one in (names if "*" in name else names[:1])]
+    rows = run(readers.hugging_face, "json", [files], env={"RANGEFETCH_SOCKET": daemon.socket})
+    assert rows == run(readers.hugging_face, "json", local)
+    assert store.requests and all("rangefetch" in request.headers["user-agent"] for request in store.requests)
+
+
 def test_pyarrow_reads_parquet_through_fsspec(table_corpus, gateway):
     fs = fsspec.filesystem("rangefetch", socket=gateway.socket)
     tables = [pyarrow.parquet.ParquetFile(fs.open(path)).read() for path in fs.glob("s3://data/tables/*.parquet")]

@@ -1,5 +1,8 @@
 """An OLMo config with gs:// and r2:// paths, from its plan to the real loader."""
 
+import gzip
+import os
+
 import numpy as np
 import pytest
 
@@ -9,6 +12,7 @@ from tests.loaders.corpora import tokens
 from tests.loaders.processes import run
 from tests.loaders.test_olmo_plan import save_olmo_config, train_olmo
 from tests.support import faults
+from tests.support.checksums import checksum
 from tests.support.gcs import Gcs
 
 LENGTH = 4096
@@ -59,3 +63,25 @@ def test_olmo_core_expands_a_glob_on_gs(olmo_corpus, gcs, start_daemon, tmp_path
         run(readers.olmo_core, ["gs://public/olmo/*.npy"], tmp_path, expand_glob=True, env=env)[1]
         == olmo_corpus.samples
     )
+
+
+def test_google_s_client_gets_its_generation_and_checks_our_hashes(start_daemon):
+    from google.api_core.exceptions import PreconditionFailed
+    from google.cloud import storage
+
+    with Gcs() as gcs:
+        gcs.versioned.add("public")
+        gcs.add("public/a", old := os.urandom(100_000))
+        gcs.add("public/packed", packed := gzip.compress(old))
+        gcs.gzipped.add("public/packed")
+        gcs.hashes["public/packed"] = f"crc32c={checksum('crc32c', packed)}"
+        daemon = start_daemon("--allow", "gs://public", "--revalidate", "0s", env=gcs.environment())
+        options = {"client_options": {"api_endpoint": f"{daemon.base}/-/gcs"}, "use_auth_w_custom_endpoint": False}
+        bucket = storage.Client("dummy", **options).bucket("public")
+        blob = bucket.get_blob("a")
+        gcs.add("public/a", new := os.urandom(100_000))
+        assert (bucket.blob("a").download_as_bytes(), blob.download_as_bytes()) == (new, old)
+        with pytest.raises(PreconditionFailed):
+            bucket.blob("a").download_as_bytes(if_generation_match=blob.generation)
+        assert bucket.blob("packed").download_as_bytes() == old
+        assert bucket.blob("packed").download_as_bytes(raw_download=True) == packed

@@ -1,0 +1,121 @@
+"""What comparing a store's checksums costs, on MinIO. `--write-docs` rewrites its table in docs/performance.md.
+
+A read of all but an object's first byte asks for no checksum and compares none, so each figure is a ratio to that.
+"""
+
+import argparse
+import contextlib
+import functools
+import os
+import random
+import statistics
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import botocore.session
+
+from benchmarks import machine, report
+from benchmarks.processes import cpu_used, program
+from benchmarks.shards import Failed, KiB, MiB
+from benchmarks.trials import interleave
+from rangefetch.client.jobs import updates
+from rangefetch.protocol.pieces import WHOLE
+from tests.support import jobs
+from tests.support.checksums import checksum
+from tests.support.daemon import Daemon
+from tests.support.environment import REPOSITORY, clean_environment
+from tests.support.minio import Minio
+
+_ROUNDS = 7
+_READERS = 8
+_KINDS = {"CRC64NVME": "crc64nvme", "CRC32": "crc32", "SHA-256": "sha256"}
+_UNCHECKED = "unchecked"
+
+
+def _prefetch(daemon, urls, content, first):
+    reads = [(url, first, len(content) - first if first else WHOLE) for url in urls]
+    *_, job = updates(daemon.client().control, jobs.submit(daemon, reads))
+    if job["state"] != "done":
+        raise Failed(f"the prefetch {job['state']}: {job['reason'] or job['errors']}")
+
+
+def _read(daemon, urls, content, first):
+    client, wanted = daemon.client(), content[first:]
+
+    def read(url):
+        at = 0
+        for piece in client.stream(url, first, len(wanted)):
+            if not wanted.startswith(piece, at):
+                raise Failed(f"{url} has wrong bytes after {at}")
+            at += len(piece)
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        list(pool.map(read, urls))
+
+
+_WORK = {
+    "Prefetch 4 files of 256 MiB": (_prefetch, 4, 256 * MiB),
+    "Read 4 cold files of 256 MiB": (_read, 4, 256 * MiB),
+    "Prefetch 1,000 files of 112 KiB": (_prefetch, 1000, 112 * KiB),
+    "Read 1,000 cold files of 112 KiB": (_read, 1000, 112 * KiB),
+}
+
+
+def _trial(minio, work, urls, content, first, _):
+    """The seconds that it takes, and those of the daemon's CPU."""
+    with Daemon(env=minio.aws_environment) as daemon:
+        daemon.client().read("s3://bench/primer", 0, 1)
+        os.sync()
+        machine.prepare_free_memory(len(urls) * len(content))
+        with cpu_used(daemon.pid) as used:
+            start = time.perf_counter()
+            work(daemon, urls, content, first)
+            seconds = time.perf_counter() - start
+    return seconds, sum(used.values())
+
+
+def _measure(minio):
+    minio.put("bench", "primer", b"primer")
+    store = botocore.session.Session().create_client("s3", endpoint_url=minio.endpoint)
+
+    @functools.cache
+    def uploaded(kind, count, size):
+        content = b"".join(random.Random(at).randbytes(min(MiB, size - at)) for at in range(0, size, MiB))
+        keys, sealed = [f"{kind}/{size}/{n}" for n in range(count)], checksum(kind, content)
+        for key in keys:
+            store.put_object(Bucket="bench", Key=key, Body=content, **{f"Checksum{kind.upper()}": sealed})
+        return [f"s3://bench/{key}" for key in keys], content
+
+    for title, (work, *shape) in _WORK.items():
+        trials = {name: (*uploaded(kind, *shape), 0) for name, kind in _KINDS.items()}
+        trials[_UNCHECKED] = (*uploaded("crc32", *shape), 1)
+        samples = interleave(
+            {name: functools.partial(_trial, minio, work, *one) for name, one in trials.items()}, _ROUNDS
+        )
+        medians = {
+            name: [statistics.median(part) for part in zip(*each, strict=True)] for name, each in samples.items()
+        }
+        seconds, cpu = medians.pop(_UNCHECKED)
+        ratios = (f"{one / seconds:.2f}x, {other / cpu:.2f}x" for one, other in medians.values())
+        yield title, f"{report.figure(seconds)} s, {report.figure(cpu)} s", *ratios
+
+
+def main():
+    parser = argparse.ArgumentParser("python -m benchmarks.checksums", description=__doc__)
+    parser.add_argument("--write-docs", action="store_true")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="rf-bench-") as folder, contextlib.ExitStack() as stack:
+        environment = clean_environment(folder)
+        os.environ.clear()
+        os.environ.update(environment)
+        rows = list(_measure(stack.enter_context(Minio(program("minio"), folder))))
+    table = report.table(("Time, and the daemon's CPU", "Unchecked", *_KINDS), *rows)
+    print(text := f"{table}\n\n{machine.describe().splitlines()[0]}")
+    if arguments.write_docs:
+        page = REPOSITORY / "docs/performance.md"
+        page.write_text(report.with_part(page.read_text(encoding="utf-8"), "checksums", text), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
