@@ -205,13 +205,13 @@ OPTIONS = {
     "token_file": Option(
         _path, "FILE", "The tokens for TCP and the parent, one on each line. Or set RANGEFETCH_TOKEN."
     ),
-    "open_reads": Option(_switch, "", "Let reads from other hosts in without the token."),
-    "group": Option(str, "NAME", "Let this group use the socket and read the cache."),
+    "open_reads": Option(_switch, "", "Let other users and hosts read over TCP without the token."),
+    "group": Option(str, "NAME", "Let this group use the socket and loopback TCP, and read the cache."),
     "ca_file": Option(_path, "FILE", "More certificate authorities to trust, as PEM."),
     "tls_listen": Option(parse_address, "HOST:PORT", "A TLS listener, with --tls-cert and --tls-key."),
     "tls_cert": Option(_path, "FILE", "The TLS listener's certificate chain, as PEM."),
     "tls_key": Option(_path, "FILE", "The TLS listener's private key, as PEM."),
-    "metrics_listen": Option(parse_address, "HOST:PORT", "A listener that serves only metrics and probes."),
+    "metrics_listen": Option(parse_address, "HOST:PORT", "A listener that serves only metrics and probes, to anybody."),
     "offline": Option(_switch, "", "Ask no origin anything. What is not cached fails at once."),
     "locked": Option(_path, "FILE", "Serve the files in this lock at their locked versions, or fail."),
     "log_format": Option(_log_format, "text|json", "How to write log lines.", "text"),

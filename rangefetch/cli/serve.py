@@ -54,7 +54,7 @@ def serve_options(command: F) -> F:
 def serve(linger: bool, temporary: bool, **flags: Any) -> None:
     """Run the daemon.
 
-    Each flag is also a variable (--max-size is RANGEFETCH_MAX_SIZE) and a key of the config file (max_size).
+    Each setting is also a variable (--max-size is RANGEFETCH_MAX_SIZE) and a key of the config file (max_size).
     A flag beats a variable, which beats the file. SIGHUP does what `rangefetch reload` does.
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the daemon can act on it.

@@ -70,5 +70,6 @@ def test_downloads_work_and_a_gated_file_needs_the_token(hub, run):
     files = {"a b.bin": "0123456789" * 300_000, "sub/config.json": "{}", "empty.txt": "", "README.md": "Text"}
     hub.commit("org/gated", {name: text.encode() for name, text in files.items()})
     assert result(run(_DOWNLOAD, "org/gated")) == [files["a b.bin"], files, 2]
-    refused = run(_DOWNLOAD, "org/gated", token="hf_other")
+    assert "differs from this run in HF_TOKEN" in run(_DOWNLOAD, "org/gated", token="hf_other").stderr
+    refused = run("import os; os.environ['HF_TOKEN'] = 'hf_other'\n" + _DOWNLOAD, "org/gated")
     assert refused.returncode == 1 and "GatedRepoError" in refused.stderr and not refused.stdout
