@@ -2,8 +2,8 @@
 
 import re
 
-_LEFTOVER = re.compile(
-    r"\..*|_temporary|__MACOSX|_SUCCESS|_(started|committed)_.*|.*_\$folder\$|lost\+found", re.DOTALL
+_LEFTOVER = re.compile(  # A source's path is percent-encoded.
+    r"\..*|_temporary|__MACOSX|_SUCCESS|_(started|committed)_.*|.*_(\$|%24)folder(\$|%24)|lost(\+|%2B)found", re.DOTALL
 )
 # zarr and torch.distributed.checkpoint cannot open their data without these.
 _NEEDED = {".zarray", ".zattrs", ".zgroup", ".zmetadata", ".metadata"}

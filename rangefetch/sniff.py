@@ -22,6 +22,11 @@ _PATTERNS = {
     XML_ERROR: re.compile(rb"\s*(?:<\?xml[^>]*>\s*)?<Error>\s*<Code>"),
     JSON_ERROR: re.compile(rb'\s*\{(?:[^{}\n]*,)?\s*"(?:errors?|message|detail)"\s*:'),
 }
+_COMPLAINT = re.compile(
+    rb"too many requests|try again|rate.?limit|slow down|unavailable|bad gateway|time.?out|timed out|upstream"
+    rb"|maintenance|overload|not found|denied|forbidden|unauthori[sz]ed|\berror\b",
+    re.IGNORECASE,
+)
 _COMPRESSIONS = {  # Four bytes or more, since any two are also a token.
     "gzip": re.compile(rb"\x1f\x8b\x08[\x00-\x1f]"),
     "zstd": re.compile(rb"\x28\xb5\x2f\xfd"),
@@ -40,6 +45,11 @@ def is_text(first: bytes) -> bool:
     """Whether it is words, in UTF-8. The last character may be cut."""
     text = first.decode(errors="replace").rstrip("\ufffd")
     return "\ufffd" not in text and " ".join(text.split()).isprintable() and re.search("[A-Za-z]{2}", text) is not None
+
+
+def is_complaint(first: bytes) -> bool:
+    """Whether it is all of a short text in the words that servers refuse with."""
+    return len(first) < LENGTH and is_text(first) and _COMPLAINT.search(first) is not None
 
 
 def recognise(first: bytes) -> str | None:

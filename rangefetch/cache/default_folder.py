@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from rangefetch.cache.store import STORE, InUse, StoreFolder
+from rangefetch.cache.store import STORE, InUse, StoreFolder, take
 
 MOUNTS = Path("/proc/self/mounts")
 
@@ -33,16 +33,11 @@ class Claim(NamedTuple):
 def claim(usual: Path, group: int | None) -> Claim:
     *shared, own = candidates(usual)
     if shared:
-        store = StoreFolder(usual, group)
         try:
-            store.open()
-            return Claim(usual, store.hand_over())
-        except InUse as error:
-            if error.by_this_host:
+            return Claim(usual, take(usual, group))
+        except OSError as error:
+            if not (isinstance(error, InUse) and error.by_another_host):  # The daemon will say why it has no cache.
                 return Claim(usual)
-        except OSError:  # The daemon will say why it has no cache.
-            store.close()
-            return Claim(usual)
     with contextlib.suppress(OSError):
         own.mkdir(0o700, parents=True)
         StoreFolder(own, group).share(own, 0o700)

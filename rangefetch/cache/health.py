@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import sys
 from collections import deque
 from typing import Literal
 
@@ -72,15 +73,17 @@ class Health:
         """`allocated` is what the cache held when the disk was asked."""
         total, self.free = disk.f_blocks * disk.f_frsize, disk.f_bavail * disk.f_frsize
         self.under_quota = quota is not None and (quota.free <= self.free or not total)
+        writable = self.free
         if quota is not None and self.under_quota:
-            total, self.free = quota
+            writable = min(quota.free + quota.grace, writable if total else sys.maxsize)
+            total, self.free = quota.total, quota.free
         self.floor = last_floor = self._floor.of(total)
         if self._floor.is_default:
             last_floor = min(self.floor, _ABOUT_TO_FILL)
             if self.under_quota:  # The cache takes at most half of the room that it shares with checkpoints.
                 self.floor = max(self.floor, (allocated + self.free) // 2)
         self.disk_limit = allocated + self.free - self.floor if total else self.max_size
-        self.pin_limit = allocated + self.free - last_floor if total else self.max_size
+        self.pin_limit = allocated + writable - last_floor if total else self.max_size
         # A file system that reports no inodes at all does not count them.
         self.inodes_short = max(min(disk.f_files // 100 + 4, 10_000) - disk.f_favail, 0) if disk.f_files else 0
 

@@ -27,6 +27,8 @@ _syscall = ctypes.CDLL(None).syscall if sys.platform == "linux" else None
 class Quota(NamedTuple):
     total: int
     free: int
+    grace: int = 0
+    """How much more may be written for some days, where the limit is a soft one."""
 
 
 def reported(path: Path) -> Quota | None:
@@ -44,8 +46,8 @@ def _of_owners(path: Path) -> Iterator[Quota]:
             numbers = map(ctypes.c_long, (_QUOTACTL_FD, folder, _GET_QUOTA | kind, owner))
             if _syscall is not None and _syscall(*numbers, reply) == 0:
                 hard, soft, used = _REPLY.unpack(reply.raw)
-                if limit := (soft or hard) * _BLOCK:  # A soft limit becomes a hard one after some days.
-                    yield Quota(limit, max(limit - used, 0))
+                if limit := (soft or hard) * _BLOCK:
+                    yield Quota(limit, max(limit - used, 0), max((hard * _BLOCK or sys.maxsize) - max(limit, used), 0))
     finally:
         os.close(folder)
 

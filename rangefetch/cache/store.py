@@ -6,7 +6,6 @@ import fcntl
 import json
 import logging
 import os
-import re
 import socket
 import stat
 import time
@@ -20,15 +19,15 @@ log = logging.getLogger(__name__)
 
 STORE = "rangefetch-store"
 
-_HOLDER = re.compile(r"the daemon with pid ([0-9]{1,9}) on (.*)")
 _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# Backup programs may skip this cache.\n"
+_NAMED_WITHIN = 0.3
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EACCES, errno.ESTALE)
 
 
 class InUse(Error):
     """Another daemon has the folder."""
 
-    by_this_host = True
+    by_another_host = False
 
 
 def set_aside(path: str | Path, wanted: Callable[[int], bool]) -> None:
@@ -46,14 +45,16 @@ def set_aside(path: str | Path, wanted: Callable[[int], bool]) -> None:
                 os.chmod(path, stat.S_IMODE(mode) | needed)
 
 
-def _runs_here(holder: str) -> bool:
-    """Another host may have just taken the lock, and not yet have replaced the name of an earlier daemon of ours."""
-    if (named := _HOLDER.fullmatch(holder)) is None or named[2] != socket.gethostname():
-        return False
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(int(named[1]), 0)
-        return True
-    return False
+def take(cache_dir: Path, group: int | None) -> int | None:
+    """Opens the folder, and returns its lock for a StoreFolder to `adopt`. Raises as `StoreFolder.open` does."""
+    with contextlib.closing(StoreFolder(cache_dir, group)) as store:
+        try:
+            store.open()
+        except InUse:  # Its holder may have taken it just now, and not yet have replaced the earlier one's name.
+            time.sleep(_NAMED_WITHIN)
+            store.open()
+        lock, store._lock = store._lock, None
+        return lock
 
 
 class StoreFolder:
@@ -92,6 +93,7 @@ class StoreFolder:
         if self.root.is_dir() and self.root.stat().st_uid != os.geteuid():
             raise OSError("it belongs to another user")
         self.make_folder(self.root)
+        set_aside(self.root / "lock", stat.S_ISREG)
         if self._lock is None:
             self._take_lock()
         if found is None:
@@ -109,7 +111,6 @@ class StoreFolder:
         return None
 
     def _take_lock(self) -> None:
-        set_aside(self.root / "lock", stat.S_ISREG)
         lock = os.open(self.root / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -120,7 +121,7 @@ class StoreFolder:
                 refusal = InUse(
                     f"{self.root.parent} is in use by {holder}. Use that daemon, or choose another --cache-dir."
                 )
-                refusal.by_this_host = _runs_here(holder)
+                refusal.by_another_host = holder.rpartition(" on ")[2] not in (holder, socket.gethostname())
                 raise refusal from None
             log.warning(
                 "%s cannot be locked (%s), as on some network file systems. Give each daemon its own --cache-dir, "
@@ -133,11 +134,6 @@ class StoreFolder:
             os.ftruncate(lock, 0)
             os.write(lock, f"the daemon with pid {os.getpid()} on {socket.gethostname()}\n".encode())
             os.fsync(lock)  # For other hosts to read.
-
-    def hand_over(self) -> int | None:
-        """The lock, which stays taken, for another StoreFolder to `adopt`."""
-        lock, self._lock = self._lock, None
-        return lock
 
     def adopt(self, lock: int | None) -> None:
         self._lock = lock

@@ -94,6 +94,10 @@ class CheckedFile:
             yield (piece := self.read(offset, min(offset, PIECE, self.size - offset)))
             offset += len(piece)
 
+    @property
+    def is_mostly_read(self) -> bool:
+        return 2 * self._digested >= self.size
+
     def wrong_digest(self) -> Mismatch | None:
         """Reads the rest of the file."""
         for _ in self.stream(self._digested):

@@ -199,7 +199,7 @@ def _examine(file: CheckedFile, formats: Sequence[Format]) -> None:
         _check_contents(file, formats)
     except Damaged as damage:
         file.error(*damage.args)
-    if whole:
+    if whole and (file.options.reads_for_checksum or file.shard.digests or file.is_mostly_read):
         _compare_digests(file)
     return None
 

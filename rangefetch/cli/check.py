@@ -115,9 +115,7 @@ def check(
             options = Options(options.dtype, structure_only=True, loader_cache=options.loader_cache, headers_only=True)
         chosen = sample_of(chosen, _USUAL_SAMPLE) if choice == "sample" else chosen
         if not (everything or options.structure_only or options.headers_only):
-            options = dataclasses.replace(
-                options, reads_for_checksum=_may_read_for_checksums(chosen, store, options, changed)
-            )
+            options = dataclasses.replace(options, reads_for_checksum=_may_read_for_checksums(chosen, store, changed))
         with Progress("Checking", files=len(files_to_check(chosen))) as progress:
             report = check_corpus(chosen, store, FORMATS, options, progress, bad_indexes, changed)
     report = dataclasses.replace(report, skipped=len(found.shards) - len(chosen.shards), strict=strict)
@@ -126,16 +124,16 @@ def check(
         raise SystemExit(1)
 
 
-def _may_read_for_checksums(corpus: Corpus, store: Store, options: Options, failed: dict[str, Error]) -> bool:
-    """False if the files that need not be read through otherwise are a large download."""
-    files = [file for file in files_to_check(corpus) if file.remote and not reads_through(file, FORMATS, options)]
+def _may_read_for_checksums(corpus: Corpus, store: Store, failed: dict[str, Error]) -> bool:
+    """False if that could be a large download."""
+    files = [file for file in files_to_check(corpus) if file.remote and not file.all_digests]
     if (total := _total_size(files, store, failed)) <= _MUCH:
         return True
     with contextlib.suppress(Error):  # The check will report it.
-        if store.digests(files[0].location):
+        if any(store.digests(file.location) for file in files[:: -(-len(files) // _USUAL_SAMPLE)]):
             click.echo(
-                f"The store's checksums of {counted(len(files), 'file')} are not compared, since that would read "
-                f"{format_size(total)}. To compare them, give --all.",
+                "The store's checksums are not compared, except of files that are read through anyway. "
+                f"To compare them all, which reads {format_size(total)}, give --all.",
                 err=True,
             )
     return False

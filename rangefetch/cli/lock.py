@@ -43,7 +43,7 @@ def lock(
         with Progress("Locking", files=len(found.shards) + len(found.indexes)) as progress:
             recorded = locking.record(found, store, earlier or {}, progress)
         if checksums and not recorded.failures:
-            unread = [file.size for file in recorded.files.values() if locking.lacks_checksum(file)]
+            unread = [recorded.files[location].size for location in locking.unread(recorded)]
             with Progress("Reading", sum(unread), files=len(unread)) as progress:
                 locking.add_checksums(recorded, store, progress)
     for failure in recorded.failures:

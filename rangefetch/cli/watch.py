@@ -73,6 +73,8 @@ def outcome(job: JobInfo) -> str:
             parts.append(f"{format_size(cached)} was already cached")
         if job["pinned"]:
             parts.append(f"pinned as '{job['pin']}'")
+    if job["uncompared"]:
+        parts.append(f"{job['uncompared']:,} not compared with a checksum, which the store did not tell")
     if job["failures"]:
         parts.append(f"{job['failures']:,} failed")
     return "; ".join(parts) + "." + (f" But {job['reason']}" if job["reason"] else "")

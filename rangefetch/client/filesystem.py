@@ -6,6 +6,7 @@ A name that is given with `rangefetch://` keeps it, and so does every name that 
 names again, and fsspec would send a bare URL straight to its origin.
 """
 
+import contextlib
 import operator
 import os
 import re
@@ -14,8 +15,9 @@ from datetime import datetime, timezone
 from typing import Any, NoReturn
 from urllib.parse import quote, unquote
 
+from fsspec.callbacks import DEFAULT_CALLBACK
 from fsspec.spec import AbstractBufferedFile, AbstractFileSystem
-from fsspec.utils import stringify_path
+from fsspec.utils import isfilelike, stringify_path
 from xxhash import xxh3_128_intdigest
 
 from rangefetch import schemes
@@ -136,6 +138,26 @@ class RangefetchFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 return error
 
         return concurrently(attempt, wanted, _THREADS)
+
+    def get_file(self, rpath: str, lpath: Any, callback: Any = DEFAULT_CALLBACK, outfile: Any = None, **_: Any) -> None:
+        """As one read, so that the object's digests are compared. A file that fails is not left behind."""
+        if isfilelike(lpath):
+            outfile = lpath
+        elif self.isdir(rpath):
+            return os.makedirs(lpath, exist_ok=True)
+        callback.set_size(size := self._client.size(url := _url(rpath)))
+        if outfile is None:
+            os.makedirs(os.path.dirname(lpath) or ".", exist_ok=True)
+        with contextlib.nullcontext(outfile) if outfile is not None else open(lpath, "wb") as file:
+            try:
+                for piece in self._client.stream(url, 0, size):
+                    file.write(piece)
+                    callback.relative_update(len(piece))
+            except Error:
+                if outfile is None:
+                    os.unlink(lpath)
+                raise
+        return None
 
     def get(self, rpath: Any, lpath: Any, *args: Any, **options: Any) -> None:
         if isinstance(rpath, str) and "?" in rpath and not self._can_list(_url(rpath)):

@@ -3,8 +3,9 @@
 import base64
 import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from rangefetch.digests import Digest
 from rangefetch.errors import Invalid, printable
@@ -32,18 +33,29 @@ _DIGITS = {
 """In hexadecimal. A value whose algorithm is not named has the first of these that has its length."""
 _SPELLINGS = {name.replace("_", ""): name for name in _DIGITS} | {"xxh128": "xxh3_128", "blake2": "blake2b"}
 _ALGORITHM = re.compile("|".join(_SPELLINGS))
-_TAGGED = re.compile(r"((?:md5|sha|crc|xxh|blake)[\w-]*?)[:=-]([A-Za-z0-9+/]{6,}=*)", re.IGNORECASE)
+_TAGGED = re.compile(r"((?:md5|sha|crc|xxh|blake)[\w-]*?)[:=-]([A-Za-z0-9+/]{8,}=*)", re.IGNORECASE)
 _HEX = re.compile(r"[0-9a-fA-F]+")
-_SOME_DIGEST = re.compile(r"(file|content|shard)?(checksum|hash|digest)(value)?")
-_OF_SOMETHING_ELSE = re.compile(r"uncompressed|original|source|parent|tokenizer|config|^url.")
-_IDENTIFIER = re.compile(r"(id|key|etag|commit|revision|version)$")
-_SIZE = re.compile(r"(file|object|shard|total)?(size|bytes|size(in)?bytes|bytesize)|n(um)?bytes|contentlength")
-_WHOLE_NUMBER = re.compile(r"[0-9]{1,19}|[0-9]{1,3}(,[0-9]{3}){1,5}")
+_SOME_DIGEST = re.compile("checksum|hash|digest|integrity")
+_OTHER_FAMILY = re.compile(r"crc|adler|xxh|keccak|blake|sha3(?!84)")
+_NAMES_THE_ALGORITHM = re.compile(r"(checksum|hash|digest)?(algo(rithm)?)|(checksum|hash|digest)(type|kind)")
+_NO_DIGEST = re.compile(r"|-|n/?a|nan|none|null|true|false|yes|no|[01]|.*(://|\.[a-z]).*", re.IGNORECASE)
+_OF_SOMETHING_ELSE = {"uncompressed", "original", "source", "parent", "tokenizer", "config"}
+_IDENTIFIER = re.compile(r"(id|key|etag|commit|revision|version|run)$|^git")
+_OF_THE_FILE = "(file|object|content|total|compressed)?"
+_BYTES = re.compile(rf"({_OF_THE_FILE}|shard)((size|length)?(in)?bytes|sizeb|n(um)?bytes|byte(size|count))")
+_SIZE = re.compile(rf"{_OF_THE_FILE}size|(file|content)length")
+_WHOLE_NUMBER = re.compile(r"([0-9]{1,19})(\.0)?|([0-9]{1,3}(([,_'\s][0-9]{3}){1,5}|(\.[0-9]{3}){2,5}))")
 _SHORTEST_UNNAMED, _SHORTEST_NO_IDENTIFIER = 32, 56
-_EMPTY = ("", "-", "na", "n/a", "nan", "none", "null")
 
-Cells = Iterable[tuple[str, str]]
+Cells = Sequence[tuple[str, str]]
 """Each column's name, which is empty if there is no header, and its value."""
+
+
+class Found(NamedTuple):
+    column: str
+    digest: Digest
+    guessed: bool
+    """Whether only the value's form suggests that it is a digest."""
 
 
 @lru_cache(maxsize=256)
@@ -51,34 +63,50 @@ def simple(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "", name.lower())
 
 
-def digests(cells: Cells) -> tuple[Digest, ...]:
-    given = ((name, value) for name, value in cells if value.lower() not in _EMPTY)
-    found = (_digest(name, value) for name, value in given if not _OF_SOMETHING_ELSE.search(simple(name)))
-    return tuple(filter(None, found))
+@lru_cache(maxsize=256)
+def _words(name: str) -> frozenset[str]:
+    return frozenset(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name))
+
+
+def digests(cells: Cells, file_column: str) -> list[Found]:
+    """`source_md5` is about another file, unless the file's own column is called `source_url` or the like."""
+    others = _OF_SOMETHING_ELSE - _words(file_column)
+    kinds = {name: simple(value) for name, value in cells if _NAMES_THE_ALGORITHM.fullmatch(simple(name))}
+    given = ((name, value) for name, value in cells if name not in kinds and not _NO_DIGEST.fullmatch(value))
+    kind = next(iter(kinds.values()), "")
+    return [one for name, value in given if others.isdisjoint(_words(name)) and (one := _digest(name, value, kind))]
 
 
 def sizes(cells: Cells) -> tuple[int, ...]:
     """Empty unless a column gives a number of bytes. `1.2 GB` is not exact, so it does not count."""
-    given = [value for name, value in cells if _SIZE.fullmatch(simple(name)) and _WHOLE_NUMBER.fullmatch(value)]
-    return tuple(int(value.replace(",", "")) for value in given)
+    for pattern in (_BYTES, _SIZE):  # Beside a column of bytes, a `size` may count samples.
+        for name, value in cells:
+            if pattern.fullmatch(simple(name)) and (number := _WHOLE_NUMBER.fullmatch(value)):
+                return (int(re.sub("[^0-9]", "", number[1] or number[3])),)
+    return ()
 
 
-def _digest(name: str, value: str) -> Digest | None:
+def _digest(name: str, value: str, kind: str) -> Found | None:
     label = simple(name)
-    if (tagged := _TAGGED.fullmatch(value)) and simple(tagged[1]) in _SPELLINGS:
+    is_digest = _SOME_DIGEST.search(label) is not None
+    if (tagged := _TAGGED.fullmatch(value)) and simple(tagged[1]) in _SPELLINGS and not tagged[2].isalpha():
         label, value = simple(tagged[1]), tagged[2]
+    elif is_digest and not _ALGORITHM.search(label):
+        label += kind
+    value = value.removeprefix("0x")
     if named := _ALGORITHM.search(label):
         digits = _DIGITS[algorithm := _SPELLINGS[named[0]]]
         for form in (value.lower(), _from_base64(value)):
             if len(form) == digits and _HEX.fullmatch(form):
-                return algorithm, form
+                return Found(name, (algorithm, form), guessed=False)
         raise Invalid(f"its {printable(name or algorithm, 40)} is not {digits} hexadecimal digits")
-    is_digest = _SOME_DIGEST.fullmatch(label) is not None
     form = value.lower() if _HEX.fullmatch(value) else _from_base64(value) if is_digest else ""
     shortest = _SHORTEST_NO_IDENTIFIER if _IDENTIFIER.search(label) else _SHORTEST_UNNAMED
-    if len(form) >= shortest and len(form) in _DIGITS.values():
-        return next(algorithm for algorithm, digits in _DIGITS.items() if digits == len(form)), form
-    if is_digest:
+    of_other_family = _OTHER_FAMILY.search(label) is not None
+    if len(form) >= shortest and len(form) in _DIGITS.values() and not of_other_family:
+        algorithm = next(algorithm for algorithm, digits in _DIGITS.items() if digits == len(form))
+        return Found(name, (algorithm, form), guessed=not is_digest)
+    if form and (of_other_family or (is_digest and not _IDENTIFIER.search(label))):
         raise Invalid(
             f"its {printable(name, 40)} could be of several kinds. "
             "Name the column after its algorithm, such as crc32c or xxh64, or remove it"

@@ -17,6 +17,7 @@ from typing import BinaryIO
 
 import xxhash
 
+from rangefetch.corpus.locations import identity
 from rangefetch.corpus.store import PIECE
 from rangefetch.errors import Invalid, printable
 
@@ -45,8 +46,8 @@ def part_name(name: str) -> str:
 
 
 @contextlib.contextmanager
-def output_path(root: str, name: str) -> Iterator["OutputPath"]:
-    """Makes the folders on the way to `name`."""
+def output_path(root: str, name: str, source: str) -> Iterator["OutputPath"]:
+    """Makes the folders on the way to `name`, which is for a copy of the file at the location `source`."""
     check_name(name)
     *folders, base = name.split("/")
     parent = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
@@ -59,7 +60,7 @@ def output_path(root: str, name: str) -> Iterator["OutputPath"]:
             inner = os.open(step, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
             os.close(parent)
             parent = inner
-        yield OutputPath(parent, base)
+        yield OutputPath(parent, base, source)
     finally:
         os.close(parent)
 
@@ -67,9 +68,13 @@ def output_path(root: str, name: str) -> Iterator["OutputPath"]:
 class OutputPath:
     """One name in an open folder."""
 
-    def __init__(self, folder: int, name: str) -> None:
+    def __init__(self, folder: int, name: str, source: str) -> None:
         self.folder = folder
         self.name = name
+        self._source = xxhash.xxh3_128_hexdigest(os.fsencode(identity(source).partition("?")[0]))
+
+    def as_written(self, status: os.stat_result) -> bytes:
+        return f"{_RECORD_FORMAT} {self._source} {status.st_size} {status.st_mtime_ns}".encode()
 
     def status(self) -> os.stat_result | None:
         """Of the regular file that is there, if one is."""
@@ -89,7 +94,7 @@ class OutputPath:
             if status.st_mtime_ns == stamp(status, version):
                 return False
             with contextlib.suppress(OSError, AttributeError), self._open() as file:
-                return os.getxattr(file.fileno(), _WRITTEN) != _as_written(status)
+                return os.getxattr(file.fileno(), _WRITTEN) != self.as_written(status)
         return True
 
     def pieces(self) -> Iterator[bytes]:
@@ -200,7 +205,7 @@ class PartFile:
         with contextlib.suppress(OSError):  # Without the stamp, the next run compares the file's bytes.
             os.utime(self._data, ns=(status.st_atime_ns, stamp(status, self.version)))
         with contextlib.suppress(OSError, AttributeError):  # Without this, a newer version needs --overwrite.
-            os.setxattr(self._data, _WRITTEN, _as_written(os.fstat(self._data)))
+            os.setxattr(self._data, _WRITTEN, self._path.as_written(os.fstat(self._data)))
         os.fsync(self._data)
         folder = self._path.folder
         os.rename(self._name, self._path.name, src_dir_fd=folder, dst_dir_fd=folder)
@@ -222,10 +227,6 @@ def stamp(status: os.stat_result, version: str) -> int:
     second = status.st_mtime_ns // _SECOND
     mark = xxhash.xxh3_64_intdigest(f"{_RECORD_FORMAT} {version} {status.st_size} {second}".encode())
     return second * _SECOND + mark % _SECOND
-
-
-def _as_written(status: os.stat_result) -> bytes:
-    return f"{_RECORD_FORMAT} {status.st_size} {status.st_mtime_ns}".encode()
 
 
 def lock(file: int) -> bool:

@@ -174,7 +174,8 @@ def _could_be_document(head: bytes, size: int, name: str) -> bool:
     if page.binary or not page.lines or size > MAX_DOCUMENT or sniff.recognise(head):
         return False
     if name.lower().endswith(".jsonl"):
-        return tables.TEXT_NAMES.isdisjoint(re.findall(r'"(\w+)"\s*:', page.text))
+        names_a_shard = any(map(named_as_data, re.findall(r':\s*"([^"\s]+)"', page.text)))
+        return names_a_shard or tables.TEXT_NAMES.isdisjoint(re.findall(r'"(\w+)"\s*:', page.text))
     return not named_as_data(name)
 
 

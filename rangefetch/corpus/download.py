@@ -5,12 +5,14 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from rangefetch import sniff
 from rangefetch.client.threads import concurrently
 from rangefetch.corpus import destination
+from rangefetch.corpus.first_page import named_as_data
 from rangefetch.corpus.locations import show
 from rangefetch.corpus.meter import Meter, SilentMeter, measure
 from rangefetch.corpus.shards import Corpus, Shard
-from rangefetch.corpus.store import Store, saved_instead
+from rangefetch.corpus.store import ERROR_TEXT, Store, saved_instead
 from rangefetch.digests import Digests, Mismatch
 from rangefetch.errors import Error, Invalid, ObjectChanged, Unavailable, printable
 from rangefetch.ranges import PAGE
@@ -75,7 +77,7 @@ def download_corpus(
 
 def replace_copy(file: Shard, store: Store, folder: str, name: str) -> None:
     """Makes `name` below `folder` a new copy of a file that has been found sound."""
-    with destination.output_path(folder, name) as path, path.part(store.version(file.location)) as part:
+    with destination.output_path(folder, name, file.location) as path, path.part(store.version(file.location)) as part:
         _fill(part, file, store, SilentMeter())
         part.finish()
 
@@ -87,17 +89,17 @@ def _download(file: Shard, store: Store, folder: str, meter: Meter, overwrite: b
         if sizes and size not in sizes:
             raise Unavailable(f"it has {size:,} bytes, but its index or list says {sizes[0]:,}. Run rangefetch check.")
     # The daemon refuses such a remote file itself.
-    if not file.remote and (what := saved_instead(store.read(file.location, 0, min(size, PAGE)), file.location)):
+    if not file.remote and (what := _saved_instead(store.read(file.location, 0, min(size, PAGE)), file.location)):
         raise Unavailable(f"it holds no data, only the {what} that was saved in its place. Run rangefetch check.")
 
     def require_replaceable(path: destination.OutputPath) -> None:
         if not overwrite and path.holds_other_work(version):
             raise Invalid(
-                f"{show(os.path.join(folder, file.name))} has other contents, which get did not write. "
+                f"{show(os.path.join(folder, file.name))} has other contents, and is not get's own copy of this file. "
                 "Move it away, or give --overwrite."
             )
 
-    with destination.output_path(folder, file.name) as path:
+    with destination.output_path(folder, file.name, file.location) as path:
         # Asked twice: a finished folder need not be writable, and another process may finish while we wait.
         if not _is_there(path, file, store):
             require_replaceable(path)
@@ -111,6 +113,11 @@ def _download(file: Shard, store: Store, folder: str, meter: Meter, overwrite: b
                 part.discard()
     meter.advance(skipped=size)
     return False
+
+
+def _saved_instead(head: bytes, name: str) -> str | None:
+    is_message = named_as_data(name) and not name.lower().endswith(".jsonl") and sniff.is_complaint(head)
+    return saved_instead(head, name) or (ERROR_TEXT if is_message else None)
 
 
 def _is_unchanged(before: os.stat_result | None, now: os.stat_result | None) -> bool:

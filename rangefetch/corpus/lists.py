@@ -69,6 +69,10 @@ class Entries:
         base = document.options.get("mix_base")
         self._base = None if base is None else locations.locate(base.strip())
 
+    @property
+    def is_empty(self) -> bool:
+        return self._room == braces.MAX_NAMES
+
     def add(
         self, entry: str, digests: tuple[Digest, ...] = (), sizes: tuple[int, ...] = (), *, alone: bool = False
     ) -> None:

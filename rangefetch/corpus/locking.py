@@ -31,6 +31,8 @@ class Recorded(NamedTuple):
     files: dict[str, LockedFile]
     """By the location that the corpus has for it, which may differ from its URL in the lock."""
     failures: list[str]
+    only_listed: set[str]
+    """The locations whose SHA-256 no lock had before."""
 
 
 def read_earlier(path: str, store: Store) -> dict[str, LockedFile] | None:
@@ -48,7 +50,7 @@ def record(corpus: Corpus, store: Store, earlier: Mapping[str, LockedFile], mete
     shards = [*corpus.shards, *corpus.indexes]
     if local := next((shard for shard in shards if not shard.remote), None):
         raise Invalid(f"{local.shown} is a local file. Name it through a source, as with --source NAME=file:///FOLDER.")
-    found = Recorded({}, [])
+    found = Recorded({}, [], set())
     answers = locks.ask(store, "origin", [shard.location for shard in shards], meter)
     for number, (shard, answer) in enumerate(zip(shards, answers, strict=True)):
         try:
@@ -58,7 +60,10 @@ def record(corpus: Corpus, store: Store, earlier: Mapping[str, LockedFile], mete
             file = replace(
                 file, array=_array(base64.b64decode(answer["head"]), file), index=number >= len(corpus.shards)
             )
-            found.files[shard.location] = _with_known(file, shard, earlier.get(file.url))
+            found.files[shard.location] = file = _with_known(file, shard, before := earlier.get(file.url))
+            in_locks = (one.digests.get("sha256") for one in (before, shard.locked) if one)
+            if file.digests.get("sha256") not in in_locks:
+                found.only_listed.add(shard.location)
         except Invalid:
             raise
         except Error as error:
@@ -86,7 +91,9 @@ def _with_known(file: LockedFile, shard: Shard, earlier: LockedFile | None) -> L
         if one.locked is None or one.locked.is_same_version(file):
             if one.sizes and file.size not in one.sizes:
                 raise Unavailable(f"{shard.shown}: it has {file.size:,} bytes, but its index says {one.sizes[0]:,}.")
-            digests |= one.digests
+            for algorithm, value in one.digests:
+                if digests.setdefault(algorithm, value) != value:
+                    raise Unavailable(f"{shard.shown}: it is listed with two different {algorithm} digests.")
             samples = one.samples if samples is None else samples
     if earlier is not None and earlier.is_same_version(file):
         digests, samples = {**earlier.digests, **digests}, earlier.samples if earlier.samples is not None else samples
@@ -95,13 +102,18 @@ def _with_known(file: LockedFile, shard: Shard, earlier: LockedFile | None) -> L
     return replace(file, digests=dict(sorted(digests.items())), samples=samples)
 
 
-def lacks_checksum(file: LockedFile) -> bool:
-    return "sha256" not in file.digests or (file.samples is None and file.url.endswith(".tar"))
+def unread(found: Recorded) -> list[str]:
+    """The locations that `add_checksums` has to read."""
+    return [
+        location
+        for location, file in found.files.items()
+        if "sha256" not in file.digests
+        or location in found.only_listed
+        or (file.samples is None and file.url.endswith(".tar"))
+    ]
 
 
 def add_checksums(found: Recorded, store: Store, meter: Meter) -> None:
-    """Reads each file that lacks its SHA-256 or its count of samples."""
-
     def read(location: str) -> None:
         file = found.files[location]
         try:
@@ -121,7 +133,7 @@ def add_checksums(found: Recorded, store: Store, meter: Meter) -> None:
             found.failures.append(str(error))
         meter.advance(files=1)
 
-    concurrently(read, [location for location, file in found.files.items() if lacks_checksum(file)], _THREADS)
+    concurrently(read, unread(found), _THREADS)
 
 
 def _sha256(location: str, file: LockedFile, store: Store, meter: Meter) -> str | None:

@@ -160,6 +160,8 @@ class _CorpusReader:
         self._documents.identify_all(named)
         named.sort(key=lambda file: file.count("/"))  # An index that lists another keeps it from being read.
         read = {file for file in named if file not in self._builder and self._documents.read(file)}
+        if few:
+            self._builder.unread += (file for file in named if file not in read and file in self._documents.texts)
         rest = (file for file in files if not read or (file not in read and file not in self._builder))
         self._builder.add(Shard(file, source=source) for file in rest)
 

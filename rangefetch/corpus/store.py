@@ -8,6 +8,7 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rangefetch import sniff
@@ -197,13 +198,18 @@ class Store:
     def data_files(self, folder: str) -> Iterator[str]:
         """The files under a folder, less what tools have left there."""
         folder = folder if folder.endswith("/") or not folder else f"{folder}/"
+        entered: dict[str, str] = {}
+
+        def is_new(location: str) -> bool:
+            """Links may lead to one folder twice."""
+            return is_data(location) and entered.setdefault(os.path.realpath(location), location) == location
 
         def is_data(location: str) -> bool:
             if leftover := is_leftover(location.split("/", (folder or "./").count("/"))[-1]):
                 self.left_out[location] = None
             return not leftover
 
-        return filter(is_data, self.walk(folder, enters=is_data))
+        return filter(is_data, self.walk(folder, enters=is_new))
 
     def walk(self, prefix: str, deep: bool = True, enters: Callable[[str], bool] = bool) -> Iterator[str]:
         """The files in a local folder, or those in a store whose URL has this prefix.
@@ -220,15 +226,10 @@ class Store:
         def fail(error: OSError) -> None:
             raise error
 
-        seen = set()
         with _translated(prefix):
             for folder, folders, names in os.walk(prefix or ".", onerror=fail, followlinks=True):
-                real = os.path.realpath(folder)
-                if real in seen:
-                    folders.clear()
-                    continue
-                seen.add(real)
-                folders[:] = sorted(name for name in folders if deep and enters(os.path.join(folder, name)))
+                inner = ((name, os.path.join(folder, name)) for name in sorted(folders if deep else ()))
+                folders[:] = [name for name, path in inner if not _is_cycle(path, prefix) and enters(path)]
                 for name in sorted(names):
                     self._files += 1
                     yield os.path.join(folder, name)
@@ -244,6 +245,12 @@ def saved_instead(head: bytes, name: str) -> str | None:
 def refusal(error: Error) -> str | None:
     """What the daemon was sent in place of data, if that is why it failed."""
     return _NOT_DATA.get(error.reason)
+
+
+def _is_cycle(folder: str, top: str) -> bool:
+    """Whether it is a link to a folder that the walk from `top` has come through."""
+    above = (path for path in Path(folder).parents if path.is_relative_to(top))
+    return os.path.islink(folder) and any(path.samefile(folder) for path in above)
 
 
 def _status(path: str) -> os.stat_result:

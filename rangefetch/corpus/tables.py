@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from rangefetch.client import notices
 from rangefetch.corpus import lists
 from rangefetch.corpus.columns import digests, simple, sizes
 from rangefetch.corpus.first_page import FirstPage, named_as_data
@@ -22,7 +23,7 @@ _PATH_NAMES = {"path", "paths", "filepath", "file", "files", "filename", "shard"
 TEXT_NAMES = {"text", "content", "caption", "body", "html", "messages", "prompt", "sentence"}
 _REMARK_NAMES = {"description", "note", "notes", "comment"}
 _SAMPLE_NAME = re.compile(r"(/[^./]*|\.(jpe?g|png|webp|gif|wav|mp[34]|flac|ogg|html?|php|pdf))$", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+.,0-9]*|[0-9a-fA-F]{32,}")
+_NUMBER = re.compile(r"[-+.,0-9]*(e[-+][0-9]+)?|[0-9a-fA-F]{32,}")
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]]|(?:#|//|```)[^\r\n]*)*")
 _SAMPLE = 50
 _MOST_TITLE_ROWS = 5
@@ -142,7 +143,15 @@ def _only(candidates: list[int], names: Sequence[str]) -> int:
 
 def _add(entries: lists.Entries, names: Sequence[str], row: Sequence[str], column: int) -> None:
     cells = [cell for at, cell in enumerate(zip(names or [""] * len(row), row, strict=False)) if at != column]
-    entries.add(row[column].strip(), digests(cells), sizes(cells))
+    entry, found = row[column].strip(), digests(cells, names[column] if names else "")
+    found = [one for one in found if not (one.guessed and re.search("[{*]", entry))]  # A pattern has no digest.
+    for one in found if entries.is_empty else ():
+        if one.guessed and one.column:
+            notices.say(
+                f"the column '{printable(one.column, 40)}' is taken for each file's {one.digest[0]}. "
+                "If it is not that, remove it."
+            )
+    entries.add(entry, tuple(one.digest for one in found), sizes(cells))
 
 
 def _recognise_table(page: FirstPage) -> Claim:
@@ -188,12 +197,12 @@ def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
 
 
 def _as_text(value: object) -> str:
-    """Fractions, and short lists of numbers such as a shape, are nothing. Other nested values count as prose."""
+    """Short lists of numbers, such as a shape, are nothing. Other nested values count as prose."""
     if isinstance(value, dict) or (
         isinstance(value, list) and (len(value) > 8 or any(type(one) is not int for one in value))
     ):
         return "nested " * (_PROSE_WORDS + 1)
-    return str(value) if type(value) in (str, int) else ""
+    return str(value) if type(value) in (str, int, float) else ""
 
 
 def _keys(record: Mapping[str, str]) -> list[int]:

@@ -29,12 +29,18 @@ class Descriptions:
     def __post_init__(self) -> None:
         self._asking: dict[str, SharedTask[None]] = {}
 
-    async def complete(self, handle: ObjectHandle, reader: Reader, *, needs_origin: bool = False) -> None:
-        """A reader that could do without the origin waits for it as briefly as for a revalidation."""
+    async def complete(self, handle: ObjectHandle, reader: Reader, *, pinned: bool = False) -> None:
+        """A reader that could do without the origin waits for it as briefly as for a revalidation.
+
+        If the object is `pinned`, such a reader does not ask at all.
+        """
         if not handle.lacks_digests or self._origins.offline or self._clock.now() < handle.undescribed_until:
             return
         target = handle.target
-        needs_origin = needs_origin or await self._cache.lacks(handle.record, handle.record.size - 1)
+        has_answered = handle.record.checked >= reader.began
+        needs_origin = has_answered or bool(await self._cache.gaps(handle.record, 0, handle.record.size))
+        if pinned and not needs_origin:
+            return
         # A mirror can serve the read in the origin's place. A child daemon decides for itself how long it waits.
         if reader.via or (needs_origin and not target.has_mirrors):
             await self._share(handle, reader).finish(reader, self._clock.now(), str(handle))

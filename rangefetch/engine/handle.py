@@ -46,6 +46,8 @@ class ObjectHandle:
     matched: frozenset[Digest] = frozenset()
     """The digests that all its bytes have matched, since the last of them was fetched."""
     damage: Damage | None = None
+    copy: int = 0
+    """How often its bytes have been dropped for failing a digest."""
     undescribed_until: float = 0.0
     """A store that could not give its digests is not asked again before this time."""
 

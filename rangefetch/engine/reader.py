@@ -1,6 +1,7 @@
 """Who is reading, and how long they will wait. Fetches are shared, but each reader has its own deadline."""
 
 import asyncio
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -47,6 +48,8 @@ class Reader:
     """Whether it has agreed to a requester-pays bucket's charges."""
     wants_verified: bool = True
     """False if it compares a whole object's digests itself."""
+    began: float = math.inf
+    """When its request or its job did, by `Clock.wall`."""
 
     def of(self, target: Target) -> "Reader":
         return replace(self, own=target) if target.is_signed else self

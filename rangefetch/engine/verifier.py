@@ -61,6 +61,7 @@ class Verifier:
     def __post_init__(self) -> None:
         slow = self._versions.slow_origins
         self.describe = Descriptions(self._origins, self._cache, slow, self._clock, self._stats, self._tasks).complete
+        self._dropping = asyncio.Lock()
         self._running: dict[tuple[str, tuple[Digest, ...]], asyncio.Task[bool]] = {}
 
     @cached_property
@@ -74,8 +75,7 @@ class Verifier:
         await self.require_sound(handle, reader, start, end)
         if start or not end or end != handle.record.size or not reader.wants_verified:
             return self._engine.read(handle, reader, start, end)
-        if handle.target.key not in self._versions.pinned:  # The job that made the pin has asked.
-            await self.describe(handle, reader)
+        await self.describe(handle, reader, pinned=handle.target.key in self._versions.pinned)
         if not handle.digests:
             return self._engine.read(handle, reader, start, end)
         trusted = not handle.unverified and (end <= _PIECE or not await self._cache.gaps(handle.record, 0, end))
@@ -132,22 +132,20 @@ class Verifier:
     def forget_pieces(self, etag: str) -> None:
         self._fetches.piece_sums.pop(etag, None)
 
-    async def compare(
-        self, handle: ObjectHandle, reader: Reader, listed: Sequence[Digest] = (), sent: int = 0
-    ) -> Error | None:
+    async def compare(self, handle: ObjectHandle, reader: Reader, listed: Sequence[Digest] = ()) -> Error | None:
         """One try at the version's own digests and the `listed` ones, from the cache as far as it has the bytes."""
-        size, at = handle.record.size, 0
+        size, at, copy = handle.record.size, 0, handle.copy
         digests = Digests((one for one in (*handle.digests, *listed) if one not in handle.matched), size)
         if digests:
             sums = self._fetches.piece_sums.pop(handle.record.etag, None)
             for start, end, crc in sums.in_order() if sums and digests.algorithms == {sums.algorithm} else ():
-                await self._feed(digests, handle, reader, at, start)
+                await self.feed(digests, handle, reader, at, start)
                 digests.skip(end - start, crc)
                 at = end
-            await self._feed(digests, handle, reader, at, size)
-        return await self.conclude(handle, digests, listed, sent)
+            await self.feed(digests, handle, reader, at, size)
+        return await self.conclude(handle, digests, copy, listed)
 
-    async def _feed(self, digests: Digests, handle: ObjectHandle, reader: Reader, start: int, end: int) -> None:
+    async def feed(self, digests: Digests, handle: ObjectHandle, reader: Reader, start: int, end: int) -> None:
         with contextlib.closing(self._engine.read(handle, reader, start, end, counted=False)) as cursor:
             while cursor.position < end:
                 await self.update(digests, await cursor.next(_PIECE))
@@ -162,9 +160,9 @@ class Verifier:
             await self._threads.run(digests.update, data)
 
     async def conclude(
-        self, handle: ObjectHandle, digests: Digests, listed: Sequence[Digest] = (), sent: int = 0
+        self, handle: ObjectHandle, digests: Digests, copy: int, listed: Sequence[Digest] = (), sent: int = 0
     ) -> Error | None:
-        """`digests` has had all the bytes, and a reader has been `sent` so many of them."""
+        """`digests` has had all the bytes, beginning with those of `copy`. A reader has been `sent` so many."""
         own = handle.digests
         if (wrong := digests.mismatch()) is None:
             if handle.damage is not None:
@@ -174,15 +172,19 @@ class Verifier:
                 handle.save(self._cache)
             return None
         error, now = WrongDigest(f"{handle}: {(cause := _in_words(handle, wrong))}."), self._clock.now()
-        self._stats.fail(handle.target.origin, self._clock.wall(), str(handle), error.reason, cause)
-        log.warning("%s", error, extra={"event": "origin_failure", "reason": error.reason})
-        if (wrong.algorithm, wrong.expected) in own:
+        if is_own := (wrong.algorithm, wrong.expected) in own:
             damage = handle.damage = handle.damage or Damage()
-            damage.cause, damage.failures = str(error), damage.failures + 1
-            damage.retry_at = now + _LEAST_REST + _REST_FOR_A_GIB * handle.record.size / 2**30
+            damage.cause = str(error)
             if sent:
                 damage.sent, damage.sent_until = sent, now + _RESUMED_WITHIN
-        await self.distrust(handle)
+        async with self._dropping:
+            if copy == handle.copy:  # Several readers of one bad copy make one failure.
+                self._stats.fail(handle.target.origin, self._clock.wall(), str(handle), error.reason, cause)
+                log.warning("%s", error, extra={"event": "origin_failure", "reason": error.reason})
+                if is_own:
+                    damage.failures += 1
+                    damage.retry_at = now + _LEAST_REST + _REST_FOR_A_GIB * handle.record.size / 2**30
+                await self.distrust(handle)
         return self._versions.pinned.explain(handle, error)
 
     async def distrust(self, handle: ObjectHandle) -> None:
@@ -193,6 +195,7 @@ class Verifier:
         handle.damage.distrusted_until = self._clock.now() + _DISTRUSTED_FOR
         await self._fetches.discard(handle, 0, MAX_OFFSET)
         await self._cache.put_index(handle.record.etag, None)
+        handle.copy += 1
 
     async def distrust_for_child(self, handle: ObjectHandle, start: int, end: int) -> None:
         """A child daemon has found the object damaged. Bytes that have matched here are not the cause."""
@@ -218,6 +221,7 @@ class WholeCursor:
         self._verifier, self._engine, self._handle, self._reader = verifier, engine, handle, reader
         self._cursor = engine.read(handle, reader, 0, self.end)
         self._digests = None if trusted else Digests(handle.digests, self.end)
+        self._copy = handle.copy
 
     @property
     def waited(self) -> bool:
@@ -228,10 +232,13 @@ class WholeCursor:
             data = await self._all_at_once()
         else:
             data = await self._cursor.next(most)
+            if self._digests is None and self._handle.unverified:  # Some page has had to be fetched again.
+                self._digests = Digests(self._handle.digests, self.end)
+                await self._verifier.feed(self._digests, self._handle, self._reader, 0, self.position)
             if self._digests is not None:
                 await self._verifier.update(self._digests, data)
-            if self._cursor.position == self.end:
-                await self._conclude()
+                if self._cursor.position == self.end:
+                    await self._conclude(self._digests)
         self.position += len(data)
         return data
 
@@ -247,19 +254,16 @@ class WholeCursor:
             self._digests = Digests(self._handle.digests, self.end)
             await self._verifier.update(self._digests, data)
             self._cursor.close()
-            if (error := await self._verifier.conclude(self._handle, self._digests)) is None:
+            if (error := await self._verifier.conclude(self._handle, self._digests, self._copy)) is None:
                 return data
+            self._copy = self._handle.copy
             self._cursor = self._engine.read(self._handle, self._reader, 0, self.end)
         assert error is not None
         raise error
 
-    async def _conclude(self) -> None:
+    async def _conclude(self, digests: Digests) -> None:
         self._cursor.close()
-        if self._digests is None:  # Pages that were evicted meanwhile have been fetched again, and are not trusted.
-            error = await self._verifier.compare(self._handle, self._reader, sent=self.position)
-        else:
-            error = await self._verifier.conclude(self._handle, self._digests, sent=self.position)
-        if error is not None:
+        if error := await self._verifier.conclude(self._handle, digests, self._copy, sent=self.position):
             raise error
 
     def close(self) -> None:

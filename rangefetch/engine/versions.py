@@ -87,6 +87,9 @@ class Versions:
         return handle
 
     def fresh_for(self, handle: ObjectHandle) -> float:
+        """How long a Client may read it from the cache's files."""
+        if handle.damage is not None and handle.damage.failures:
+            return 0.0
         if handle.target.key in self.pinned:
             return max(self._revalidate, 60.0)
         return min(max(handle.fresh_until - self._clock.elapsed(), 0.0), 86400.0)

@@ -3,9 +3,11 @@
 Each prefix stands for a `.bin` and an `.idx`.
 """
 
+import os
 import re
 
 from rangefetch.check.format import Format
+from rangefetch.corpus import locations
 from rangefetch.corpus.first_page import FirstPage, named_as_data
 from rangefetch.corpus.format import Claim, Document
 from rangefetch.corpus.lists import Entries
@@ -13,7 +15,7 @@ from rangefetch.corpus.text import at_line, lines
 from rangefetch.errors import Invalid
 from rangefetch.urls import redact
 
-_WEIGHT = re.compile(r"([0-9]+(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_WEIGHT = re.compile(r"([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _USUAL_ENDINGS = ("_document", "_sentence")
 _NO_ENDING = re.compile(r"\S*/[^./?]+")
 _HEADER = re.compile(r"weights?\s+(prefix|path)(\s+\w+)?", re.IGNORECASE)
@@ -35,9 +37,13 @@ def _prefixes(line: str) -> list[str]:
 
 
 def _is_plainly_a_blend(line: str) -> bool:
-    """A table of sizes and URLs has the same form, so without Megatron's ending only spaces may separate."""
-    first = next(iter(_prefixes(" ".join(_words(line)[:2]))), "")
-    return first.endswith(_USUAL_ENDINGS) or bool(_NO_ENDING.fullmatch(first) and not re.search("[\t,;]", line))
+    """A numbered list, and a table of sizes and URLs, have the same form."""
+    words = _words(line)[:2]
+    if not (prefixes := _prefixes(" ".join(words))):
+        return False
+    is_fraction = re.search(r"\.[0-9]", words[0]) is not None
+    is_bare = words[0].isdigit() and _NO_ENDING.fullmatch(prefixes[0]) and not re.search("[\t,;]", line)
+    return prefixes[0].endswith(_USUAL_ENDINGS) or (is_fraction and "/" in prefixes[0]) or bool(is_bare)
 
 
 def _recognise(page: FirstPage) -> Claim:
@@ -53,8 +59,10 @@ def _read(document: Document) -> None:
             if not (prefixes := _prefixes(line)) and not _HEADER.fullmatch(" ".join(_words(line))):
                 raise Invalid(f"'{redact(line[:200])}' is not a weight and a prefix. Start the line with # to skip it.")
             for prefix in prefixes:
-                entries.add(f"{prefix}.bin")
-                entries.add(f"{prefix}.idx")
+                beside = os.path.join(locations.folder_of(document.location), prefix)
+                is_folder = prefix == line and (os.path.isdir(beside) or os.path.isdir(prefix))
+                for ending in ("",) if is_folder else (".bin", ".idx"):
+                    entries.add(prefix + ending)
 
 
 FORMAT = Format(recognise=_recognise, read=_read)

@@ -16,11 +16,6 @@ _MAY_BE_TEXT = (".json", ".xml", ".txt", ".md", ".log", ".csv", ".tsv", ".yaml",
 _NEVER_TEXT = re.compile(
     r"\.(np[yz]|tar|t?gz|bz2|xz|zstd?|zip|bin|idx|mds|parquet|arrow|pt|h5|safetensors|tfrecords?)$"
 )
-_COMPLAINT = re.compile(
-    rb"too many requests|try again|rate.?limit|slow down|unavailable|bad gateway|time.?out|timed out|upstream"
-    rb"|maintenance|overload|not found|denied|forbidden|unauthori[sz]ed|\berror\b",
-    re.IGNORECASE,
-)
 
 
 def same_version(reply: Head, size: int, validator: Validator) -> None:
@@ -65,7 +60,7 @@ def first_bytes(reply: Head, first: bytes, url: str) -> None:
         raise Fault(sniff.HTML, f"200 with an error document{size} instead of the data. Check the URL", BRIEF)
     if reply.status == 200 and (reply.size or 0) < PAGE and kind is None and sniff.is_text(first):
         by_name = _NEVER_TEXT.search(name) is not None and (generated or reply.text)
-        if by_name or (generated and short and _COMPLAINT.search(first) and not name.endswith(_MAY_BE_TEXT)):
+        if by_name or (generated and sniff.is_complaint(first) and not name.endswith(_MAY_BE_TEXT)):
             raise Fault(
                 sniff.ERROR_TEXT,
                 f"200 with a text{size} instead of the data. Check the URL. If the text is the data, make it a source "

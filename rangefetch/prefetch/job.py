@@ -16,6 +16,7 @@ from rangefetch import urls
 from rangefetch.cache.record import KEY_LENGTH
 from rangefetch.cache.saved import SavedFile, SavedFolder
 from rangefetch.errors import Invalid
+from rangefetch.prefetch.comparisons import Comparisons
 from rangefetch.prefetch.context import PrefetchContext
 from rangefetch.prefetch.pins import Pins
 from rangefetch.prefetch.read_list import ReadList
@@ -67,6 +68,7 @@ class Job:
         self._context = shared.prefetch
         self._cache = shared.prefetch.cache
         self._work: JobWork | None = None
+        self._comparisons: Comparisons | None = None
         self._held: set[str] = set()
         self._held_pages: dict[tuple[str, int], int] = {}
         self._left_for_later = False
@@ -83,12 +85,13 @@ class Job:
         return {item.key: item.missing for item in items if item.missing and item.key in self._held}
 
     def describe(self) -> JobInfo:
+        compared = self._comparisons
         fields = {
             "id": self.id,
             "kind": "job",
             "name": self.order.name,
             "state": "running" if self.live else self.state,
-            "phase": "verifying" if self._work and self._work.verifying else self.state if self.live else None,
+            "phase": "verifying" if compared and compared.under_way else self.state if self.live else None,
             "reason": self.reason,
             "created": self.created,
             "owner": self.owner,
@@ -96,8 +99,8 @@ class Job:
             "dry_run": self.order.dry_run,
             "urls_lost": self._withheld,
             **vars(self.progress),
-            "verified_bytes": self._work.verified_bytes if self._work else 0,
-            "bytes_to_verify": self._work.bytes_to_verify if self._work else 0,
+            "verified_bytes": compared.done_bytes if compared else 0,
+            "bytes_to_verify": compared.total_bytes if compared else 0,
             "failures": len(self.progress.failures),
         }
         return cast(JobInfo, fields)
@@ -154,6 +157,9 @@ class Job:
         self._hold_wanted(work)
         self.state = "fetching"
         await self._save_state()
+        leave_out = self._leave_out if self.order.pin else None
+        comparisons = self._comparisons = Comparisons(self._context, work, self.read_list, progress, leave_out)
+        await comparisons.prepare()
         rounds, until = 0, math.inf
         while rounds < _ROUNDS or self._context.clock.now() < until:
             await asyncio.sleep(0 if rounds < _ROUNDS else work.cache_patience / 8)
@@ -163,9 +169,9 @@ class Job:
                 await work.size()
             await cache.settle()  # While its pages are held, so that its records displace other pages.
             missing = await work.count()
-            if await work.compare_digests(self._leave_out):
-                missing = await work.count()
-            if not missing and not replaced:
+            if mismatched := await comparisons.compare():
+                await work.count()
+            if not (missing or replaced or mismatched):
                 break
             if replaced:
                 self._hold_wanted(work)
@@ -241,8 +247,9 @@ class Job:
 
     async def _end(self, state: str) -> None:
         self._hold(set(), {})
-        if self._work is not None:
-            self._work.close()
+        if self._comparisons is not None:
+            self._comparisons.close()
+            self._comparisons = None
         self.touched = self._context.clock.wall()
         self.state, self.read_list, self._work = state, ReadList(), None
         if not (self.order.dry_run or self._left_for_later):

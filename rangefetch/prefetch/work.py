@@ -1,7 +1,7 @@
 """The work of one job: size it, see that it fits, fetch what is missing, and make sure that all is there."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
@@ -11,7 +11,6 @@ from rangefetch.cache.record import Record
 from rangefetch.engine.engine import CacheRefused
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import GaveUp, Reader
-from rangefetch.engine.verifier import TRIES
 from rangefetch.errors import Error, ObjectChanged, OutOfRange, Unavailable
 from rangefetch.origin.target import Target
 from rangefetch.prefetch.context import PrefetchContext
@@ -25,7 +24,6 @@ from rangefetch.waits import Caller
 
 _REQUESTS = 96
 _TABLE_READS = 32
-_COMPARED_AT_ONCE = 8
 _AFTER_GIVING_UP = 2.0  # The deadline at an origin that is still down after a whole deadline.
 _CACHE_PATIENCE = 30.0  # A disk that stalls for a moment is marked sick, and soon recovers.
 _SLACK = 64 * 1024  # A write reserves a little more than it takes.
@@ -46,8 +44,19 @@ class JobProgress:
     """The cache space that it takes, beyond what is pinned or held by other jobs."""
     available_bytes: int = 0
     pinned: bool = False
+    uncompared: int = 0
+    """The objects whose stores did not say what their checksums are."""
     failures: dict[int, str] = field(default_factory=dict)
     """By the object's number."""
+
+
+@dataclass(slots=True)
+class Comparison:
+    """Of an object that is wanted whole, with its digests."""
+
+    due: bool
+    mismatches: int = 0
+    cause: str = ""
 
 
 @dataclass(slots=True)
@@ -63,8 +72,7 @@ class SizedObject:
     total: int = 0
     space: int = 0
     missing: int = 0
-    has_digests: bool = False
-    mismatches: int = 0
+    comparison: Comparison | None = None
     pages: dict[int, int] | None = None
     """Unless it is wanted whole, the `page_set` that is wanted of each segment."""
 
@@ -80,8 +88,6 @@ class JobWork:
         rate: int | None,
     ) -> None:
         self.items: dict[int, SizedObject] = {}
-        self.verifying = False
-        self.verified_bytes = self.bytes_to_verify = 0
         self._created = created
         self._caller = Caller(job=id)
         self._context = context
@@ -103,23 +109,25 @@ class JobWork:
             if number not in self._progress.failures:
                 yield number, map(itemgetter(1, 2), reads)
 
-    def _target(self, number: int) -> Target:
+    def target(self, number: int) -> Target:
         return self._context.resolver.resolve(self._read_list.urls[number])
 
-    def _reader(self, target: Target) -> Reader:
+    def reader(self, target: Target) -> Reader:
         deadline = self._context.deadline
         if target.origin in self._given_up and self._context.origin_is_down(target):
             deadline = min(deadline, _AFTER_GIVING_UP)
-        return Reader(deadline, urgent=False, caller=self._caller).of(target)
+        return Reader(deadline, urgent=False, caller=self._caller, began=self._created).of(target)
 
-    def _fail(self, number: int, error: Error) -> None:
-        self._progress.failures.setdefault(number, str(error))
+    def fail(self, number: int, error: Error) -> None:
+        item = self.items.get(number)
+        earlier = item.comparison.cause if item and item.comparison and error.reason != "checksum" else ""
+        self._progress.failures.setdefault(number, f"{earlier} Then {error}" if earlier else str(error))
         if isinstance(error, GaveUp):
-            self._given_up.add(self._target(number).origin)
-        if item := self.items.get(number):
+            self._given_up.add(self.target(number).origin)
+        if item:
             item.missing = 0
 
-    def _pool(self, group: asyncio.TaskGroup) -> Pool:
+    def pool(self, group: asyncio.TaskGroup) -> Pool:
         context = self._context
         return Pool(
             group,
@@ -144,19 +152,17 @@ class JobWork:
         self._progress.sized_files = 0
         await self._cache.count_all()
         async with asyncio.TaskGroup() as group:
-            pool = self._pool(group)
+            pool = self.pool(group)
             for number, reads in self._objects():
                 await pool.start(PAGE, self._size, number, *next(reads))
 
     async def _size(self, number: int, offset: int, length: int) -> None:
         try:
-            target, start = self._target(number), page_floor(offset)
-            await self._versions.check_if_older(
-                target, self._reader(target), self._context.clock.wall() - self._created
-            )
+            target, start = self.target(number), page_floor(offset)
+            await self._versions.check_if_older(target, self.reader(target), self._context.clock.wall() - self._created)
             known = await self._versions.stored(target)
             await self._limit.wait_for(0 if known else PAGE)
-            handle = await self._versions.open(target, self._reader(target), start, start + PAGE)
+            handle = await self._versions.open(target, self.reader(target), start, start + PAGE)
             record, allowed = handle.record, self._read_list.sizes.get(number)
             if allowed and record.size not in allowed:
                 raise Unavailable(
@@ -165,16 +171,11 @@ class JobWork:
             probed = 0 if known else min(max(record.size - start, 0), PAGE)
             self._progress.fetched_bytes += probed
             item = SizedObject(record.etag, target.key, record.size, probed)
-            if not offset and length >= record.size:
-                verifier, listed = self._context.verifier, self._read_list.digests.get(number, ())
-                await verifier.describe(handle, self._reader(target), needs_origin=not known)
-                verifier.sum_pieces(handle, listed)
-                item.has_digests = bool(handle.digests or listed)
             if replaced := self.items.get(number):
-                item.mismatches = replaced.mismatches if replaced.etag == item.etag else 0
+                item.comparison = replaced.comparison if replaced.etag == item.etag else None
             self.items[number] = item
         except Error as error:
-            self._fail(number, error)
+            self.fail(number, error)
         self._progress.sized_files += 1
 
     def _spans(self, number: int, reads: Iterator[tuple[int, int]]) -> Iterator[list[Span]]:
@@ -184,8 +185,8 @@ class JobWork:
             for offset, count in reads:
                 item.whole |= count == WHOLE
                 if count != WHOLE and offset + count > item.size:
-                    asked = f"{self._target(number)} bytes {offset}-{offset + count - 1}"
-                    self._fail(number, OutOfRange(f"{asked}: the object has only {item.size} bytes."))
+                    asked = f"{self.target(number)} bytes {offset}-{offset + count - 1}"
+                    self.fail(number, OutOfRange(f"{asked}: the object has only {item.size} bytes."))
                 yield offset, count
 
         return by_segment(checked(), item.size)
@@ -249,7 +250,7 @@ class JobWork:
         """`verify` reads the pages that were there before, since a table may claim a damaged page."""
         self._progress.done_bytes = 0 if verify else self._progress.done_bytes
         async with asyncio.TaskGroup() as group:
-            pool = self._pool(group)
+            pool = self.pool(group)
             for number, reads in self._objects():
                 item = self.items[number]
                 for spans in self._spans(number, reads) if verify or item.missing else ():
@@ -265,16 +266,16 @@ class JobWork:
                 yield start, stop
                 start = stop
 
-    async def _handle(self, number: int) -> ObjectHandle | None:
+    async def handle(self, number: int) -> ObjectHandle | None:
         """The version that was sized, unless it has been replaced."""
         item = self.items[number]
-        handle = self._versions.known(item.key) or await self._versions.stored(self._target(number))
+        handle = self._versions.known(item.key) or await self._versions.stored(self.target(number))
         return handle if handle and handle.record.etag == item.etag else None
 
     async def _fetch(self, number: int, start: int, end: int, verify: bool) -> None:
         item = self.items[number]
         try:
-            if (handle := await self._handle(number)) is None:
+            if (handle := await self.handle(number)) is None:
                 return
             if verify and not item.probed and self._cache.may_have(handle.record, start):
                 await self._cache.inspect(handle.record, start, end)
@@ -282,22 +283,22 @@ class JobWork:
                 await self._limit.wait_for(length(await self._absent(item, [(start, end)])))
             if number not in self._progress.failures:
                 fetched = await self._fill(
-                    handle, self._target(number) if handle.target.is_signed else handle.target, start, end
+                    handle, self.target(number) if handle.target.is_signed else handle.target, start, end
                 )
                 item.missing = max(item.missing - fetched, 0)
                 self._progress.fetched_bytes += fetched
                 self._progress.done_bytes += end - start if verify else 0
         except ObjectChanged as error:
-            if await self._handle(number):  # The old version is still in use, so no later round can have the new one.
-                self._fail(number, error)
+            if await self.handle(number):  # The old version is still in use, so no later round can have the new one.
+                self.fail(number, error)
         except Error as error:
-            self._fail(number, error)
+            self.fail(number, error)
 
     async def _fill(self, handle: ObjectHandle, target: Target, start: int, end: int) -> int:
         now = self._context.clock.now
         while True:
             try:
-                fetched = await self._context.engine.fill(handle, self._reader(target), start, end)
+                fetched = await self._context.engine.fill(handle, self.reader(target), start, end)
             except CacheRefused:
                 self._refused_since = self._refused_since or now()
                 if now() - self._refused_since > self.cache_patience or not await self.await_cache():
@@ -307,44 +308,10 @@ class JobWork:
                 self._refused_since = None if fetched else self._refused_since
                 return fetched
 
-    async def compare_digests(self, leave_out_of_pin: Callable[[str], Awaitable[None]]) -> bool:
-        """Of the objects that are all there. True if one did not match, so that its pages are missing again."""
-        failures, verifier, mismatched = self._progress.failures, self._context.verifier, []
-        due = {n: item for n, item in self.items.items() if item.has_digests and not item.missing and n not in failures}
-
-        async def compare(number: int, item: SizedObject) -> None:
-            try:
-                if (handle := await self._handle(number)) is None:
-                    return
-                listed = self._read_list.digests.get(number, ())
-                if error := await verifier.compare(handle, self._reader(self._target(number)), listed):
-                    mismatched.append(number)
-                    item.mismatches += 1
-                    await leave_out_of_pin(item.key)
-                    await verifier.distrust(handle)
-                    if item.mismatches >= TRIES or item.key in self._versions.pinned or self._versions.offline:
-                        raise error
-            except Error as error:
-                self._fail(number, error)
-            self.verified_bytes += item.size
-
-        self.verifying, self.verified_bytes = bool(due), 0
-        self.bytes_to_verify = sum(item.size for item in due.values())
-        async with asyncio.TaskGroup() as group:
-            pool = Pool(group, _COMPARED_AT_ONCE, self._context.clock)
-            for number, item in due.items():
-                await pool.start(0, compare, number, item)
-        self.verifying = False
-        return bool(mismatched)
-
-    def close(self) -> None:
-        for item in self.items.values():
-            self._context.verifier.forget_pieces(item.etag)
-
     async def replaced(self) -> bool:
         """Whether any object has changed, or been removed from the cache, since it was sized."""
         for number in list(self.items):
-            if number not in self._progress.failures and await self._handle(number) is None:
+            if number not in self._progress.failures and await self.handle(number) is None:
                 return True
         return False
 
@@ -353,10 +320,10 @@ class JobWork:
         for number, item in self.items.items():
             if item.missing:
                 lacking = f"{format_size(item.missing)} of it is not cached, and the daemon is offline"
-                self._fail(number, Unavailable(f"{self._target(number)}: {lacking}."))
+                self.fail(number, Unavailable(f"{self.target(number)}: {lacking}."))
 
     async def fail_incomplete(self) -> None:
         for number, item in self.items.items():
-            if item.missing or await self._handle(number) is None:
+            if item.missing or (item.comparison and item.comparison.due) or await self.handle(number) is None:
                 why = self._cache.reason or "it keeps changing at the origin, or being removed"
-                self._fail(number, Unavailable(f"{self._target(number)}: it did not stay in the cache: {why}."))
+                self.fail(number, Unavailable(f"{self.target(number)}: it did not stay in the cache: {why}."))

@@ -90,6 +90,7 @@ class JobInfo(TypedDict, total=False):
     done_bytes: int
     verified_bytes: int  # Of the objects that have digests.
     bytes_to_verify: int  # What those objects have in all.
+    uncompared: int  # The objects whose stores did not say what their checksums are.
     needed_bytes: int
     available_bytes: int
     # Of a plan:

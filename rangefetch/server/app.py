@@ -69,7 +69,7 @@ class App:
         self._resolver = resolver
         self._access = access = Access(settings, resolver, key)
         self._objects = data.ObjectRoutes(engine, verifier, versions, clock, stats)
-        listings, hub = Listings(engine, resolver, core.backends, access), core.backends.of("hf://")
+        listings, hub = Listings(engine, versions, resolver, core.backends, access), core.backends.of("hf://")
         assert isinstance(hub, HubBackend)
         self._buckets = s3.BucketRoutes(listings, resolver, access)
         self._gcs = gcs.GcsRoutes(versions, verifier, self._objects, listings, resolver, access)
@@ -157,7 +157,9 @@ class App:
         if connection is None:
             return web.Response(status=502)  # The reader has gone.
         secret_step, path = urls.split_secret(self._origin_form(request.raw_path))
-        call = Call(request, connection.listener, connection.caller, self._deadline, path, secret_step)
+        call = Call(
+            request, connection.listener, connection.caller, self._deadline, self._core.clock.wall(), path, secret_step
+        )
         connection.requests += 1
         try:
             try:

@@ -23,6 +23,7 @@ class Call:
     listener: ListenerInfo
     caller: Caller
     longest_deadline: float
+    began: float
     path: str
     """The request target, undecoded. For a control route, only what follows the route's own prefix."""
     secret_step: str = ""
@@ -50,6 +51,7 @@ class Call:
             caller=self.caller,
             pays=pays,
             wants_verified=header.COMPARES not in headers,
+            began=self.began,
         )
 
     async def body(self, most: int = routes.MAX_CONTROL_BODY) -> bytes:

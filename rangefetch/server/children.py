@@ -78,6 +78,7 @@ class ChildRoutes:
             handle = await self._versions.await_verdict(handle, reader)  # Either of the two may be out of date.
             if known is not None and not known.admits(handle.version):
                 raise ObjectChanged(f"{target}: it is now {handle.version}, where it was {known}.")
+        await self._verifier.require_sound(handle, reader, 0, 0)
         if wants_digests:
             await self._verifier.describe(handle, reader)
         if refetches:

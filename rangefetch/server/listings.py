@@ -1,6 +1,7 @@
 """Listing, for every front end: by any spelling of a URL, within the access rules, and with an end."""
 
 import base64
+import contextlib
 import logging
 import re
 from collections.abc import Sequence
@@ -12,7 +13,8 @@ import xxhash
 
 from rangefetch import schemes, urls
 from rangefetch.engine.engine import Engine
-from rangefetch.errors import SHOWN_PATH, Denied, Invalid, Unavailable, printable
+from rangefetch.engine.versions import Versions
+from rangefetch.errors import SHOWN_PATH, Denied, Error, Invalid, Unavailable, printable
 from rangefetch.forbidden import Forbidden
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery
 from rangefetch.origin.backends import Backends
@@ -81,6 +83,7 @@ class Position(NamedTuple):
 @dataclass
 class Listings:
     _engine: Engine
+    _versions: Versions
     _resolver: TargetResolver
     _backends: Backends
     _access: Access
@@ -117,7 +120,7 @@ class Listings:
         while True:
             asked = asked._replace(token=position.token)
             found = await self._engine.call(replica, reader, f"listing {target}", partial(backend.list, query=asked))
-            page = self._visible(call, root, folder, found, after) if query.most else Page()
+            page = await self._visible(call, root, folder, found, after) if query.most else Page()
             left_out += page.left_out
             page = page._replace(left_out=left_out)
             if not (found.token and query.most):
@@ -130,7 +133,7 @@ class Listings:
                 return page._replace(token=str(following))
             position = following
 
-    def _visible(self, call: Call, root: str, folder: str, found: ListPage, after: str) -> Page:
+    async def _visible(self, call: Call, root: str, folder: str, found: ListPage, after: str) -> Page:
         left_out: list[tuple[str, str]] = []
 
         def allowed(key: str, why_not: str = "") -> Target | None:
@@ -150,11 +153,24 @@ class Listings:
             return None
 
         objects = [
-            _entry(folder, item, target)
+            await self._as_served(_entry(folder, item, target), target)
             for item in found.objects
             if (target := allowed(folder + item.key, item.left_out))
         ]
         return Page(objects, [folder + name for name in found.folders if allowed(folder + name)], None, left_out)
+
+    async def _as_served(self, entry: Entry, target: Target) -> Entry:
+        """Readers send a listing's labels back, so a pinned or locked object is listed at the version that they get."""
+        if not self._versions.is_fixed(target):
+            return entry
+        with contextlib.suppress(Error):  # Its readers will be told.
+            if handle := await self._versions.stored(target):
+                version = handle.version
+                identity = version.commit or version.validator.identity
+                return entry._replace(
+                    size=version.size, etag=handle.record.etag, identity=identity, encoding=version.encoding
+                )
+        return entry._replace(size=locked.size, identity=locked.identity) if (locked := target.locked) else entry
 
 
 def _entry(folder: str, item: ListedObject, target: Target) -> Entry:

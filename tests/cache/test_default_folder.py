@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 
 import pytest
 
@@ -87,3 +88,13 @@ def test_a_daemon_with_no_folder_given_reloads_without_needing_a_restart(node):
     assert node.status()["cache"]["dir"] == str(own.parent)
     assert node.client().control.reload() == {"changed": [], "needs_restart": []}
     assert str(own.parent) in node.cli("config").stdout
+
+
+@pytest.mark.parametrize("earlier", ["", "the daemon with pid 1 on b\n"])
+def test_a_holder_on_this_host_that_has_yet_to_write_its_name_is_not_taken_for_another_host(site, monkeypatch, earlier):
+    site.mount("ext4")
+    lock = site.start("a") / STORE / "lock"
+    name = lock.read_text()
+    lock.write_text(earlier)
+    monkeypatch.setattr(time, "sleep", lambda _: lock.write_text(name))
+    assert default_folder.claim(site.usual, None) == (site.usual, None)

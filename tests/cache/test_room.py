@@ -44,6 +44,13 @@ async def test_a_floor_that_was_asked_for_is_kept_even_against_pins(world):
     await until(lambda: node.on_disk() == 0)
 
 
+async def test_a_soft_limit_takes_no_pin(world):
+    node = await pinned_on(world, min_free=None)
+    node.disk.quota = lambda path: quota.Quota(100 * GIB, 0, grace=900 * GIB)
+    await asyncio.sleep(5)
+    assert 4 * MIB <= node.on_disk() < 5 * MIB
+
+
 @pytest.mark.parametrize(("min_free", "most"), [(None, 20 * MIB), ("4MiB", 36 * MIB)])
 async def test_a_quota_is_the_end_of_the_disk(world, min_free, most):
     node = await world.node(min_free=min_free)
@@ -98,4 +105,4 @@ def test_the_tighter_of_the_user_s_and_the_group_s_quotas_counts(monkeypatch, tm
         return 0
 
     monkeypatch.setattr(quota, "_syscall", quotactl_fd)
-    assert quota.reported(tmp_path) == (2 * MIB, MIB)
+    assert quota.reported(tmp_path) == (2 * MIB, MIB, 2 * MIB)

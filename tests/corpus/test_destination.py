@@ -169,3 +169,16 @@ def test_without_locks_two_copies_at_once_do_not_share_a_part(monkeypatch):
     monkeypatch.setattr(fcntl, "flock", no_locks)
     assert get("a", meter=Overtaken()) == [None]
     assert os.listdir("out") == ["a"] and Path("out/a").read_bytes() == DATA
+
+
+def test_a_copy_of_another_file_is_not_replaced():
+    copied()
+    Path("other").write_bytes(b"another file")
+    (outcome,) = download_corpus(Corpus((Shard("other", name="a"),)), Store(no_daemon), "out", SilentMeter())
+    assert "--overwrite" in outcome.failure and Path("out/a").read_bytes() == DATA
+
+
+def test_a_saved_message_is_not_copied_as_a_shard():
+    Path("a.npy").write_text("Too Many Requests")
+    (outcome,) = download_corpus(Corpus((Shard("a.npy", name="a"),)), Store(no_daemon), "out", SilentMeter())
+    assert "only the error message" in outcome.failure

@@ -139,14 +139,19 @@ MD5 = hashlib.md5(b"").hexdigest()
 @pytest.mark.parametrize(
     ("name", "value", "digest"),
     [
-        *((name, SUM.upper(), ("sha256", SUM)) for name in ("", "checksum", "Hash", "SHA-256 (hex)", "oid", "x")),
+        *(
+            (name, SUM.upper(), ("sha256", SUM))
+            for name in ("", "checksum", "Hash", "SHA-256 (hex)", "oid", "Resource hash", "x")
+        ),
         ("", MD5, ("md5", MD5)),
         ("Content-MD5", "1B2M2Y8AsgTpgAmY7PhCfg==", ("md5", MD5)),
         ("digest", f"blake2s:{SUM}", ("blake2s", SUM)),
         ("crc32c", "AAAAAQ==", ("crc32c", "00000001")),
         ("xxh64", "0123456789abcdef", ("xxh64", "0123456789abcdef")),
-        *((name, MD5, None) for name in ("uuid", "ETag", "uncompressed_md5")),
+        *((name, MD5, None) for name in ("uuid", "ETag", "uncompressed_md5", "mlflow_run", "git_sha")),
         ("checksum", "N/A", None),
+        ("md5_ok", "true", None),
+        ("md5_url", "sums/a.md5", None),
     ],
 )
 def test_a_digest_is_found_whatever_its_column_is_called(read, name, value, digest):
@@ -156,15 +161,30 @@ def test_a_digest_is_found_whatever_its_column_is_called(read, name, value, dige
         assert read(path).shards[0].all_digests == [digest] * bool(digest)
 
 
-def test_a_digest_of_no_certain_kind_is_refused(read):
-    Path("a.csv").write_text(f"url,checksum\n{A},0123abcd\n")
-    with pytest.raises(Invalid, match="line 2: its checksum could be of several kinds"):
+@pytest.mark.parametrize(("name", "value"), [("checksum", "0123abcd"), ("crc64", MD5[:16]), ("sha3", SUM)])
+def test_a_digest_of_no_certain_kind_is_refused(read, name, value):
+    Path("a.csv").write_text(f"url,{name}\n{A},{value}\n")
+    with pytest.raises(Invalid, match=f"line 2: its {name} could be of several kinds"):
         read("a.csv")
+
+
+def test_other_columns_say_whose_digest_it_is_and_of_which_kind(read, caplog):
+    Path("a.csv").write_text(f"source_url,algorithm,source_digest,mark\n{A},BLAKE2s,{SUM},{MD5}\n")
+    assert read("a.csv").shards[0].all_digests == [("blake2s", SUM), ("md5", MD5)]
+    assert caplog.messages == ["the column 'mark' is taken for each file's md5. If it is not that, remove it."]
 
 
 @pytest.mark.parametrize(
     ("name", "value", "sizes"),
-    [("size", 5, (5,)), ("Size (bytes)", "1,024", (1024,)), ("size", "1.2 GB", ()), ("samples", 5, ())],
+    [
+        ("size", 5, (5,)),
+        ("Size (bytes)", "1,024", (1024,)),
+        ("size", 5.0, (5,)),
+        ("byte_count", "1 234 566", (1234566,)),
+        ("size", "1.2 GB", ()),
+        ("shard_size", 5, ()),
+        ("samples", 5, ()),
+    ],
 )
 def test_a_size_is_found_where_it_is_a_number_of_bytes(read, name, value, sizes):
     Path("a.tsv").write_text(f"url\t{name}\n{A}\t{value}\n")

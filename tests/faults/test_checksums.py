@@ -1,17 +1,22 @@
 """What follows when an object fails its digest. The contract test has each store and each kind of digest."""
 
+import contextlib
 import hashlib
 import http.client
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import botocore.exceptions
 import botocore.session
+import fsspec
 import pytest
 
+import rangefetch
 from rangefetch.cli import check as check_command
+from rangefetch.engine.checks import BRIEF_WAIT
 from rangefetch.ranges import PAGE
-from tests.faults.shards import MIB, Shard, assert_same
+from tests.faults.shards import MIB, Shard, assert_same, in_parallel
 from tests.support import faults, jobs
 from tests.support.checksums import checksum, flip_in_object
 
@@ -132,8 +137,9 @@ def test_a_resumed_get_compares_what_it_wrote_before(start_daemon, s3_origin, tm
     assert_same(next(tmp_path.iterdir()).read_bytes(), shard.content[:])
 
 
-def test_check_reads_a_large_corpus_for_its_checksums_only_when_asked(daemon, s3_origin, monkeypatch, capsys):
-    shard = sealed(s3_origin, MIB, flip_in_object(MIB // 2), "bucket/tokens.bin")
+@pytest.mark.parametrize("name", ["tokens.bin", "table.parquet"])
+def test_check_reads_a_large_corpus_for_its_checksums_only_when_asked(daemon, s3_origin, monkeypatch, capsys, name):
+    shard = sealed(s3_origin, MIB, flip_in_object(MIB // 2), f"bucket/{name}")
     monkeypatch.setattr(check_command, "_MUCH", MIB - 1)
     arguments = [shard.url, "--dtype", "uint16", "--socket", daemon.socket]
     check_command.check(arguments, standalone_mode=False)
@@ -141,3 +147,107 @@ def test_check_reads_a_large_corpus_for_its_checksums_only_when_asked(daemon, s3
     with pytest.raises(SystemExit):
         check_command.check([*arguments, "--all"], standalone_mode=False)
     assert "wrong-digest" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("encoding", ["gzip", "aws-chunked"])
+def test_a_stored_encoding_does_not_hide_the_checksum(daemon, s3_origin, encoding):
+    shard = sealed(
+        s3_origin, 20 * PAGE, faults.chain(flip_in_object(9), faults.with_headers({"Content-Encoding": encoding}))
+    )
+    assert "crc32" in shard.fails(daemon.client(), offset=0, length=shard.size)
+
+
+@pytest.mark.parametrize("size", [20 * PAGE, 5 * MIB])
+def test_several_readers_of_one_bad_copy_make_one_failure(daemon, s3_origin, size):
+    shard = sealed(s3_origin, size, faults.chain(flip_in_object(size - 9, times=1), faults.slow(0.1)))
+    in_parallel(shard.read_all, [daemon.client() for _ in range(4)])
+    assert daemon.metric("rangefetch_origin_failures_total", reason="checksum") == 1
+
+
+def test_a_job_of_ranges_that_cover_an_object_compares_it(daemon, s3_origin):
+    shard = sealed(s3_origin, 2 * MIB, flip_in_object(MIB + 9))
+    job = jobs.prefetch(daemon, [(shard.url, 0, MIB), (shard.url, MIB, MIB)], pin="run")
+    assert (job["state"], job["pinned"]) == ("failed", False) and "crc32" in job["errors"][0]
+
+
+def test_a_partly_pinned_object_is_compared_and_then_refused_to_everybody(daemon, start_daemon, s3_origin):
+    shard = sealed(s3_origin, 20 * PAGE, flip_in_object(5 * PAGE))
+    assert jobs.prefetch(daemon, [(shard.url, 0, 100)], pin="run")["pinned"]
+    assert "A pin keeps this version" in shard.fails(daemon.client(), offset=0, length=shard.size)
+    for client in (daemon.client(), start_daemon("--parent", daemon.base, env=s3_origin.aws_environment).client()):
+        with contextlib.suppress(rangefetch.Unavailable):
+            client.size(shard.url)
+        assert "crc32" in shard.fails(client)
+
+
+def test_a_slow_answer_about_the_checksum_is_waited_for_at_an_origin_that_has_just_answered(daemon, s3_origin):
+    slow = faults.when(lambda request: request.method == "HEAD", faults.slow(BRIEF_WAIT + 0.5))
+    shard = sealed(s3_origin, PAGE // 2, faults.chain(flip_in_object(9), slow))
+    assert daemon.get(shard.url).status == 502
+
+
+def test_a_job_says_when_the_store_refuses_to_tell_a_checksum(daemon, s3_origin):
+    shard = sealed(s3_origin, MIB, faults.when(lambda request: request.method == "HEAD", faults.status(403)))
+    assert "1 not compared with a checksum" in daemon.cli("prefetch", shard.url).stdout
+
+
+def test_a_page_that_is_fetched_again_during_a_reply_is_compared_as_it_was_sent(daemon, s3_origin):
+    shard = sealed(s3_origin, 40 * MIB)
+    shard.read_all(daemon.client())
+    s3_origin.fault = faults.chain(shard.seal, damage := flip_in_object(20 * MIB, times=1))
+    with contextlib.closing(daemon.connect("socket")) as connection:
+        connection.request("GET", f"/s3/{shard.key}")
+        reply = connection.getresponse()
+        for count in (MIB, 25 * MIB):
+            reply.read(count)
+            daemon.client().control.remove([shard.url])
+        with pytest.raises(http.client.IncompleteRead):
+            reply.read()
+    assert damage.met
+
+
+def test_a_reader_that_refills_a_failed_file_does_not_get_it_pinned(start_daemon, origin, tmp_path):
+    daemon, bad, large, ended = start_daemon(), Shard(origin, 20 * PAGE), Shard(origin, 100 * MIB), threading.Event()
+    rows = [f"{shard.url},{hashlib.sha256(shard.content[:]).hexdigest()}" for shard in (bad, large)]
+    (tmp_path / "list.csv").write_text("\n".join(rows))
+    origin.fault = faults.on_path(bad.key, flip_in_object(9))
+
+    def keep_reading():
+        while not ended.wait(0.01):
+            daemon.get(bad.url)
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(keep_reading)
+        try:
+            done = daemon.cli("prefetch", tmp_path / "list.csv", "--pin", "run")
+        finally:
+            ended.set()
+    assert done.returncode == 1 and "sha256" in done.stderr
+    assert [one["url"] for one in daemon.client().control.cached([]) if one["pinned"]] == [large.url]
+
+
+def test_a_list_does_not_cost_a_pin_its_only_copy(start_daemon, origin, tmp_path):
+    daemon, shard = start_daemon("--deadline", "1s"), Shard(origin)
+    assert daemon.cli("prefetch", shard.url, "--pin", "run").returncode == 0
+    origin.stop()
+    (tmp_path / "list.csv").write_text(f"url,sha256\n{shard.url},{'ab' * 32}\n")
+    done = daemon.cli("prefetch", tmp_path / "list.csv", "--pin", "run")
+    assert done.returncode == 1 and "its sha256 is" in done.stderr and "gave up" in done.stderr
+    shard.read_all(daemon.client())
+
+
+def test_locking_with_checksums_reads_a_file_that_a_list_vouches_for(module_daemon, origin, tmp_path):
+    shard = Shard(origin)
+    for name, digits in (("one.csv", "ab"), ("other.csv", "cd")):
+        (tmp_path / name).write_text(f"url,sha256\n{shard.url},{digits * 32}\n")
+    lock = lambda *arguments: module_daemon.cli("lock", tmp_path / "one.csv", *arguments, "-o", tmp_path / "lock")  # noqa: E731
+    assert "its sha256 is" in lock("--checksums").stderr
+    assert "two different sha256 digests" in lock(tmp_path / "other.csv").stderr
+    assert not (tmp_path / "lock").exists()
+
+
+def test_fsspec_s_get_leaves_no_damaged_file(daemon, s3_origin, tmp_path):
+    shard = sealed(s3_origin, 12 * MIB, flip_in_object(MIB))
+    with pytest.raises(rangefetch.Unavailable, match="crc32"):
+        fsspec.filesystem("rangefetch", socket=daemon.socket).get(shard.url, str(tmp_path / "copy"))
+    assert not list(tmp_path.iterdir())

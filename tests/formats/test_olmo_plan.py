@@ -308,3 +308,15 @@ def test_a_glob_in_an_olmo_core_config_matches_what_olmo_core_finds(tmp_path, ca
     run = find_core_run([str(config)], Store(None), (), {})
     assert list(run.paths) == [f"{tmp_path}/data/{name}" for name in names]
     assert ("will train on" in caplog.text) == ("._part-3.npy" in names)
+
+
+def test_an_olmo_core_glob_goes_through_every_link_but_not_in_circles(tmp_path):
+    (tmp_path / "data/real").mkdir(parents=True)
+    (tmp_path / "data/real/a.npy").touch()
+    (tmp_path / "data/again").symlink_to("real")
+    (tmp_path / "data/real/up").symlink_to("..")
+    (config := tmp_path / "config.json").write_text(
+        json.dumps(core(paths=[f"{tmp_path}/data/**.npy"], expand_glob=True))
+    )
+    run = find_core_run([str(config)], Store(None), (), {})
+    assert run.paths == (f"{tmp_path}/data/again/a.npy", f"{tmp_path}/data/real/a.npy")

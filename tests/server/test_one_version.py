@@ -89,3 +89,12 @@ async def test_an_object_that_gains_a_validator_is_not_stuck(world):
     origin.add(shard.key, changed := bytes(changed))
     await asyncio.sleep(5)
     assert await node.fetch(shard.url, 0, shard.size) == changed
+
+
+def test_a_pinned_object_is_listed_at_the_generation_that_is_served(gcs, front):
+    gcs.add("public/a", pinned := os.urandom(4 * PAGE))
+    assert front.cli("prefetch", "gs://public/a", "--pin", "run").returncode == 0
+    gcs.add("public/a", b"another version")
+    (item,) = front.get(OBJECTS).json()["items"]
+    assert item["size"] == str(len(pinned))
+    assert front.get(f"{OBJECTS}/a?alt=media&generation={item['generation']}").body == pinned

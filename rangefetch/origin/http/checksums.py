@@ -26,8 +26,8 @@ def of_object(headers: Mapping[str, str], whole: bool) -> dict[str, str]:
             found.append(("md5", value))
         elif whole and name.startswith(S3_PREFIX) and not composite:
             found.append((name.removeprefix(S3_PREFIX), value))
-    stored_as = headers.get("x-goog-stored-content-encoding", "identity")
-    if stored_as != headers.get("Content-Encoding", "identity"):  # Google has unpacked it. Its hash is of the gzip.
+    sent_as = headers.get("Content-Encoding") or "identity"
+    if headers.get("x-goog-stored-content-encoding", sent_as) != sent_as:  # Google unpacked it, but hashed the gzip.
         return {}
     return {algorithm: value for algorithm, text in found if (value := _as_hex(algorithm, text))}
 
