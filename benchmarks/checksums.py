@@ -93,12 +93,12 @@ def _measure(minio):
         samples = interleave(
             {name: functools.partial(_trial, minio, work, *one) for name, one in trials.items()}, _ROUNDS
         )
-        medians = {
-            name: [statistics.median(part) for part in zip(*each, strict=True)] for name, each in samples.items()
-        }
-        seconds, cpu = medians.pop(_UNCHECKED)
-        ratios = (f"{one / seconds:.2f}x, {other / cpu:.2f}x" for one, other in medians.values())
-        yield title, f"{report.figure(seconds)} s, {report.figure(cpu)} s", *ratios
+        unchecked = samples.pop(_UNCHECKED)
+        for part, what in enumerate(("time", "the daemon's CPU")):
+            usual = [cost[part] for cost in unchecked]
+            ratios = ([cost[part] / one for cost, one in zip(each, usual, strict=True)] for each in samples.values())
+            cells = (f"{statistics.median(each):.2f}x ({min(each):.2f} to {max(each):.2f})" for each in ratios)
+            yield f"{title}: {what}", f"{report.figure(statistics.median(usual))} s", *cells
 
 
 def main():
@@ -110,7 +110,7 @@ def main():
         os.environ.clear()
         os.environ.update(environment)
         rows = list(_measure(stack.enter_context(Minio(program("minio"), folder))))
-    table = report.table(("Time, and the daemon's CPU", "Unchecked", *_KINDS), *rows)
+    table = report.table(("Work", "Unchecked", *_KINDS), *rows)
     print(text := f"{table}\n\n{machine.describe().splitlines()[0]}")
     if arguments.write_docs:
         page = REPOSITORY / "docs/performance.md"

@@ -106,9 +106,9 @@ def _digest(name: str, value: str, kind: str) -> Found | None:
     if len(form) >= shortest and len(form) in _DIGITS.values() and not of_other_family:
         algorithm = next(algorithm for algorithm, digits in _DIGITS.items() if digits == len(form))
         return Found(name, (algorithm, form), guessed=not is_digest)
-    if form and (of_other_family or (is_digest and not _IDENTIFIER.search(label))):
+    if _SOME_DIGEST.fullmatch(simple(name)) or (form and (of_other_family or is_digest)):
         raise Invalid(
-            f"its {printable(name, 40)} could be of several kinds. "
+            f"its {printable(name, 40)} is of no certain kind. "
             "Name the column after its algorithm, such as crc32c or xxh64, or remove it"
         )
     return None

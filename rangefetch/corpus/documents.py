@@ -171,7 +171,8 @@ def _could_be_document(head: bytes, size: int, name: str) -> bool:
     if head.startswith(GZIP):
         head, name = unpacked_start(head, PAGE), name.removesuffix(".gz")
     page = FirstPage(head, size, name)
-    if page.binary or not page.lines or size > MAX_DOCUMENT or sniff.recognise(head):
+    is_text = not page.binary or name.lower().endswith((".csv", ".tsv", ".txt"))
+    if not is_text or not page.lines or size > MAX_DOCUMENT or sniff.recognise(head):
         return False
     if name.lower().endswith(".jsonl"):
         names_a_shard = any(map(named_as_data, re.findall(r':\s*"([^"\s]+)"', page.text)))

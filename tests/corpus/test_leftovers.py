@@ -74,6 +74,7 @@ def test_a_link_that_leads_nowhere_is_a_missing_shard(read):
         ("manifest.jsonl", json.dumps({"shard": "shard_00000000", "num_sequences": 8192}) + "\n", True),
         ("info.json", json.dumps({"shard_counts": {"shards/000.tar": 1000}}), True),
         ("splits.toml", "[train]\nweight = 5\n", True),
+        ("damaged.csv", "url,note\nhttps://host/a.npy,\0\n", True),
         ("prose.jsonl", json.dumps({"text": "a sample"}) + "\n", False),
         ("tokens.bin", "abcd", False),
     ],

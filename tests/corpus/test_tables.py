@@ -161,10 +161,12 @@ def test_a_digest_is_found_whatever_its_column_is_called(read, name, value, dige
         assert read(path).shards[0].all_digests == [digest] * bool(digest)
 
 
-@pytest.mark.parametrize(("name", "value"), [("checksum", "0123abcd"), ("crc64", MD5[:16]), ("sha3", SUM)])
+@pytest.mark.parametrize(
+    ("name", "value"), [("checksum", "0123abcd"), ("crc64", MD5[:16]), ("sha3", SUM), ("hash", "to do")]
+)
 def test_a_digest_of_no_certain_kind_is_refused(read, name, value):
     Path("a.csv").write_text(f"url,{name}\n{A},{value}\n")
-    with pytest.raises(Invalid, match=f"line 2: its {name} could be of several kinds"):
+    with pytest.raises(Invalid, match=f"line 2: its {name} is of no certain kind"):
         read("a.csv")
 
 
