@@ -1,6 +1,6 @@
 """What comparing a store's checksums costs, on MinIO. `--write-docs` rewrites its table in docs/performance.md.
 
-A read of all but an object's first byte asks for no checksum and compares none, so each figure is a ratio to that.
+A read of all but an object's first page asks for no checksum and compares none, so each figure is a ratio to that.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from benchmarks.shards import Failed, KiB, MiB
 from benchmarks.trials import interleave
 from rangefetch.client.jobs import updates
 from rangefetch.protocol.pieces import WHOLE
+from rangefetch.ranges import PAGE
 from tests.support import jobs
 from tests.support.checksums import checksum
 from tests.support.daemon import Daemon
@@ -89,7 +90,7 @@ def _measure(minio):
 
     for title, (work, *shape) in _WORK.items():
         trials = {name: (*uploaded(kind, *shape), 0) for name, kind in _KINDS.items()}
-        trials[_UNCHECKED] = (*uploaded("crc32", *shape), 1)
+        trials[_UNCHECKED] = (*uploaded("crc32", *shape), PAGE)
         samples = interleave(
             {name: functools.partial(_trial, minio, work, *one) for name, one in trials.items()}, _ROUNDS
         )
