@@ -1,6 +1,7 @@
 """What comparing a store's checksums costs, on MinIO. `--write-docs` rewrites its table in docs/performance.md.
 
-A read of all but an object's first page asks for no checksum and compares none, so each figure is a ratio to that.
+Each figure is a ratio to the same work unchecked. For large files, that is a copy stored with no checksum. A small file
+would still cost its HEAD request then, so there it is a read of all but the first page.
 """
 
 import argparse
@@ -83,14 +84,18 @@ def _measure(minio):
     @functools.cache
     def uploaded(kind, count, size):
         content = b"".join(random.Random(at).randbytes(min(MiB, size - at)) for at in range(0, size, MiB))
-        keys, sealed = [f"{kind}/{size}/{n}" for n in range(count)], checksum(kind, content)
+        keys = [f"{kind}/{size}/{n}" for n in range(count)]
         for key in keys:
-            store.put_object(Bucket="bench", Key=key, Body=content, **{f"Checksum{kind.upper()}": sealed})
+            if kind == _UNCHECKED:
+                minio.put("bench", key, content)
+            else:
+                sealed = {f"Checksum{kind.upper()}": checksum(kind, content)}
+                store.put_object(Bucket="bench", Key=key, Body=content, **sealed)
         return [f"s3://bench/{key}" for key in keys], content
 
     for title, (work, *shape) in _WORK.items():
         trials = {name: (*uploaded(kind, *shape), 0) for name, kind in _KINDS.items()}
-        trials[_UNCHECKED] = (*uploaded("crc32", *shape), PAGE)
+        trials[_UNCHECKED] = (*uploaded(_UNCHECKED, *shape), 0 if shape[1] > MiB else PAGE)
         samples = interleave(
             {name: functools.partial(_trial, minio, work, *one) for name, one in trials.items()}, _ROUNDS
         )

@@ -42,7 +42,7 @@ class _Stream:
 class Streams:
     def __init__(self) -> None:
         self._runs: dict[tuple[int, int], _Run] = {}
-        """Reads that may become streams, by inode and roughly where they end. The latest is last."""
+        """Reads that may become streams, by inode and roughly where their latest read ended. The latest is last."""
         self._streams: list[_Stream] = []
         """The latest is last."""
         self._marks: dict[tuple[int, int], _Stream] = {}
@@ -56,7 +56,7 @@ class Streams:
         run = self._extend_run(inode, offset, end)
         if run.end - run.start < _SEQUENTIAL_AFTER + end - offset:
             return []
-        del self._runs[inode, run.end // _SLACK]
+        del self._runs[inode, end // _SLACK]
         overtook = any(one.inode == inode and one.end - _SLACK <= offset < one.ahead for one in self._streams)
         if overtook or run.read < _DENSE * (run.end - run.start):
             return []
@@ -70,8 +70,8 @@ class Streams:
             if len(runs) >= _MOST_RUNS:
                 runs = self._runs = dict(list(runs.items())[_MOST_RUNS // 2 :])
         run.read += end - offset
-        run.end = max(run.end, end)
-        runs[inode, run.end // _SLACK] = run
+        run.start, run.end = min(run.start, offset), max(run.end, end)  # memcpy may copy a slice backwards.
+        runs[inode, end // _SLACK] = run
         return run
 
     def _advance(self, stream: _Stream, end: int, size: int, now: float) -> list[Span]:

@@ -77,6 +77,15 @@ def test_shuffled_slices_fetch_little_more_than_themselves(origin, daemon, mount
     assert origin.bytes_sent <= most * length * len(offsets)
 
 
+def test_a_mapping_whose_slices_are_copied_backwards_is_fetched_ahead_too(origin, daemon, mount):
+    """glibc's memcpy does that for some addresses of its destination."""
+    content = origin.add_virtual("a.bin", 32 * MIB)
+    offsets = [at + MIB - back for at in range(0, len(content), MIB) for back in range(4 * KIB, MIB + 1, 4 * KIB)]
+    done = mapped(mount(daemon, origin.url("a.bin")).folder / "a.bin", 4 * KIB, offsets)
+    assert done.stdout == b"".join(content[at : at + 4 * KIB] for at in offsets)
+    assert len(origin.requests) < len(content) / (128 * KIB) and origin.bytes_sent < 1.1 * len(content)
+
+
 def test_a_sequential_mapping_is_fetched_ahead_in_large_requests(origin, daemon, mount):
     content = origin.add_virtual("a.bin", 64 * MIB + 5)
     done = mapped(mount(daemon, origin.url("a.bin")).folder / "a.bin", MIB, range(0, len(content), MIB))
