@@ -141,8 +141,7 @@ class Cache:
     def usage(self) -> CacheUsage:
         health, ledger = self._health, self._ledger
         by_disk = health.disk_limit < health.max_size - health.overhead
-        held = ledger.held_bytes + ledger.holds.page_space
-        sizes = ledger.allocated, held, ledger.files, health.max_size, health.free, health.floor
+        sizes = ledger.allocated, ledger.held_space, ledger.files, health.max_size, health.free, health.floor
         return CacheUsage(*sizes, by_disk, health.under_quota)
 
     # Records, tar indexes and saved files

@@ -15,9 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from rangefetch import mount_table
 from rangefetch.cache.store import STORE, InUse, StoreFolder, take
-
-MOUNTS = Path("/proc/self/mounts")
 
 _DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs"}
 _LOCAL = {*_DISKS, "overlay", "tmpfs", "ecryptfs"}
@@ -73,11 +72,9 @@ def _is_ours(folder: Path) -> bool:
 
 def _file_systems() -> dict[str, str]:
     """The kind of each mount point. Empty where the system does not say."""
-    try:
-        rows = [line.split() for line in os.fsdecode(MOUNTS.read_bytes()).splitlines()]
-    except OSError:
-        return {}
-    return {re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), row[1]): row[2] for row in rows}
+    with contextlib.suppress(OSError):
+        return {mount.point: mount.kind for mount in mount_table.read()}
+    return {}
 
 
 def _kind_of(path: Path, kinds: dict[str, str]) -> str:

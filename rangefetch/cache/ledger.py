@@ -111,6 +111,11 @@ class Ledger:
         self._corpora: dict[int, CorpusUse] = {}
         self._found: dict[SegmentName, SegmentRow] = {}
 
+    @property
+    def held_space(self) -> int:
+        """What all holds take, of whole objects and of pages."""
+        return self.held_bytes + self.holds.page_space
+
     def versions(self) -> Iterator[VersionRow]:
         return iter(self._versions)
 

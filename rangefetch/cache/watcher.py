@@ -118,7 +118,7 @@ class Watcher:
         if max(self._pages.queue.busy_for, self._changes.busy_for) > 3 * PATIENCE:
             raise TimeoutError  # Even a busy disk does not take this long over one call.
         await self._measure()
-        held = min(self._ledger.held_bytes + self._ledger.holds.page_space, health.pin_limit)
+        held = min(self._ledger.held_space, health.pin_limit)
         if self._ledger.allocated > max(health.disk_limit, held, 0) + _LOGGED_EXCESS:
             log.warning("the cache gives space back: its %s", health.room_in_words(), extra={"event": "low_disk"})
         await self._space.shrink()

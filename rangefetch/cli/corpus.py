@@ -72,7 +72,7 @@ def read_showing_progress(
             "To name those, give their folder, a pattern, or a list with one on each line.",
             err=True,
         )
-    algorithms = {algorithm for shard in corpus.shards for algorithm, _ in shard.all_digests}
+    algorithms = {algorithm for file in (*corpus.shards, *corpus.indexes) for algorithm, _ in file.all_digests}
     if unknown := Digests((algorithm, "") for algorithm in algorithms).unknown:
         click.echo(
             f"warning: rangefetch cannot compute {' or '.join(sorted(unknown))}, so those digests are not compared.",

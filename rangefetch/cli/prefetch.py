@@ -22,7 +22,6 @@ from rangefetch.client.plans import Read
 from rangefetch.cluster.share import Share, is_auto, own_part, parse_share
 from rangefetch.corpus import Corpus, Store
 from rangefetch.corpus.locations import is_remote, show
-from rangefetch.digests import Digests
 from rangefetch.errors import Invalid, Unavailable
 from rangefetch.formats.olmo.plan import Steps
 from rangefetch.formats.table import FORMATS
@@ -243,8 +242,6 @@ def _whole_files(
         found = dataclasses.replace(found, shards=shards, indexes=indexes)
     files = (*found.shards, *found.indexes)
     expected = {one.location: (one.agreed_sizes or (), one.all_digests) for one in files if one.described}
-    if unknown := Digests((name, "") for name in {name for one in files for name, _ in one.all_digests}).unknown:
-        click.echo(f"Digests of these kinds cannot be verified: {', '.join(sorted(unknown))}.", err=True)
     job = run_job(store.client.control, request, lambda: ((url, 0, WHOLE) for url in found.urls), expected, watch)
     job["files"] += len(errors)
     checked = _check(found, store, job, scan) if scan and job["state"] in ("done", "failed") else None

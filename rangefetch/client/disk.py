@@ -14,6 +14,8 @@ import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
+from rangefetch import mount_table
+
 NOWAIT = 8 if sys.platform == "linux" else 0
 """Linux's RWF_NOWAIT."""
 UNSUPPORTED = (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
@@ -68,10 +70,10 @@ def open_now(path: str, flags: int) -> int:
 
 def is_remote(folder: str) -> bool:
     """Whether any call to its file system may wait for a server. This one may, too."""
-    with contextlib.suppress(OSError), open("/proc/self/mountinfo", errors="replace") as mounts:
+    with contextlib.suppress(OSError):
+        kinds = {mount.device: mount.kind for mount in mount_table.read()}
         device = os.stat(folder).st_dev
-        own = (line for line in mounts if line.split()[2] == f"{os.major(device)}:{os.minor(device)}")
-        return next(own, "").partition(" - ")[2].startswith(_REMOTE)
+        return kinds.get(f"{os.major(device)}:{os.minor(device)}", "").startswith(_REMOTE)
     return False
 
 

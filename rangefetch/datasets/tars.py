@@ -43,9 +43,10 @@ class TarDataset(ShardedDataset[Any]):
         self._digests = {url: list(file.digests.items()) for url, file in locked.items()}
         if all(url.partition("?")[0].lower().endswith(".json") for url in urls):
             listed = [shard for url in urls for shard in load_index(self._client, url)]
-            self._sizes = {normalize(shard.url): shard.filesize for shard in listed}
-            self._digests = {normalize(shard.url): [("md5", shard.md5sum)] for shard in listed if shard.md5sum}
-            self._set_shards([normalize(shard.url) for shard in listed], (shard.nsamples for shard in listed), {})
+            named = [(normalize(shard.url), shard) for shard in listed]
+            self._sizes = {url: shard.filesize for url, shard in named}
+            self._digests = {url: [("md5", shard.md5sum)] for url, shard in named if shard.md5sum}
+            self._set_shards([url for url, _ in named], (shard.nsamples for shard in listed), {})
         else:
             counts = {url: file.samples for url, file in locked.items() if file.samples is not None}
             unknown = [url for url in dict.fromkeys(urls) if url not in counts]

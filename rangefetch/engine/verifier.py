@@ -188,8 +188,8 @@ class Verifier:
         return self._versions.pinned.explain(handle, error)
 
     async def distrust(self, handle: ObjectHandle) -> None:
-        """Drop the version's bytes, and what was made of them. A pin's stay, since they may be the only copy."""
-        if handle.target.key in self._versions.pinned or self._origins.offline:
+        """Drop the version's bytes, and what was made of them, unless they may be the only copy."""
+        if self._may_be_only_copy(handle):
             return
         handle.damage = handle.damage or Damage()
         handle.damage.distrusted_until = self._clock.now() + _DISTRUSTED_FOR
@@ -199,8 +199,11 @@ class Verifier:
 
     async def distrust_for_child(self, handle: ObjectHandle, start: int, end: int) -> None:
         """A child daemon has found the object damaged. Bytes that have matched here are not the cause."""
-        if not handle.matched and handle.target.key not in self._versions.pinned and not self._origins.offline:
+        if not handle.matched and not self._may_be_only_copy(handle):
             await self._fetches.discard(handle, start, end)
+
+    def _may_be_only_copy(self, handle: ObjectHandle) -> bool:
+        return handle.target.key in self._versions.pinned or self._origins.offline
 
 
 def _in_words(handle: ObjectHandle, wrong: Mismatch) -> str:

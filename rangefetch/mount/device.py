@@ -15,6 +15,7 @@ import sys
 import threading
 from pathlib import Path
 
+from rangefetch import mount_table
 from rangefetch.errors import SHOWN_PATH, Invalid, Unavailable, printable
 
 log = logging.getLogger(__name__)
@@ -49,13 +50,9 @@ def warn_of_timeouts() -> None:
 
 def owner_of(folder: str) -> int | None:
     """The pid that made the mount on this folder, if it is one of ours."""
-    found = None
-    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-        place = re.sub(rb"\\([0-7]{3})", lambda digits: bytes([int(digits[1], 8)]), line.split(b" ")[4])
-        if place == os.fsencode(folder):
-            own = re.match(rf"{_TYPE} rangefetch:([0-9]+) ".encode(), line.partition(b" - ")[2])
-            found = int(own[1]) if own else None
-    return found
+    top = {mount.point: mount for mount in mount_table.read()}.get(folder)
+    own = re.fullmatch(r"rangefetch:([0-9]+)", top.source) if top and top.kind == _TYPE else None
+    return int(own[1]) if own else None
 
 
 def _is_dead(folder: str) -> bool:

@@ -82,6 +82,11 @@ class Version:
         return next(iter(self.validators.values()), Validator())
 
     @property
+    def identity(self) -> str:
+        """What its store calls it, such as a generation. Empty if the store has not said."""
+        return self.commit or self.validator.identity
+
+    @property
     def fingerprint(self) -> str:
         """Equal on every daemon that learnt this version from the same replica."""
         return self._fingerprint(self.validator.mark or self.sample)

@@ -154,9 +154,9 @@ class JobWork:
         async with asyncio.TaskGroup() as group:
             pool = self.pool(group)
             for number, reads in self._objects():
-                await pool.start(PAGE, self._size, number, *next(reads))
+                await pool.start(PAGE, self._size, number, next(reads)[0])
 
-    async def _size(self, number: int, offset: int, length: int) -> None:
+    async def _size(self, number: int, offset: int) -> None:
         try:
             target, start = self.target(number), page_floor(offset)
             await self._versions.check_if_older(target, self.reader(target), self._context.clock.wall() - self._created)
@@ -171,8 +171,8 @@ class JobWork:
             probed = 0 if known else min(max(record.size - start, 0), PAGE)
             self._progress.fetched_bytes += probed
             item = SizedObject(record.etag, target.key, record.size, probed)
-            if replaced := self.items.get(number):
-                item.comparison = replaced.comparison if replaced.etag == item.etag else None
+            if (earlier := self.items.get(number)) and earlier.etag == item.etag:
+                item.comparison = earlier.comparison
             self.items[number] = item
         except Error as error:
             self.fail(number, error)

@@ -165,22 +165,25 @@ class GcsRoutes:
         return reply
 
 
+def _is_number(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 20
+
+
 def _number(call: Call, name: str) -> int | None:
-    if (text := call.parameters.get(name)) is not None and not (text.isascii() and text.isdigit() and len(text) < 20):
+    if (text := call.parameters.get(name)) is not None and not _is_number(text):
         raise Invalid(f"{name} '{printable(text, 40)}' is not a number")
     return None if text is None else int(text)
 
 
 def _named(etag: str, label: str) -> list[int]:
     """The generations that stand for a version. The first is the one to give out."""
-    own = [int(label)] if label.isascii() and label.isdigit() and len(label) < 20 else []
+    own = [int(label)] if _is_number(label) else []
     return [*own, _MADE_UP + (int(etag[-16:], 16) >> 2)]
 
 
 def _generations(handle: ObjectHandle) -> list[int]:
     """A store that does not say which generation it has sent is trusted to have sent the one that was asked for."""
-    said = handle.version.commit or handle.version.validator.identity
-    return _named(handle.record.etag, said or handle.target.replicas[0].revision)
+    return _named(handle.record.etag, handle.version.identity or handle.target.replicas[0].revision)
 
 
 def _at_generation(target: Target, generation: str) -> Target:

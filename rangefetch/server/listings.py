@@ -166,9 +166,8 @@ class Listings:
         with contextlib.suppress(Error):  # Its readers will be told.
             if handle := await self._versions.stored(target):
                 version = handle.version
-                identity = version.commit or version.validator.identity
                 return entry._replace(
-                    size=version.size, etag=handle.record.etag, identity=identity, encoding=version.encoding
+                    size=version.size, etag=handle.record.etag, identity=version.identity, encoding=version.encoding
                 )
         return entry._replace(size=locked.size, identity=locked.identity) if (locked := target.locked) else entry
 

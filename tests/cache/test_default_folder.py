@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from rangefetch import mount_table
 from rangefetch.cache import default_folder
 from rangefetch.cache.store import STORE, InUse, StoreFolder
 
@@ -14,16 +15,16 @@ class Site:
     def __init__(self, folder, monkeypatch):
         self.folder, self.usual, self._monkeypatch = folder, folder / "home/.cache/rangefetch", monkeypatch
         self.running = []
-        monkeypatch.setattr(default_folder, "MOUNTS", folder / "mounts")
+        monkeypatch.setattr(mount_table, "TABLE", folder / "mounts")
         monkeypatch.setattr(default_folder, "_SCRATCH", ())
 
     def mount(self, home, **disks):
         """Each disk is given by its permissions."""
-        lines = [f"server:/home {self.folder}/home {home} rw 0 0"]
+        lines = [f"30 1 0:40 / {self.folder}/home rw shared:2 - {home} server:/home rw"]
         for name, mode in disks.items():
             (disk := self.folder / f"{name} disk").mkdir()
             disk.chmod(mode)
-            lines.append(f"/dev/{name} {self.folder}/{name}\\040disk xfs rw 0 0")
+            lines.append(f"31 1 8:1 / {self.folder}/{name}\\040disk rw - xfs /dev/{name} rw")
         (self.folder / "mounts").write_text("\n".join(lines) + "\n")
 
     def start(self, host):
