@@ -6,11 +6,12 @@ A standing task is then restarted. A one-off task fails the operation that it be
 import asyncio
 import contextlib
 import logging
+import math
 import threading
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Collection, Coroutine, Hashable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Generic, Literal, Protocol, TypeVar, get_args
 
 from rangefetch.stats import Stats
 
@@ -72,6 +73,63 @@ async def shared(future: asyncio.Future[T]) -> T:
     """The result of a future that others may wait for too. It goes on if this caller is cancelled."""
     await asyncio.wait([unobserved(future)])
     return future.result()
+
+
+class Signal:
+    """Wakes all who wait for it, each time that something has changed."""
+
+    __slots__ = ("_waiters",)
+
+    def __init__(self) -> None:
+        self._waiters: list[asyncio.Future[bool]] = []
+
+    def announce(self, _: object = None) -> None:
+        for waiter in self._waiters:
+            _wake(waiter, True)
+
+    async def wait(self, seconds: float = math.inf) -> bool:
+        """False if `seconds` passed with no announcement."""
+        loop = asyncio.get_running_loop()
+        waiter: asyncio.Future[bool] = loop.create_future()
+        timer = loop.call_later(max(seconds, 0.0), _wake, waiter, False) if seconds < math.inf else None
+        self._waiters.append(waiter)
+        try:
+            return await waiter
+        finally:
+            self._waiters.remove(waiter)
+            if timer is not None:
+                timer.cancel()
+
+
+def _wake(waiter: asyncio.Future[bool], announced: bool) -> None:
+    if not waiter.done():
+        waiter.set_result(announced)
+
+
+class Flight(Protocol):
+    """Work that is under way, such as a task."""
+
+    def done(self) -> bool: ...
+
+    def add_done_callback(self, callback: Callable[[Any], object], /) -> None: ...
+
+
+W = TypeVar("W", bound=Flight)
+
+
+class SingleFlight(Generic[W]):
+    """At most one flight for each key, which later callers join. Each caller waits as long as it likes."""
+
+    def __init__(self) -> None:
+        self.running: dict[Hashable, W] = {}
+
+    def join(self, key: Hashable, start: Callable[[], W]) -> W:
+        """The flight that is under way for this key, or else a new one. Await a task with `shared`."""
+        flight = self.running.get(key)
+        if flight is None or flight.done():
+            flight = self.running[key] = start()
+            flight.add_done_callback(lambda _: self.running.get(key) is flight and self.running.pop(key))
+        return flight
 
 
 class Tasks:

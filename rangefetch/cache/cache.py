@@ -115,6 +115,10 @@ class Cache:
         """Make room for what the catalog has gained, without waiting for the next check."""
         await self._watcher.settle()
 
+    async def changed(self, seconds: float) -> None:
+        """Wait until the state or the room may have changed, but no longer than `seconds`."""
+        await self._health.changed.wait(seconds)
+
     @property
     def state(self) -> CacheState:
         return self._health.state

@@ -11,6 +11,7 @@ from rangefetch.cache.quota import Quota
 from rangefetch.clock import Clock
 from rangefetch.config import Floor
 from rangefetch.stats import Stats
+from rangefetch.tasks import Signal
 from rangefetch.units import format_size
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ class Health:
         """Whether that much may stay, whatever the limits are."""
         self.released = False
         """Whether the next daemon has the folder. It is then off, but its pages may still be read."""
+        self.changed = Signal()
+        """Announced at each change of state, and each measurement of the disk."""
         self._floor = floor
         self._clock = clock
         self._stats = stats
@@ -68,6 +71,7 @@ class Health:
             elif self.reason != "not opened yet":
                 log.info("the cache is in use again", extra={"event": "cache_ok"})
         self.state, self.reason = state, reason
+        self.changed.announce()
 
     def measured(self, disk: os.statvfs_result, quota: Quota | None, allocated: int) -> None:
         """`allocated` is what the cache held when the disk was asked."""
@@ -86,6 +90,7 @@ class Health:
         self.pin_limit = allocated + writable - last_floor if total else self.max_size
         # A file system that reports no inodes at all does not count them.
         self.inodes_short = max(min(disk.f_files // 100 + 4, 10_000) - disk.f_favail, 0) if disk.f_files else 0
+        self.changed.announce()
 
     def shortage(self) -> str | None:
         """Why nothing can be cached, if so."""
