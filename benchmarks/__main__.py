@@ -1,4 +1,4 @@
-"""Measure rangefetch against nginx, rclone, s5cmd, fsspec and pread, and judge it against its targets."""
+"""Measure rangefetch against nginx, rclone, s5cmd, obstore, fsspec and pread, and judge it against its targets."""
 
 import argparse
 import json
@@ -10,8 +10,8 @@ import time
 from http.client import HTTPException
 from pathlib import Path
 
-from benchmarks import chart, machine, report
-from benchmarks.rows import ROWS
+from benchmarks import against, chart, machine, report
+from benchmarks.rows import ROWS, WARM
 from benchmarks.shards import Failed
 from tests.support.environment import REPOSITORY, clean_environment
 
@@ -35,11 +35,16 @@ def _parse():
     add("--scale", type=float, default=1.0, help="shrink sizes and times, for a smoke test: 0.05, say")
     add("--results", type=Path, default=REPOSITORY / "build/benchmarks.json", help="where results are kept")
     add("--write-docs", action="store_true", help="rewrite docs/performance.md's tables and its chart")
+    add("--against", type=Path, metavar="CHECKOUT", help="compare the warm rows with a checkout that has a .venv")
     arguments = parser.parse_args()
+    if arguments.against and not (arguments.against / ".venv/bin/python").exists():
+        parser.error(f"--against needs a checkout with a .venv: run make in {arguments.against}")
+    if arguments.against and not set(arguments.only) & set(WARM):
+        parser.error(f"--against compares only these rows: {' '.join(WARM)}")
     if not 0 < arguments.scale <= 1:
         parser.error("--scale must be more than 0 and at most 1")
-    if arguments.write_docs and arguments.scale != 1:
-        parser.error("--write-docs needs a run at full scale")
+    if arguments.write_docs and (arguments.scale != 1 or arguments.against):
+        parser.error("--write-docs needs a run at full scale, without --against")
     return arguments
 
 
@@ -90,12 +95,12 @@ def _run(rows, scale, results, path):
 
 
 def _write_docs(results):
-    names = dict.fromkeys([*_USUAL, *results])
-    if lacking := [name for name in names if results.get(name, {}).get("scale") != 1]:
-        raise Failed(f"the docs need every row at full scale: add --only {' '.join(lacking)}")
+    """Rows that have no result at full scale keep the figures that the page has."""
+    results = {name: result for name, result in results.items() if result["scale"] == 1}
+    write = report.rewrite if results.keys() >= set(_USUAL) else report.update
     page = REPOSITORY / "docs/performance.md"
-    page.write_text(report.rewrite(page.read_text(encoding="utf-8"), results), encoding="utf-8")
-    page.with_suffix(".svg").write_text(chart.draw(results), encoding="utf-8")
+    page.write_text(text := write(page.read_text(encoding="utf-8"), results), encoding="utf-8")
+    page.with_suffix(".svg").write_text(chart.draw(report.published(text)), encoding="utf-8")
     print("Wrote docs/performance.md and docs/performance.svg.")
 
 
@@ -108,6 +113,10 @@ def main():
         os.environ.clear()
         os.environ.update({name: value for name, value in environment.items() if not name.startswith("RCLONE_")})
         rows = [row for row in ROWS if row.name in arguments.only]
+        if arguments.against:
+            warm = [row for row in rows if row.name in WARM]
+            print(against.compare(warm, arguments.scale, arguments.against.resolve()))
+            return
         broken = _run(rows, arguments.scale, results, arguments.results)
     print(f"{report.verdicts(results)}\n\n{report.machines(results)}")
     for remark, names in {

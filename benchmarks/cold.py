@@ -7,10 +7,12 @@ from functools import partial
 
 from benchmarks import loops, peers, readers
 from benchmarks.distant import Link, distant_origin
-from benchmarks.peers import NGINX_SMALL, OURS
+from benchmarks.peers import NGINX_SMALL, OBSTORE_ASYNC, OBSTORE_THREADS, OURS
 from benchmarks.processes import cpu_used, together
-from benchmarks.shards import SMALL, GiB, MiB, scaled, sparse, written
+from benchmarks.shards import SMALL, GiB, KiB, MiB, scaled, sparse, written
 from benchmarks.trials import interleave, percentile
+from tests.support import s3
+from tests.support.daemon import Daemon
 
 DIRECT, BY_CLIENT = "direct, no cache", "rangefetch, through Client"
 FAILING, FAULT_FREE = "rangefetch, 10% failing", "rangefetch, no faults"
@@ -61,6 +63,35 @@ def through_a_full_cache(scale):
             opener = peer.opener if name == BY_CLIENT else partial(readers.keep_alive, peer.urls)
             read(opener, plan[:filling])
             trials[name] = partial(trial, peer, opener)
+        return interleave(trials, rounds)
+
+
+def from_s3(scale):
+    """The microseconds of CPU for each read: the reader's, and the daemon's with it."""
+    length, rounds, concurrency, bucket = 112 * KiB, 9, 16, "copy-0"
+    count, warm_up, filling = max(round(1200 * scale), 50), max(round(400 * scale), 20), 3 * _FULL_CACHE // length // 2
+    # No two reads touch, and none crosses the end of a file.
+    starts = random.Random(0).sample(range(0, 200 * 4 * GiB, 256 * KiB), filling + rounds * (warm_up + count))
+
+    def trial(opener, run, pid, number):
+        reads = plan[filling + number * (warm_up + count) :]
+        work = (opener, run, shards, reads[:warm_up], reads[warm_up : warm_up + count], concurrency, pid)
+        return together(loops.cpu_of_reads, work)[0] / count * 1e6
+
+    with (
+        sparse(200, 4 * GiB, [(start, length) for start in starts]) as shards,
+        peers.tls_store(shards) as store,
+        Daemon("--max-size", _FULL_CACHE, env=store) as daemon,
+    ):
+        plan = shards.plan(length, 0)
+        client = partial(readers.client, daemon.socket, [f"s3://{bucket}/{name}" for name in shards.names])
+        obstore = partial(readers.obstore_s3, s3.environment(store["AWS_ENDPOINT_URL"]) | store, bucket, shards.names)
+        together(loops.each_once, (client, shards, plan[:filling], concurrency))
+        trials = {
+            OURS: partial(trial, client, loops.in_threads, daemon.pid),
+            OBSTORE_THREADS: partial(trial, partial(obstore, awaited=False), loops.in_threads, None),
+            OBSTORE_ASYNC: partial(trial, partial(obstore, awaited=True), loops.in_tasks, None),
+        }
         return interleave(trials, rounds)
 
 

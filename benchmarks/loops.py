@@ -1,12 +1,16 @@
 """The timed loops. Each runs in a new process, and raises Failed if it is given a wrong byte."""
 
+import asyncio
 import contextlib
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+import uvloop
+
 from benchmarks import machine, readers
+from benchmarks.processes import cpu_used
 from benchmarks.shards import SMALL, Failed, MiB
 
 _BATCH = 32
@@ -59,6 +63,48 @@ def each_once(barrier, opener, shards, plan, threads):
     barrier.wait()
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(lambda wanted: check(read(*wanted), truth, wanted), plan))
+
+
+def in_threads(read, reads, count, received):
+    def work():
+        for wanted in reads:
+            received(wanted, read(*wanted))
+
+    with ThreadPoolExecutor(count) as pool:
+        for future in [pool.submit(work) for _ in range(count)]:
+            future.result()
+
+
+def in_tasks(read, reads, count, received):
+    async def work():
+        for wanted in reads:
+            received(wanted, await read(*wanted))
+
+    async def gather():
+        await asyncio.gather(*(work() for _ in range(count)))
+
+    uvloop.run(gather())
+
+
+def cpu_of_reads(_, opener, run, shards, warm_up, plan, concurrency, daemon_pid):
+    """The CPU seconds of this process and of the daemon, if any. Every read is compared, which is not counted.
+
+    `run` is `in_threads` or `in_tasks`.
+    """
+    read, truth, comparing = opener(), readers.pread(shards.paths), []
+
+    def compare(wanted, got):
+        start = time.thread_time()
+        check(bytes(got), truth, wanted)
+        comparing.append(time.thread_time() - start)
+
+    run(read, iter(warm_up), concurrency, compare)
+    comparing.clear()
+    with cpu_used(daemon_pid) if daemon_pid else contextlib.nullcontext({}) as used:
+        start = time.process_time()
+        run(read, iter(plan), concurrency, compare)
+        own = time.process_time() - start - sum(comparing)
+    return own + sum(used.values())
 
 
 def scattered(_, opener, shards, count, threads, seed):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests.support import programs
 
-_PACKAGES = ("rangefetch", "aiohttp", "uvloop", "fsspec", "requests")
+_PACKAGES = ("rangefetch", "aiohttp", "uvloop", "fsspec", "requests", "obstore")
 _PROGRAMS = {"nginx": "-v", "rclone": "version", "s3fs": "--version", "s5cmd": "version", "wrk": "-v", "curl": "-V"}
 
 

@@ -10,11 +10,12 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import loops, machine, readers
-from benchmarks.peers import OURS, RCLONE_MOUNT, S3FS
+from benchmarks.peers import OTHER, OURS, RCLONE_MOUNT, S3FS
 from benchmarks.processes import program, together
 from benchmarks.shards import SMALL, Failed, GiB, MiB, scaled, written
-from benchmarks.trials import interleave
+from benchmarks.trials import PAIRED_ROUNDS, interleave
 from tests.support.daemon import Daemon
+from tests.support.environment import program_of
 from tests.support.mount import Mount, forget_pages, why_no_fuse
 from tests.support.origin import Origin
 from tests.support.waiting import wait_until
@@ -23,9 +24,11 @@ _BUCKET = "corpus"
 
 
 @contextlib.contextmanager
-def _ours(origin, name):
+def _ours(origin, name, checkout=None):
+    options = program_of(checkout)
+    options["env"] = options.get("env", {}) | origin.aws_environment
     with (
-        Daemon("--revalidate", "24h", env=origin.aws_environment) as daemon,
+        Daemon("--revalidate", "24h", **options) as daemon,
         Mount(daemon, f"s3://{_BUCKET}/{name}") as mount,
     ):
         yield mount.folder / name
@@ -114,23 +117,26 @@ def origin_bytes(scale, length, shift):
         return interleave({name: partial(trial, mount) for name, mount in _MOUNTS.items()}, 3)
 
 
-def _warm(scale, measure):
+def _warm(scale, other, measure):
+    mounts = {OURS: _ours, OTHER: partial(_ours, checkout=other)} if other else _MOUNTS
     with _served(scaled(256 * MiB, scale)) as (shards, origin), contextlib.ExitStack() as stack:
-        paths = {name: stack.enter_context(mount(origin, shards.names[0])) for name, mount in _MOUNTS.items()}
+        paths = {name: stack.enter_context(mount(origin, shards.names[0])) for name, mount in mounts.items()}
         for path in paths.values():
             together(_stream, (path, shards))
         sent = origin.bytes_sent
-        samples = interleave({name: partial(measure, path, shards) for name, path in paths.items()}, 9)
+        trials = {name: partial(measure, path, shards) for name, path in paths.items()}
+        samples = interleave(trials, PAIRED_ROUNDS if other else 9)
         if origin.bytes_sent - sent > MiB:
             raise Failed("a cache was not warm")
         return samples
 
 
-def warm_slices(scale):
-    return _warm(
-        scale, lambda path, shards, number: together(_slices, (path, shards, shards.plan(SMALL, number)[:1000]))[0]
-    )
+def warm_slices(scale, other=None):
+    def trial(path, shards, number):
+        return together(_slices, (path, shards, shards.plan(SMALL, number)[:1000]))[0]
+
+    return _warm(scale, other, trial)
 
 
-def warm_stream(scale):
-    return _warm(scale, lambda path, shards, _: together(_stream, (path, shards))[0])
+def warm_stream(scale, other=None):
+    return _warm(scale, other, lambda path, shards, _: together(_stream, (path, shards))[0])

@@ -19,14 +19,16 @@ from benchmarks import loops, readers
 from benchmarks.processes import listening, program
 from benchmarks.shards import MiB
 from tests.support.daemon import Daemon
+from tests.support.environment import program_of
 from tests.support.ports import free_port
 
-OURS = "rangefetch"
+OURS, OTHER = "rangefetch", "the other checkout"
 NGINX_LARGE, NGINX_SMALL = NGINX = "nginx, 1 MiB slices", "nginx, 16 KiB slices"
 RCLONE, RCLONE_TUNED = "rclone", "rclone, parallel streams"
 FSSPEC, S5CMD = "fsspec blockcache", "s5cmd"
 RCLONE_MOUNT, S3FS = "rclone mount", "s3fs"
-PEERS = (*NGINX, RCLONE, RCLONE_TUNED, FSSPEC, S5CMD, RCLONE_MOUNT, S3FS)
+OBSTORE_THREADS, OBSTORE_ASYNC = OBSTORE = "obstore, threads", "obstore, asyncio"
+PEERS = (*NGINX, RCLONE, RCLONE_TUNED, FSSPEC, S5CMD, RCLONE_MOUNT, S3FS, *OBSTORE)
 
 _NGINX = """
 daemon off; {user} worker_processes {workers}; worker_rlimit_nofile {files};
@@ -80,7 +82,7 @@ def _folder():
 def _nginx(folder, server, http="", workers="auto", tls=False):
     port, files = free_port(), min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 65536)
     user = "user root;" if os.geteuid() == 0 else ""  # Else its workers could not enter the folder.
-    places = {"port": port, "files": files, "open_files": files * 7 // 8, "user": user, "tls": "ssl" * tls}
+    places = {"port": port, "files": files, "open_files": files * 7 // 8, "user": user, "tls": "ssl" if tls else ""}
     (folder / "nginx.conf").write_text(_NGINX.format(server=server, http=http, workers=workers, **places))
     with listening([program("nginx"), "-p", str(folder), "-c", "nginx.conf"], port, folder) as started:
         yield started
@@ -120,10 +122,10 @@ def direct(origin, names):
 
 
 @contextlib.contextmanager
-def ours(origin, names, flags=()):
-    with Daemon(*flags) as daemon:
+def ours(origin, names, flags=(), checkout=None):
+    with Daemon(*flags, **program_of(checkout)) as daemon:
         urls = [f"{origin}/{name}" for name in names]
-        opener = partial(readers.client, daemon.socket, urls)
+        opener = partial(readers.client, daemon.socket, urls, checkout)
         yield Peer([daemon.address(url) for url in urls], daemon.cache_dir, opener, pid=daemon.pid)
 
 

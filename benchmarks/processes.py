@@ -16,7 +16,7 @@ from tests.support.waiting import wait_until
 # Not a plain fork: this process has threads, and fsspec's event loop.
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["benchmarks.distant", "benchmarks.loops", "fsspec.implementations.http"])
-_PATIENCE = 120
+_TIMEOUT = 120
 
 
 def program(name):
@@ -80,8 +80,8 @@ def together(function, *argument_lists):
             child.start()
             theirs.close()
             children.append((child, ours))
-        late = Failed(f"a reader did not finish within {_PATIENCE} s")
-        results = [pipe.recv() if pipe.poll(_PATIENCE) else late for _, pipe in children]
+        late = Failed(f"a reader did not finish within {_TIMEOUT} s")
+        results = [pipe.recv() if pipe.poll(_TIMEOUT) else late for _, pipe in children]
     except EOFError:
         raise Failed("a reader's process died") from None
     finally:

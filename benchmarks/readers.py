@@ -2,17 +2,19 @@
 
 import functools
 import http.client
+import importlib
 import os
 import resource
+import sys
 import threading
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import aiohttp
+import obstore.store
 import requests
 from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.http import HTTPFileSystem
-
-import rangefetch
 
 
 def pread(paths):
@@ -29,9 +31,28 @@ def open_seek_read(paths):
     return read
 
 
-def client(socket, urls):
-    read = rangefetch.Client(socket).read
+def client(socket, urls, checkout=None):
+    """With `checkout`, this process takes that checkout's package in place of its own."""
+    if checkout:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "rangefetch"]:
+            del sys.modules[name]
+        sys.path.insert(0, str(checkout))
+    read = importlib.import_module("rangefetch").Client(socket).read
     return lambda index, offset, length: read(urls[index], offset, length)
+
+
+def obstore_s3(variables, bucket, keys, *, awaited):
+    """Signed requests to the endpoint that `variables` name. With `awaited`, a read returns an awaitable."""
+    store = obstore.store.S3Store(
+        bucket,
+        endpoint=variables["AWS_ENDPOINT_URL"],
+        region=variables["AWS_DEFAULT_REGION"],
+        access_key_id=variables["AWS_ACCESS_KEY_ID"],
+        secret_access_key=variables["AWS_SECRET_ACCESS_KEY"],
+        client_options={"root_certificate": Path(variables["AWS_CA_BUNDLE"]).read_bytes()},
+    )
+    get = obstore.get_range_async if awaited else obstore.get_range
+    return lambda index, offset, length: get(store, keys[index], start=offset, length=length)
 
 
 def with_few_descriptors(opener):

@@ -12,6 +12,8 @@ from benchmarks.peers import OURS
 from benchmarks.rows import FAULTS, ROWS
 from benchmarks.shards import Failed
 
+_LINE = re.compile(r"^\| (.+?) +\| ([\d.,]+) [^|]*\| ([\d.,]+) to ([\d.,]+) ", re.MULTILINE)
+
 
 def figure(value):
     """Three significant digits."""
@@ -35,7 +37,7 @@ def verdicts(results):
     for row, samples in measured(results):
         for number, target in enumerate(row.targets):
             unit = "x" if target.against else f" {target.label}"
-            goal = f"{'at most ' * target.at_most}{figure(target.bound)}{unit}"
+            goal = f"{'at most ' if target.at_most else ''}{figure(target.bound)}{unit}"
             goal += f" {target.label}" if target.against else ""
             if not target.subject.startswith(OURS):
                 goal = f"{target.subject}: {goal}"
@@ -51,7 +53,7 @@ def details(row, samples):
         return _faults(samples)
     subject = row.targets[0].subject
     compared = subject.startswith(OURS)
-    lines = [["", "Median", "Least to most", *["rangefetch / this"] * compared]]
+    lines = [["", "Median", "Least to most", *(["rangefetch / this"] if compared else [])]]
     for name, values in samples.items():
         median = statistics.median(values)
         line = [
@@ -62,7 +64,8 @@ def details(row, samples):
         if compared:
             ratio = statistics.median(samples[subject]) / median
             ahead = (ratio > 1 if row.lower_is_better else ratio < 1) and not name.startswith(OURS)
-            line.append("" if name == subject else f"{figure(ratio)}x" + " (**beats rangefetch**)" * ahead)
+            remark = " (**beats rangefetch**)" if ahead else ""
+            line.append("" if name == subject else f"{figure(ratio)}x{remark}")
         lines.append(line)
     return table(*lines)
 
@@ -87,8 +90,43 @@ def machines(results):
     return "\n\n".join([first, *(f"For {', '.join(rows[machine])}:\n{machine}" for machine in others)])
 
 
+def _section(row, samples):
+    return f"### {row.title}\n\n{details(row, samples)}"
+
+
+def _sections(page):
+    """The text of each row that the page has figures for, by the row's name."""
+    figures = page.partition("<!-- begin figures -->")[2].partition("<!-- end figures -->")[0]
+    by_title = {text.partition("\n")[0]: f"### {text.strip()}" for text in figures.split("\n### ")[1:]}
+    return {row.name: by_title[row.title] for row in ROWS if row.title in by_title}
+
+
+def published(page):
+    """The page's figures as results. A contestant's samples are its least, its median and its most."""
+    return {
+        row: {
+            "samples": {
+                name: [float(number.replace(",", "")) for number in (least, median, most)]
+                for name, median, least, most in _LINE.findall(text)
+            }
+        }
+        for row, text in _sections(page).items()
+    }
+
+
+def update(page, results):
+    """The page with these rows' figures replaced, each with its machine. The other rows keep theirs."""
+    sections = _sections(page)
+    for row, samples in measured(results):
+        sections[row.name] = f"{_section(row, samples)}\n\nMeasured on {results[row.name]['machine'].splitlines()[0]}"
+    if FAULTS.name in results:
+        page = with_part(page, "faults", _faults(results[FAULTS.name]["samples"]))
+    return with_part(page, "figures", "\n\n".join(sections[row.name] for row in ROWS if row.name in sections))
+
+
 def rewrite(page, results):
-    sections = [f"### {row.title}\n\n{details(row, samples)}" for row, samples in measured(results)]
+    """The page with every figure replaced."""
+    sections = [_section(row, samples) for row, samples in measured(results)]
     parts = {
         "faults": _faults(results[FAULTS.name]["samples"]),
         "figures": "\n\n".join(sections),

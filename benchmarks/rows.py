@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks import cold, epochs, faults, growth, mounts, outage, prefetch, traffic, warm
 from benchmarks.growth import FEW, MANY, series
-from benchmarks.peers import NGINX, OURS, PEERS, RCLONE_MOUNT, S5CMD
+from benchmarks.peers import NGINX, OBSTORE_THREADS, OURS, PEERS, RCLONE_MOUNT, S5CMD
 from benchmarks.shards import KiB
 from benchmarks.trials import Target
 
@@ -83,7 +83,14 @@ ROWS = (
         "Cold random 16 KiB, cache full: CPU",
         cold.through_a_full_cache,
         "µs a read",
-        _both(5, 2, NGINX, "nginx", at_most=True),
+        _both(2.5, 1.3, NGINX, "nginx", at_most=True),
+    ),
+    Row(
+        "cold-s3",
+        "Cold random 112 KiB from S3 over TLS, cache full: CPU with the reader's",
+        cold.from_s3,
+        "µs a read",
+        _both(2.5, 1.4, (OBSTORE_THREADS,), "obstore from threads", at_most=True),
     ),
     Row(
         "client-1",
@@ -206,3 +213,5 @@ ROWS = (
     ),
     FAULTS,
 )
+WARM = ("client-1", "client-8", "requests", "wrk", "curl", "client-1mib", "silent", "mount-slices", "mount-stream")
+"""Their `measure` takes `other`, a checkout, and then has the two checkouts as its only contestants."""

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from benchmarks.shards import Failed
 
+PAIRED_ROUNDS = 16
+"""For two checkouts, which differ less than peers do. Each goes first equally often."""
+
 
 def interleave(trials, rounds):
     """Call each `trial(round)` once a round, with another one first each time. Returns samples by name."""

@@ -11,10 +11,10 @@ from functools import partial
 from urllib.parse import urlsplit
 
 from benchmarks import loops, peers, readers
-from benchmarks.peers import FSSPEC, NGINX, NGINX_SMALL, OURS, RCLONE
+from benchmarks.peers import FSSPEC, NGINX, NGINX_SMALL, OTHER, OURS, RCLONE
 from benchmarks.processes import program, together
 from benchmarks.shards import SEGMENT, SMALL, Failed, GiB, MiB, scaled, sparse, written
-from benchmarks.trials import interleave
+from benchmarks.trials import PAIRED_ROUNDS, interleave
 
 PREAD, LOCAL = "pread (the limit)", "local open, seek, read"
 UNALIGNED, FEW_SEGMENTS = "rangefetch, unaligned reads", "rangefetch, 5 segments"
@@ -22,7 +22,7 @@ FEW_DESCRIPTORS = "rangefetch, ulimit -n 1024"
 IDLE, UNDER_SMALL, UNDER_WHOLE = "idle", "under 16 KiB reads", "under whole shards"
 _SERVERS = (OURS, *NGINX, RCLONE)  # rclone's streams change only how it fetches.
 _SEGMENTS, _PAGES_EACH = 5000, 3
-_NO_CHECKS = ("--revalidate", "24h")
+_OURS = partial(peers.ours, flags=("--revalidate", "24h"))
 _ROUNDS = 9
 _MANY_ROUNDS = 81  # Where the contestants are closer to each other than one round is to the next.
 _WRK_SCRIPT = """
@@ -42,8 +42,13 @@ end
 """
 
 
+def _both_checkouts(other):
+    return {OURS: _OURS, OTHER: partial(_OURS, checkout=other)}
+
+
 @contextlib.contextmanager
-def _filled(scale, names):
+def _filled(scale, names, other=None):
+    caches = _both_checkouts(other) if other else {name: peers.CACHES[name] for name in names} | {OURS: _OURS}
     with contextlib.ExitStack() as stack:
         shards, running = stack.enter_context(written(4, scaled(64 * MiB, scale))), {}
 
@@ -52,26 +57,26 @@ def _filled(scale, names):
                 together(loops.whole, (peer.open_stream, peer.urls, shards, False))
 
         with peers.fast_origin(shards) as origin, ThreadPoolExecutor(2) as pool:
-            for name in names:
-                options = {"flags": _NO_CHECKS} if name == OURS else {}
-                running[name] = stack.enter_context(peers.CACHES[name](origin, shards.names, **options))
+            for name, cache in caches.items():
+                running[name] = stack.enter_context(cache(origin, shards.names))
             list(pool.map(fill, running.values()))
         yield shards, running
 
 
 @contextlib.contextmanager
-def _spread(scale, nginx_workers="auto"):
+def _spread(scale, other, nginx_workers="auto"):
     """Caches that hold the same number of pages, in 5,000 segments or in five. Yields their shards, and them."""
     count, chance, length = max(round(_SEGMENTS * scale / 5), 1) * 5, random.Random(0), _PAGES_EACH * SMALL
     many = [(n * SEGMENT + chance.randrange(0, SEGMENT - length, SMALL), length) for n in range(count)]
     with contextlib.ExitStack() as stack:
         wide = stack.enter_context(sparse(-(-count // 64), 4 * GiB, many))
         narrow = stack.enter_context(sparse(1, 4 * GiB, [(n * SEGMENT, count // 5 * length) for n in range(5)]))
-        shards, running = {OURS: wide, FEW_SEGMENTS: narrow, NGINX_SMALL: wide}, {}
-        ours, nginx = partial(peers.ours, flags=_NO_CHECKS), partial(peers.CACHES[NGINX_SMALL], workers=nginx_workers)
+        nginx = partial(peers.CACHES[NGINX_SMALL], workers=nginx_workers)
+        caches = _both_checkouts(other) if other else {OURS: _OURS, FEW_SEGMENTS: _OURS, NGINX_SMALL: nginx}
+        shards, running = {name: narrow if name == FEW_SEGMENTS else wide for name in caches}, {}
         for name, files in shards.items():
             with peers.fast_origin(files) as origin:
-                peer = running[name] = stack.enter_context((nginx if name in NGINX else ours)(origin, files.names))
+                peer = running[name] = stack.enter_context(caches[name](origin, files.names))
                 read_all = (partial(readers.keep_alive, peer.urls), files, files.plan(length, 0), 2)
                 together(loops.each_once, read_all)
             together(loops.each_once, read_all)
@@ -115,34 +120,36 @@ def _local(shards):
     return {LOCAL: partial(readers.open_seek_read, shards.paths), PREAD: partial(readers.pread, shards.paths)}
 
 
-def small_from_python(scale, processes):
+def small_from_python(scale, processes, other=None):
     """Reads a second, each cache through its fastest way from Python."""
-    with _spread(scale) as (shards, running):
+    with _spread(scale, other) as (shards, running):
         wide, ours = shards[OURS], running[OURS]
-        openers = {name: peer.opener for name, peer in running.items()} | _local(wide)
-        if processes == 1:
+        openers = {name: peer.opener for name, peer in running.items()} | ({} if other else _local(wide))
+        if processes == 1 and not other:
             openers |= {UNALIGNED: ours.opener, FEW_DESCRIPTORS: partial(readers.with_few_descriptors, ours.opener)}
         work = (SMALL, processes, (0.6 + 0.2 * processes) * scale)
         trials = {
-            name: partial(_steady, opener, shards.get(name, wide), *work, shift=SMALL // 2 * (name == UNALIGNED))
+            name: partial(_steady, opener, shards.get(name, wide), *work, shift=SMALL // 2 if name == UNALIGNED else 0)
             for name, opener in openers.items()
         }
         others = {name: ours.folder if name.startswith(OURS) else wide.folder for name in trials}
-        return _taking_turns(trials, others | _folders(running), 7 if processes == 1 else 5)
+        rounds = 7 if processes == 1 else 5
+        return _taking_turns(trials, others | _folders(running), PAIRED_ROUNDS if other else rounds)
 
 
-def large_from_python(scale):
-    with _filled(scale, (*_SERVERS, FSSPEC)) as (shards, running):
-        openers = {name: peer.opener for name, peer in running.items()} | _local(shards)
+def large_from_python(scale, other=None):
+    with _filled(scale, (*_SERVERS, FSSPEC), other) as (shards, running):
+        openers = {name: peer.opener for name, peer in running.items()} | ({} if other else _local(shards))
         trials = {name: partial(_steady, opener, shards, MiB, 1, 0.3 * scale) for name, opener in openers.items()}
-        return _taking_turns(trials, dict.fromkeys(trials, shards.folder) | _folders(running))
+        folders = dict.fromkeys(trials, shards.folder) | _folders(running)
+        return _taking_turns(trials, folders, PAIRED_ROUNDS if other else _ROUNDS)
 
 
-def through_requests(scale):
-    with _spread(scale) as (shards, running):
+def through_requests(scale, other=None):
+    with _spread(scale, other) as (shards, running):
         trials = {
             name: partial(_steady, partial(readers.requests_get, running[name].urls), shards[name], SMALL, 1, scale / 2)
-            for name in (OURS, NGINX_SMALL)
+            for name in (OURS, OTHER if other else NGINX_SMALL)
         }
         return _taking_turns(trials, _folders(running), 27)
 
@@ -168,18 +175,19 @@ def _wrk_rate(process, length):
     return count / microseconds * 1e6
 
 
-def under_wrk(scale):
+def under_wrk(scale, other=None):
     def trial(name, number):
         peer, files = running[name], shards[name]
         _steady(partial(readers.keep_alive, peer.urls), files, SMALL, 1, 0.05, number)  # wrk compares no bytes.
         with _wrk(peer, files, SMALL, 32, number) as process:
             return _wrk_rate(process, SMALL)
 
-    with _spread(scale, nginx_workers=1) as (shards, running):
-        return _taking_turns({name: partial(trial, name) for name in running}, _folders(running))
+    with _spread(scale, other, nginx_workers=1) as (shards, running):
+        trials = {name: partial(trial, name) for name in running}
+        return _taking_turns(trials, _folders(running), PAIRED_ROUNDS if other else _ROUNDS)
 
 
-def through_curl(scale):
+def through_curl(scale, other=None):
     """MiB a second."""
 
     def trial(peer, _):
@@ -191,7 +199,7 @@ def through_curl(scale):
             raise Failed(f"curl got {figures[::2]} bytes of {shards.size} each. {done.stderr}")
         return sum(figures[::2]) / MiB / sum(figures[1::2])
 
-    with _filled(scale, _SERVERS) as (shards, running):
+    with _filled(scale, _SERVERS, other) as (shards, running):
         for peer in running.values():  # curl compares no bytes.
             together(loops.whole, (peer.open_stream, peer.urls, shards, False))
         trials = {name: partial(trial, peer) for name, peer in running.items()}

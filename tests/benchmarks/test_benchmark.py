@@ -6,10 +6,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import chart, loops, readers, report
+from benchmarks import against, chart, loops, readers, report
 from benchmarks.distant import Link, distant_origin
-from benchmarks.peers import NGINX_LARGE, NGINX_SMALL, OURS, RCLONE
+from benchmarks.peers import NGINX_LARGE, NGINX_SMALL, OTHER, OURS, RCLONE
 from benchmarks.processes import together
+from benchmarks.rows import ROWS
 from benchmarks.shards import SMALL, Failed, MiB, written
 from benchmarks.trials import interleave, percentile
 from tests.support.environment import REPOSITORY
@@ -46,6 +47,22 @@ def test_the_page_shows_where_a_peer_wins_and_can_be_rewritten_again():
     assert report.rewrite(page, RESULTS) == page
 
 
+def test_a_run_of_some_rows_leaves_the_figures_of_the_others():
+    before = (REPOSITORY / "docs/performance.md").read_text(encoding="utf-8")
+    page = report.update(before, {"late": RESULTS["late"]})
+    late = {"samples": {OURS: [300] * 3, "direct, no cache": [2000] * 3}}
+    assert report.published(page) == report.published(before) | {"late": late}
+    assert page.count("Measured on A machine.") == 1
+    assert report.update(before, {}) == before
+
+
+def test_two_checkouts_are_compared_round_by_round():
+    (row,) = [row for row in ROWS if row.name == "curl"]
+    assert list(against.ratios(row, {OURS: [10, 30, 80], OTHER: [5, 40, 40]})) == [
+        ("`curl`", "30 MiB/s", "40 MiB/s", "2.00x (0.75 to 2.00)", "2 of 3")
+    ]
+
+
 def test_the_chart_ranks_the_contestants():
     texts = [element.text for element in ElementTree.fromstring(chart.draw(RESULTS))]
     first = texts.index(NGINX_LARGE)
@@ -68,6 +85,9 @@ def test_every_timed_loop_refuses_wrong_bytes():
         for loop, arguments in {
             loops.whole: lambda urls: (loops.download, urls, shards),
             loops.steady: lambda urls: (partial(readers.keep_alive, urls), shards, SMALL, 0, 0, 0.01),
+            loops.cpu_of_reads: lambda urls: (
+                (partial(readers.keep_alive, urls), loops.in_threads, shards, [], shards.plan(SMALL, 0)[:4], 2, None)
+            ),
             loops.scattered: lambda urls: (partial(readers.keep_alive, urls), shards, 10, 2, 0),
         }.items():
             together(loop, arguments(right))

@@ -53,3 +53,10 @@ def clean_environment(folder, changes=None):
     inherited = {name: value for name, value in os.environ.items() if not is_inherited_setting(name)}
     merged = inherited | safe_settings(folder) | (changes or {})
     return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def program_of(checkout):
+    """Options for a `Daemon` that runs another checkout's code, in that checkout's `.venv`. None is this checkout."""
+    if checkout is None:
+        return {}
+    return {"python": checkout / ".venv/bin/python", "env": {"PYTHONSAFEPATH": "1", "PYTHONPATH": checkout}}

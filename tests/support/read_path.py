@@ -1,0 +1,91 @@
+"""The files in which a real daemon runs code for a cold read of an object that it knows, by HTTP with keep-alive.
+
+python -m tests.support.read_path [CHECKOUT]
+"""
+
+import socket
+import sys
+import tempfile
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+from rangefetch.protocol import segment
+from rangefetch.urls import to_route
+from tests.support.daemon import Daemon
+from tests.support.environment import REPOSITORY, program_of
+from tests.support.origin import Origin
+from tests.support.waiting import wait_until
+
+STORED, FULL = "the page is stored", "the cache is full"
+ROUTED = "the page is stored, and each request has a new header, so that it takes the full route"
+_PAGE, _MIB = 16 * 1024, 1 << 20
+_CACHE = 4 * _MIB
+_READS = 9
+
+
+def _take_files(report):
+    with socket.socket(socket.AF_UNIX) as connection, connection.makefile() as lines:
+        connection.connect(report)
+        return lines.read().split()
+
+
+def _files_of_misses(daemon, origin, report, key, *, stored, routed=False):
+    """The files that most of the reads ran, which leaves out the timers that happened to fire."""
+    shard, counts = origin.add_virtual(key, 64 * _MIB), Counter()
+
+    def written():
+        return daemon.status()["cache"]["size_bytes"]
+
+    with closing(daemon.connect()) as connection:
+
+        def read(offset):
+            asked = len(origin.requests)
+            headers = {"Range": f"bytes={offset}-{offset + _PAGE - 1}"}
+            connection.request("GET", route, headers=headers | ({"If-None-Match": f'"{offset}"'} if routed else {}))
+            assert connection.getresponse().read() == shard[offset : offset + _PAGE]
+            assert len(origin.requests) == asked + 1, "the read was not one miss"
+
+        route, before = to_route(origin.url(key)), written()
+        read(63 * _MIB)
+        for number in range(_READS, 0, -1):  # Backwards, so that nothing is read ahead.
+            _take_files(report)
+            read(number * _MIB)
+            if stored:
+                wait_until(lambda: _holds(daemon, shard, number * _MIB), "the page's write", interval=0.002)  # noqa: B023
+            counts.update(_take_files(report))
+    assert stored or written() < before + _READS * _PAGE / 2, "the cache was not full"
+    return sorted(name for name, count in counts.items() if count > _READS / 2)
+
+
+def _holds(daemon, shard, offset):
+    """Looks at the files, since asking the daemon would make it run more code."""
+    for path in daemon.segments():
+        with path.open("rb") as file:
+            file.seek(segment.DATA_AT + offset)
+            if file.read(_PAGE) == shard[offset : offset + _PAGE]:
+                return True
+    return False
+
+
+def cold_read_files(checkout=None):
+    """Paths under `rangefetch/`, for STORED, ROUTED and FULL."""
+    with tempfile.TemporaryDirectory(prefix="rf-", dir="/tmp") as folder, Origin() as origin:
+        report = f"{folder}/files.sock"
+        launcher = ("-P", REPOSITORY / "tests/support/profiled.py", report)
+        with Daemon("--max-size", _CACHE, "--workers", 0, launcher=launcher, **program_of(checkout)) as daemon:
+            files = {STORED: _files_of_misses(daemon, origin, report, "shard-0.bin", stored=True)}
+            files[ROUTED] = _files_of_misses(daemon, origin, report, "shard-3.bin", stored=True, routed=True)
+            filler = origin.add_virtual("shard-1.bin", 2 * _CACHE)
+            assert daemon.get(origin.url("shard-1.bin")).body == filler[:]
+            for offset in range(_CACHE + 64 * _PAGE, _CACHE, -_PAGE):  # Small reads take what room is left.
+                daemon.get(origin.url("shard-0.bin"), {"Range": f"bytes={8 * _MIB + offset}-{8 * _MIB + offset}"})
+            return files | {FULL: _files_of_misses(daemon, origin, report, "shard-2.bin", stored=False)}
+
+
+def describe(files):
+    return "\n".join(f"{len(names)} files when {case}: {' '.join(names)}" for case, names in files.items())
+
+
+if __name__ == "__main__":
+    print(describe(cold_read_files(*map(Path, sys.argv[1:]))))
