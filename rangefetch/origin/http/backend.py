@@ -1,12 +1,16 @@
 """The backend for http and https URLs, and the base of the stores that speak HTTP.
 
+A replica that answers by itself costs one prepared request, which is sent again with each range. `redirects.py` takes
+over at the first reply that carries no data.
+
 A redirect's location and cookies are remembered, since hubs limit how often they may be asked. They are forgotten at
 their first fault, and one request then finds the next location for all that wait.
 """
 
 import asyncio
+import math
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -18,10 +22,14 @@ from rangefetch.origin.faults import Fault, FetchState
 from rangefetch.origin.http import checksums, responses
 from rangefetch.origin.http.cookies import Cookies
 from rangefetch.origin.http.dialer import basic_login
-from rangefetch.origin.http.network import Network, Response
+from rangefetch.origin.http.network import Network, Outgoing, Response
 from rangefetch.origin.http.redirects import Followed, Follower, Label, Prepared
 from rangefetch.origin.target import Replica
+from rangefetch.protocol import header
+from rangefetch.ranges import Span
 
+_NO_LABEL = Label()
+_MOST_DIRECT = 16_384
 _RATIONED_KEPT = 60.0  # A redirect that is rationed outlasts passing faults for this long.
 
 
@@ -51,32 +59,91 @@ class CachedRedirect:
     lock: asyncio.Lock | None = None
 
 
+@dataclass(slots=True)
+class _Direct:
+    """The request for a replica that has not redirected."""
+
+    prepared: Prepared
+    pays: bool
+    until: float
+    is_store: bool
+
+
 class HttpBackend(Backend):
+    identity_header = ""
+    """The header in which the store names a version, if it does."""
     rations_redirects = False
     """Whether each object has a redirect that should be asked for as seldom as possible."""
     most_redirects = 8192
 
     def __init__(self, setup: BackendSetup) -> None:
         self._clock, self._environ = setup.clock, setup.environ
-        self._follower = Follower(setup.network, setup.clock, setup.identity, self.label)
+        self._network, self._identity = setup.network, setup.identity
+        self._follower = Follower(self._send, setup.clock, self.label)
+        self._direct: dict[Replica, _Direct] = {}
         self._redirects: OrderedDict[Replica, CachedRedirect] = OrderedDict()
 
     async def read(self, request: Request) -> Reply:
-        assert request.span is not None
-        response, location, private, _, _, label = await self._open(request)
+        replica = request.replica
+        if self.rations_redirects or (self._redirects and replica in self._redirects):
+            return self._reply(request, await self._open(request))
+        direct = self._direct.get(replica)
+        if direct is None or direct.pays != request.state.pays or self._clock.elapsed() >= direct.until:
+            direct = await self._prepare_direct(request)
+        prepared = direct.prepared
+        response = await self._send(request, prepared, prepared.url, prepared.headers, request.span)
+        if response.status not in responses.WITH_DATA:
+            self._direct.pop(replica, None)
+            followed = await self._follow_renewing(request, prepared, received=response)
+            if followed.location or followed.cookies.used:
+                self._learn(self._remember(replica), followed)
+            return self._reply(request, followed)
+        headers = response.headers
         try:
-            head = self._head(request, response, label)
-        except Fault as fault:
+            if request.known is None:
+                label = self.label(headers, _NO_LABEL)
+            else:
+                label = Label(headers.get(self.identity_header, "")) if self.identity_header else _NO_LABEL
+            head = self._head(request, response, label, direct.is_store)
+        except Fault:
             response.close()
-            if location and fault.reason != "truncated":
+            raise
+        return Reply(head, response, prepared.private)
+
+    async def _prepare_direct(self, request: Request) -> _Direct:
+        pays, began = request.state.pays, self._clock.elapsed()
+        prepared = await self.prepare(request, "")
+        if len(self._direct) >= _MOST_DIRECT:
+            self._direct.clear()
+        direct = _Direct(prepared, pays, began + prepared.lasts, self.is_store(request.replica.url))
+        self._direct[request.replica] = direct
+        return direct
+
+    def _send(
+        self, request: Request, prepared: Prepared, url: str, headers: Mapping[str, str], span: Span | None
+    ) -> Awaitable[Response]:
+        via, expected = request.state.via, 0
+        sent = {header.VIA: ",".join({self._identity, *via}) if via else self._identity, **headers}
+        if span:
+            start, end = span
+            sent["Range"], expected = "bytes=-1" if start < 0 else f"bytes={start}-{end - 1}", end - start
+        outgoing = Outgoing(url, sent, True, prepared.ca_bundle, prepared.body, request.head_of_part is not None)
+        return self._network.get(outgoing, fresh=request.fresh, expected=expected)
+
+    def _reply(self, request: Request, followed: Followed) -> Reply:
+        try:
+            head = self._head(request, followed.response, followed.label, self.is_store(request.replica.url))
+        except Fault as fault:
+            followed.response.close()
+            if followed.location and fault.reason != "truncated":
                 self.forget(request.replica, request.state)
             raise
-        return Reply(head, response, private, redirected=bool(location))
+        return Reply(head, followed.response, followed.private, redirected=bool(followed.location))
 
-    def _head(self, request: Request, response: Response, label: Label) -> Head:
+    def _head(self, request: Request, response: Response, label: Label, is_store: bool) -> Head:
         assert request.span is not None
-        status, headers, replica = response.status, response.headers, request.replica
-        stored = replica.site.stored_bytes or (self.is_store(replica.url) and responses.is_from_store(status, headers))
+        status, headers = response.status, response.headers
+        stored = request.replica.site.stored_bytes or (is_store and responses.is_from_store(status, headers))
         head = responses.head(status, headers, request.span[0], label.identity, stored)
         if request.known is not None:
             return head
@@ -101,7 +168,7 @@ class HttpBackend(Backend):
         userinfo = authority.rpartition("@")[0] or site.userinfo
         if userinfo and "authorization" not in map(str.lower, headers):
             headers["Authorization"] = basic_login(userinfo)
-        return Prepared(url, headers, site.has_credentials)
+        return Prepared(url, headers, site.has_credentials, lasts=math.inf)
 
     def is_store(self, url: str) -> bool:
         """Whether its server returns stored bytes, and never a page of its own under a status of success."""
@@ -121,17 +188,10 @@ class HttpBackend(Backend):
             redirect.destination = None
 
     async def _open(self, request: Request) -> Followed:
-        redirect = self._redirects.get(request.replica)
-        if redirect is not None:
-            self._redirects.move_to_end(request.replica)
-        elif self.rations_redirects:
-            redirect = self._remember(request.replica)
+        redirect = self._remember(request.replica)
         known = self._known(redirect, request)
-        if redirect is None or (request.fresh and not (known and self.rations_redirects)):
-            followed = await self._follow(request)
-            if redirect is None and (followed.location or followed.cookies.used):
-                self._learn(self._remember(request.replica), followed)
-            return followed
+        if request.fresh and not (known and self.rations_redirects):
+            return await self._follow(request)
         if known is None:
             redirect.lock = redirect.lock or asyncio.Lock()
             async with redirect.lock:
@@ -148,10 +208,9 @@ class HttpBackend(Backend):
             raise
         return followed._replace(label=known.label, private=known.private) if known.location else followed
 
-    def _known(self, redirect: CachedRedirect | None, request: Request) -> Destination | None:
-        if redirect is None or redirect.destination is None or not self.may_follow(redirect.destination, request):
-            return None
-        return redirect.destination
+    def _known(self, redirect: CachedRedirect, request: Request) -> Destination | None:
+        known = redirect.destination
+        return known if known is not None and self.may_follow(known, request) else None
 
     def _is_stale(self, known: Destination, fault: Fault) -> bool:
         if self.rations_redirects and fault.patience is None and self._clock.now() - known.learnt_at < _RATIONED_KEPT:
@@ -167,18 +226,35 @@ class HttpBackend(Backend):
         return redirect.destination
 
     def _remember(self, replica: Replica) -> CachedRedirect:
-        if len(self._redirects) >= self.most_redirects:
+        redirect = self._redirects.setdefault(replica, CachedRedirect())
+        self._redirects.move_to_end(replica)
+        if len(self._redirects) > self.most_redirects:
             self._redirects.popitem(last=False)
-        return self._redirects.setdefault(replica, CachedRedirect())
+        return redirect
 
     async def _follow(
         self, request: Request, url: str = "", cookies: Cookies | None = None, query: str = "", resolving: bool = False
     ) -> Followed:
         """From `url`, or else from the replica itself, to a 200, 206 or 416."""
-        prepared = await self.prepare(request, query)
+        return await self._follow_renewing(request, await self.prepare(request, query), url, cookies, query, resolving)
+
+    async def _follow_renewing(
+        self,
+        request: Request,
+        prepared: Prepared,
+        url: str = "",
+        cookies: Cookies | None = None,
+        query: str = "",
+        resolving: bool = False,
+        received: Response | None = None,
+    ) -> Followed:
+        """Once more after a refusal, if other credentials are found."""
         try:
-            return await self._follower.send(request, prepared, url, cookies, resolving)
+            return await self._follower.send(request, prepared, url, cookies, resolving, received)
         except Fault as fault:
-            if fault.error is not Denied or prepared.renew is None or not await prepared.renew():
+            renewed = fault.error is Denied and prepared.renew is not None and await prepared.renew()
+            if renewed or fault.reason in ("clock", "credentials", "region"):  # The correction holds for every replica.
+                self._direct.clear()
+            if not renewed:
                 raise
         return await self._follower.send(request, await self.prepare(request, query), url, cookies, resolving)

@@ -2,8 +2,8 @@
 
 import asyncio
 import re
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 
 from rangefetch import release
 from rangefetch.origin.faults import BRIEF, Fault
@@ -16,10 +16,13 @@ _URL = re.compile(r"(https?://[^/?]+)([!-~]*)")
 _DEFAULTS = {"user-agent": f"User-Agent: rangefetch/{release.VERSION}", "accept": "Accept: */*"}
 _DEFAULTS["accept-encoding"] = "Accept-Encoding: identity"
 
+_Fields = tuple[tuple[str, str], ...]
+
 
 class HttpClient:
     def __init__(self, dialer: Dialer) -> None:
         self._dialer = dialer
+        self._prepared = lru_cache(maxsize=4096)(self._prepare)
         self._idle: dict[Route, list[Connection]] = {}
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
@@ -27,25 +30,38 @@ class HttpClient:
     def use(self, dialer: Dialer) -> None:
         """For new connections. The idle ones are closed."""
         self._dialer = dialer
+        self._prepared.cache_clear()
         self.close()
 
     async def get(self, outgoing: Outgoing, *, fresh: bool = False, into: memoryview | None = None) -> HttpResponse:
         """As `Network.get`. A body of declared length is received in `into`, if it fits."""
         url, headers, proxied, ca_bundle, body, head_only = outgoing
-        if (parts := _URL.fullmatch(url)) is None:
+        headers = {**headers, "Connection": "close"} if fresh else headers.copy()
+        if not (span := headers.pop("Range", "")).isprintable():
             raise _unsendable()
-        route = self._dialer.route(parts[1], proxied, ca_bundle)
         method = "HEAD" if head_only else "GET" if body is None else "POST"
-        request = _request(method, route, parts[2], {**headers, "Connection": "close"} if fresh else headers, body)
+        route, request, keep = self._prepared(method, url, tuple(headers.items()), proxied, ca_bundle)
+        if span:
+            request += f"Range: {span}\r\n".encode()
+        request += b"\r\n" if body is None else b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
         connection = (None if fresh else self._take(route)) or await self._dialer.connect(route)
         try:
             if not connection.ended:
                 connection.transport.write(request)
             head = await connection.read_head()
-            return HttpResponse(connection, head, into, None if fresh else partial(self._keep, route), head_only)
+            return HttpResponse(connection, head, into, None if fresh else keep, head_only)
         except BaseException:
             connection.abort()
             raise
+
+    def _prepare(
+        self, method: str, url: str, headers: _Fields, proxied: bool, ca_bundle: str
+    ) -> tuple[Route, bytes, Callable[[Connection], None]]:
+        """All that the requests for the ranges of one object have in common."""
+        if (parts := _URL.fullmatch(url)) is None:
+            raise _unsendable()
+        route = self._dialer.route(parts[1], proxied, ca_bundle)
+        return route, _first_lines(method, route, parts[2], headers), partial(self._keep, route)
 
     def _take(self, route: Route) -> Connection | None:
         idle = self._idle.get(route)
@@ -76,23 +92,21 @@ class HttpClient:
         self._close_idle(0)
 
 
-def _request(method: str, route: Route, target: str, headers: Mapping[str, str], body: bytes | None) -> bytes:
+def _first_lines(method: str, route: Route, target: str, headers: _Fields) -> bytes:
     fields = {"host": f"Host: {route.server.authority}", **_DEFAULTS}
     if route.server.login:  # Only a redirect's target has one.
         fields["authorization"] = f"Authorization: {route.server.login}"
-    for name, value in headers.items():
+    for name, value in headers:
         fields[name.lower()] = f"{name}: {value}"
     target = target if target.startswith("/") else f"/{target}"
     if route.proxy is not None and not route.tunnelled:
         target = f"http://{route.server.authority}{target}"
         if route.proxy.login:
             fields["proxy-authorization"] = f"Proxy-Authorization: {route.proxy.login}"
-    if body is not None:
-        fields["content-length"] = f"Content-Length: {len(body)}"
-    head = "\r\n".join([f"{method} {target} HTTP/1.1", *fields.values(), "\r\n"])
-    if not head.count("\r") == head.count("\n") == len(fields) + 2 or "\0" in head:
+    head = "\r\n".join([f"{method} {target} HTTP/1.1", *fields.values(), ""])
+    if not head.count("\r") == head.count("\n") == len(fields) + 1 or "\0" in head:
         raise _unsendable()
-    return head.encode(errors="surrogateescape") + (body or b"")
+    return head.encode(errors="surrogateescape")
 
 
 def _unsendable() -> Fault:

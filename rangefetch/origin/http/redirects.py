@@ -16,9 +16,9 @@ from rangefetch.origin.backend import Request, receive_all
 from rangefetch.origin.faults import BRIEF, Fault
 from rangefetch.origin.http import responses
 from rangefetch.origin.http.cookies import Cookies
-from rangefetch.origin.http.network import Network, Outgoing, Response
+from rangefetch.origin.http.network import Response
 from rangefetch.origin.target import Replica
-from rangefetch.protocol import header
+from rangefetch.ranges import Span
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MAX_HOPS = 30
@@ -37,6 +37,8 @@ class Prepared(NamedTuple):
     """The store's own fault for a response that carries no data, if it has one."""
     renew: Callable[[], Awaitable[bool]] | None = None
     """Looks for other credentials after a refusal, and says whether there are any."""
+    lasts: float = 0.0
+    """The seconds for which it may be sent again, with any range."""
 
 
 class Label(NamedTuple):
@@ -60,39 +62,40 @@ class Followed(NamedTuple):
 
 @dataclass(frozen=True)
 class Follower:
-    _network: Network
+    _send: Callable[[Request, Prepared, str, Mapping[str, str], Span | None], Awaitable[Response]]
     _clock: Clock
-    _identity: str
     _label: Callable[[Mapping[str, str], Label], Label]
 
     async def send(
-        self, request: Request, prepared: Prepared, url: str, cookies: Cookies | None, resolving: bool
+        self,
+        request: Request,
+        prepared: Prepared,
+        url: str,
+        cookies: Cookies | None,
+        resolving: bool,
+        received: Response | None = None,
     ) -> Followed:
-        """From `url`, or else from the prepared one, to a 200, 206 or 416. Raises a Fault."""
+        """From `url`, or else from the prepared one, to a 200, 206 or 416. Raises a Fault.
+
+        `received` is the response to the first request, if that has been sent already.
+        """
         home, label = prepared.url, Label()
         url, cookies, sent = url or home, cookies or Cookies(), list[tuple[str, str]]()
         while len(sent) <= _MAX_HOPS and sent.count((url, cookie := cookies.header(url))) < 2:
             sent.append((url, cookie))
             at_home = url == home or urls.origin_of(url) == urls.origin_of(home)
-            headers = {header.VIA: ",".join({self._identity, *request.state.via})}
-            if at_home:
-                headers |= prepared.headers
+            headers = dict(prepared.headers) if at_home else {}
             if cookie:
                 own = [headers.pop(name) for name in list(headers) if name.lower() == "cookie"]
                 headers["Cookie"] = "; ".join([*own, cookie])
-            expected = 0
             # A hub signs the Range header into the URL that it redirects to, which would then be good for one read.
-            if request.span and not (resolving and at_home and "/api/resolve-cache/" not in url):
-                start, end = request.span
-                headers["Range"] = "bytes=-1" if start < 0 else f"bytes={start}-{end - 1}"
-                expected = end - start
-            outgoing = Outgoing(url, headers, True, prepared.ca_bundle, prepared.body, request.head_of_part is not None)
-            response = await self._network.get(outgoing, fresh=request.fresh, expected=expected)
+            span = None if resolving and at_home and "/api/resolve-cache/" not in url else request.span
+            response, received = received or await self._send(request, prepared, url, headers, span), None
             if at_home:
                 label = self._label(response.headers, label)
-            if response.status in (200, 206, 416):
+            if response.status in responses.WITH_DATA:
                 location = "" if url == home else url
-                return Followed(response, location, prepared.private, "Range" in headers, cookies, label)
+                return Followed(response, location, prepared.private, span is not None, cookies, label)
             body = await _error_body(response)
             if url == home and prepared.correct and (fault := await prepared.correct(response, body)):
                 raise fault

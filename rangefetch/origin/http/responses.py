@@ -3,13 +3,18 @@
 import re
 from collections.abc import Iterable, Mapping
 from email.utils import parsedate_to_datetime
-from functools import partial
+from functools import lru_cache
+
+from multidict import CIMultiDict
 
 from rangefetch.errors import Denied, Error, NotFound, Unavailable, printable
 from rangefetch.origin.backend import Head
 from rangefetch.origin.faults import AT_ONCE, BRIEF, Fault
 from rangefetch.origin.version import Validator
 from rangefetch.ranges import parse_content_range
+
+WITH_DATA = (200, 206, 416)
+"""The statuses that say something of the object."""
 
 _MISTAKEN_PAUSE = 7 * 86400.0
 _PLAIN = {"identity", "chunked", "aws-chunked", "none", "utf-8", "binary"}  # Labels seen on bytes as stored.
@@ -45,45 +50,60 @@ def head(status: int, headers: Mapping[str, str], asked: int, identity: str = ""
 
     `identity` is the store's name for the version. The encoding of a `stored` body is a part of the object.
     """
-    content_range, framing, encoding, of_body, of_object = _joined(
-        headers, "content-range", "transfer-encoding", "content-encoding", "content-digest", "repr-digest"
-    )
+    fields = CIMultiDict(headers)
+    content_range = _joined(fields, "Content-Range")
     claimed = parse_content_range(content_range)
-    validator = Validator.of(headers, identity)
+    etag, modified = fields.get("ETag", ""), fields.get("Last-Modified", "")
+    is_short = len(etag) + len(modified) + len(identity) < 512
+    validator = (_remembered_validator if is_short else _validator)(etag, modified, identity)
     if status == 416:
         return Head(status, asked, asked, claimed.total if claimed else None, validator)
     empty = None if claimed else _EMPTY_RANGE.fullmatch(content_range)
     if empty and _length(headers) == 0 and int(empty[1]) <= max(asked, 0):
         return Head(416, asked, asked, int(empty[1]), validator)
     kind = headers.get("Content-Type", "").lower()
-    chunked = "chunked" in framing.lower()
+    chunked = "Transfer-Encoding" in fields and "chunked" in _joined(fields, "Transfer-Encoding").lower()
     length = None if chunked else _length(headers)
-    came, encodings = partial(describe, status, headers), f"{'' if stored else encoding},{framing}"
-    if (encoding or framing) and not _PLAIN.issuperset(re.findall(r"[^\s,]+", encodings.lower())):
-        raise Fault(
-            "encoding",
-            f"{came()}, compressed with Content-Encoding {printable(encodings.strip(','), 40)} although identity "
-            "was asked for, so its offsets are not the object's. If it is stored that way, make it a source with "
-            "stored_bytes = true",
-            BRIEF,
-        )
+    if "Transfer-Encoding" in fields or "Content-Encoding" in fields:
+        _refuse_compression(status, fields, stored)
     html = "html" in kind and not stored
     if status == 200 and "Content-Range" not in headers:
-        digest = _digest(of_body) or _digest(of_object)
+        digest = _digest(fields, "Content-Digest") or _digest(fields, "Repr-Digest")
         counted = length is not None and not digest
         return Head(status, 0, length, length, validator, counted, chunked, html, digest, stored)
     if claimed is None or claimed.span is None:
         found = printable(content_range or "missing", 80)
-        raise Fault("bad_range", f"{came()}, but its Content-Range is unusable: {found}")
+        raise Fault("bad_range", f"{describe(status, headers)}, but its Content-Range is unusable: {found}")
     start, end = claimed.span
     if asked >= 0 and start != asked and (status, start) != (200, 0):
-        raise Fault("bad_range", f"{came()}, whose Content-Range starts at byte {start} instead of {asked}")
+        came = describe(status, headers)
+        raise Fault("bad_range", f"{came}, whose Content-Range starts at byte {start} instead of {asked}")
     if length is not None and length != end - start:
-        raise Fault("truncated", f"{came()}, but its Content-Range promises {end - start}")
+        raise Fault("truncated", f"{describe(status, headers)}, but its Content-Range promises {end - start}")
     whole = (start, end) == (0, claimed.total)
-    digest = _digest(of_body) or (_digest(of_object) if whole else None)
+    digest = _digest(fields, "Content-Digest") or (_digest(fields, "Repr-Digest") if whole else None)
     counted = length is not None and digest is None
     return Head(status if whole else 206, start, end, claimed.total, validator, counted, chunked, html, digest, stored)
+
+
+def _validator(etag: str, modified: str, identity: str) -> Validator:
+    return Validator.of({"ETag": etag, "Last-Modified": modified}, identity)
+
+
+_remembered_validator = lru_cache(maxsize=16_384)(_validator)
+"""The replies of one version get the same object, which is then quick to compare."""
+
+
+def _refuse_compression(status: int, fields: CIMultiDict[str], stored: bool) -> None:
+    encodings = f"{'' if stored else _joined(fields, 'Content-Encoding')},{_joined(fields, 'Transfer-Encoding')}"
+    if not _PLAIN.issuperset(re.findall(r"[^\s,]+", encodings.lower())):
+        raise Fault(
+            "encoding",
+            f"{describe(status, fields)}, compressed with Content-Encoding {printable(encodings.strip(','), 40)} "
+            "although identity was asked for, so its offsets are not the object's. If it is stored that way, make it "
+            "a source with stored_bytes = true",
+            BRIEF,
+        )
 
 
 def is_from_store(status: int, headers: Mapping[str, str]) -> bool:
@@ -91,20 +111,17 @@ def is_from_store(status: int, headers: Mapping[str, str]) -> bool:
     return status == 206 or not headers.get("ETag", "W/").lstrip().upper().startswith("W/")
 
 
-def _digest(header: str) -> tuple[str, str] | None:
-    for name, value in _DIGEST.findall(header) if header else ():
+def _digest(fields: CIMultiDict[str], header: str) -> tuple[str, str] | None:
+    for name, value in _DIGEST.findall(_joined(fields, header)) if header in fields else ():
         if algorithm := _ALGORITHMS.get((name.lower(), len(value))):
             return algorithm, value
     return None
 
 
-def _joined(headers: Mapping[str, str], *names: str) -> list[str]:
-    """Every different value of headers that may have been repeated, so that the first cannot hide the others."""
-    found: dict[str, dict[str, None]] = {name: {} for name in names}
-    for key, value in headers.items():
-        if (values := found.get(key.lower())) is not None:
-            values[value] = None
-    return list(map(", ".join, found.values()))
+def _joined(fields: CIMultiDict[str], name: str) -> str:
+    """Every different value of a header that may have been repeated, so that the first cannot hide the others."""
+    values = fields.getall(name, ())
+    return values[0] if len(values) == 1 else ", ".join(dict.fromkeys(values))
 
 
 def refusal(status: int, headers: Mapping[str, str], body: bytes, now: float, secrets: Iterable[str] = ()) -> Fault:

@@ -1,8 +1,8 @@
 """Asking botocore for credentials, a bucket's address, signatures and the meaning of a redirect.
 
 s3fs makes the client. For each bucket, one GetObject runs through botocore up to the point of sending, which shows its
-address and how it is signed. Each read then costs only a signature. botocore itself talks only to the services that
-give out credentials or a region.
+address and how it is signed. `sigv4.py` then makes the usual signatures, and botocore the others, such as SigV4a and
+S3 Express. botocore itself talks only to the services that give out credentials or a region.
 """
 
 import asyncio
@@ -11,7 +11,6 @@ import importlib
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -19,11 +18,12 @@ from typing import Any, NamedTuple
 from rangefetch import urls
 from rangefetch.errors import Denied, Invalid, printable
 from rangefetch.origin.faults import AT_ONCE, BRIEF, Fault
+from rangefetch.origin.stores import sigv4
 from rangefetch.sources import web_base
 from rangefetch.tasks import on_thread, shared
 
 _KEY = "key"
-_STAMP = "%Y%m%dT%H%M%SZ"
+_SIGNATURE_KEPT = 60.0  # S3 accepts one for 15 minutes, and it does not cover the range.
 _MOST_BUCKETS = 10_000
 
 
@@ -65,12 +65,10 @@ def configured_endpoint(profile: str | None, environ: Mapping[str, str]) -> str:
 class _ShiftedContext(dict[str, Any]):
     """A request's context. A signer reads the clock itself and notes the time here, where it is corrected."""
 
-    skew = 0.0
+    now = 0.0
 
     def __setitem__(self, name: str, value: Any) -> None:
-        if name == "timestamp" and self.skew:
-            value = (datetime.strptime(value, _STAMP) + timedelta(seconds=self.skew)).strftime(_STAMP)
-        super().__setitem__(name, value)
+        super().__setitem__(name, sigv4.stamp_of(int(self.now)) if name == "timestamp" else value)
 
 
 @dataclass(eq=False)
@@ -79,6 +77,9 @@ class Address:
     base: str = ""
     """An encoded key or a query follows it."""
     signer: Any = None
+    signature_version: object = None
+    scope: sigv4.Scope | None = None
+    """Set where the signature is the usual one."""
     context: dict[str, Any] = field(default_factory=dict)
     refusal: Any = None
     """While it is being found: a response that botocore is to believe that it got."""
@@ -89,17 +90,6 @@ class Address:
     def region(self) -> str:
         return str(self.context.get("signing", {}).get("region", ""))
 
-    async def sign(self, method: str, url: str, headers: dict[str, str], skew: float) -> dict[str, str]:
-        from botocore.awsrequest import AWSRequest
-
-        signed = {name: value for name, value in headers.items() if name.lower().startswith("x-amz-")}
-        request = AWSRequest(method, url, signed)
-        request.context = _ShiftedContext(self.context)
-        request.context.skew = skew
-        with _translated():
-            await self.signer.sign("GetObject", request)
-        return headers | dict(request.headers.items())
-
 
 class _Found(Exception):
     """Ends a call at the point where botocore would send it."""
@@ -108,9 +98,10 @@ class _Found(Exception):
 _finding: ContextVar[Address] = ContextVar("address")
 
 
-def _note_signer(request: Any, request_signer: Any, **_: object) -> None:
+def _note_signer(request: Any, request_signer: Any, signature_version: object, **_: object) -> None:
     if (address := _finding.get(None)) is not None:
         address.signer, address.context = request_signer, dict(request.context)
+        address.signature_version = signature_version
 
 
 def _note_url(request: Any, **_: object) -> Any:
@@ -119,16 +110,23 @@ def _note_url(request: Any, **_: object) -> Any:
         address.refusal = None
         return refusal
     address.base = urls.normalize(request.url).removesuffix(_KEY)
+    if address.signature_version == "s3v4":
+        authorization, payload = (request.headers[name].decode() for name in ("Authorization", "X-Amz-Content-SHA256"))
+        *_rest, region, service = authorization.rpartition("/aws4_request")[0].split("/")
+        address.scope = sigv4.Scope(region, service, payload)
     raise _Found
 
 
 class Session:
-    def __init__(self, client: Any, keys: Any, ca_bundle: str) -> None:
+    def __init__(self, client: Any, credentials: Any, keys: Any, ca_bundle: str) -> None:
         self.keys = keys
         """Those at the login. botocore may have renewed them since."""
         self.anonymous = keys is None
         self.ca_bundle = ca_bundle
         self._client = client
+        self._credentials = credentials
+        self._are_due = getattr(credentials, "refresh_needed", lambda: False)
+        """Whether the credentials run out within minutes. Static ones have no such method."""
         self._addresses: dict[str, Address] = {}
         client.meta.events.register_last("before-sign.s3.GetObject", _note_signer)
         client.meta.events.register_last("before-send.s3.GetObject", _note_url)
@@ -139,6 +137,20 @@ class Session:
                 self._addresses.clear()
             address = self._addresses.setdefault(bucket, await self._find(Address(bucket)))
         return address
+
+    async def sign(self, address: Address, method: str, url: str, headers: dict[str, str], now: float) -> float:
+        """Add a signature to the headers. Returns the seconds for which they may be sent."""
+        if self.anonymous:
+            return _SIGNATURE_KEPT
+        try:
+            if address.scope is None:
+                headers |= await _signed_by_botocore(address, method, url, headers, now)
+                return 0.0
+            keys = await self._credentials.get_frozen_credentials()
+        except Exception as error:
+            raise _fault(error) from None
+        headers |= sigv4.sign(method, url, headers, keys, address.scope, now)
+        return 0.0 if self._are_due() else _SIGNATURE_KEPT
 
     async def _find(self, address: Address) -> Address:
         """Its base stays empty if botocore makes nothing of its refusal."""
@@ -181,6 +193,18 @@ class Session:
         await self._client.close()
 
 
+async def _signed_by_botocore(
+    address: Address, method: str, url: str, headers: Mapping[str, str], now: float
+) -> dict[str, str]:
+    from botocore.awsrequest import AWSRequest
+
+    request = AWSRequest(method, url, {name: headers[name] for name in headers if name.lower().startswith("x-amz-")})
+    request.context = _ShiftedContext(address.context)
+    request.context.now = now
+    await address.signer.sign("GetObject", request)
+    return dict(request.headers.items())
+
+
 async def log_in(profile: Profile, endpoint: str, environ: Mapping[str, str], previous: Session | None) -> Session:
     """`previous` stays unless other keys are found. `endpoint` is the one that the profile's cache keys stand for."""
     with _translated():
@@ -209,7 +233,7 @@ async def log_in(profile: Profile, endpoint: str, environ: Mapping[str, str], pr
         client = await system.set_session()
         if previous is not None:
             await previous.close()
-        return Session(client, keys, session.get_config_variable("ca_bundle") or "")
+        return Session(client, credentials, keys, session.get_config_variable("ca_bundle") or "")
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """What the cloud stores have in common: buckets of stored bytes, and listings that come in pages."""
 
 import contextlib
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -85,7 +86,8 @@ class BucketBackend(HttpBackend):
         address = url(grant)
         address += f"{'&' if '?' in address else '?'}{grant.query}" if grant.query else ""
         renew = None if site.anonymous else partial(_differs, login, grant)
-        return Prepared(address, {**grant.headers, **dict(site.headers)}, True, advice={"": grant.advice}, renew=renew)
+        headers, lasts = {**grant.headers, **dict(site.headers)}, math.inf if site.anonymous else login.renewed_in()
+        return Prepared(address, headers, True, advice={"": grant.advice}, renew=renew, lasts=lasts)
 
 
 async def _differs(login: Login[Grant], used: Grant) -> bool:

@@ -23,6 +23,8 @@ _FIELDS = "items(name,size,updated,generation,contentEncoding),prefixes,nextPage
 
 
 class GcsBackend(BucketBackend):
+    identity_header = "x-goog-generation"
+
     def __init__(self, setup: BackendSetup) -> None:
         super().__init__(setup)
         self._login = Login[Grant](partial(on_thread, self._log_in), self._clock)
@@ -37,7 +39,7 @@ class GcsBackend(BucketBackend):
         return self.endpoint(site)
 
     def label(self, headers: Mapping[str, str], earlier: Label) -> Label:
-        return Label(generation := headers.get("x-goog-generation", ""), printable(generation))
+        return Label(generation := headers.get(self.identity_header, ""), printable(generation))
 
     async def prepare(self, request: Request, query: str) -> Prepared:
         site, (bucket, key) = request.replica.site, self.split(request.replica.url)

@@ -37,6 +37,10 @@ class Login(Generic[T]):
             self._searching()
         return self.latest
 
+    def renewed_in(self) -> float:
+        """The seconds for which the latest credentials may be used without another `get`."""
+        return self._renew_at - self._clock.elapsed()
+
     async def after_refusal(self) -> T | None:
         """The refusal may be about one object, so the credentials in use stay unless others are found."""
         if self._clock.elapsed() - self._searched_at >= _LEAST_AGE:

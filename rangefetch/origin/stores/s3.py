@@ -132,13 +132,15 @@ class S3Backend(BucketBackend):
             if parameters := {name: value for name, value in chosen.items() if value}:
                 url += "?" + urlencode(parameters, quote_via=quote)
             method = "GET" if request.head_of_part is None else "HEAD"
-            headers = await address.sign(method, url, headers, self._skews.get(profile, 0.0))
+            lasts = await session.sign(
+                address, method, url, headers, self._clock.wall() + self._skews.get(profile, 0.0)
+            )
         except Fault:
             await login.after_refusal()  # The next try may find that somebody has logged in again.
             raise
         correct = partial(self._correct, profile, session, address)
         renew = None if site.anonymous else partial(_has_other_keys, login, session)
-        return Prepared(url, headers, True, session.ca_bundle, advice=advice, correct=correct, renew=renew)
+        return Prepared(url, headers, True, session.ca_bundle, advice=advice, correct=correct, renew=renew, lasts=lasts)
 
     async def _correct(
         self, profile: aws.Profile, session: aws.Session, address: aws.Address, response: Response, body: bytes
