@@ -6,6 +6,7 @@ import click
 
 from rangefetch import urls
 from rangefetch.cli.options import socket_option
+from rangefetch.cli.phrases import warn_unconfirmed
 from rangefetch.errors import Invalid, OutOfRange, printable
 from rangefetch.ranges import parse_range
 from rangefetch.supervisor.temporary import connected
@@ -27,6 +28,8 @@ def cat(url: str, span: str | None, socket: str | None) -> None:
     if span is not None and wanted is None:
         raise Invalid(f"--range '{printable(span)}' is not of the form FIRST-LAST, FIRST- or -COUNT")
     with connected(socket) as client:
+        if client.control.versions("confirm", [url])[0].get("confirmed") is False:
+            warn_unconfirmed(urls.redact(url))
         size = client.size(url)
         try:
             start, end = wanted.clip(size) if wanted else (0, size)

@@ -96,7 +96,7 @@ def check(
         flag = "--headers-only" if options.headers_only else "--structure-only"
         raise click.UsageError(f"{flag} rules out the scan that --vocab-size and --max-length ask for.")
     bad_indexes: list[Finding] = []
-    with open_store(socket, current=True) as store:
+    with open_store(socket) as store:
         found = read_showing_progress(
             corpus,
             store,

@@ -53,9 +53,12 @@ def scan_options(command: Command) -> Command:
     return command
 
 
-def open_store(socket: str | None, *, current: bool = False) -> Store:
-    """A context manager that reaches the daemon, or starts a temporary one, only once a URL is touched."""
-    return Store(lambda: connected(socket), current=current)
+def open_store(socket: str | None) -> Store:
+    """A context manager that reaches the daemon, or starts a temporary one, only once a URL is touched.
+
+    The origin confirms each cached file before its first use.
+    """
+    return Store(lambda: connected(socket), current=True)
 
 
 def read_showing_progress(
@@ -64,10 +67,10 @@ def read_showing_progress(
     with Activity("Preparing", store.describe):
         corpus = read_corpus(arguments, store, FORMATS, on_bad_index, **mix)
     if store.left_out:
-        click.echo(f"Left out what tools leave beside shards: {_first_of(list(store.left_out))}.", err=True)
+        click.echo(f"Left out what tools leave beside shards: {first_of(list(store.left_out))}.", err=True)
     if corpus.unread:
         click.echo(
-            f"warning: this is text, but no list, index or config that rangefetch knows: {_first_of(corpus.unread)}. "
+            f"warning: this is text, but no list, index or config that rangefetch knows: {first_of(corpus.unread)}. "
             "It is taken as data, and any files that it names are left out. "
             "To name those, give their folder, a pattern, or a list with one on each line.",
             err=True,
@@ -81,7 +84,7 @@ def read_showing_progress(
     return corpus
 
 
-def _first_of(locations: Sequence[str]) -> str:
+def first_of(locations: Sequence[str]) -> str:
     return show(locations[0]) + (f" and {len(locations) - 1:,} more" if len(locations) > 1 else "")
 
 

@@ -2,9 +2,16 @@
 
 import click
 
-from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store, read_showing_progress, unlike_the_lock
+from rangefetch.cli.corpus import (
+    CORPUS_HELP,
+    corpus_arguments,
+    first_of,
+    open_store,
+    read_showing_progress,
+    unlike_the_lock,
+)
 from rangefetch.cli.options import socket_option
-from rangefetch.cli.phrases import counted
+from rangefetch.cli.phrases import counted, warn_unconfirmed
 from rangefetch.cli.progress import Progress
 from rangefetch.corpus.download import download_corpus
 from rangefetch.corpus.locations import show
@@ -42,6 +49,8 @@ def get(
         changed = unlike_the_lock(found, store)
         with Progress("Getting", files=len(found.shards) + len(found.indexes)) as progress:
             outcomes = download_corpus(found, store, output, progress, changed, overwrite=overwrite)
+    if store.unconfirmed:
+        warn_unconfirmed(first_of(sorted(store.unconfirmed)))
     failures += (outcome.failure for outcome in outcomes if outcome.failure)
     for failure in failures:
         click.echo(f"failed: {failure}", err=True)

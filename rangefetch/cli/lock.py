@@ -37,9 +37,15 @@ def lock(
     """
     if is_remote(output) or not os.path.isdir(os.path.dirname(output) or "."):
         raise Invalid(f"-o {show(output)}: the lock must go into a local folder that exists")
-    with open_store(socket, current=True) as store:
+    with open_store(socket) as store:
         earlier = locking.read_earlier(output, store)
         found = read_showing_progress(corpus, store, None, mix_base=mix_base, tokenizer=tokenizer)
+        if store.has_listed and (held := store.client.control.status()["locked"]):
+            click.echo(
+                f"warning: the daemon lists the folders in {held} from that lock, so new files in them are not found. "
+                "To find them, use a daemon that has no --locked.",
+                err=True,
+            )
         with Progress("Locking", files=len(found.shards) + len(found.indexes)) as progress:
             recorded = locking.record(found, store, earlier or {}, progress)
         if checksums and not recorded.failures:

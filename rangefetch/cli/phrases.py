@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
+import click
+
 from rangefetch.units import format_duration
 
 
@@ -27,3 +29,7 @@ def ago(timestamp: float) -> str:
 def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def warn_unconfirmed(files: str) -> None:
+    click.echo(f"warning: the origin did not answer, so the cached version was used: {files}.", err=True)

@@ -78,6 +78,7 @@ def locked_files(corpus: Corpus) -> list[LockedFile]:
 def differences(files: Sequence[LockedFile], store: Store, meter: Meter, *, at_origin: bool) -> dict[str, Error]:
     """By URL, why a file is not the locked one, as readers would get it. `at_origin` asks the origin as well."""
     found: dict[str, Error] = {}
+    store.skip_confirming(file.url for file in files)
     for question in ("origin", "served") if at_origin and files and not store.client.control.offline else ("served",):
         meter.update(files=len(found))
         files = [file for file in files if file.url not in found]

@@ -47,6 +47,8 @@ class Store:
         """The files whose cached versions were used because their origins did not answer."""
         self.left_out: dict[str, None] = {}
         """The leftovers that were found in folders, or matched by wildcards."""
+        self.has_listed = False
+        """Whether the daemon was asked for a listing."""
         self._silent: set[str] = set()
         self._current, self._began = current, time.monotonic()
         self._confirmed: set[str] = set()
@@ -61,7 +63,7 @@ class Store:
         self._activity, self._files = activity, 0
 
     def describe(self) -> str:
-        """What it is being used for, and how many files that has listed or sized, for a progress display."""
+        """The current activity, and how many files it has listed or sized, for a progress display."""
         return self._activity + (f", {self._files:,} files" if self._files > 1 else "")
 
     def __enter__(self) -> Self:
@@ -86,8 +88,12 @@ class Store:
             self._confirmed.add(location)
         return client
 
+    def skip_confirming(self, locations: Iterable[str]) -> None:
+        """For files whose versions a lock has chosen. Asking the origin could replace those versions."""
+        self._confirmed.update(locations)
+
     def prepare(self, locations: Iterable[str]) -> None:
-        """Connects now if any of these needs it, so that a failure is reported once and not for each file."""
+        """Connects now if any location is a URL, so that a failure is reported once and not for each file."""
         if any(map(is_remote, locations)):
             _ = self.client
 
@@ -138,7 +144,7 @@ class Store:
                 yield piece
 
     def digests(self, location: str) -> list[Digest]:
-        """Those that the file's store gives, and the daemon's lock."""
+        """The digests that the file's store and the daemon's lock give."""
         if not is_remote(location):
             return []
         version = self.version(location)
@@ -154,7 +160,7 @@ class Store:
         self.client.control.require_digests(location, self.version(location), listed, again=True)
 
     def discard(self, locations: Iterable[str], pin: str | None = None) -> None:
-        """They have failed their digests, so they should be neither pinned nor cached."""
+        """Unpin and uncache files that have failed their digests."""
         if remote := [location for location in locations if is_remote(location)]:
             self.client.control.discard(remote, pin)
 
@@ -217,6 +223,7 @@ class Store:
         If `deep`, those in further folders too. `enters` chooses among the local ones.
         """
         if is_remote(prefix):
+            self.has_listed = True
             for entry in without_markers(self.client.listing(prefix, recursive=deep)):
                 if entry.size is not None and not entry.url.endswith("/"):
                     self._files += 1

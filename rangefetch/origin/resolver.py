@@ -10,6 +10,7 @@ from rangefetch import schemes, urls
 from rangefetch.errors import Error, Invalid
 from rangefetch.forbidden import Forbidden
 from rangefetch.origin.backends import Backends
+from rangefetch.origin.lock_index import LockIndex
 from rangefetch.origin.target import Replica, Target, without_signature
 from rangefetch.protocol.lock import LockedFile
 from rangefetch.sources import Site, Source
@@ -25,7 +26,7 @@ class TargetResolver:
         self._backends = backends
         self._own = own
         self.lock = lock
-        self._locked: dict[str, LockedFile] = {}
+        self.lock_index: LockIndex | None = None
         self._generation = 0
         self._former_keys: Container[str] = ()
         self._is_pinned: Callable[[str], bool] = bool
@@ -41,13 +42,11 @@ class TargetResolver:
         }
         by_prefix = [source for source in self.sources.values() if not source.sites[0].alias]
         self._longest_first = sorted(by_prefix, key=lambda source: -len(source.sites[0].prefix))
-        former_keys, self._former_keys = self._former_keys, ()
+        self.lock_index = None
         try:
-            self._locked = {self.resolve(file.url).key: file for file in self.lock}
+            self.lock_index = LockIndex(self.lock, self.resolve, self._backends) if self.lock else None
         except Error as error:
             raise Invalid(f"--locked: {error}") from None
-        finally:
-            self._former_keys = former_keys
 
     def expand(self, url: str) -> str:
         """The one spelling of a URL or prefix in a built-in scheme."""
@@ -64,13 +63,13 @@ class TargetResolver:
         return self.resolve(self.url_of(route))
 
     def is_literal(self, name: str) -> bool:
-        """Whether it is a source in which `?` and `#` can only be parts of a name."""
+        """Whether `name` is a source in which `?` and `#` can only be parts of a name."""
         return name in self.sources and schemes.of(self.sources[name].sites[0].prefix).literal
 
     def resolve(self, url: str, endpoint: str | None = None, *, by_name: bool = True) -> Target:
         """`url` is normalized. A child daemon gives the `endpoint` that it has for the URL's store.
 
-        Without `by_name`, its scheme and bucket are meant as they are, even if a source has the same name.
+        Without `by_name`, the URL's scheme and bucket are meant as they are, even if a source has the same name.
         """
         while url.startswith(self._own):  # A list or a config may hold the address that a loader was given.
             url = self.url_of(urls.split(url)[2])
@@ -106,12 +105,13 @@ class TargetResolver:
         for mirror in source.sites[1:] if source and not chooses_a_version else ():
             rest = _convert(plain[len(site.prefix) :], site.prefix, mirror.prefix)
             replicas.append(Replica(mirror.prefix + rest, mirror, str(mirror)))
-        # Other URLs lead to the same buckets with other credentials. What those fetch is not for this source's readers.
+        # Other URLs reach the same buckets with other credentials, so such a source has cache keys of its own.
         alias = site.alias if site.prefix.endswith("://") else ""
-        locked = self._locked.get(key := key_of(backend.scope(site) + alias, plain))
+        key = key_of(backend.scope(site) + alias, plain)
         if self._former_keys and (former := key_of(backend.former_scope(site) + alias, plain)) in self._former_keys:
             key = key if self._is_pinned(key) else former
         endpoint, has_digests = backend.endpoint(site), backend.has_digests(url)
+        locked = self.lock_index.find(replicas, endpoint) if self.lock_index else None
         return Target(key, tuple(replicas), source, endpoint, self._generation, locked, has_digests)
 
     def use_former_keys(self, keys: Container[str], is_pinned: Callable[[str], bool]) -> None:

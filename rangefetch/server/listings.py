@@ -1,4 +1,7 @@
-"""Listing, for every front end: by any spelling of a URL, within the access rules, and with an end."""
+"""Listing, for every front end: by any spelling of a URL, within the access rules, and with an end.
+
+A listing whose prefix covers a locked file is answered from the lock alone, so that no glob finds another corpus.
+"""
 
 import base64
 import contextlib
@@ -19,7 +22,8 @@ from rangefetch.forbidden import Forbidden
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.resolver import TargetResolver
-from rangefetch.origin.target import Target
+from rangefetch.origin.stores.trees import page_of
+from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.version import Version, sample_of
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
@@ -42,7 +46,7 @@ class Entry(NamedTuple):
     size: int
     modified: float
     etag: str
-    """The one that a GET will have, since s3fs sends a listing's ETag back in If-Match."""
+    """The ETag that a GET will have, since s3fs sends a listing's ETag back in If-Match."""
     identity: str = ""
     encoding: str = ""
 
@@ -114,12 +118,19 @@ class Listings:
         asked = query._replace(
             prefix=query.prefix[len(folder) :],
             most=max(query.most, 1),
-            start_after=after[len(folder) :] * (after > folder),
+            start_after=after[len(folder) :] if after > folder else "",
         )
+
+        async def ask_store(query: ListQuery) -> ListPage:
+            return await self._engine.call(replica, reader, f"listing {target}", partial(backend.list, query=query))
+
+        locked = locked_listing(self._resolver, (replica, *target.replicas[1:]), asked.prefix)
+        if locked and not reader.privileged:  # The lock may name the files of a private repository.
+            await ask_store(ListQuery("", 1, "/"))
         left_out: list[tuple[str, str]] = []
         while True:
             asked = asked._replace(token=position.token)
-            found = await self._engine.call(replica, reader, f"listing {target}", partial(backend.list, query=asked))
+            found = page_of(locked, asked) if locked else await ask_store(asked)
             page = await self._visible(call, root, folder, found, after) if query.most else Page()
             left_out += page.left_out
             page = page._replace(left_out=left_out)
@@ -170,6 +181,12 @@ class Listings:
                     size=version.size, etag=handle.record.etag, identity=version.identity, encoding=version.encoding
                 )
         return entry._replace(size=locked.size, identity=locked.identity) if (locked := target.locked) else entry
+
+
+def locked_listing(resolver: TargetResolver, folder: tuple[Replica, ...], prefix: str = "") -> Sequence[ListedObject]:
+    """All the locked files below a folder, or none unless a key of theirs begins with `prefix`."""
+    files = resolver.lock_index.listing(folder) if resolver.lock_index else []
+    return files if page_of(files, ListQuery(prefix, 1)).objects else ()
 
 
 def _entry(folder: str, item: ListedObject, target: Target) -> Entry:

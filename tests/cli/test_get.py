@@ -133,3 +133,26 @@ def test_a_local_page_or_pointer_is_not_copied_as_data(module_daemon, tmp_path):
     done = module_daemon.cli("get", data, "-o", tmp_path / "out")
     assert done.returncode == 1 and list(contents(tmp_path / "out")) == ["about.html"]
     assert "Git LFS pointer" in done.stderr and "HTML page" in done.stderr
+
+
+def test_get_and_cat_give_what_the_origin_has_now_unless_it_is_pinned_locked_or_silent(start_daemon, origin, tmp_path):
+    daemon = start_daemon("--deadline", "1s")
+
+    def put(content):
+        return [origin.add(name, content) for name in ("free.bin", "pinned.bin", "locked.bin")]
+
+    free, pinned, locked = put(b"old.")
+    assert daemon.cli("prefetch", pinned, "--pin", "run").returncode == 0
+    assert daemon.cli("lock", locked, "-o", tmp_path / "data.lock").returncode == 0
+    get = ("get", free, pinned, tmp_path / "data.lock", "-o", tmp_path / "out")
+    assert daemon.cli(*get).returncode == 0
+    put(b"new.")
+    assert daemon.cli(*get).returncode == 0
+    assert contents(tmp_path / "out") == {"free.bin": b"new.", "pinned.bin": b"old.", "locked.bin": b"old."}
+    put(b"last")
+    assert daemon.cli("cat", free).stdout == "last"
+
+    origin.fault = faults.status(403)
+    done = daemon.cli(*get)
+    assert done.returncode == 0 and f"did not answer, so the cached version was used: {free}." in done.stderr
+    assert contents(tmp_path / "out")["free.bin"] == b"last"
