@@ -2,9 +2,13 @@ import asyncio
 import contextlib
 import time
 
+import pytest
 import uvloop
 
+from rangefetch.errors import Invalid
+from rangefetch.origin.faults import Fault
 from rangefetch.origin.http.dialer import Dialer
+from tests.origin.test_http_client import get
 
 
 def test_a_tls_connection_may_be_given_up_in_any_turn_of_the_loop(start_origin, tls):
@@ -25,3 +29,15 @@ def test_a_tls_connection_may_be_given_up_in_any_turn_of_the_loop(start_origin, 
 
     uvloop.run(give_up())
     assert not errors
+
+
+@pytest.mark.parametrize("variable", ["AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"])
+def test_a_ca_variable_that_cannot_be_loaded_is_named(monkeypatch, tmp_path, tls, start_origin, variable):
+    url = start_origin(tls=tls).add("a", b"data")
+    monkeypatch.setenv(variable, str(tls.ca_file))
+    assert get(url) == b"data"
+    monkeypatch.setenv(variable, str(tmp_path / "absent.pem"))
+    with pytest.raises(Fault, match=f"{variable} .*absent.pem cannot be loaded: No such file"):
+        get(url)
+    with pytest.raises(Invalid, match=variable):
+        Dialer(tls.ca_file)

@@ -17,7 +17,7 @@ from botocore.endpoint_provider import EndpointProvider
 
 import rangefetch
 from rangefetch.clock import Clock
-from rangefetch.origin.backend import Request
+from rangefetch.origin.backend import ListQuery, Request
 from rangefetch.origin.faults import Fault, FetchState
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.stores.s3 import S3Backend
@@ -35,8 +35,8 @@ CLOSED_PROXY = {"https_proxy": "http://127.0.0.1:1"}  # Should an endpoint be ig
 
 
 class Canned(io.BytesIO):
-    def __init__(self, status, headers):
-        super().__init__(b"x")
+    def __init__(self, status, headers, body=b"x"):
+        super().__init__(body)
         self.status, self.headers = status, headers
 
     async def receive(self, most=-1):
@@ -272,3 +272,43 @@ def test_a_redirect_that_is_not_about_the_region_is_followed(start_daemon, s3_or
     assert [client.read(f"s3://bucket/{key}", 0, 4) for key in "abc"] == [b"data"] * 3
     assert sum(request.method == "HEAD" and request.key == "bucket" for request in s3_origin.requests) <= 2
     assert not any("authorization" in request.headers for request in origin.requests)
+
+
+LISTING = "<ListBucketResult>{}</ListBucketResult>".format
+NO_LISTINGS = [
+    "",
+    "<html><body>Log in</body></html>",
+    "<Error><Code>InternalError</Code></Error>",
+    "<!DOCTYPE a>" + LISTING(""),
+    LISTING("<Contents><Key>a</Key><Size>1</Size></Contents>")[:-9],
+    LISTING("<Contents><Key>a</Key></Contents>"),
+    LISTING("<IsTruncated>true</IsTruncated>"),
+    LISTING("<IsTruncated>true</IsTruncated><NextContinuationToken/>"),
+]
+
+
+def test_a_listing_is_one_try_on_our_network_with_our_corrections(real_aws):
+    sound = LISTING("<EncodingType>url</EncodingType><Contents><Key>f/a+%2B</Key><Size>3</Size></Contents>")
+    bodies, request = [*NO_LISTINGS, sound], Request(Replica("s3://bucket/f/", Site()), FetchState(0))
+
+    class Listing(RecordingNetwork):
+        async def get(self, outgoing, **_):
+            if (response := await super().get(outgoing)).status == 206:
+                response = Canned(200, {}, bodies.pop(0).encode())
+            return response
+
+    async def tries():
+        backend, outcomes = S3Backend(BackendSetup(network, Clock(), os.environ, "")), []
+        for _ in range(len(bodies) + 1):
+            try:
+                page = await backend.list(request, ListQuery("a +", 5))
+                outcomes.append([item[:2] for item in page.objects])
+            except Fault as fault:
+                outcomes.append(fault.reason)
+        await backend.close()
+        return outcomes
+
+    network = Listing()
+    assert asyncio.run(tries()) == ["region", *["malformed"] * len(NO_LISTINGS), [("a +", 3)]]
+    assert len(network.sent) == len(NO_LISTINGS) + 2
+    assert network.sent[-1].url.endswith("/?encoding-type=url&list-type=2&max-keys=5&prefix=f%2Fa%20%2B")

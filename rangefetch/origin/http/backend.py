@@ -9,10 +9,11 @@ their first fault, and one request then finds the next location for all that wai
 
 import asyncio
 import math
-from collections import OrderedDict
 from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+from cachetools import LRUCache
 
 from rangefetch import urls
 from rangefetch.clock import Clock
@@ -27,6 +28,7 @@ from rangefetch.origin.http.redirects import Followed, Follower, Label, Prepared
 from rangefetch.origin.target import Replica
 from rangefetch.protocol import header
 from rangefetch.ranges import Span
+from rangefetch.tasks import SingleFlight, shared
 
 _NO_LABEL = Label()
 _MOST_DIRECT = 16_384
@@ -54,12 +56,6 @@ class Destination(NamedTuple):
 
 
 @dataclass(slots=True)
-class CachedRedirect:
-    destination: Destination | None = None
-    lock: asyncio.Lock | None = None
-
-
-@dataclass(slots=True)
 class _Direct:
     """The request for a replica that has not redirected."""
 
@@ -81,13 +77,15 @@ class HttpBackend(Backend):
         self._network, self._identity = setup.network, setup.identity
         self._follower = Follower(self._send, setup.clock, self.label)
         self._direct: dict[Replica, _Direct] = {}
-        self._redirects: OrderedDict[Replica, CachedRedirect] = OrderedDict()
+        self._redirects = LRUCache[Replica, Destination | None](self.most_redirects)
+        """None where a replica redirects, but its location has to be found again."""
+        self._resolving = SingleFlight[asyncio.Future[None]]()
 
     async def read(self, request: Request) -> Reply:
         replica = request.replica
-        if self.rations_redirects or (self._redirects and replica in self._redirects):
-            return self._reply(request, await self._open(request))
         direct = self._direct.get(replica)
+        if direct is None and (self.rations_redirects or replica in self._redirects):
+            return self._reply(request, await self._open(request))
         if direct is None or direct.pays != request.state.pays or self._clock.elapsed() >= direct.until:
             direct = await self._prepare_direct(request)
         prepared = direct.prepared
@@ -95,8 +93,7 @@ class HttpBackend(Backend):
         if response.status not in responses.WITH_DATA:
             self._direct.pop(replica, None)
             followed = await self._follow_renewing(request, prepared, received=response)
-            if followed.location or followed.cookies.used:
-                self._learn(self._remember(replica), followed)
+            self._learn(replica, followed)
             return self._reply(request, followed)
         headers = response.headers
         try:
@@ -183,33 +180,35 @@ class HttpBackend(Backend):
         return True
 
     def forget(self, replica: Replica, state: FetchState) -> None:
-        redirect = self._redirects.get(replica)
-        if redirect and redirect.destination and self.may_follow(redirect.destination, Request(replica, state)):
-            redirect.destination = None
+        if self._known(Request(replica, state)):
+            self._redirects[replica] = None
 
     async def _open(self, request: Request) -> Followed:
-        redirect = self._remember(request.replica)
-        known = self._known(redirect, request)
-        if request.fresh and not (known and self.rations_redirects):
+        replica = request.replica
+        if request.fresh and not (self.rations_redirects and self._known(request)):
             return await self._follow(request)
+        while (known := self._known(request)) is None and (flight := self._resolving.running.get(replica)):
+            await shared(flight)
         if known is None:
-            redirect.lock = redirect.lock or asyncio.Lock()
-            async with redirect.lock:
-                if (known := self._known(redirect, request)) is None:
-                    known = self._learn(redirect, followed := await self._follow(request, resolving=True))
-                    if followed.ranged:
-                        return followed
-                    followed.response.close()
+            # The request stays in its caller's task, so that the caller's timeout ends it and a waiter takes over.
+            flight = self._resolving.join(replica, asyncio.Future)
+            try:
+                known = self._learn(replica, followed := await self._follow(request, resolving=True))
+            finally:
+                flight.set_result(None)
+            if followed.ranged:
+                return followed
+            followed.response.close()
         try:
             followed = await self._follow(request, known.location, known.cookies)
         except Fault as fault:
-            if redirect.destination is known and self._is_stale(known, fault):
-                redirect.destination = None
+            if self._redirects.get(replica) is known and self._is_stale(known, fault):
+                self._redirects[replica] = None
             raise
         return followed._replace(label=known.label, private=known.private) if known.location else followed
 
-    def _known(self, redirect: CachedRedirect, request: Request) -> Destination | None:
-        known = redirect.destination
+    def _known(self, request: Request) -> Destination | None:
+        known = self._redirects.get(request.replica)
         return known if known is not None and self.may_follow(known, request) else None
 
     def _is_stale(self, known: Destination, fault: Fault) -> bool:
@@ -217,20 +216,12 @@ class HttpBackend(Backend):
             return False
         return fault.reason != "throttled" and bool(known.location or fault.reason == "denied")
 
-    def _learn(self, redirect: CachedRedirect, followed: Followed) -> Destination:
+    def _learn(self, replica: Replica, followed: Followed) -> Destination:
         cookies = followed.cookies if followed.cookies.used else None
-        redirect.lock = None
-        redirect.destination = Destination(
-            followed.location, cookies, followed.label, followed.private, self._clock.now()
-        )
-        return redirect.destination
-
-    def _remember(self, replica: Replica) -> CachedRedirect:
-        redirect = self._redirects.setdefault(replica, CachedRedirect())
-        self._redirects.move_to_end(replica)
-        if len(self._redirects) > self.most_redirects:
-            self._redirects.popitem(last=False)
-        return redirect
+        found = Destination(followed.location, cookies, followed.label, followed.private, self._clock.now())
+        if found.location or cookies or self.rations_redirects or replica in self._redirects:
+            self._redirects[replica] = found
+        return found
 
     async def _follow(
         self, request: Request, url: str = "", cookies: Cookies | None = None, query: str = "", resolving: bool = False

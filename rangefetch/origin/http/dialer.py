@@ -7,21 +7,22 @@ import ipaddress
 import os
 import socket
 import ssl
-import threading
-from collections.abc import Mapping
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import unquote_to_bytes, urlsplit
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import aiohappyeyeballs
+from cachetools import TTLCache
+from python_socks import ProxyError, ProxyType
+from python_socks.async_.asyncio import Proxy
 
 from rangefetch.errors import Denied, Invalid, printable
 from rangefetch.origin.faults import AT_ONCE, BRIEF, LINK_LOCAL, LONG, Fault
-from rangefetch.origin.http import proxies, tunnels
+from rangefetch.origin.http import proxies
 from rangefetch.origin.http.connection import PLAIN_SCRATCH, SCRATCH, Connection, why
-from rangefetch.tasks import shared
+from rangefetch.tasks import SingleFlight, on_thread, shared
 
 _METADATA = {ipaddress.ip_address("fd00:ec2::254"), ipaddress.ip_address("100.100.100.200")}
 _CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -104,30 +105,28 @@ class Dialer:
         self._ca_file = ca_file
         self._tls = lru_cache(maxsize=64)(self._new_context)
         if ca_file is not None:
-            self._tls("")  # A bad file should stop the start, not the first read.
+            try:
+                self._tls("")  # A bad file should stop the start, not the first read.
+            except Fault as fault:
+                raise Invalid(fault.detail) from None
         self._scratch = memoryview(bytearray(SCRATCH))
-        self._lookups: dict[Server, asyncio.Future[list[Any]]] = {}
-        self._lookup_slots = threading.BoundedSemaphore(_MAX_LOOKUPS)
+        self._found: TTLCache[Server, list[Any]] = TTLCache(1024, _LOOKUP_KEPT)
+        self._lookups = SingleFlight[asyncio.Task[list[Any]]]()
+        self._lookup_threads: set[asyncio.Future[list[Any]]] = set()
         self._turn = 0
         self.route = lru_cache(maxsize=1024)(self._route)
 
     def _new_context(self, ca_bundle: str) -> ssl.SSLContext:
         context = ssl.create_default_context()
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # It refuses the CA that a plain `openssl req -x509` makes.
-        if ca_bundle:
+        bundles = {"the CA bundle": ca_bundle, "--ca-file": str(self._ca_file or "")}
+        for name, path in ({variable: os.environ.get(variable, "") for variable in _CA_VARIABLES} | bundles).items():
             try:
-                context.load_verify_locations(**{"capath" if os.path.isdir(ca_bundle) else "cafile": ca_bundle})
+                if path:
+                    context.load_verify_locations(**{"capath" if os.path.isdir(path) else "cafile": path})
             except OSError as error:
-                detail = f"the CA bundle {printable(ca_bundle)} cannot be loaded: {error.strerror}"
+                detail = f"{name} {printable(path)} cannot be loaded: {error.strerror}"
                 raise Fault("certificate", detail, AT_ONCE) from None
-        for bundle in {os.environ.get(name) for name in _CA_VARIABLES} - {None, ""}:
-            with contextlib.suppress(OSError):
-                context.load_verify_locations(bundle)
-        if self._ca_file is not None:
-            try:
-                context.load_verify_locations(self._ca_file)
-            except OSError as error:
-                raise Invalid(f"--ca-file {self._ca_file} cannot be loaded: {error.strerror}") from None
         return context
 
     def _route(self, origin: str, proxied: bool, ca_bundle: str) -> Route:
@@ -145,17 +144,17 @@ class Dialer:
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
                 connection = await self._open(route)
-                if route.proxy is not None and route.tunnelled:
+                if route.tunnelled:
                     server = route.server
-                    await self._tunnel(connection, route.proxy, server, route.ca_bundle)
+                    await self._tunnel(connection, route)
                 return connection
         except ssl.SSLCertVerificationError as error:
             cause = f"the TLS certificate of {server.host} is not trusted: {error.verify_message}"
             raise Fault("certificate", f"{cause}. For your own CA, set --ca-file", BRIEF) from None
         except ssl.SSLError as error:
             cause = getattr(error, "reason", None) or "it was cut off"
-            patience = BRIEF if cause in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE") else None
-            raise Fault("tls", f"the TLS handshake with {server.host} failed: {cause}", patience) from None
+            believed_after = BRIEF if cause in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE") else None
+            raise Fault("tls", f"the TLS handshake with {server.host} failed: {cause}", believed_after) from None
         except TimeoutError:
             raise Fault("timeout", "the connection timed out") from None
         except OSError as error:
@@ -163,6 +162,9 @@ class Dialer:
 
     async def _open(self, route: Route) -> Connection:
         server = route.proxy or route.server
+        tls: dict[str, Any] = (
+            {"ssl": self._tls(route.ca_bundle), "server_hostname": server.host.rstrip(".")} if server.tls else {}
+        )
         addresses = await self._addresses(server)
         for *_, address in () if route.proxy else addresses:  # The operator chose the proxy, and a reader the server.
             _refuse_link_local(address[0])
@@ -171,10 +173,10 @@ class Dialer:
         self._turn += 1
         first = usual[self._turn % len(usual)]
         ordered = [first, *(address for address in addresses if address is not first)]
-        opened = await aiohappyeyeballs.start_connection(ordered, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
-        tls: dict[str, Any] = (
-            {"ssl": self._tls(route.ca_bundle), "server_hostname": server.host.rstrip(".")} if server.tls else {}
-        )
+        if server.scheme.startswith("socks"):
+            opened = await self._through_socks(server, ordered, route.server)
+        else:
+            opened = await aiohappyeyeballs.start_connection(ordered, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
         scratch = self._scratch if server.tls or route.server.tls else self._scratch[:PLAIN_SCRATCH]
         loop = asyncio.get_running_loop()
         making = loop.create_task(loop.create_connection(partial(Connection, scratch), sock=opened, **tls))
@@ -186,18 +188,30 @@ class Dialer:
             loop.call_later(_SETTLE, making.cancel)
             raise
 
-    async def _tunnel(self, connection: Connection, proxy: Server, server: Server, ca_bundle: str) -> None:
-        host, (user, _, password) = server.host, proxy.userinfo.partition(":")
+    async def _through_socks(self, proxy: Server, addresses: list[Any], server: Server) -> socket.socket:
+        host, (user, _, password) = server.host, map(unquote, proxy.userinfo.partition(":"))
+        if proxy.scheme in ("socks4", "socks5"):  # The others look names up themselves.
+            found = sorted(await self._addresses(server), key=lambda address: address[0] != socket.AF_INET)
+            _refuse_link_local(host := found[0][4][0])
+        kind = ProxyType.SOCKS5 if proxy.scheme.startswith("socks5") else ProxyType.SOCKS4
+        for *_entry, address in addresses:
+            try:
+                return await Proxy(kind, address[0], proxy.port, user, password, rdns=True).connect(host, server.port)
+            except ValueError:  # Its text may quote the password.
+                raise Fault("connect", "a SOCKS proxy takes only short ASCII names and logins", BRIEF) from None
+            except ProxyError as error:
+                if "authentication" in str(error) or "SOCKS version" in str(error):
+                    raise Fault("connect", "the SOCKS proxy refused the login, or is no such proxy", BRIEF) from None
+                raise Fault("connect", f"the SOCKS proxy could not connect: {printable(str(error), 80)}") from None
+            except OSError as error:
+                failure = error
+        raise failure
+
+    async def _tunnel(self, connection: Connection, route: Route) -> None:
+        server, proxy, ca_bundle = route
         try:
-            if proxy.scheme in ("socks4", "socks5"):  # The others look names up themselves.
-                found = sorted(await self._addresses(server), key=lambda address: address[0] != socket.AF_INET)
-                _refuse_link_local(host := found[0][4][0])
-            if proxy.scheme.startswith("socks5"):
-                await tunnels.socks5(connection, host, server.port, unquote_to_bytes(user), unquote_to_bytes(password))
-            elif proxy.scheme.startswith("socks4"):
-                await tunnels.socks4(connection, host, server.port, unquote_to_bytes(user))
-            else:
-                await tunnels.http_connect(connection, host, server.port, proxy.login)
+            if proxy and proxy.scheme in _WEB_PORTS:
+                await _ask_to_connect(connection, server, proxy.login)
             connection.buffered.clear()  # Nothing that the proxy sent may pass for the origin's.
             if server.tls:
                 secured = await asyncio.get_running_loop().start_tls(
@@ -210,45 +224,36 @@ class Dialer:
             raise
 
     async def _addresses(self, server: Server) -> list[Any]:
-        loop = asyncio.get_running_loop()
-        if (lookup := self._lookups.get(server)) is None:
-            lookup = self._lookups[server] = asyncio.wrap_future(self._look_up(server))
-            lookup.add_done_callback(asyncio.Future.exception)  # It may fail when nobody waits any more.
-            loop.call_later(_LOOKUP_KEPT, self._forget, server, lookup)
-        await asyncio.wait([lookup], timeout=_LOOKUP_TIMEOUT)
-        if not lookup.done() or lookup.exception():
-            self._forget(server, lookup)
-            error = lookup.exception() if lookup.done() else None
-            cause = getattr(error, "strerror", "it is not a valid name") if error else "no answer"
-            lasting = isinstance(error, UnicodeError) or getattr(error, "errno", 0) == socket.EAI_NONAME
-            raise Fault("dns", f"cannot look up {printable(server.host)} in DNS: {cause}", LONG if lasting else None)
-        return lookup.result()
-
-    def _forget(self, server: Server, lookup: object) -> None:
-        if self._lookups.get(server) is lookup:
-            del self._lookups[server]
-
-    def _look_up(self, server: Server) -> Future[list[Any]]:
-        """On a thread of its own, so that a stuck look-up holds up neither disk I/O nor the exit."""
-        answer: Future[list[Any]] = Future()
-
-        def look_up(flags: int = 0) -> list[Any]:
-            return socket.getaddrinfo(server.host, server.port, socket.AF_UNSPEC, socket.SOCK_STREAM, 0, flags)
-
-        def on_thread() -> None:
-            try:
-                answer.set_result(look_up())
-            except (OSError, UnicodeError) as error:
-                answer.set_exception(error)
-            finally:
-                self._lookup_slots.release()
-
+        find = partial(socket.getaddrinfo, server.host, server.port, socket.AF_UNSPEC, socket.SOCK_STREAM, 0)
         with contextlib.suppress(ValueError, OSError):
             ipaddress.ip_address(server.host)
-            answer.set_result(look_up(socket.AI_NUMERICHOST))
-            return answer
-        if self._lookup_slots.acquire(blocking=False):
-            threading.Thread(target=on_thread, daemon=True).start()
-        else:
-            answer.set_exception(socket.gaierror(socket.EAI_AGAIN, "too many look-ups are stuck"))
-        return answer
+            return find(socket.AI_NUMERICHOST)
+        return self._found.get(server) or await shared(
+            self._lookups.join(server, lambda: asyncio.create_task(self._look_up(server, find)))
+        )
+
+    async def _look_up(self, server: Server, find: Callable[[], list[Any]]) -> list[Any]:
+        """On a thread of its own, so that a stuck look-up holds up neither disk I/O nor the exit."""
+        try:
+            if len(self._lookup_threads) >= _MAX_LOOKUPS:
+                raise socket.gaierror(socket.EAI_AGAIN, "too many look-ups are stuck")
+            self._lookup_threads.add(thread := on_thread(find))
+            thread.add_done_callback(self._lookup_threads.remove)
+            async with asyncio.timeout(_LOOKUP_TIMEOUT):
+                self._found[server] = addresses = await shared(thread)
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", "it is not a valid name") or "no answer"
+            lasting = isinstance(error, UnicodeError) or error.errno == socket.EAI_NONAME
+            detail = f"cannot look up {printable(server.host)} in DNS: {cause}"
+            raise Fault("dns", detail, LONG if lasting else None) from None
+        return addresses
+
+
+async def _ask_to_connect(connection: Connection, server: Server, login: str) -> None:
+    """Of an HTTP proxy. `login` is the value of an authorization header, or ""."""
+    target = f"[{server.host}]:{server.port}" if ":" in server.host else f"{server.host}:{server.port}"
+    login = login and f"Proxy-Authorization: {login}\r\n"
+    connection.transport.write(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n".encode())
+    status = (await connection.read_head())[0]
+    if status // 100 != 2:
+        raise Fault("connect", f"the proxy answered {status}", BRIEF if status < 500 else None)

@@ -2,7 +2,8 @@
 
 s3fs makes the client. For each bucket, one GetObject runs through botocore up to the point of sending, which shows its
 address and how it is signed. `sigv4.py` then makes the usual signatures, and botocore the others, such as SigV4a and
-S3 Express. botocore itself talks only to the services that give out credentials or a region.
+S3 Express. The client also writes a listing's request and parses its reply, but sends it over our network. So botocore
+itself talks only to the services that give out credentials or a region.
 """
 
 import asyncio
@@ -11,20 +12,25 @@ import importlib
 from collections.abc import Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlsplit
 
 from rangefetch import urls
 from rangefetch.errors import Denied, Invalid, printable
+from rangefetch.origin.backend import ListQuery
 from rangefetch.origin.faults import AT_ONCE, BRIEF, Fault
 from rangefetch.origin.stores import sigv4
+from rangefetch.origin.stores.buckets import Fetch, checked_xml
 from rangefetch.sources import web_base
-from rangefetch.tasks import on_thread, shared
+from rangefetch.tasks import SingleFlight, on_thread, shared
 
 _KEY = "key"
 _SIGNATURE_KEPT = 60.0  # S3 accepts one for 15 minutes, and it does not cover the range.
 _MOST_BUCKETS = 10_000
+_MOST_EXPLAINED = 16  # Each may cost a request for the bucket's region.
 
 
 class Profile(NamedTuple):
@@ -83,7 +89,7 @@ class Address:
     context: dict[str, Any] = field(default_factory=dict)
     refusal: Any = None
     """While it is being found: a response that botocore is to believe that it got."""
-    explained: dict[tuple[int, str], asyncio.Future["Address"]] = field(default_factory=dict)
+    explained: dict[tuple[int, str, bool], "Address"] = field(default_factory=dict)
     """What botocore made of each kind of refusal from here."""
 
     @property
@@ -96,6 +102,7 @@ class _Found(Exception):
 
 
 _finding: ContextVar[Address] = ContextVar("address")
+_fetch: ContextVar[Fetch] = ContextVar("fetch")
 
 
 def _note_signer(request: Any, request_signer: Any, signature_version: object, **_: object) -> None:
@@ -117,8 +124,28 @@ def _note_url(request: Any, **_: object) -> Any:
     raise _Found
 
 
+async def _send_listing(request: Any, **_: object) -> Any:
+    """`fetch` signs and sends it as it does a read, so the same corrections, guards and faults hold."""
+    body = await _fetch.get()(dict(parse_qsl(urlsplit(request.url).query)))
+    return _as_response(request.url, 200, {}, checked_xml(body, "ListBucketResult"))
+
+
+def _as_response(url: str, status: int, headers: Mapping[str, str], body: bytes) -> Any:
+    from aiobotocore.awsrequest import AioAWSResponse
+    from botocore.awsrequest import HeadersDict
+
+    async def read() -> bytes:
+        return body
+
+    pairs = [(name.lower(), value) for name, value in headers.items()]
+    raw = SimpleNamespace(read=read, raw_headers=[(a.encode(), b.encode(errors="replace")) for a, b in pairs])
+    return AioAWSResponse(url, status, HeadersDict(pairs), raw)
+
+
 class Session:
     def __init__(self, client: Any, credentials: Any, keys: Any, ca_bundle: str) -> None:
+        from botocore.handlers import disable_signing
+
         self.keys = keys
         """Those at the login. botocore may have renewed them since."""
         self.anonymous = keys is None
@@ -128,8 +155,11 @@ class Session:
         self._are_due = getattr(credentials, "refresh_needed", lambda: False)
         """Whether the credentials run out within minutes. Static ones have no such method."""
         self._addresses: dict[str, Address] = {}
+        self._explaining = SingleFlight[asyncio.Task[Address]]()
         client.meta.events.register_last("before-sign.s3.GetObject", _note_signer)
         client.meta.events.register_last("before-send.s3.GetObject", _note_url)
+        client.meta.events.register_first("choose-signer.s3.ListObjectsV2", disable_signing)
+        client.meta.events.register_last("before-send.s3.ListObjectsV2", _send_listing)
 
     async def address(self, bucket: str) -> Address:
         if (address := self._addresses.get(bucket)) is None:
@@ -152,6 +182,23 @@ class Session:
         headers |= sigv4.sign(method, url, headers, keys, address.scope, now)
         return 0.0 if self._are_due() else _SIGNATURE_KEPT
 
+    async def list_objects(self, bucket: str, query: ListQuery, fetch: Fetch) -> Any:
+        """One try at ListObjectsV2. A reply that is no listing raises a ValueError."""
+        from botocore.exceptions import BotoCoreError, ClientError
+        from botocore.parsers import ResponseParserError
+
+        names = ("Prefix", "MaxKeys", "Delimiter", "ContinuationToken", "StartAfter")
+        parameters = {name: value for name, value in zip(names, query, strict=True) if value != ""}
+        token = _fetch.set(fetch)
+        try:
+            return await self._client.list_objects_v2(Bucket=bucket, **parameters)
+        except (ClientError, ResponseParserError):
+            raise ValueError from None
+        except BotoCoreError as error:
+            raise _fault(error) from None
+        finally:
+            _fetch.reset(token)
+
     async def _find(self, address: Address) -> Address:
         """Its base stays empty if botocore makes nothing of its refusal."""
         from botocore.exceptions import ClientError
@@ -166,23 +213,16 @@ class Session:
 
     async def redirect(self, used: Address, status: int, headers: Mapping[str, str], body: bytes) -> str:
         """The bucket's region, if botocore takes a refusal to mean that it lies elsewhere."""
-        from aiobotocore.awsrequest import AioAWSResponse
-        from botocore.awsrequest import HeadersDict
-
-        async def read() -> bytes:
-            return body
-
-        kind = (status, headers.get("x-amz-bucket-region", "") + "Region" * (b"<Region>" in body))
-        if kind not in used.explained and len(used.explained) < 16:
-            pairs = [(name.lower(), value) for name, value in headers.items()]
-            raw = SimpleNamespace(read=read, raw_headers=[(a.encode(), b.encode(errors="replace")) for a, b in pairs])
-            refusal = AioAWSResponse(used.base, status, HeadersDict(pairs), raw)
-            used.explained[kind] = asyncio.ensure_future(self._find(Address(used.bucket, refusal=refusal)))
-        try:
-            found = await shared(used.explained[kind])
-        except (Fault, KeyError):
-            used.explained.pop(kind, None)
-            return ""
+        kind = (status, headers.get("x-amz-bucket-region", ""), b"<Region>" in body)
+        if (found := used.explained.get(kind)) is None:
+            if len(used.explained) >= _MOST_EXPLAINED:
+                return ""
+            refused = Address(used.bucket, refusal=_as_response(used.base, status, headers, body))
+            flight = self._explaining.join((used, kind), lambda: asyncio.create_task(self._find(refused)))
+            try:
+                found = used.explained[kind] = await shared(flight)
+            except Fault:
+                return ""
         if not found.base or (found.base, found.region) == (used.base, used.region):
             return ""
         if self._addresses.get(used.bucket) is used:
@@ -212,6 +252,7 @@ async def log_in(profile: Profile, endpoint: str, environ: Mapping[str, str], pr
         from aiobotocore.session import AioSession
 
         session = AioSession(profile=profile.name)
+        session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
         credentials = None if profile.anonymous else await session.get_credentials()
         keys = credentials and await credentials.get_frozen_credentials()
         if previous is not None and previous.keys == keys:
@@ -234,6 +275,16 @@ async def log_in(profile: Profile, endpoint: str, environ: Mapping[str, str], pr
         if previous is not None:
             await previous.close()
         return Session(client, credentials, keys, session.get_config_variable("ca_bundle") or "")
+
+
+def _parse_time(value: Any) -> Any:
+    """botocore's own parser, which knows more forms, would take most of a listing's time."""
+    try:
+        return datetime.fromisoformat(value)
+    except (TypeError, ValueError):
+        from botocore.utils import parse_timestamp
+
+        return parse_timestamp(value)
 
 
 @contextlib.contextmanager

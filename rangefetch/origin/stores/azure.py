@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from functools import cached_property, partial
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
+from xml.etree import ElementTree
 
 from rangefetch import urls
 from rangefetch.errors import Denied, Invalid, printable
@@ -15,7 +16,7 @@ from rangefetch.origin.faults import AT_ONCE, Fault
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.http.redirects import Prepared
 from rangefetch.origin.http.responses import http_time
-from rangefetch.origin.stores.buckets import BucketBackend, Grant, anonymous, install_line, parse_xml
+from rangefetch.origin.stores.buckets import BucketBackend, Fetch, Grant, anonymous, checked_xml, install_line
 from rangefetch.origin.stores.login import Login
 from rangefetch.origin.target import Replica
 from rangefetch.origin.version import Validator
@@ -178,8 +179,8 @@ class AzureBackend(BucketBackend):
             return anonymous(f"no Azure credentials were found: {advice}"), math.inf
         return Grant({"Authorization": f"Bearer {token.token}"}), token.expires_on - self._clock.wall()
 
-    def listing_parameters(self, query: ListQuery) -> dict[str, str]:
-        return {
+    async def list_bucket(self, request: Request, query: ListQuery, fetch: Fetch) -> ListPage:
+        parameters = {
             "restype": "container",
             "comp": "list",
             "include": "metadata",
@@ -188,9 +189,7 @@ class AzureBackend(BucketBackend):
             "delimiter": query.delimiter,
             "marker": query.token,
         }
-
-    def parse_listing(self, body: bytes) -> ListPage:
-        root = parse_xml(body, "EnumerationResults")
+        root = ElementTree.fromstring(checked_xml(await fetch(parameters), "EnumerationResults"))
         items, folders = [], []
         for entry in root.iterfind("Blobs/*"):
             name = entry.findtext("Name", "")

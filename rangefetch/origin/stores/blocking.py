@@ -23,12 +23,12 @@ from rangefetch.origin.stores import trees
 from rangefetch.origin.target import Replica
 from rangefetch.origin.version import Validator
 from rangefetch.sources import Site
-from rangefetch.tasks import on_thread, shared
+from rangefetch.tasks import SingleFlight, on_thread, shared
 
 T = TypeVar("T")
 
 _PIECE = 4 * 1024 * 1024
-_JOINED_FOR = 55.0  # After that a retry makes a call of its own, in case only a connection is stuck.
+_JOINED_FOR = 55.0  # This often a retry makes a call of its own, in case only a connection is stuck.
 
 
 class Status(NamedTuple):
@@ -60,7 +60,7 @@ class BlockingBackend(Backend):
     def __init__(self, setup: BackendSetup) -> None:
         self._clock = setup.clock
         self._listings = trees.TreeListings(setup.clock, fresh_for=0.0)
-        self._calls: dict[tuple[object, ...], tuple[asyncio.Future[Any], float]] = {}
+        self._calls = SingleFlight[asyncio.Task[Any]]()
         self._slots = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(self.most_calls))
 
     @abstractmethod
@@ -108,16 +108,17 @@ class BlockingBackend(Backend):
         return await self._listings.page(request, query, first, query.prefix)
 
     async def _call(self, site: Site, function: Callable[..., T], *arguments: object) -> T:
-        name, slots = (function, *arguments), self._slots[site.root]
-        call, began = self._calls.get(name, (None, 0.0))
-        if call is None or call.done() or self._clock.now() - began > _JOINED_FOR:
-            await slots.acquire()
-            call = on_thread(partial(function, *arguments))
-            entry = self._calls[name] = call, self._clock.now()
-            call.add_done_callback(lambda _: slots.release())
-            call.add_done_callback(lambda _: self._calls.get(name) is entry and self._calls.pop(name))
+        async def call() -> T:
+            async with asyncio.timeout(_JOINED_FOR):  # Nobody may be waiting for the call by then.
+                await (slots := self._slots[site.root]).acquire()
+            try:
+                return await on_thread(partial(function, *arguments))
+            finally:
+                slots.release()
+
+        name = (self._clock.now() // _JOINED_FOR, function, *arguments)
         try:
-            return cast(T, await shared(call))
+            return cast(T, await shared(self._calls.join(name, lambda: asyncio.create_task(call()))))
         except Fault:
             raise
         except Exception as error:

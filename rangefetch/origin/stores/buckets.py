@@ -1,9 +1,10 @@
 """What the cloud stores have in common: buckets of stored bytes, and listings that come in pages."""
 
 import contextlib
+import io
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import NamedTuple
@@ -19,6 +20,9 @@ from rangefetch.origin.stores.login import Login
 from rangefetch.sources import Site
 
 _MAX_LISTING = 16 * 1024 * 1024
+
+Fetch = Callable[[Mapping[str, str]], Awaitable[bytes]]
+"""Gives the body of the reply to a listing's parameters. Empty values are left out."""
 
 
 class Grant(NamedTuple):
@@ -58,12 +62,17 @@ class BucketBackend(HttpBackend):
         query = query._replace(
             prefix=folder + query.prefix, start_after=query.start_after and folder + query.start_after
         )
-        parameters = sorted(self.listing_parameters(query).items())
-        text = "&".join(f"{name}={quote(value, safe='')}" for name, value in parameters if value)
-        with contextlib.closing((await self._follow(request, query=text)).response) as response:
-            body = await receive_all(response, _MAX_LISTING)
+        body = b""
+
+        async def fetch(parameters: Mapping[str, str]) -> bytes:
+            nonlocal body
+            text = "&".join(f"{name}={quote(value, safe='')}" for name, value in sorted(parameters.items()) if value)
+            with contextlib.closing((await self._follow(request, query=text)).response) as response:
+                body = await receive_all(response, _MAX_LISTING)
+            return body
+
         try:
-            objects, folders, token = self.parse_listing(body)
+            objects, folders, token = await self.list_bucket(request, query, fetch)
             return ListPage(
                 [item._replace(key=item.key[len(folder) :]) for item in objects if item.key.startswith(folder)],
                 [name[len(folder) :] for name in folders if name.startswith(folder)],
@@ -73,12 +82,8 @@ class BucketBackend(HttpBackend):
             raise Fault("malformed", f"200 with {len(body)} bytes that are not a whole listing", LONG) from None
 
     @abstractmethod
-    def listing_parameters(self, query: ListQuery) -> dict[str, str]:
-        """The query's keys are the bucket's own. Empty values are left out."""
-
-    @abstractmethod
-    def parse_listing(self, body: bytes) -> ListPage:
-        """Raises whatever its parser does."""
+    async def list_bucket(self, request: Request, query: ListQuery, fetch: Fetch) -> ListPage:
+        """The query's keys are the bucket's own. Raises a Fault, or whatever its parser raises."""
 
     async def granted(self, site: Site, login: Login[Grant], url: Callable[[Grant], str]) -> Prepared:
         """For a store whose login gives the same headers and query for every request."""
@@ -94,12 +99,14 @@ async def _differs(login: Login[Grant], used: Grant) -> bool:
     return await login.after_refusal() != used
 
 
-def parse_xml(body: bytes, root: str) -> ElementTree.Element:
+def checked_xml(body: bytes, root: str) -> bytes:
+    """Raises a ValueError unless the document has this root element, and declares no entities."""
     if b"<!DOCTYPE" in body or b"<!ENTITY" in body:
         raise ValueError
-    if (found := ElementTree.fromstring(body)).tag.rpartition("}")[2] != root:
+    _, first = next(ElementTree.iterparse(io.BytesIO(body), ["start"]))
+    if first.tag.rpartition("}")[2] != root:
         raise ValueError
-    return found
+    return body
 
 
 def iso_time(text: str | None) -> float:

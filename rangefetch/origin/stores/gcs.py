@@ -12,7 +12,7 @@ from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Request
 from rangefetch.origin.faults import AT_ONCE, Fault
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.http.redirects import Label, Prepared
-from rangefetch.origin.stores.buckets import BucketBackend, Grant, anonymous, install_line, iso_time
+from rangefetch.origin.stores.buckets import BucketBackend, Fetch, Grant, anonymous, install_line, iso_time
 from rangefetch.origin.stores.login import Login
 from rangefetch.origin.version import Validator
 from rangefetch.sources import Site, web_base
@@ -82,8 +82,8 @@ class GcsBackend(BucketBackend):
         expiry = credentials.expiry.replace(tzinfo=UTC).timestamp() if credentials.expiry else math.inf
         return Grant(headers, project=credentials.quota_project_id or project or ""), expiry - self._clock.wall()
 
-    def listing_parameters(self, query: ListQuery) -> dict[str, str]:
-        return {
+    async def list_bucket(self, request: Request, query: ListQuery, fetch: Fetch) -> ListPage:
+        parameters = {
             "prefix": query.prefix,
             "maxResults": str(query.most),
             "delimiter": query.delimiter,
@@ -91,9 +91,7 @@ class GcsBackend(BucketBackend):
             "startOffset": query.start_after,
             "fields": _FIELDS,
         }
-
-    def parse_listing(self, body: bytes) -> ListPage:
-        page = json.loads(body)
+        page = json.loads(await fetch(parameters))
         if "error" in page:
             raise ValueError
         items = [

@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
+from cachetools import LRUCache
+
 from rangefetch.digests import Digest
 from rangefetch.errors import Denied, NotFound
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Reply, Request, receive_all
@@ -58,7 +60,7 @@ class HubBackend(HttpBackend):
         self._listings = trees.TreeListings(self._clock, _LISTING_KEPT)
         self._closed: set[str] = set()
         """The repositories that have needed the token."""
-        self._commits: dict[tuple[str, str], tuple[str, float]] = {}
+        self._commits = LRUCache[tuple[str, str], tuple[str, float]](_MOST_REPOSITORIES)
         """By repository and revision: its commit, and when the hub said so."""
         self._anonymous_from: dict[str, float] = {}
         """By quota, when it is no longer spent."""
@@ -86,9 +88,8 @@ class HubBackend(HttpBackend):
     def quota(self, replica: Replica) -> str:
         if replica.url.startswith(f"{self.web_prefix}api/") or replica.url.endswith("/"):
             return "api"
-        redirect = self._redirects.get(replica)
-        known = redirect.destination.location if redirect and redirect.destination else ""
-        return "cdn" if known and not known.startswith(self.web_prefix) else "resolve"
+        known = self._redirects.get(replica)
+        return "cdn" if known and known.location and not known.location.startswith(self.web_prefix) else "resolve"
 
     def confirmed_ago(self, replica: Replica, version: Version) -> float:
         if (file := self._file(replica.url)) is None:
@@ -128,8 +129,6 @@ class HubBackend(HttpBackend):
             return await self._follower.send(request, prepared, url, cookies, resolving)
         followed = await self._ask(request, prepared, url, cookies, resolving)
         if not url and followed.label.commit and (file := self._file(request.replica.url)):
-            if len(self._commits) >= _MOST_REPOSITORIES:
-                self._commits.clear()
             self._commits[file.repository, file.revision] = followed.label.commit, began
         return followed
 

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 from rangefetch.clock import Clock
 from rangefetch.origin.faults import Fault
-from rangefetch.tasks import shared, unobserved
+from rangefetch.tasks import SingleFlight, shared, unobserved
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class Login(Generic[T]):
         """`find` gives the credentials and the seconds that they last, or raises a Fault."""
         self._find = find
         self._clock = clock
-        self._search: asyncio.Task[T] | None = None
+        self._searches = SingleFlight[asyncio.Task[T]]()
         self._searched_at = self._renew_at = self._expires_at = -math.inf
         self.latest: T | None = None
 
@@ -49,9 +49,7 @@ class Login(Generic[T]):
         return self.latest
 
     def _searching(self) -> asyncio.Task[T]:
-        if self._search is None or self._search.done():
-            self._search = unobserved(asyncio.create_task(self._look()))
-        return self._search
+        return self._searches.join(None, lambda: unobserved(asyncio.create_task(self._look())))
 
     async def _look(self) -> T:
         try:
@@ -66,5 +64,5 @@ class Login(Generic[T]):
         return found
 
     def close(self) -> None:
-        if self._search is not None:
-            self._search.cancel()
+        for search in self._searches.running.values():
+            search.cancel()

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from urllib.parse import quote, unquote_plus, urlencode
+from urllib.parse import quote, urlencode
 
 from rangefetch.errors import Denied, printable
 from rangefetch.origin.backend import Head, ListedObject, ListPage, ListQuery, Request
@@ -16,7 +16,7 @@ from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.http.network import Response
 from rangefetch.origin.http.redirects import Label, Prepared
 from rangefetch.origin.stores import aws
-from rangefetch.origin.stores.buckets import BucketBackend, anonymous, iso_time, parse_xml
+from rangefetch.origin.stores.buckets import BucketBackend, Fetch, anonymous
 from rangefetch.origin.stores.login import Login
 from rangefetch.origin.target import Replica
 from rangefetch.origin.version import Validator
@@ -163,35 +163,23 @@ class S3Backend(BucketBackend):
             return Fault("region", f"{status} {code}: the bucket is in the region {region}", BRIEF)
         return None
 
-    def listing_parameters(self, query: ListQuery) -> dict[str, str]:
-        return {
-            "list-type": "2",
-            "encoding-type": "url",
-            "prefix": query.prefix,
-            "max-keys": str(query.most),
-            "delimiter": query.delimiter,
-            "continuation-token": query.token,
-            "start-after": query.start_after,
-        }
-
-    def parse_listing(self, body: bytes) -> ListPage:
-        root = parse_xml(body, "ListBucketResult")
-        decode = unquote_plus if root.findtext("{*}EncodingType") == "url" else str
+    async def list_bucket(self, request: Request, query: ListQuery, fetch: Fetch) -> ListPage:
+        site, (bucket, _) = request.replica.site, self.split(request.replica.url)
+        session = await self._login(self._profile(site), site).get()
+        page = await session.list_objects(bucket, query, fetch)
         items = [
             ListedObject(
-                decode(item.findtext("{*}Key", "")),
-                int(item.findtext("{*}Size", "")),
-                iso_time(item.findtext("{*}LastModified")),
-                Validator.of({"ETag": item.findtext("{*}ETag", "")}),
+                item["Key"],
+                item["Size"],
+                item["LastModified"].timestamp() if "LastModified" in item else 0.0,
+                Validator.of(item),
             )
-            for item in root.iterfind("{*}Contents")
+            for item in page.get("Contents", ())
         ]
-        folders = [decode(prefix.text or "") for prefix in root.iterfind("{*}CommonPrefixes/{*}Prefix")]
-        if root.findtext("{*}IsTruncated") != "true":
-            return ListPage(items, folders)
-        if not (token := root.findtext("{*}NextContinuationToken")):
+        token = page["NextContinuationToken"] if page.get("IsTruncated") else None
+        if token == "":
             raise ValueError
-        return ListPage(items, folders, token)
+        return ListPage(items, [folder["Prefix"] for folder in page.get("CommonPrefixes", ())], token)
 
     async def close(self) -> None:
         for login in self._logins.values():

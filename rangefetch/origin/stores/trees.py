@@ -15,7 +15,7 @@ from rangefetch.errors import Invalid
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Request
 from rangefetch.origin.faults import AT_ONCE, Fault
 from rangefetch.origin.version import Validator
-from rangefetch.tasks import unobserved
+from rangefetch.tasks import SingleFlight, unobserved
 
 MAX_ENTRIES = 2_000_000
 
@@ -46,14 +46,14 @@ class _Scan:
     steps: list[Step]
     entries: list[ListedObject] = field(default_factory=list)
     finished_at: float | None = None
-    running: asyncio.Task[None] | None = None
-    """The step under way, which all who list wait for."""
+    flights: SingleFlight[asyncio.Task[None]] = field(default_factory=SingleFlight)
+    """The step under way, which every listing waits for."""
     expiry: asyncio.TimerHandle | None = None
 
     def abandon_step(self) -> None:
-        if self.running is not None:
-            self.running.cancel()
-        self.running = None
+        for flight in self.flights.running.values():
+            if flight is not asyncio.current_task():
+                flight.cancel()
 
 
 class TreeListings:
@@ -87,9 +87,8 @@ class TreeListings:
         return page
 
     async def _join(self, scan: _Scan, request: Request) -> None:
-        if (running := scan.running) is None or running.done():
-            running = scan.running = unobserved(asyncio.create_task(self._advance(scan, request)))
-        await asyncio.wait([running])
+        running = scan.flights.join(scan.steps[-1], lambda: asyncio.create_task(self._advance(scan, request)))
+        await asyncio.wait([unobserved(running)])
         if not running.cancelled():
             running.result()
 
@@ -98,8 +97,7 @@ class TreeListings:
             return
         entries, more = await (step := scan.steps[-1])(request)
         if scan.steps and scan.steps[-1] is step:  # Or another try was quicker.
-            if scan.running is not asyncio.current_task():
-                scan.abandon_step()
+            scan.abandon_step()
             scan.steps[-1:] = more
             scan.entries += entries
             if not scan.steps:
