@@ -1,9 +1,11 @@
 """`rangefetch mount`."""
 
 import contextlib
+from functools import partial
 
 import click
 
+from rangefetch.child import Parent
 from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, read_showing_progress
 from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import counted
@@ -12,7 +14,6 @@ from rangefetch.corpus import Store
 from rangefetch.corpus.locations import show
 from rangefetch.descriptors import raise_limit
 from rangefetch.mount import device
-from rangefetch.mount.lifetime import Lifetime
 from rangefetch.mount.supervisor import supervise
 from rangefetch.mount.tree import Tree
 from rangefetch.protocol.sockets import socket_path
@@ -24,7 +25,7 @@ from rangefetch.supervisor.temporary import require_offline_if_asked
 @corpus_arguments
 @click.argument("folder", metavar="DIR")
 @click.option("--allow-other", is_flag=True, help="Let every user of this machine read it.")
-@click.option("--for-run", is_flag=True, hidden=True, help="Stop when standard input has a byte or ends.")
+@click.option("--for-run", is_flag=True, hidden=True)
 @socket_option
 def mount(
     corpus: tuple[str, ...],
@@ -40,9 +41,10 @@ def mount(
     The files are laid out as `get` lays them out, and fetched as they are read. It uses the running daemon, or starts
     one with the settings in the RANGEFETCH_* variables.
     """
-    device.require_fuse()
-    place, lease = device.prepare(folder), DaemonLease(path := socket_path(socket))
     with contextlib.ExitStack() as cleanup:
+        run = cleanup.enter_context(Parent()) if for_run else None
+        device.require_fuse()
+        place, lease = device.prepare(folder), DaemonLease(path := socket_path(socket))
         cleanup.callback(lease.end)
         lease.begin(SupervisorOrder({"socket": path}, any_port=True))
         with Store(lambda: Client(path)) as store:
@@ -53,11 +55,5 @@ def mount(
         with Client(path) as client:
             client.control.status()  # A client that has met the daemon waits out its restarts.
         device.warn_of_timeouts()
-        supervise(
-            place,
-            tree,
-            client,
-            allow_other=allow_other,
-            mounted=lambda: print(f"Mounted {counted(len(tree.files), 'file')} on {show(place)}", flush=True),
-            wait=Lifetime(with_input=for_run).wait,
-        )
+        announce = partial(print, f"Mounted {counted(len(tree.files), 'file')} on {show(place)}", flush=True)
+        supervise(place, tree, client, run, allow_other=allow_other, mounted=run.report_ready if run else announce)

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 import click
 
 from rangefetch import config
+from rangefetch.child import Parent
 from rangefetch.config_files import load_settings
-from rangefetch.supervisor.linger import fork_daemon
+from rangefetch.server import listeners
+from rangefetch.supervisor.linger import linger
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -47,19 +49,33 @@ def serve_options(command: F) -> F:
 @serve_options
 @click.option(
     "--linger",
+    "lingers",
     is_flag=True,
     help="For a service manager: on SIGTERM, exit at once and leave a process to finish the replies under way.",
 )
 @click.option("--temporary", is_flag=True, hidden=True)
-def serve(linger: bool, temporary: bool, **flags: Any) -> None:
+@click.option("--supervised", is_flag=True, hidden=True)
+def serve(lingers: bool, temporary: bool, supervised: bool, **flags: Any) -> None:
     """Run the daemon.
 
     Each setting is also a variable (--max-size is RANGEFETCH_MAX_SIZE) and a key of the config file (max_size).
     A flag beats a variable, which beats the file. SIGHUP does what `rangefetch reload` does.
     """
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the daemon can act on it.
+    if supervised or temporary:
+        with Parent() as parent:
+            flags, passed = parent.receive().body if supervised else (flags, ())
+            _serve(flags, listeners.adopt(passed), parent, temporary=temporary)
+    elif lingers:
+        raise SystemExit(linger(partial(_serve, flags, listeners.inherit())))
+    else:
+        _serve(flags, listeners.inherit(), None)
+
+
+def _serve(
+    flags: dict[str, Any], inherited: listeners.Listeners, parent: Parent | None, *, temporary: bool = False
+) -> None:
     settings = load_settings(flags)
-    parent = fork_daemon() if linger else None
     from rangefetch.server import daemon  # It is slow to load, and `--help` loads every command.
 
-    daemon.run(settings, partial(load_settings, flags, again=True), parent, temporary=temporary)
+    daemon.run(settings, partial(load_settings, flags, again=True), inherited, parent, temporary=temporary)

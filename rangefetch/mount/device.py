@@ -102,7 +102,7 @@ def prepare(given: str) -> str:
 
 def mount(folder: str, allow_other: bool, cleanup: contextlib.ExitStack) -> int:
     """The descriptor on which the kernel's requests arrive. `cleanup` unmounts, and then closes it."""
-    options, source = ["allow_other"] * allow_other, f"rangefetch:{os.getpid()}"
+    options, source = ["allow_other"] if allow_other else [], f"rangefetch:{os.getpid()}"
     _refuse_if_mounted(folder)
     try:
         os.makedirs(folder, exist_ok=True)

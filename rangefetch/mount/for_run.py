@@ -5,9 +5,9 @@ import os
 import subprocess
 from collections.abc import Iterator, Sequence
 
+from rangefetch import child
 from rangefetch.errors import Invalid, printable
 from rangefetch.mount import device
-from rangefetch.supervisor.lease import python_command
 from rangefetch.urls import redact
 
 
@@ -24,18 +24,14 @@ def parse_mounts(given: Sequence[str]) -> dict[str, list[str]]:
 
 @contextlib.contextmanager
 def mounted(folder: str, corpora: Sequence[str], socket: str) -> Iterator[None]:
-    """The command inherits the mount's standard input, so the mount stays with it if this process is killed."""
-    command = python_command("rangefetch", "mount", "--for-run", "--socket", socket, "--", *corpora, folder)
-    with subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        assert process.stdin is not None and process.stdout is not None
-        try:
-            if not process.stdout.readline():  # The mount failed, and has printed its error.
-                raise SystemExit(max(process.wait(), 1))
-            os.set_inheritable(process.stdin.fileno(), True)
-            yield
-        finally:
-            with contextlib.suppress(BrokenPipeError):
-                process.stdin.write(b"\n")
-            process.wait()
-            if process.returncode < 0:  # Its server has gone on without it.
-                device.unmount_if_made_by(process.pid, folder)
+    """The command inherits the link to the mount, so the mount stays with the command if this process is killed."""
+    arguments = "mount", "--for-run", "--socket", socket, "--", *corpora, folder
+    mount = child.Child(child.program("rangefetch", *arguments, stdout=subprocess.DEVNULL))
+    try:
+        mount.wait_until_ready("the mount did not start")
+        os.set_inheritable(mount.fileno(), True)
+        yield
+    finally:
+        child.stop([mount])
+        if mount.status and mount.status < 0:  # Its server has gone on without it.
+            device.unmount_if_made_by(mount.pid, folder)

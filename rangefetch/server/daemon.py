@@ -6,7 +6,6 @@ import gc
 import logging
 import os
 import signal
-import socket
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,13 +16,14 @@ import uvloop
 from rangefetch import release, store_settings, urls
 from rangefetch.cache import default_folder
 from rangefetch.cache.disk import Disk
+from rangefetch.child import Parent
 from rangefetch.clock import Clock, without_pauses
 from rangefetch.config import Address, Settings
 from rangefetch.config_files import load_lock
 from rangefetch.descriptors import raise_limit
 from rangefetch.errors import Error, Invalid
-from rangefetch.server import handover, logs
 from rangefetch.server import listeners as sockets
+from rangefetch.server import logs
 from rangefetch.server.access import ListenerInfo, ListenerKind, Peer
 from rangefetch.server.app import App
 from rangefetch.server.connections import Listener
@@ -46,46 +46,43 @@ _REDIRECTIONS = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", *store_settings.ENDPO
 
 
 def run(
-    settings: Settings, read_again: Callable[[], Settings], parent: socket.socket | None, *, temporary: bool = False
+    settings: Settings,
+    read_again: Callable[[], Settings],
+    inherited: sockets.Listeners,
+    parent: Parent | None,
+    *,
+    temporary: bool = False,
 ) -> None:
-    """Serve until SIGTERM. A temporary daemon also ends with its standard input. `handover.py` explains `parent`."""
+    """Serve until SIGTERM, or until the parent has gone. Under a parent, make way for a successor before stopping."""
     logs.configure(settings.log_format)
     raise_limit()
     sys.setswitchinterval(_SWITCH_INTERVAL)
     group = sockets.group_id(settings.group)
     wanted = replace(settings, listen=None, tls_listen=None, metrics_listen=None) if temporary else settings
-    with contextlib.closing(sockets.bind(wanted, group, sockets.inherit())) as listeners:
-        listeners.handover = parent or listeners.handover
-        uvloop.run(_serve(settings, read_again, group, listeners, temporary))
+    with contextlib.closing(sockets.bind(wanted, group, inherited)) as listeners:
+        uvloop.run(_serve(settings, read_again, group, listeners, parent, temporary))
 
 
 class _Stop:
     """The ways in which the daemon is told to stop."""
 
-    def __init__(self, parent: socket.socket | None, temporary: bool) -> None:
+    def __init__(self, parent: Parent | None) -> None:
         self.asked, self.soon = asyncio.Event(), asyncio.Event()
-        self._parent = parent
         self._loop = loop = asyncio.get_running_loop()
         loop.add_signal_handler(signal.SIGTERM, self.asked.set)
         loop.add_signal_handler(signal.SIGINT, self._hurry)
-        for descriptor in [0] if temporary else [parent.fileno()] if parent else []:
-            loop.add_reader(descriptor, self._read, descriptor)
+        if parent:
+            loop.add_reader(parent.fileno(), self._read, parent)
 
     def _hurry(self) -> None:
         self.asked.set()
         self.soon.set()
 
-    def _read(self, descriptor: int) -> None:
-        self._loop.remove_reader(descriptor)
+    def _read(self, parent: Parent) -> None:
+        self._loop.remove_reader(parent.fileno())
         self.asked.set()
-        with contextlib.suppress(OSError):
-            if os.read(descriptor, 1) == handover.QUIT:
-                self._hurry()
-
-    def tell_parent(self, message: bytes) -> None:
-        if self._parent is not None:
-            with contextlib.suppress(OSError):
-                self._parent.send(message)
+        if parent.receive().kind == "stop":
+            self._hurry()
 
 
 async def _serve(
@@ -93,9 +90,10 @@ async def _serve(
     read_again: Callable[[], Settings],
     group: int | None,
     listeners: sockets.Listeners,
+    parent: Parent | None,
     temporary: bool,
 ) -> None:
-    loop, stop, hung_up = asyncio.get_running_loop(), _Stop(listeners.handover, temporary), asyncio.Event()
+    loop, stop, hung_up = asyncio.get_running_loop(), _Stop(parent), asyncio.Event()
     loop.add_signal_handler(signal.SIGHUP, hung_up.set)
     data = {
         scheme: sockets.address_of(one) for scheme, one in (("http", listeners.tcp), ("https", listeners.tls)) if one
@@ -159,15 +157,16 @@ async def _serve(
             _announce(settings, listen, listeners)
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)  # A full collection over a large cache's ledger would stall every reader.
-        stop.tell_parent(handover.SERVING)
+        if parent:
+            parent.report_ready()
         await stop.asked.wait()
-        if listeners.handover is not None and not stop.soon.is_set():
+        if parent and not temporary and not stop.soon.is_set():
             connections.hand_over()
             await core.release()
             listeners.close()
             message = "the next daemon may start. This one, pid %d, finishes the replies on %d connections"
             log.info(message, os.getpid(), len(connections.open), extra={"event": "handover"})
-            stop.tell_parent(handover.RELEASED)
+            parent.send("released")
             loop.add_signal_handler(signal.SIGTERM, stop.soon.set)
             await connections.finish(unless=stop.soon)
         await connections.drain(0.0 if temporary else _GRACE)
@@ -196,7 +195,8 @@ def _announce(settings: Settings, listen: list[str], listeners: sockets.Listener
         lines.append(f"Metrics: http://{sockets.address_of(listeners.metrics)}/metrics")
     example = "https://example.org/"
     if settings.sources:
-        example = f"{settings.sources[0].name}://{'bucket/' * settings.sources[0].sites[0].prefix.endswith('://')}"
+        source = settings.sources[0]
+        example = f"{source.name}://{'bucket/' if source.sites[0].prefix.endswith('://') else ''}"
     elif settings.allow and not settings.allow[0].endswith("://"):
         example = settings.allow[0].rstrip("/") + "/"
     route = urls.to_route(f"{example}part-0.npy")

@@ -7,6 +7,7 @@ import grp
 import os
 import socket
 import stat
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from rangefetch.config import Address, Settings, check_exposure
@@ -27,10 +28,12 @@ class Listeners:
     tcp: socket.socket | None = None
     tls: socket.socket | None = None
     metrics: socket.socket | None = None
-    handover: socket.socket | None = None
-    """It is no listener, but comes with them. See `handover.py`."""
     _own_path: str | None = None
     _lock: int | None = None
+
+    def descriptors(self) -> list[tuple[int, str]]:
+        """For a child's `adopt`."""
+        return [(one.fileno(), kind) for kind, one in vars(self).items() if isinstance(one, socket.socket)]
 
     def close(self) -> None:
         if self._own_path is not None:
@@ -57,19 +60,24 @@ def group_id(name: str | None) -> int | None:
         raise Invalid(f"--group: there is no group called '{printable(name)}'") from None
 
 
-def inherit() -> Listeners:
-    """The sockets passed by systemd's convention, if any."""
+def adopt(named: Iterable[tuple[int, str]]) -> Listeners:
+    """From inherited descriptors, and the names that systemd or a supervisor gave them."""
     listeners = Listeners()
-    count, pid, names = (os.environ.pop(f"LISTEN_{name}", "") for name in ("FDS", "PID", "FDNAMES"))
-    if not count.isdigit() or pid not in ("", str(os.getpid())):
-        return listeners
-    labels = dict(enumerate(names.split(":")))
-    for index in range(int(count)):
-        listener = socket.socket(fileno=_FIRST_INHERITED + index)
+    for descriptor, name in named:
+        listener = socket.socket(fileno=descriptor)
         listener.set_inheritable(False)
         kind = "unix" if listener.family == socket.AF_UNIX else "tcp"
-        setattr(listeners, labels[index] if labels.get(index) in ("tls", "metrics", "handover") else kind, listener)
+        setattr(listeners, name if name in ("tls", "metrics") else kind, listener)
     return listeners
+
+
+def inherit() -> Listeners:
+    """The sockets passed by systemd's convention, if any."""
+    count, pid, names = (os.environ.pop(f"LISTEN_{name}", "") for name in ("FDS", "PID", "FDNAMES"))
+    if not count.isdigit() or pid not in ("", str(os.getpid())):
+        return Listeners()
+    labels = dict(enumerate(names.split(":")))
+    return adopt((_FIRST_INHERITED + index, labels.get(index, "")) for index in range(int(count)))
 
 
 def bind(settings: Settings, group: int | None, listeners: Listeners | None = None) -> Listeners:

@@ -1,20 +1,20 @@
 """One run's claim on a daemon: the one that is running, or one that it starts through a supervisor.
 
 Two lock files lie beside the socket. Every run holds SOCKET.users shared, and the supervisor holds SOCKET.supervisor.
-The kernel drops both locks when their holders die, so no crash leaves anything stale.
+The kernel drops both locks when their holders die, so no crash leaves anything stale. While the daemon cannot be
+restarted, SOCKET.supervisor has the error's text.
 """
 
 import contextlib
 import fcntl
-import json
 import os
 import signal
-import subprocess
-import sys
+import threading
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rangefetch.child import Child, program
 from rangefetch.client.connection import OtherProtocol
 from rangefetch.client.control import NoDaemon, poll_status
 from rangefetch.errors import Denied, Error, Unavailable, printable
@@ -23,10 +23,9 @@ from rangefetch.protocol.messages import DaemonStatus
 
 FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
-_POLL = 0.05
-_START_PATIENCE = 120.0
-_STOP_PATIENCE = 10.0
-_LOG_TAIL = 16384
+_RETRY = 0.05  # Another run's supervisor has its lock, but does not listen yet or any more.
+_START_TIMEOUT = 120.0
+_STOP_TIMEOUT = 10.0
 
 
 class SupervisorOrder(NamedTuple):
@@ -35,17 +34,6 @@ class SupervisorOrder(NamedTuple):
     """Whether another port will do if the one in the settings is taken."""
     claim: int = -1
     """The inherited descriptor that holds SOCKET.supervisor."""
-
-
-def python_command(module: str, *arguments: str) -> list[str]:
-    """A command that runs one of our modules. The user's own `yaml.py`, say, must not shadow a library."""
-    in_checkout = Path(__file__).resolve().parents[2] == Path.cwd()
-    return [sys.executable, *([] if in_checkout else ["-P"]), "-m", module, *arguments]
-
-
-def last_line(log: bytes) -> str:
-    """The error with which one of our commands ended, to pass on to the user."""
-    return log.decode(errors="replace").strip().rpartition("\n")[2].removeprefix("rangefetch: ")
 
 
 def open_private(path: str, flags: int = os.O_RDWR) -> int:
@@ -70,7 +58,7 @@ class DaemonLease:
         self.descriptor: int | None = None
         """None where the socket's folder is another user's, as with a system service."""
         self._refusal = ""
-        self._supervisor: subprocess.Popen[bytes] | None = None
+        self._supervisor: Child | None = None
         try:
             os.makedirs(os.path.dirname(path) or ".", 0o700, exist_ok=True)
             sockets.check_default_folder(path)
@@ -83,31 +71,24 @@ class DaemonLease:
 
     def begin(self, order: SupervisorOrder) -> DaemonStatus:
         """The status of a daemon that serves."""
-        give_up = time.monotonic() + _START_PATIENCE
+        give_up = time.monotonic() + _START_TIMEOUT
         while True:
             try:
-                status = poll_status(self.socket, _START_PATIENCE)
+                status = poll_status(self.socket, _START_TIMEOUT)
             except Unavailable as error:
                 may_pass = isinstance(error, NoDaemon) or self._has_supervisor()
                 if time.monotonic() > give_up or isinstance(error, OtherProtocol) or not may_pass:
                     raise
                 if not self.start(order):
-                    time.sleep(_POLL)
+                    time.sleep(_RETRY)
             else:
                 self.supervised = self._has_supervisor()
                 return status
 
-    def log_size(self) -> int:
-        try:
-            return os.path.getsize(f"{self.socket}.log")
-        except OSError:
-            return 0
-
-    def failure_since(self, offset: int) -> str:
-        """The error with which a supervised daemon last ended, if its log has one beyond this offset."""
-        with contextlib.suppress(OSError), open(f"{self.socket}.log", "rb") as log:
-            log.seek(max(offset, self.log_size() - _LOG_TAIL))
-            return last_line(b"\n".join(line for line in log.read().splitlines() if line.startswith(b"rangefetch: ")))
+    def failure(self) -> str:
+        """Why the supervisor cannot restart the daemon, if that is so."""
+        with contextlib.suppress(OSError):
+            return printable(Path(f"{self.socket}.supervisor").read_text(errors="replace"), 2000)
         return ""
 
     def _has_supervisor(self) -> bool:
@@ -126,27 +107,14 @@ class DaemonLease:
         with open(open_private(f"{self.socket}.supervisor"), "rb") as claim:
             if not try_lock(claim.fileno(), fcntl.LOCK_EX):
                 return False
-            if self._supervisor is not None:
-                self._supervisor.wait()
+            while self._supervisor is not None and self._supervisor.status is None:
+                self._supervisor.receive()  # It has ended, since its lock was free.
             # The supervisor may outlive this run. If it had our stderr, a pipe's reader would wait for it.
             with open(open_private(f"{self.socket}.log", os.O_RDWR | os.O_APPEND), "ab") as log:
-                supervisor = self._supervisor = subprocess.Popen(
-                    python_command("rangefetch.supervisor.process"),
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                    pass_fds=[claim.fileno()],
-                    start_new_session=True,
-                )
-            assert supervisor.stdin is not None and supervisor.stdout is not None
-            with contextlib.suppress(BrokenPipeError), supervisor.stdin:
-                supervisor.stdin.write(json.dumps(order._replace(claim=claim.fileno())._asdict()).encode())
-        with supervisor.stdout:
-            complaint = supervisor.stdout.read().decode(errors="replace").strip()
-        if not complaint and not self._has_supervisor():
-            complaint = f"the daemon did not start. See {self.socket}.log"
-        if complaint:
-            raise Unavailable(printable(complaint, 2000))
+                options = {"stdout": log, "stderr": log, "pass_fds": [claim.fileno()], "start_new_session": True}
+                launch = program("rangefetch.supervisor.process", **options)
+                self._supervisor = Child(launch, order._replace(claim=claim.fileno()))
+        self._supervisor.wait_until_ready("the daemon did not start")
         self.supervised = self.started = True
         return True
 
@@ -154,15 +122,17 @@ class DaemonLease:
         """Give the claim up. The last run also waits for the daemon to stop, and gets True."""
         if self.descriptor is None:
             return False
-        others = False
-        give_up = time.monotonic() + _STOP_PATIENCE
         fcntl.flock(self.descriptor, fcntl.LOCK_UN)  # For the command's copies of the descriptor, too.
-        while self._has_supervisor() and time.monotonic() < give_up:
-            # Other runs hold shared locks, whereas the supervisor takes an exclusive one as it ends.
-            others = not try_lock(self.descriptor, fcntl.LOCK_EX) and try_lock(self.descriptor, fcntl.LOCK_SH)
-            fcntl.flock(self.descriptor, fcntl.LOCK_UN)
-            if others:
-                break
-            time.sleep(_POLL / 2)
+        # Other runs hold shared locks, whereas the supervisor takes an exclusive one as it ends.
+        others = not try_lock(self.descriptor, fcntl.LOCK_EX) and try_lock(self.descriptor, fcntl.LOCK_SH)
+        fcntl.flock(self.descriptor, fcntl.LOCK_UN)
         os.close(self.descriptor)
-        return self.supervised and not others
+        if others:
+            return False
+        (waiting := threading.Thread(target=self._wait_for_no_supervisor, daemon=True)).start()
+        waiting.join(_STOP_TIMEOUT)
+        return self.supervised and not waiting.is_alive()
+
+    def _wait_for_no_supervisor(self) -> None:
+        with contextlib.suppress(OSError), open(f"{self.socket}.supervisor", "rb") as claim:
+            fcntl.flock(claim, fcntl.LOCK_SH)

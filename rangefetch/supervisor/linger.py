@@ -7,38 +7,31 @@ import contextlib
 import os
 import signal
 import socket
-from functools import partial
+from collections.abc import Callable
 
-from rangefetch.server import handover
+from rangefetch.child import Child, Parent, fork
 
-_PATIENCE = 10  # A daemon that hangs would keep the cache from the next one. The unit waits for longer.
-
-
-def fork_daemon() -> socket.socket:
-    """Returns only in the child, with its end of the pair. It must be called before there are threads."""
-    ours, theirs = socket.socketpair()
-    forwarded = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, forwarded)
-    parent, child = os.getpid(), os.fork()
-    if child:
-        for number in (*forwarded, signal.SIGALRM):
-            signal.signal(number, partial(_pass_on, child))
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    (theirs if child else ours).close()
-    if not child:
-        if os.environ.get("LISTEN_PID") == str(parent):
-            os.environ["LISTEN_PID"] = str(os.getpid())
-        return theirs
-    while (message := ours.recv(1)) == handover.SERVING:
-        _notify_ready()
-    status = 0 if message else os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    os._exit(status if status >= 0 else 128 - status)
+_RELEASE_TIMEOUT = 10  # A daemon that hangs would keep the cache from the next one. The unit waits for longer.
 
 
-def _pass_on(child: int, number: int, _: object) -> None:
-    os.kill(child, signal.SIGKILL if number == signal.SIGALRM else number)
-    if number in (signal.SIGTERM, signal.SIGINT):
-        signal.alarm(_PATIENCE)
+def linger(serve: Callable[[Parent], None]) -> int:
+    """Returns the exit status."""
+    daemon = Child(fork(serve))
+
+    def pass_on(number: int, _: object) -> None:
+        daemon.kill(signal.SIGKILL if number == signal.SIGALRM else number)
+        if number in (signal.SIGTERM, signal.SIGINT):
+            signal.alarm(_RELEASE_TIMEOUT)
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGALRM):
+        signal.signal(number, pass_on)
+    while daemon.status is None and not daemon.released:
+        if daemon.receive().kind == "ready":
+            _notify_ready()
+    if daemon.error:
+        raise daemon.error
+    status = daemon.status or 0
+    return status if status >= 0 else 128 - status
 
 
 def _notify_ready() -> None:

@@ -114,13 +114,12 @@ class SupervisedRun:
 
         That happens when they were started in another Slurm job, which kills all its processes as it ends.
         """
-        seen_at, complaint, logged = time.monotonic(), "", self._lease.log_size()
+        seen_at, complaint = time.monotonic(), ""
         lock_digest, pid = self.totals.last["lock_digest"], self.totals.last["pid"]
         while not self._ended.wait(_TICK):
             try:
-                size = self._lease.log_size()
                 self.totals.add(status := poll_status(self._lease.socket, 2.0))
-                seen_at, complaint, logged = time.monotonic(), "", size
+                seen_at, complaint = time.monotonic(), ""
                 if status["lock_digest"] != lock_digest:
                     lock_digest = status["lock_digest"]
                     self._say("the daemon was restarted with another lock, which now decides what new readers get")
@@ -141,7 +140,7 @@ class SupervisedRun:
                     self._ended.wait(2.0)
             except Error as error:
                 if (away := time.monotonic() - seen_at) > PATIENCE:
-                    failure = self._lease.failure_since(logged)
+                    failure = self._lease.failure()
                     why = f"the daemon does not start, and is tried again: {failure}" if failure else error
                     notices.warn(f"reads have had to wait for {format_duration(round(away))}, because {why}")
 

@@ -4,17 +4,17 @@ import contextlib
 import fcntl
 import logging
 import os
-import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Iterator
+from subprocess import DEVNULL
 
+from rangefetch import child
 from rangefetch.client.client import Client
 from rangefetch.client.control import hello, poll_status
 from rangefetch.config import OPTIONS
 from rangefetch.errors import Invalid, Unavailable
 from rangefetch.protocol import sockets
-from rangefetch.supervisor.lease import last_line, open_private, python_command, try_lock
+from rangefetch.supervisor.lease import open_private, try_lock
 
 log = logging.getLogger(__name__)
 
@@ -72,21 +72,14 @@ def _await_turn(path: str, stack: contextlib.ExitStack, on_wait: Callable[[], No
 
 @contextlib.contextmanager
 def _temporary_daemon() -> Iterator[str]:
-    """It has the usual settings and cache, but a socket of its own, so that nobody else comes to rely on it."""
-    with (
-        tempfile.TemporaryDirectory(prefix="rangefetch-", dir="/tmp") as folder,
-        open(f"{folder}/log", "w+b") as output,
-    ):
+    """The daemon has the usual settings and cache, but a socket of its own, so that nobody else comes to rely on it."""
+    with tempfile.TemporaryDirectory(prefix="rangefetch-", dir="/tmp") as folder:
+        # In a session of its own, the daemon gets no Ctrl-C.
+        options = {"stdout": DEVNULL, "stderr": DEVNULL, "start_new_session": True}
         socket = f"{folder}/socket"
-        command = python_command("rangefetch", "serve", "--temporary", "--socket", socket)
-        # It ends when this pipe closes, however this process ends. In a session of its own, it gets no Ctrl-C.
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
-        ) as daemon:
-            while not (os.path.exists(socket) and hello(socket)):
-                if daemon.poll() is not None:
-                    output.seek(0)
-                    kind = Invalid if daemon.returncode == 2 else Unavailable
-                    raise kind(f"no daemon is running, and a temporary one did not start: {last_line(output.read())}")
-                time.sleep(0.02)
+        daemon = child.Child(child.program("rangefetch", "serve", "--temporary", "--socket", socket, **options))
+        try:
+            daemon.wait_until_ready("no daemon is running, and a temporary one did not start")
             yield socket
+        finally:
+            child.stop([daemon])

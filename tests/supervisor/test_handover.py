@@ -3,8 +3,6 @@
 import os
 import signal
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -23,6 +21,14 @@ def restart(node):
     os.kill(old := node.daemon_pid(), signal.SIGTERM)
     wait_until(lambda: node.daemon_pid() not in (old, None), "a new daemon")
     return old
+
+
+def lingering_with(setting):
+    """`serve --linger`, with one of its timeouts made short."""
+    imports = "from rangefetch.cli.main import main; from rangefetch.server import daemon"
+    return Daemon(
+        "--linger", launcher=("-c", f"{imports}; from rangefetch.supervisor import linger; {setting}; main()")
+    )
 
 
 def begin(node, url):
@@ -101,7 +107,7 @@ def test_a_run_says_why_its_daemon_does_not_come_back_and_goes_on_once_that_is_m
 
 def test_with_linger_the_managers_process_exits_while_a_body_goes_on(origin):
     shard, url = origin.add_virtual("shard.tar", 64 * MiB), origin.url("shard.tar")
-    with closing(daemon := Daemon("--linger", fork=False)), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+    with closing(daemon := Daemon("--linger")), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(daemon.env.setdefault("NOTIFY_SOCKET", str(daemon.folder / "notify")))
         old = daemon.start().status()["pid"]
         assert manager.recv(100) == b"READY=1" and old != daemon.pid
@@ -117,25 +123,25 @@ def test_with_linger_the_managers_process_exits_while_a_body_goes_on(origin):
         assert daemon.process.wait(60) == 128 + signal.SIGKILL
 
 
-def test_with_linger_a_failed_start_keeps_its_status_and_a_killed_parent_takes_the_daemon_along(daemon):
-    command = [sys.executable, "-m", "rangefetch", "serve", "--linger", "--no-listen"]
-    failed = subprocess.run([*command, "--group", "no-such-group"], env=daemon.environment, capture_output=True)
-    assert failed.returncode == 2 and b"no-such-group" in failed.stderr
-    with Daemon("--linger", fork=False) as lingering:
+def test_with_linger_a_failed_start_keeps_its_status_and_a_killed_parent_takes_the_daemon_along():
+    with Daemon("--linger") as lingering:
+        failed = lingering.cli("serve", "--linger", "--no-listen", "--group", "no-such-group")
+        assert failed.returncode == 2 and failed.stderr.count("no-such-group") == 1
         child = lingering.status()["pid"]
         lingering.kill()
         wait_until(lambda: not is_alive(child), "the daemon to end")
 
 
 def test_with_linger_a_daemon_that_hangs_is_killed():
-    with Daemon("--linger", fork=False) as daemon:
+    with lingering_with("linger._RELEASE_TIMEOUT = 1") as daemon:
         os.kill(child := daemon.status()["pid"], signal.SIGSTOP)
         assert daemon.stop() == 128 + signal.SIGKILL and not is_alive(child)
 
 
-def test_a_second_sigterm_ends_an_old_daemon(node, origin):
+def test_a_second_sigterm_ends_an_old_daemon(origin):
     origin.add_virtual("shard.tar", 64 * MiB)
-    node.hold()
-    with closing(begin(node, origin.url("shard.tar"))[0]):
-        os.kill(old := restart(node), signal.SIGTERM)
+    with lingering_with("daemon._GRACE = 0.1") as daemon, closing(begin(daemon, origin.url("shard.tar"))[0]):
+        old = daemon.status()["pid"]
+        assert daemon.stop() == 0 and is_alive(old)
+        os.kill(old, signal.SIGTERM)
         wait_until(lambda: not is_alive(old), "the old daemon to end")

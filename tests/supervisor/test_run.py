@@ -76,6 +76,11 @@ def test_a_daemon_that_cannot_start_is_reported_and_the_command_does_not_run(nod
         assert words in result.stderr and result.stderr.count("\n") == 1
 
 
+def test_a_setting_that_only_the_daemon_can_judge_is_wrong_usage_too(node):
+    result = node.cli("run", "--locked", str(node.folder / "absent.lock"), "--", "echo", "ran")
+    assert (result.returncode, result.stdout) == (2, "") and "did not start: the lock" in result.stderr
+
+
 def test_every_kind_of_flag_reaches_the_daemon(node, origin):
     origin.add("a.bin", b"tokens")
     sources = [f"--source={name}={origin.base}/" for name in ("one", "two")]
