@@ -28,26 +28,6 @@ _RESTART_PAUSE = 1.0
 _STOP_TIMEOUT = 4.0
 
 
-async def any_done(futures: Collection[asyncio.Future[Any]], seconds: float) -> None:
-    """`asyncio.wait` for the first of them, at a third of its cost. Every small fetch waits twice."""
-    loop = asyncio.get_running_loop()
-    waiter: asyncio.Future[None] = loop.create_future()
-
-    def wake(_: object) -> None:
-        if not waiter.done():
-            waiter.set_result(None)
-
-    timer = loop.call_later(seconds, wake, None)
-    for future in futures:
-        future.add_done_callback(wake)
-    try:
-        await waiter
-    finally:
-        timer.cancel()
-        for future in futures:
-            future.remove_done_callback(wake)
-
-
 def on_thread(function: Callable[[], T]) -> asyncio.Future[T]:
     """Call something that may hang, on a thread of its own. Unlike an executor's, that never holds up the exit."""
     answer = Future[T]()
@@ -138,12 +118,18 @@ class Tasks:
         self._running: dict[asyncio.Task[Any], tuple[TaskName, bool]] = {}
 
     def spawn(
-        self, name: TaskName, work: Coroutine[Any, Any, T], *, expected: Expected = (), must_finish: bool = False
+        self,
+        name: TaskName,
+        work: Coroutine[Any, Any, T],
+        *,
+        expected: Expected = (),
+        must_finish: bool = False,
+        ended: Callable[[], object] = bool,
     ) -> asyncio.Task[T]:
         """An `expected` exception is a result, not a crash. `stop` waits for a task that `must_finish`."""
         task = asyncio.create_task(work)
         self._running[task] = name, must_finish
-        task.add_done_callback(partial(self._ended, name, expected))
+        task.add_done_callback(partial(self._ended, name, expected, ended))
         return task
 
     def keep_running(self, name: TaskName, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -167,10 +153,11 @@ class Tasks:
                             task.cancel()
                     await asyncio.wait(found)
 
-    def _ended(self, name: TaskName, expected: Expected, task: asyncio.Task[Any]) -> None:
+    def _ended(self, name: TaskName, expected: Expected, ended: Callable[[], object], task: asyncio.Task[Any]) -> None:
         del self._running[task]
         if not task.cancelled() and (error := task.exception()) and not isinstance(error, expected):
             self._report(name, error)
+        ended()
 
     def _report(self, name: TaskName, error: BaseException) -> None:
         self._stats.task_failures[name] += 1

@@ -150,40 +150,65 @@ class Cache:
 
     # Records, tar indexes and saved files
 
-    async def lookup(self, key: str, *, beyond_pages: bool = False) -> Record | None:
-        """The version of an object that is on record. `remember` explains `beyond_pages`."""
+    async def lookup(self, key: str, *, with_older: bool = False, mirrored: bool = False) -> list[Record]:
+        """The current version of an object, if one is on record, and perhaps the others that have pages after it."""
         if not self._health.has_pages:
-            return None
-        record = None
+            return []
+        current, others = None, list[Record | None]()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(4 * PATIENCE):
-                record = await self._catalog.get_record(key)
-                if record is None and not self._changes.queue_for(key).stuck:
+                current = await self._catalog.get_record(key)
+                if (current is None or with_older) and not self._changes.queue_for(key).stuck:
                     await self._changes.scan(key[:2])
-                for etag in [v.etag for v in self._ledger.versions_of(key) if v.allocated and not v.forgotten]:
-                    record = record or await self._pages.queue.soon(self._files.record, etag, self._segments(etag))
-                if record is None and beyond_pages:
-                    record = await self._indexes.get_record(key)
-        return record if record and record.facts else None
+                for version in self._ledger.versions_of(key) if current is None or with_older else ():
+                    if version.allocated and (with_older or not version.superseded):
+                        etag = version.etag
+                        others.append(await self._pages.queue.soon(self._files.record, etag, self._segments(etag)))
+                if current is None and not any(others) and mirrored:
+                    current = await self._indexes.get_record(key)
+        older = sorted((one for one in others if one and one.facts), key=lambda one: -one.checked)
+        if current := current or next(iter(older), None):
+            self._ledger.make_current(key, current.etag)
+        found = [current, *(one for one in older if with_older and current and one.etag != current.etag)]
+        return [record for record in found if record and record.facts]
 
-    def remember(self, record: Record, *, beyond_pages: bool = False) -> None:
-        """A record that gets no page is not stored, or a full cache would collect one for every object read.
+    def remember(self, record: Record, *, mirrored: bool = False) -> None:
+        """Make this the object's current version.
 
-        One that is needed `beyond_pages` is also kept with the tar indexes, within their budget.
+        A record that gets no page is not stored, or a full cache would collect one for every object read. That of a
+        `mirrored` object is also kept with the tar indexes, within their budget, since it names the version.
         """
-        if beyond_pages:
+        if mirrored:
             self._indexes.put_record(record)
-        if version := self._ledger.version(record.etag):
-            version.forgotten = False
-        if (version and version.allocated) or not record.size or self._space.has_room or self._changes.unscanned:
+        has_pages = self._ledger.make_current(record.key, record.etag)
+        if has_pages or not record.size or self._space.has_room or self._changes.unscanned:
             self._catalog.put_record(record)
+
+    def supersede(self, record: Record) -> None:
+        """The origin has replaced or removed this version. Its pages stay, and are the first to go for room."""
+        self._indexes.drop_record(record)
+        if self._ledger.make_current(record.key, "") or self._changes.unscanned:
+            self._catalog.put_record(Record(record.key, 0, "", ""))  # So that its headers do not bring it back.
+        else:
+            self._catalog.drop_record(record)
+        for number in self._segments(record.etag):
+            self._policy.spend(record, number * SEGMENT, number * SEGMENT + SEGMENT)
+
+    def is_superseded(self, record: Record) -> bool:
+        return (version := self._ledger.version(record.etag)) is not None and version.superseded
+
+    async def sort_out_pinned(self) -> None:
+        """After a start, find which version of each pinned object is current. The pin holds only that one."""
+        await self._changes.scan_all()
+        for key in filter(self.is_held, self._ledger.take_keys_with_several_versions()):
+            await self.lookup(key)
 
     def forget(self, record: Record) -> None:
         """Delete a version's record and tar index. `remove` deletes its pages."""
-        self._catalog.drop_record(record)
-        self._indexes.drop_record(record)
-        if version := self._ledger.version(record.etag):
-            version.forgotten = True
+        if not self.is_superseded(record):
+            self._catalog.drop_record(record)
+            self._indexes.drop_record(record)
+            self._ledger.make_current(record.key, "")
 
     async def get_index(self, etag: str) -> bytes | None:
         """One that an earlier release left among the records is moved."""
@@ -272,8 +297,7 @@ class Cache:
 
     async def remove(self, record: Record, start: int = 0, end: int = MAX_OFFSET) -> None:
         """Delete a version's pages, from a page boundary on."""
-        await self._changes.scan(record.etag[:2])
-        for number in self._segments(record.etag):
+        for number in await self.segments(record):
             if (first := max(start, number * SEGMENT)) < (last := min(end, number * SEGMENT + SEGMENT)):
                 await self._changes.evict(record, first, last, 2 * SEGMENT)
 
@@ -310,9 +334,14 @@ class Cache:
         parts = self._ledger.segments(version) if version else []
         return {part.number: part.allocated for part in reversed(parts) if part.allocated}
 
+    async def segments(self, record: Record) -> list[int]:
+        """The numbers of a version's segments that have pages, in order."""
+        await self._changes.scan(record.etag[:2])
+        return sorted(self._segments(record.etag))
+
     def size_of(self, key: str) -> int:
-        """The bytes that an object takes on disk."""
-        return sum(version.allocated for version in self._ledger.versions_of(key))
+        """The bytes that an object's current version takes on disk."""
+        return sum(version.allocated for version in self._ledger.versions_of(key) if not version.superseded)
 
     # What guides eviction
 
@@ -337,7 +366,7 @@ class Cache:
 
     def is_needed(self, record: Record) -> bool:
         """Whether the version, or any page of it, is held."""
-        return self.is_held(record.key) or record.etag in self._ledger.holds.etags
+        return (self.is_held(record.key) and not self.is_superseded(record)) or record.etag in self._ledger.holds.etags
 
     def hold_pages(self, etag: str, number: int, pages: int, change: int) -> None:
         """As `hold`, for a `page_set` of one segment."""

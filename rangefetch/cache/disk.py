@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from rangefetch.cache.quota import Quota, reported
 from rangefetch.clock import Clock
-from rangefetch.tasks import any_done
+from rangefetch.tasks import Signal
 
 T = TypeVar("T")
 
@@ -85,10 +85,11 @@ class DiskQueue:
 
     async def soon(self, function: Callable[..., T], *arguments: Any, insist: bool = False) -> T:
         """Raises TimeoutError if the disk is stuck. A call that only waits for its turn gets more time."""
-        future = self.run(function, *arguments)
+        future, ended = self.run(function, *arguments), Signal()
+        future.add_done_callback(ended.announce)
         try:
             for _ in range(10 if insist else 5):
-                await any_done((future,), PATIENCE)
+                await ended.wait(PATIENCE)
                 if future.done():
                     return future.result()
                 if self.stuck and not insist:

@@ -48,8 +48,8 @@ class VersionRow(Row):
     first_segment: int
     corpus: int
     held: bool
-    forgotten: bool
-    """Whether the origin has replaced it, so that its headers must not bring its record back."""
+    superseded: bool
+    """Whether the origin has replaced or removed it. No pin holds it then, and its headers do not bring it back."""
 
     _fields_ = (
         ("size", c_uint64),
@@ -58,7 +58,7 @@ class VersionRow(Row):
         ("first_segment", c_uint32),
         ("corpus", c_uint16),
         ("held", c_bool),
-        ("forgotten", c_bool),
+        ("superseded", c_bool),
     )
 
     @property
@@ -110,6 +110,8 @@ class Ledger:
         self._queues = [RowQueue(self._segments) for _ in range(HELD + 1)]
         self._corpora: dict[int, CorpusUse] = {}
         self._found: dict[SegmentName, SegmentRow] = {}
+        self._with_several: set[str] | None = set()
+        """The keys that have several versions. They are collected only at the start."""
 
     @property
     def held_space(self) -> int:
@@ -187,13 +189,26 @@ class Ledger:
 
     def hold_object(self, key: str, change: int) -> None:
         self.holds.hold_object(key, change)
-        held = key in self.holds.keys
         for version in self.versions_of(key):
-            if version.held != held:
-                version.held = held
-                self.held_bytes += version.allocated if held else -version.allocated
-                for part in reversed(self.segments(version)):
-                    self.place(part)
+            self._hold(version, key)
+
+    def make_current(self, key: str, etag: str) -> bool:
+        """The object's other versions are superseded. True if any version of the object has pages."""
+        for version in (versions := self.versions_of(key)):
+            version.superseded = version.etag != etag
+            self._hold(version, key)
+        return any(version.allocated for version in versions)
+
+    def _hold(self, version: VersionRow, key: str) -> None:
+        if version.held != (held := key in self.holds.keys and not version.superseded):
+            version.held = held
+            self.held_bytes += version.allocated if held else -version.allocated
+            for part in reversed(self.segments(version)):
+                self.place(part)
+
+    def take_keys_with_several_versions(self) -> set[str]:
+        keys, self._with_several = self._with_several, None
+        return keys or set()
 
     def hold_pages(self, name: SegmentName, pages: int, change: int) -> None:
         self.holds.hold_pages(name, pages, change)
@@ -221,6 +236,8 @@ class Ledger:
             part.queue = queue
 
     def _add_version(self, record: Record) -> VersionRow:
+        if self._with_several is not None and self.versions_of(record.key):
+            self._with_several.add(record.key)
         version = self._versions.add(hash(record.key))
         version.digits[:] = list(bytes.fromhex(record.etag))
         version.size, version.held = record.size, record.key in self.holds.keys

@@ -81,7 +81,7 @@ class Space:
             if not await self._make_room(cost, record, start // SEGMENT, claim):
                 return False
             version = self._ledger.owner(self._ledger.segment(record, start // SEGMENT))
-            if not version.allocated and not version.forgotten:
+            if not version.allocated and not version.superseded:
                 self._catalog.put_record(record)
             self._writing += 1
             try:

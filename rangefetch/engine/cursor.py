@@ -2,16 +2,14 @@
 
 from collections import deque
 
-from rangefetch.cache.cache import Cache
-from rangefetch.clock import Clock
+from rangefetch.engine.context import EngineContext
 from rangefetch.engine.fetch import Fetch
-from rangefetch.engine.fetches import LARGE, Fetches
+from rangefetch.engine.fetches import LARGE
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
-from rangefetch.engine.versions import FailureStreak, Versions
-from rangefetch.errors import ObjectChanged
-from rangefetch.ranges import PAGE, SEGMENT, page_ceil, page_floor, segment_end
-from rangefetch.stats import Stats
+from rangefetch.engine.versions import Versions
+from rangefetch.errors import Denied, ObjectChanged
+from rangefetch.ranges import PAGE, SEGMENT, Span, page_ceil, page_floor, segment_end
 
 _LEAST_SPLIT = 1024 * 1024
 _SPLITS = 38  # Requests to a window: more cost CPU, fewer leave a far origin idle.
@@ -23,51 +21,46 @@ _RETRY_DISK_AFTER = 2.0
 
 
 class Cursor:
-    """It must be closed."""
+    """A cursor must be closed."""
+
+    waited = False
+    """Whether any of its bytes came from the origin."""
+    _planned = 0
+    _window = _LEAST_WINDOW
+    """How far to fetch ahead. It grows whenever the reader waits, so a near origin costs little memory."""
+    _awaited: Fetch | None = None
+    _streaming = False
 
     def __init__(
         self,
-        fetches: Fetches,
+        context: EngineContext,
         versions: Versions,
-        cache: Cache,
-        clock: Clock,
-        stats: Stats,
         handle: ObjectHandle,
         reader: Reader,
-        start: int,
-        end: int,
+        span: Span,
         counted: bool,
     ) -> None:
-        self._counted = counted
-        self._fetches = fetches
-        self._versions = versions
-        self._cache = cache
-        self._now = clock.now
-        self._stats = stats
+        """Unless its bytes are `counted`, they are no reader's."""
         self.handle = handle
+        self.position, self.end = self._start, _ = span
+        self._counted = counted
+        self._context, self._cache, self._stats, self._now = context, context.cache, context.stats, context.clock.now
+        self._fetches, self._pinned = versions.fetches, versions.pinned
         self._reader = reader
-        self._start = self.position = start
-        self.end = end
-        self._last = min(page_ceil(end), handle.record.size)
-        self._planned = 0
-        self._window = _LEAST_WINDOW
-        """How far to fetch ahead. It grows whenever the reader waits, so a near origin costs little memory."""
-        self._awaited: Fetch | None = None
-        self._streak: FailureStreak | None = None
-        self._streaming = False
+        self._last = min(page_ceil(self.end), handle.record.size)
         self._leases: deque[Fetch] = deque()
-        self.waited = False
-        """Whether any of it came from the origin."""
 
     async def next(self, most: int) -> memoryview:
         """The next verified bytes: at least one, and up to `most`."""
         handle, start, end = self.handle, self.position, min(self.position + most, self.end)
-        page, since, insist = page_floor(start), self._now(), self._versions.offline
+        page, since, insist = page_floor(start), self._now(), self._context.origins.offline
         while self._leases and self._leases[0].end <= start:
             self._fetches.release(self._leases.popleft())
         for leased in self._leases:
             leased.read_at = since
         while True:
+            if handle.version.private and not self._reader.privileged:
+                raise Denied(f"{handle}: it has been gated since this read began.").because("denied")
             fetch = self._fetches.at(handle, start)
             if fetch is not None and self._has(fetch):
                 data = self._fetches.take(fetch, start, end)
@@ -79,16 +72,15 @@ class Cursor:
                 if data:
                     self._stats.from_cache += len(data) if self._counted else 0
                     break
-            if handle.gone and fetch is None:
+            if handle.state.gone and fetch is None:
                 raise ObjectChanged(f"{handle}: it changed or was removed at the origin while it was being read.")
             self.waited = True
             if (fetch := self._fetches.at(handle, start)) is not None:
-                self._lease(fetch)  # Or it could end and be dropped meanwhile, and its page pass for unreadable.
+                self._lease(fetch)  # Lease it first: it may finish during `plan`.
             await self.plan(missed=page)
             if (fetch := self._fetches.at(handle, start)) is not None and not self._has(fetch):
-                insist = not await self._wait(fetch, since) or self._versions.offline
+                insist = not await self._wait(fetch, since) or self._context.origins.offline
         self.position += len(data)
-        self._streak = None
         if self._counted:
             self._cache.touch(handle.record, start // SEGMENT, len(data))
         if self.waited and self._planned < self._last:
@@ -96,23 +88,23 @@ class Cursor:
         return data
 
     async def _wait(self, fetch: Fetch, since: float) -> bool:
-        """False if nothing happened for a while, so that the caller should try a slow disk again."""
+        """False if nothing came for a while, so that the caller should try a slow disk again."""
         self._lease(fetch)
         if fetch is not self._awaited:
             self._awaited, self._window = fetch, self._window + fetch.end - fetch.start
-        moved = fetch.moved
-        in_time = await fetch.wait(moved, self._reader, since, _RETRY_DISK_AFTER)
-        if not moved.done() and fetch.assembled > fetch.ready:
-            fetch.ready = fetch.assembled  # The bytes are here, and only their write is slow.
-        if self._has(fetch) and not fetch.dropped:
-            self._stats.wait.observe(self._now() - since)
-        elif fetch.error is not None and not self._has(fetch) and fetch.dropped:
-            self._streak = self._streak or FailureStreak(max(since, fetch.state.progress_at))
-            await self._versions.recover(self.handle, self._reader, fetch.error, self._streak)
-        elif not in_time:
-            error = fetch.give_up(f"{self.handle} bytes {self.position}-{self.end - 1}", self._reader)
-            raise self._versions.pinned.explain(self.handle, error)
-        return moved.done() or self._has(fetch)
+        until = (now := self._now()) + _RETRY_DISK_AFTER
+        while not (self._has(fetch) or fetch.ended) and now < until:
+            if not await fetch.wait(self._reader, since, until - now) and fetch.assembled > fetch.ready:
+                fetch.ready = fetch.assembled  # The bytes are here, and only their write is slow.
+            now = self._now()
+            if not (self._has(fetch) or fetch.ended) and fetch.time_left(self._reader, since, now) <= 0:
+                error = fetch.give_up(f"{self.handle} bytes {self.position}-{self.end - 1}", self._reader)
+                raise self._pinned.explain(self.handle, error)
+        if self._has(fetch):
+            self._stats.wait.observe(now - since)
+        elif fetch.error is not None:
+            raise self._pinned.explain(self.handle, fetch.error)
+        return self._has(fetch) or fetch.ended
 
     def _has(self, fetch: Fetch) -> bool:
         """A long read does not wait for the cache to take each piece: the disk would set its pace."""
@@ -129,7 +121,9 @@ class Cursor:
         if not self._streaming and self._last - first > LARGE:
             self._streaming = True
             self._fetches.streams += 1
-            self._window = max(self._window, int(self._fetches.round_trip(handle) * _WINDOW_RATE))
+            self._window = max(
+                self._window, int(self._context.origins.health(handle.target).pace.round_trip * _WINDOW_RATE)
+            )
         window = self._fetches.share if optional else min(self._window, self._fetches.share)
         if missed is None and not optional and self._planned + min(LARGE, window // 2) > first + window:
             return

@@ -1,60 +1,136 @@
-"""Reading an object through the cache, for a reader that waits or ahead of one."""
+"""The one way to read a version's bytes, for every route and job: for a reader that waits, or ahead of one."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+import contextlib
+import math
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
-from rangefetch.cache.cache import Cache
-from rangefetch.clock import Clock
+from rangefetch.cache.disk import Disk
 from rangefetch.engine import readahead
+from rangefetch.engine.context import EngineContext
 from rangefetch.engine.cursor import Cursor
 from rangefetch.engine.fetch import Fetch
-from rangefetch.engine.fetches import LARGE, Fetches
+from rangefetch.engine.fetches import IDLE, LARGE
 from rangefetch.engine.handle import ObjectHandle
-from rangefetch.engine.reader import Reader, SharedTask
-from rangefetch.engine.versions import FailureStreak, Versions
-from rangefetch.errors import Error, ObjectChanged, Unavailable
-from rangefetch.origin.backend import Request
-from rangefetch.origin.faults import FetchState
-from rangefetch.origin.origins import Origins
-from rangefetch.origin.probe import ProbeResult
+from rangefetch.engine.reader import Reader
+from rangefetch.engine.verifier import Verifier, WholeCursor
+from rangefetch.engine.versions import Versions
+from rangefetch.engine.work import Work
+from rangefetch.errors import ObjectChanged, Unavailable
+from rangefetch.origin.backend import Demand, Request
 from rangefetch.origin.target import Replica, Target
-from rangefetch.ranges import PAGE, page_ceil, page_floor
-from rangefetch.stats import Stats
-from rangefetch.tasks import Tasks
+from rangefetch.origin.version import ProbeResult
+from rangefetch.ranges import PAGE, SEGMENT, Span, page_ceil, page_floor
+from rangefetch.tasks import SingleFlight
 
 T = TypeVar("T")
 ReadObserver = Callable[[str, int, int], None]
 """Told an object's key and a span that was read."""
 
+PIECE = 1024 * 1024
+SMALL_PIECE = 32 * 1024
+
 _READAHEAD = 32 * 1024 * 1024
-_READAHEAD_SHARE = 1 / 40  # Of the cache: eviction spares that much of what was fetched last.
-_FILL_PATIENCE = 2.0  # A fetch that was joined may have been abandoned, or its write skipped.
-_FILL_PAUSE = 0.25
+_READAHEAD_SHARE = 1 / 40  # Of the cache: eviction leaves that much of what was fetched last.
+_CACHE_TIMEOUT = 30.0  # A disk that stalls for a moment is marked sick, and soon recovers.
+_VERSIONS = 3  # How many versions a read may try while its object is being replaced.
 
 
 class CacheRefused(Unavailable):
     """The bytes arrived, but the cache is full, sick or off."""
 
 
-@dataclass(eq=False)
+class Condition(NamedTuple):
+    """Which version a reader will take."""
+
+    fits: Callable[[ObjectHandle], bool]
+    name: str = ""
+    """The version that the reader has read before, if it names one."""
+    asks_origin: bool = False
+    """Whether the reader may know of a newer version than the daemon does, so that the origin's verdict is awaited."""
+
+
 class Engine:
-    _origins: Origins
-    _cache: Cache
-    _fetches: Fetches
-    _versions: Versions
-    _clock: Clock
-    _stats: Stats
-    _tasks: Tasks
-
-    def __post_init__(self) -> None:
+    def __init__(self, context: EngineContext, versions: Versions, disk: Disk) -> None:
+        self.verifier = Verifier(context, versions, disk)
+        self._context, self._cache, self._stats, self._clock = context, context.cache, context.stats, context.clock
+        self._versions, self._fetches = versions, versions.fetches
         self._observers: list[ReadObserver] = []
+        self._calls = SingleFlight[Work[Any]]()
 
-    def read(self, handle: ObjectHandle, reader: Reader, start: int, end: int, *, counted: bool = True) -> Cursor:
-        """A cursor over a span that lies inside the object. Unless `counted`, its bytes are no reader's."""
-        parts = self._fetches, self._versions, self._cache, self._clock, self._stats
-        return Cursor(*parts, handle, reader, start, end, counted)
+    async def open(
+        self, target: Target, reader: Reader, span: Span, condition: Condition | None = None, *, reads: bool = False
+    ) -> ObjectHandle:
+        """The current version, or ObjectChanged if that does not fit. `Versions.open` explains `span` and `reads`."""
+        versions = self._versions
+        handle = await versions.open(target, reader, *span, reads=reads, name=condition.name if condition else "")
+        if condition is None or condition.fits(handle):
+            return handle
+        if condition.asks_origin:
+            handle = await versions.await_verdict(handle, reader)
+        elif self._clock.wall() - handle.record.checked > 1:  # The reader's version may have come back.
+            handle.state.expire()
+            handle = await versions.open(target, reader, *span)
+        if condition.fits(handle):
+            return handle
+        change = f"{target}: it has changed since this reader first saw it, and is now {handle.version}."
+        raise versions.pinned.explain(handle, ObjectChanged(change))
+
+    async def serve(
+        self,
+        target: Target,
+        reader: Reader,
+        span: Span,
+        condition: Condition | None,
+        respond: Callable[[ObjectHandle], Awaitable[T]],
+        *,
+        reads: bool = False,
+    ) -> T:
+        """`respond` with a version. If reading shows it to be gone, a reader with no condition gets the next."""
+        for _ in range(0 if condition else _VERSIONS - 1):
+            handle = await self.open(target, reader, span, reads=reads)
+            with contextlib.suppress(ObjectChanged):
+                return await respond(handle)
+        return await respond(await self.open(target, reader, span, condition, reads=reads))
+
+    async def cursor(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> Cursor | WholeCursor:
+        """Over a span that lies inside the object. If that is all of it, its last bytes come once its digests match."""
+        if handle.damage is not None:
+            await self.verifier.require_sound(handle, reader, start, end)
+        is_whole = not start and end == handle.record.size > 0
+        if is_whole and reader.wants_verified and (whole := await self.verifier.whole_cursor(handle, reader)):
+            return whole
+        return Cursor(self._context, self._versions, handle, reader, (start, end), True)
+
+    async def read(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> list[bytes | memoryview]:
+        """A span that may be whole in memory."""
+        cursor = await self.cursor(handle, reader, start, end)
+        try:
+            return await gather(cursor)
+        finally:
+            cursor.close()
+
+    def is_ready(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> bool:
+        """Whether `open` would return this handle at once, and the span needs no comparing with a digest."""
+        if handle.damage is not None or (handle.version.private and not reader.privileged):
+            return False
+        return handle.state.may_serve(self._clock.elapsed()) and not (
+            end - start == handle.record.size and handle.unverified
+        )
+
+    def read_now(self, handle: ObjectHandle, start: int, end: int) -> memoryview | None:
+        """A span that `is_ready`, if its pages are cached and in memory."""
+        record, first = handle.record, start - start % PAGE
+        if start // SEGMENT != (end - 1) // SEGMENT:
+            return None
+        pages = self._cache.read_now(record, first, min(end + -end % PAGE, record.size))
+        if pages is None or len(pages) < end - first:
+            return None
+        self._cache.touch(record, start // SEGMENT, end - start)
+        self._stats.from_cache += end - start
+        return pages[start - first : end - first]
+
+    # Fetching ahead
 
     def observe(self, observer: ReadObserver) -> Callable[[], None]:
         """Call the result to end it."""
@@ -76,11 +152,11 @@ class Engine:
         if (stream := readahead.follow(handle.streams, start, end)) is None or self._cache.state != "ok":
             return
         handle.read_at = self._clock.now()
-        spare = max((self._fetches.room_ahead - self._fetches.bytes) // 2, LARGE // 4)
-        most = min(_READAHEAD, spare, int(self._cache.capacity * _READAHEAD_SHARE))
+        room = max((self._fetches.room_ahead - self._fetches.bytes) // 2, LARGE // 4)
+        most = min(_READAHEAD, room, int(self._cache.capacity * _READAHEAD_SHARE))
         if (span := readahead.advise(stream, most)) and span[0] < handle.record.size:
             start, end = page_ceil(span[0]), min(page_ceil(span[1]), handle.record.size)
-            self._tasks.spawn("fetch", self._read_ahead(handle, stream, start, end, pays))
+            self._context.tasks.spawn("fetch", self._read_ahead(handle, stream, start, end, pays))
 
     async def _read_ahead(
         self, handle: ObjectHandle, stream: readahead.ReadStream, start: int, end: int, pays: bool
@@ -94,7 +170,7 @@ class Engine:
             return fetch
 
         gaps = await self._fetches.gaps(handle, start, end)
-        if not handle.gone:
+        if not handle.state.gone:
             all(self._fetches.cover(handle, gaps, launch))
 
     @property
@@ -103,66 +179,101 @@ class Engine:
         return self._fetches.largest, (self._fetches.room_ahead - 8 * LARGE) * 3 // 4
 
     async def fill(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> int:
-        """Have a span cached, as fetched ahead. Returns the bytes that had to be fetched."""
-        cache, fetched, now = self._cache, 0, self._clock.now
+        """Have a span cached, as fetched ahead. Returns the bytes that had to be fetched.
+
+        This waits for memory, and for a while for a cache that is unusable or has no room.
+        """
+        cache, fetches, fetched, give_up_at = self._cache, self._fetches, 0, math.inf
+
+        async def await_cache() -> None:
+            nonlocal give_up_at
+            give_up_at = min(give_up_at, self._clock.now() + min(reader.deadline, _CACHE_TIMEOUT))
+            if (left := give_up_at - self._clock.now()) <= 0:
+                why = cache.reason or "pins and other jobs fill it"
+                raise CacheRefused(f"{handle}: the cache has no room for it: {why}.")
+            await cache.changed(left)
 
         def launch(at: int, stop: int) -> Fetch | None:
             nonlocal fetched
-            if handle.gone:
+            if handle.state.gone:
                 raise ObjectChanged(f"{handle}: it changed or was removed at the origin during the prefetch.")
             if cache.state != "ok":
-                raise CacheRefused(f"{handle}: it cannot be cached, because {cache.reason}.")
-            fetch = self._fetches.launch(handle, at, stop, reader, optional=stop - at > 4 * PAGE, ahead=True)
+                return None
+            fetch = fetches.launch(handle, at, stop, reader, optional=stop - at > 4 * PAGE, ahead=True)
             fetched += fetch.end - fetch.start if fetch else 0
             return fetch
 
+        async def store(fetch: Fetch) -> bool:
+            """False if the fetch was abandoned, or its bytes were dropped before the cache took them."""
+            await fetch.finish(reader, f"{handle} bytes {fetch.start}-{fetch.end - 1}")
+            if fetch.error:
+                raise self._versions.pinned.explain(handle, fetch.error)
+            while not fetch.cached and fetch.pieces and not handle.state.gone and not await fetches.store(fetch):
+                await await_cache()
+            return fetch.cached and fetch.ready == fetch.end and not fetch.writes
+
         start, end = page_floor(start), min(page_ceil(end), handle.record.size)
-        streak, give_up_at = None, None
-        while give_up_at is None or now() < give_up_at:
-            complete, failed = True, False
-            for fetch in self._fetches.cover(handle, await self._fetches.gaps(handle, start, end), launch):
-                if fetch is None:  # Readers have the memory.
-                    await asyncio.sleep(0.02)
-                    continue
-                await fetch.finish(reader, self._clock.now(), f"{handle} bytes {fetch.start}-{fetch.end - 1}")
-                if fetch.error:
-                    streak, failed = streak or FailureStreak(fetch.state.progress_at), True
-                    await self._versions.recover(fetch.handle, reader, fetch.error, streak)
-                if not fetch.cached and fetch.pieces and not handle.gone and not await self._fetches.store(fetch):
-                    why = cache.reason or "pins and other jobs fill it"
-                    raise CacheRefused(f"{handle}: the cache has no room for it: {why}.")
-                complete &= fetch.cached and fetch.ready == fetch.end and not fetch.writes
+        while True:
+            complete = True
+            for fetch in fetches.cover(handle, await fetches.gaps(handle, start, end), launch):
+                if fetch is None and cache.state == "ok":  # Readers have the memory.
+                    await fetches.freed.wait(IDLE)
+                elif fetch is None:
+                    complete = False
+                    break
+                else:
+                    fetch.leases += 1
+                    try:
+                        complete &= await store(fetch)
+                    finally:
+                        fetches.release(fetch)
             if complete:
                 return fetched
-            await asyncio.sleep(_FILL_PAUSE)
-            give_up_at = None if failed else give_up_at or now() + _FILL_PATIENCE
-        raise CacheRefused(f"{handle}: the cache did not take it.")
+            await await_cache()
+
+    # Other requests
+
+    def start_call(
+        self, replica: Replica, reader: Reader, once: Callable[[Request], Awaitable[T | None]], key: Hashable = None
+    ) -> Work[T]:
+        """As `Origins.call`. Callers with the same `key` share the work."""
+
+        def start() -> Work[T]:
+            target = Target("", (replica,), through_parent=False)
+            work = Work[T](self._context, target, Demand(reader.urgent, reader.pays, privileged=reader.privileged))
+            return work.launch("listing", self._context.origins.call(target, work.progress, once))
+
+        return start() if key is None else self._calls.join((key, reader.privileged), start)
 
     async def call(
         self, replica: Replica, reader: Reader, what: str, once: Callable[[Request], Awaitable[T | None]]
     ) -> T:
         """As `Origins.call`, up to the reader's deadline."""
-        return await self._ask(
-            Target("", (replica,)), reader, what, lambda state: self._origins.call(replica, state, once)
-        )
+        return await _alone(self.start_call(replica, reader, once), reader, what)
 
     async def probe(self, target: Target, reader: Reader) -> ProbeResult:
         """The version that the origin has now, with its first page, whatever is cached, pinned or locked."""
+        demand = Demand(reader.urgent, reader.pays, privileged=reader.privileged, suspects_change=True)
+        work = Work[ProbeResult](self._context, target, demand)
+        work.launch("probe", self._context.origins.probe(target, work.progress, (0, PAGE)))
+        return await _alone(work, reader, target)
 
-        async def work(state: FetchState) -> ProbeResult:
-            state.suspects_change = True  # So that a parent asks too.
-            return await self._origins.probe(target, state, 0, PAGE, reader.privileged)
 
-        return await self._ask(target, reader, str(target), work)
+async def _alone(work: Work[T], reader: Reader, what: object) -> T:
+    try:
+        return await work.outcome(reader._replace(via=frozenset()), what)
+    finally:
+        work.abandon()
 
-    async def _ask(
-        self, target: Target, reader: Reader, what: str, work: Callable[[FetchState], Coroutine[Any, Any, T]]
-    ) -> T:
-        shared = SharedTask[T](target, replace(reader, via=frozenset()), self._clock, self._stats)
-        shared.state.privileged = reader.privileged
-        shared.attach(self._tasks.spawn("listing", work(shared.state), expected=(Error,)))
-        try:
-            await shared.finish(reader, self._clock.now(), what)
-            return shared.result(what)
-        finally:
-            shared.task.cancel()
+
+async def next_piece(cursor: Cursor | WholeCursor, most: int) -> bytes | memoryview:
+    data = await cursor.next(most)
+    return data if most > SMALL_PIECE else bytes(data)  # A view would keep its whole buffer in memory.
+
+
+async def gather(cursor: Cursor | WholeCursor) -> list[bytes | memoryview]:
+    """All that is left of a cursor's span."""
+    pieces = []
+    while cursor.position < cursor.end:
+        pieces.append(await next_piece(cursor, min(cursor.end - cursor.position, PIECE)))
+    return pieces

@@ -2,29 +2,49 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 
 from rangefetch import buffers
 from rangefetch.cache.cache import Claim
-from rangefetch.clock import Clock
+from rangefetch.engine.context import EngineContext
 from rangefetch.engine.handle import ObjectHandle
-from rangefetch.engine.reader import Reader, SharedTask
-from rangefetch.errors import Error
+from rangefetch.engine.reader import Reader
+from rangefetch.engine.work import Work
+from rangefetch.errors import Error, Unavailable
+from rangefetch.origin.backend import Demand
+from rangefetch.origin.transfer import Transfer
 from rangefetch.ranges import page_floor
-from rangefetch.stats import Stats
-from rangefetch.waits import WaitState
+from rangefetch.stats import WaitState
 
 Piece = tuple[int, bytes | memoryview]
 """Whole pages, with their offset."""
 
 
-class Fetch(SharedTask[None]):
+class Fetch(Work[None]):
+    error: Error | None = None
+    transfer: Transfer | None = None
+    cached = True
+    dropped = False
+    awaits_reader = False
+    """Whether the fetch was started by readahead, and its reader has not come to its end yet."""
+
     def __init__(
-        self, handle: ObjectHandle, start: int, end: int, reader: Reader, claim: Claim, clock: Clock, stats: Stats
+        self,
+        context: EngineContext,
+        handle: ObjectHandle,
+        start: int,
+        end: int,
+        reader: Reader,
+        claim: Claim,
+        settle: Callable[["Fetch"], None],
     ) -> None:
-        super().__init__(reader.own or handle.target, reader, clock, stats)
-        self.state.may_spend_token = reader.privileged
-        self.state.refetches = handle.damage is not None and self._now() < handle.damage.distrusted_until
+        """`settle` is called once the fetch has finished."""
         self.handle = handle
+        demand = self.demand_of(reader)
+        if handle.damage is not None and context.clock.now() < handle.damage.distrusted_until:
+            demand = demand._replace(refetches=True)
+        super().__init__(context, handle.target_for(reader) if reader.own else handle.target, demand)
+        self._settle = settle
         self.start = start
         self.end = end
         self.claim = claim
@@ -32,16 +52,9 @@ class Fetch(SharedTask[None]):
         """Up to here its bytes may be taken: they have arrived, and been offered to the cache."""
         self.assembled = self.received = start
         """Up to `assembled` its bytes are in `pieces`."""
-        self.launched_at = clock.elapsed()
-        self.assembled_at = self.read_at = self._now()
-        """`read_at` is when a reader with a lease on it last moved."""
-        self.error: Error | None = None
-        self.cached = True
-        self.finished = False
-        self.dropped = False
-        self.awaits_reader = False
-        """Whether it was read ahead, and its reader has not come to its end yet."""
-        self.moved: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.launched_at = context.clock.elapsed()
+        self.assembled_at = self.read_at = self.wanted_at
+        """`read_at` is when a reader with a lease on the fetch last moved."""
         self.pieces: list[Piece] = []
         self.writes: list[tuple[int, asyncio.Task[bool] | None]] = []
         self._pending: list[memoryview] = []
@@ -57,9 +70,12 @@ class Fetch(SharedTask[None]):
                 return memoryview(data)[start - first : end - first]
         raise AssertionError
 
-    def time_left(self, reader: Reader, since: float) -> float:
+    def demand_of(self, reader: Reader) -> Demand:
+        return Demand(reader.urgent, reader.pays, reader.via, self.handle.version.private, reader.privileged)
+
+    def time_left(self, reader: Reader, since: float, now: float) -> float:
         """A deadline is for the origin. It does not end a wait for the disk."""
-        return math.inf if self.received == self.end else super().time_left(reader, since)
+        return math.inf if self.received == self.end else super().time_left(reader, since, now)
 
     def describe(self, reader: Reader, since: float) -> WaitState:
         wait = super().describe(reader, since)
@@ -74,7 +90,8 @@ class Fetch(SharedTask[None]):
         end = self.received if self.received == self.end else page_floor(self.received)
         if end <= self.assembled:
             return None
-        data, self._pending = buffers.join(self._pending), []
+        pending, self._pending = self._pending, []
+        data = pending[0] if len(pending) == 1 else buffers.join(pending)
         if end < self.received:
             view = memoryview(data)
             data, self._pending = view[: end - self.assembled], [view[end - self.assembled :]]
@@ -87,8 +104,15 @@ class Fetch(SharedTask[None]):
         while self.writes and ((write := self.writes[0][1]) is None or write.done()):
             self.ready = max(self.ready, self.writes.pop(0)[0])
             self.cached &= write is not None and not write.cancelled() and write.result()
-        self.moved.set_result(None)
-        self.moved = self.moved.get_loop().create_future()
+        self.progress.news.announce()
+
+    def _ended(self) -> None:
+        self.publish()
+        self.ready, self.ended, self.transfer = self.assembled, True, None
+        if not self.task.cancelled() and (bug := self.task.exception()) is not None:
+            self.error = Unavailable(f"{self.handle}: internal error ({type(bug).__name__}); see the daemon's log")
+        self._settle(self)
+        super()._ended()
 
     def drop(self) -> None:
         self.dropped, self.pieces, self._pending = True, [], []

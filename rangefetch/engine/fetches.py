@@ -8,23 +8,26 @@ when the budget is spent, finished fetches are dropped, and new ones are small.
 import asyncio
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from operator import attrgetter
 
-from rangefetch.cache.cache import Cache, Claim
+from rangefetch.cache.cache import Claim
 from rangefetch.cache.disk import PATIENCE, PageWriter
-from rangefetch.clock import Clock
 from rangefetch.digests import PieceSums
+from rangefetch.engine.context import EngineContext
+from rangefetch.engine.evidence import known_spans
 from rangefetch.engine.fetch import Fetch
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
-from rangefetch.errors import Error, Unavailable
-from rangefetch.origin.origins import Origins
-from rangefetch.origin.probe import ProbeResult
-from rangefetch.ranges import PAGE, Span, merge, segment_end, without
-from rangefetch.stats import Stats
-from rangefetch.tasks import Tasks
+from rangefetch.errors import Error
+from rangefetch.origin.compare import ComparingTransfer, KnownSpan
+from rangefetch.origin.retry import Progress
+from rangefetch.origin.target import Target
+from rangefetch.origin.transfer import Transfer
+from rangefetch.origin.version import ProbeResult, sample_of
+from rangefetch.ranges import PAGE, Span, merge, page_floor, segment_end, without
+from rangefetch.tasks import Signal
 
 _BUDGET = 96 * 1024 * 1024
 _PER_WORKER = 96 * 1024 * 1024
@@ -39,38 +42,30 @@ _KEPT_SECONDS = 5.0
 _PIECE = 1024 * 1024
 _PIECE_AGE = 0.1
 _UNAWAITED_PIECE_AGE = 0.5
-_IDLE = 1.0  # A reader that has not moved for this long may lose its finished fetches.
+IDLE = 1.0  # A reader that has not moved for this long may lose its finished fetches.
 _START = attrgetter("start")
+
+ReviewFetch = Callable[[ObjectHandle, Target, Progress, Error], Awaitable[None]]
 
 
 class Fetches:
-    def __init__(
-        self,
-        origins: Origins,
-        cache: Cache,
-        workers: PageWriter,
-        clock: Clock,
-        stats: Stats,
-        tasks: Tasks,
-        revalidate: float,
-    ) -> None:
+    def __init__(self, context: EngineContext, workers: PageWriter, review: ReviewFetch) -> None:
         self.bytes = 0
         self.streams = 0
         """How many long reads share the budget."""
         self.piece_sums: dict[str, PieceSums] = {}
         """By ETag, for the objects whose CRC a job will compare."""
-        self._origins = origins
-        self._cache = cache
+        self.freed = Signal()
+        """Announced when the budget gains room."""
+        self._context = context
+        self._origins, self._cache, self._clock = context.origins, context.cache, context.clock
         self._workers = workers
-        self._clock = clock
-        self._stats = stats
-        self._tasks = tasks
-        self._revalidate = revalidate
+        self._review = review
         self._by_version: dict[str, list[Fetch]] = {}
         self._finished: dict[Fetch, None] = {}
-        """Those that a reader has still to come to."""
+        """Finished fetches that are not read yet."""
         self._kept: OrderedDict[Fetch, None] = OrderedDict()
-        """Those that have been read and are not cached. They are outside the budget."""
+        """Fetches that have been read and are not cached. They are outside the budget."""
         self._kept_bytes = 0
         self._timer: asyncio.TimerHandle | None = None
 
@@ -88,9 +83,6 @@ class Fetches:
     def largest(self) -> int:
         """The most that one fetch asks for. The main process's work grows with the number of requests."""
         return min(4 * LARGE if self._workers.running else LARGE, self._origins.largest)
-
-    def round_trip(self, handle: ObjectHandle) -> float:
-        return self._origins.round_trip(handle.target)
 
     def at(self, handle: ObjectHandle, offset: int) -> Fetch | None:
         fetches = self._by_version.get(handle.record.etag)
@@ -147,23 +139,21 @@ class Fetches:
             if optional:
                 return None
             end = min(end, start + SMALL)
-        if handle.matched and not handle.gone:
+        if handle.matched:
             handle.matched = frozenset()
             handle.save(self._cache)
         # A child's siblings will soon ask for the same bytes.
         claim = Claim.AHEAD if ahead else Claim.REPEAT if reader.via else Claim.READ
-        fetch = Fetch(handle, start, end, reader, claim, self._clock, self._stats)
+        fetch = Fetch(self._context, handle, start, end, reader, claim, self._settle)
         insort(self._by_version.setdefault(handle.record.etag, []), fetch, key=_START)
         self.bytes += end - start
-        fetch.attach(self._tasks.spawn("fetch", self._run(fetch, data)))
-        fetch.task.add_done_callback(partial(self._finish, fetch))
-        return fetch
+        return fetch.launch("fetch", self._run(fetch, data))
 
     def _afford(self, count: int, optional: bool) -> bool:
         room = self.room_ahead + (0 if optional else _RESERVE)
         while self.bytes + count > room and self._finished:
             now = self._clock.now()
-            idle = (f for f in self._finished if now - f.read_at > _IDLE and (f.cached or not optional))
+            idle = (f for f in self._finished if now - f.read_at > IDLE and (f.cached or not optional))
             if (fetch := next(idle, None)) is None:
                 break
             self._drop(fetch)
@@ -179,10 +169,10 @@ class Fetches:
 
     def release(self, fetch: Fetch, *, abandon: bool = False) -> None:
         fetch.leases -= 1
-        if fetch.finished:
+        if fetch.ended:
             self._settle(fetch)
         elif not fetch.leases and abandon and not fetch.ahead:
-            fetch.task.cancel()
+            fetch.abandon()
 
     async def store(self, fetch: Fetch) -> bool:
         """Offer the cache a finished fetch again, as fetched ahead. False if it still does not take it all."""
@@ -190,14 +180,12 @@ class Fetches:
         if begun := [write for write in writes if write is not None]:
             await asyncio.wait(begun)
         fetch.cached = bool(writes) and all(write is not None and write.result() for write in writes)
-        if not fetch.leases:
-            self._drop(fetch)
         return fetch.cached
 
     def forget(self, handle: ObjectHandle) -> None:
         """Drop what is in memory of a version and is not being read."""
         for fetch in list(self._by_version.get(handle.record.etag, ())):
-            if fetch.finished and not fetch.leases:
+            if fetch.ended and not fetch.leases:
                 self._drop(fetch)
 
     async def discard(self, handle: ObjectHandle, start: int, end: int) -> None:
@@ -211,42 +199,55 @@ class Fetches:
         await self._cache.remove(handle.record, start, end)
 
     async def _run(self, fetch: Fetch, data: bytes | None) -> None:
-        handle = fetch.handle
-        validators = dict(handle.version.validators)
+        handle, version = fetch.handle, fetch.handle.version
+        labels = dict(version.validators), version.uncompared
         try:
             if data is None:
-                sink = partial(self._receive, fetch)
-                await self._origins.fetch(fetch.target, fetch.state, handle.version, fetch.start, fetch.end, sink)
+                fetch.transfer = self._transfer(fetch)
+                await self._origins.fetch(fetch.target, fetch.progress, fetch.transfer, partial(self._refused, fetch))
             else:
                 fetch.receive(memoryview(data)[: fetch.end - fetch.start])
         except Error as error:
             fetch.error = error
         finally:
             self._offer(fetch)
-        if handle.version.validators != validators and not handle.gone:
+        if (version.validators, version.uncompared) != labels:
             handle.save(self._cache)
-        if writes := [write for _, write in fetch.writes if write is not None]:
+        if fetch.writes and (writes := [write for _, write in fetch.writes if write is not None]):
             await asyncio.wait(writes, timeout=None if fetch.ahead else PATIENCE)
+
+    def _transfer(self, fetch: Fetch) -> Transfer:
+        handle, sink = fetch.handle, partial(self._receive, fetch)
+        parts = self._origins.registry, fetch.target, handle.version, fetch.start, fetch.end, sink
+        if _is_vouched_for(handle, fetch.target):
+            return Transfer(*parts)
+        return ComparingTransfer(*parts, partial(known_spans, self._cache, handle))
+
+    async def _refused(self, fetch: Fetch, target: Target, error: Error | None) -> None:
+        assert error is not None
+        self._offer(fetch)
+        await self._review(fetch.handle, target, fetch.progress, error)
 
     def _receive(self, fetch: Fetch, data: memoryview) -> None:
         if fetch.received == fetch.start:
             self._note_confirmation(fetch)
         fetch.receive(data)
-        age = _PIECE_AGE if fetch.waiters and fetch.state.urgent else _UNAWAITED_PIECE_AGE
+        awaited = fetch.progress.waiters and fetch.progress.demand.urgent
         if (  # Each piece costs a trip to the disk.
             fetch.received == fetch.end
-            or (age == _PIECE_AGE and fetch.received - fetch.assembled >= _PIECE)
-            or self._clock.now() - fetch.assembled_at > age
+            or (awaited and fetch.received - fetch.assembled >= _PIECE)
+            or self._clock.now() - fetch.assembled_at > (_PIECE_AGE if awaited else _UNAWAITED_PIECE_AGE)
         ):
             self._offer(fetch)
 
     def _note_confirmation(self, fetch: Fetch) -> None:
         """A reply of the version does what a revalidation would. The catalog hears of it once in each period."""
-        handle = fetch.handle
-        handle.fetches_confirm = fetch.state.confirms and bool(handle.version.validator)
-        if handle.fetches_confirm and not handle.gone:
-            handle.fresh_until = max(handle.fresh_until, fetch.launched_at + self._revalidate)
-            if (now := self._clock.wall()) - handle.record.checked > max(self._revalidate, 60.0):
+        handle, transfer = fetch.handle, fetch.transfer
+        handle.state.deliver()
+        handle.fetches_confirm = transfer.confirms if transfer else handle.fetches_confirm
+        if transfer and transfer.confirms and not fetch.target.replicas[0].revision:
+            handle.state.confirm(fetch.launched_at)
+            if (now := self._clock.wall()) - handle.record.checked > max(self._context.timing.revalidate, 60.0):
                 handle.save(self._cache, now)
 
     def _offer(self, fetch: Fetch) -> None:
@@ -255,24 +256,19 @@ class Fetches:
             return
         if sums := self.piece_sums.get(fetch.handle.record.etag):
             sums.add(*piece)
-        write = None if fetch.handle.gone else self._cache.write(fetch.handle.record, *piece, fetch.claim)
+        if not _is_vouched_for(fetch.handle, fetch.target) and (last := page_floor(len(piece[1]) - 1)) + piece[0]:
+            fetch.handle.latest_page = KnownSpan(piece[0] + last, fetch.assembled, sample_of(piece[1][last:]))
+        write = None if fetch.handle.state.gone else self._cache.write(fetch.handle.record, *piece, fetch.claim)
         fetch.writes.append((fetch.assembled, write))
         fetch.publish()
         if write is not None:
             write.add_done_callback(fetch.publish)
 
-    def _finish(self, fetch: Fetch, task: asyncio.Task[None]) -> None:
-        fetch.publish()
-        fetch.ready, fetch.finished = fetch.assembled, True
-        if not task.cancelled() and (bug := task.exception()) is not None:
-            fetch.error = Unavailable(f"{fetch.handle}: internal error ({type(bug).__name__}); see the daemon's log")
-        self._settle(fetch)
-
     def _settle(self, fetch: Fetch) -> None:
         """Decide what becomes of a fetch's memory, once it has finished."""
-        if not fetch.finished or fetch.dropped or fetch in self._kept:
+        if not fetch.ended or fetch.dropped or fetch in self._kept:
             return
-        if fetch.ready < fetch.end or (not fetch.leases and (fetch.cached or fetch.handle.gone)):
+        if fetch.ready < fetch.end or (not fetch.leases and (fetch.cached or fetch.handle.state.gone)):
             return self._drop(fetch)
         if fetch.leases or fetch.awaits_reader:
             self._finished[fetch] = None
@@ -280,6 +276,7 @@ class Fetches:
             self._finished.pop(fetch, None)
             self._kept[fetch], fetch.read_at = None, self._clock.now()
             self.bytes -= fetch.end - fetch.start
+            self.freed.announce()
             self._kept_bytes += max(fetch.end - fetch.start, PAGE)
             while self._kept_bytes > _KEPT:
                 self._drop(next(iter(self._kept)))
@@ -303,7 +300,15 @@ class Fetches:
         else:
             self._finished.pop(fetch, None)
             self.bytes -= fetch.end - fetch.start
+            self.freed.announce()
         fetches = self._by_version[fetch.handle.record.etag]
         del fetches[bisect_left(fetches, fetch.start, key=_START)]
         if not fetches:
             del self._by_version[fetch.handle.record.etag]
+
+
+def _is_vouched_for(handle: ObjectHandle, target: Target) -> bool:
+    """Whether each reply's labels are enough to show that it is of this version."""
+    version = handle.version
+    labelled = target.immutable or any(version.validators.get("", ()))
+    return labelled and not (target.has_mirrors or version.uncompared)

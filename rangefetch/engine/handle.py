@@ -7,6 +7,9 @@ from rangefetch.cache.cache import Cache
 from rangefetch.cache.record import Record
 from rangefetch.digests import Digest, cheapest
 from rangefetch.engine.readahead import ReadStream
+from rangefetch.engine.reader import Reader
+from rangefetch.engine.state import ObjectState
+from rangefetch.origin.compare import KnownSpan
 from rangefetch.origin.target import Target
 from rangefetch.origin.version import Version
 
@@ -33,12 +36,11 @@ class ObjectHandle:
     target: Target
     record: Record
     version: Version
-    fresh_until: float = 0.0
-    """By `Clock.elapsed`."""
-    gone: bool = False
-    """Whether the origin has replaced or removed this version."""
+    state: ObjectState
     fetches_confirm: bool = False
     """Whether its latest reply was of the kind that shows which version is current."""
+    latest_page: KnownSpan | None = None
+    """For comparing a replica with, where a validator is not enough. A full cache may have no page of it."""
     read_at: float = 0.0
     streams: list[ReadStream] | None = None
     headers: bytes | None = None
@@ -71,11 +73,21 @@ class ObjectHandle:
 
     def save(self, cache: Cache, checked: float | None = None) -> None:
         """Store what is known of the version. `checked` is when the origin confirmed it, if it just did."""
+        if self.state.gone:
+            return
         endpoint = {"endpoint": self.target.endpoint_digest} if self.target.replicas[0].site.profile else {}
         matched = {"matched": sorted(self.matched)} if self.matched else {}
         facts = json.dumps(self.version.to_json() | endpoint | matched)
         self.record = replace(self.record, facts=facts, checked=checked or self.record.checked)
-        cache.remember(self.record, beyond_pages=self.target.has_mirrors)
+        cache.remember(self.record, mirrored=self.target.has_mirrors)
+
+    def fresh_for(self, now: float) -> float:
+        """How long a Client may read it from the cache's files."""
+        return 0.0 if self.damage is not None and self.damage.failures else self.state.fresh_for(now)
+
+    def target_for(self, reader: Reader) -> Target:
+        """With the reader's own signature, unless the version is read at an old revision."""
+        return self.target if self.target.replicas[0].revision else reader.own or self.target
 
     def is_same(self, version: Version) -> bool:
         return self.version.size == version.size if self.target.immutable else self.version.admits(version)

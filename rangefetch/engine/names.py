@@ -1,61 +1,66 @@
 """Recognising a version by a name that the daemon has no record of.
 
-A version's ETag comes from the first reply about it. After the loss of a cache another replica may answer first, and
-a reader's ETag then differs although the object does not.
+A version's name comes from the first reply about it. After the loss of a cache another replica may answer first, and
+a reader's name for the version then differs although the object does not.
 """
 
 import asyncio
-import itertools
-from dataclasses import replace
+import contextlib
 
-from rangefetch.clock import Clock
-from rangefetch.engine.doubt import missing_patience_within
+from rangefetch.engine.context import EngineContext
 from rangefetch.engine.handle import ObjectHandle
-from rangefetch.engine.reader import Reader, SharedTask
+from rangefetch.engine.reader import Reader
+from rangefetch.engine.state import Answer, ObjectState, Verdict
+from rangefetch.engine.work import Work
 from rangefetch.errors import Error, NotFound
-from rangefetch.origin.faults import Fault, backoff
-from rangefetch.origin.origins import Origins
+from rangefetch.origin.attempt import Again
+from rangefetch.origin.backend import Demand
+from rangefetch.origin.faults import Fault, fault_of
+from rangefetch.origin.retry import Progress
 from rangefetch.origin.target import Replica
-from rangefetch.stats import Stats
-from rangefetch.tasks import Tasks
+from rangefetch.origin.version import ProbeResult
+from rangefetch.ranges import PAGE
 
 
-async def learn_names(
-    handle: ObjectHandle, etag: str, reader: Reader, origins: Origins, clock: Clock, stats: Stats, tasks: Tasks
-) -> None:
-    """Learn how the replicas label this version, until one's label explains `etag` or all have answered."""
-    target, version, shared = handle.target, handle.version, SharedTask[None](handle.target, reader, clock, stats)
-    believed_at = clock.now() + missing_patience_within(reader.deadline)
+async def learn_names(context: EngineContext, handle: ObjectHandle, name: str, reader: Reader) -> None:
+    """Learn how the replicas label this version, until a label explains `name` or all have answered."""
+    target, version, now = handle.target, handle.version, context.clock.now
+    work = Work[None](context, target, Demand(reader.urgent, reader.pays, reader.via, version.private))
 
     async def ask(replica: Replica) -> None:
-        for failures in itertools.count(1):
-            shared.state.tries += 1
-            try:
-                found = await origins.probe_replica(target, replica, replace(shared.state), version.private)
-            except Error as error:
-                lacking, fault = isinstance(error, NotFound), Fault(error.reason, str(error))
-            else:
-                if not version.admits(found):
-                    return
-                version.learn(replica.name, found.validator)
-                version.sample = version.sample or found.sample
-                if found.validator or target.immutable or not found.size or handle.is_called(etag):
-                    return
-                lacking, fault = True, Fault("changed", f"{found}, which may not be the version that was read")
-            if lacking and clock.now() >= believed_at:
+        state, progress = ObjectState(context.timing), Progress(work.progress.demand, now())
+
+        async def review(answer: ProbeResult | Error) -> None:
+            if isinstance(answer, Error):
+                heard = Answer.MISSING if isinstance(answer, NotFound) else Answer.UNCLEAR
+                fault = fault_of(answer, target)
+            elif not version.admits(found := answer.version):
                 return
-            shared.state.faults[replica.name] = fault
-            await asyncio.sleep(backoff(failures))
+            else:
+                version.learn_labels(found)
+                if found.validator or target.immutable or not found.size or handle.is_called(name):
+                    return
+                heard, fault = (
+                    Answer.UNLABELLED,
+                    Fault("changed", f"{found}, which may not be the version that was read"),
+                )
+            if state.hear(heard, now(), now() - progress.asked_at) is Verdict.ASK_AGAIN:
+                raise Again(fault, believed_in=state.believed_in())
+
+        work.progress.behind = work.progress.behind or progress
+        with contextlib.suppress(NotFound):  # This node may have no way to the origin, so a parent is asked for that.
+            await context.origins.probe(
+                target.only(replica, through_parent=not replica.name), progress, (0, PAGE), review
+            )
 
     async def ask_all() -> None:
         unknown = [one for one in target.replicas if not (version.validators.get(one.name) and version.sample)]
-        asking = [tasks.spawn("probe", ask(replica)) for replica in unknown]
+        pending = {context.tasks.spawn("probe", ask(replica)) for replica in unknown}
         try:
-            while not handle.is_called(etag) and (pending := [task for task in asking if not task.done()]):
-                await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            while pending and not handle.is_called(name):
+                _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            for task in asking:
+            for task in pending:
                 task.cancel()
 
-    shared.attach(tasks.spawn("probe", ask_all()))
-    await shared.finish(reader, clock.now(), str(handle))
+    await work.launch("probe", ask_all()).finish(reader, handle)

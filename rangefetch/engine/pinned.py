@@ -2,7 +2,7 @@
 
 import copy
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from rangefetch.cache.cache import Cache
 from rangefetch.engine.handle import ObjectHandle
@@ -11,8 +11,10 @@ from rangefetch.units import format_size
 
 
 class Pinned:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, changed: Callable[[str], None]) -> None:
+        """`changed` is told each key that gains or loses a pin."""
         self._cache = cache
+        self._changed = changed
         self._names: dict[str, tuple[str, ...]] = {}
         """By key, the names of its pins."""
 
@@ -30,6 +32,7 @@ class Pinned:
             elif len(names) > 1:
                 at = names.index(name)
                 self._names[key] = names[:at] + names[at + 1 :]
+            self._changed(key)
 
     def explain(self, handle: ObjectHandle, error: Error) -> Error:
         """The error, naming the object's pin or lock if it has one."""

@@ -7,28 +7,26 @@ version fails until its bytes have matched. A digest that only a list gives fail
 import asyncio
 import contextlib
 import logging
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import xxhash
 
-from rangefetch.cache.cache import Cache
 from rangefetch.cache.disk import Disk, DiskQueue
-from rangefetch.clock import Clock
 from rangefetch.digests import Digest, Digests, Mismatch, PieceSums, is_crc
+from rangefetch.engine.checks import BRIEF_WAIT
+from rangefetch.engine.context import EngineContext
 from rangefetch.engine.cursor import Cursor
-from rangefetch.engine.descriptions import Descriptions
-from rangefetch.engine.engine import Engine
-from rangefetch.engine.fetches import Fetches
 from rangefetch.engine.handle import Damage, ObjectHandle
 from rangefetch.engine.reader import Reader
+from rangefetch.engine.state import Hold
 from rangefetch.engine.versions import Versions
+from rangefetch.engine.work import Work
 from rangefetch.errors import Error, Unavailable
-from rangefetch.origin.origins import Origins
+from rangefetch.origin.backend import Demand
 from rangefetch.ranges import MAX_OFFSET
-from rangefetch.stats import Stats
-from rangefetch.tasks import Tasks, shared
+from rangefetch.tasks import SingleFlight, shared
 
 log = logging.getLogger(__name__)
 
@@ -40,46 +38,74 @@ _THREADS = 8
 _RESUMED_WITHIN = 60.0
 _LEAST_REST, _REST_FOR_A_GIB = 10.0, 60.0  # Before a damaged version is fetched again for a reader.
 _DISTRUSTED_FOR = 600.0
+_ASK_AGAIN_AFTER = 30.0
 
 
 class WrongDigest(Unavailable):
     reason = "checksum"
 
 
-@dataclass(eq=False)
 class Verifier:
-    _engine: Engine
-    _origins: Origins
-    _cache: Cache
-    _fetches: Fetches
-    _versions: Versions
-    _disk: Disk
-    _clock: Clock
-    _stats: Stats
-    _tasks: Tasks
-
-    def __post_init__(self) -> None:
-        slow = self._versions.slow_origins
-        self.describe = Descriptions(self._origins, self._cache, slow, self._clock, self._stats, self._tasks).complete
+    def __init__(self, context: EngineContext, versions: Versions, disk: Disk) -> None:
+        self._context, self._cache, self._stats, self._clock = context, context.cache, context.stats, context.clock
+        self._versions, self._fetches = versions, versions.fetches
+        self._disk = disk
         self._dropping = asyncio.Lock()
-        self._running: dict[tuple[str, tuple[Digest, ...]], asyncio.Task[bool]] = {}
+        self._verifying = SingleFlight[asyncio.Task[bool]]()
+        self._describing = SingleFlight[Work[None]]()
 
     @cached_property
     def _threads(self) -> DiskQueue:
         return self._disk.queue(_THREADS)
 
+    async def describe(self, handle: ObjectHandle, reader: Reader, *, pinned: bool = False) -> None:
+        """Ask the store for the version's digests, where the reply that taught us the version could not have them.
+
+        A reader that could do without the origin waits briefly, and does not ask at all if the object is `pinned`.
+        """
+        origins, now = self._context.origins, self._clock.now
+        if not handle.lacks_digests or origins.offline or now() < handle.undescribed_until:
+            return
+        has_answered = handle.record.checked >= reader.began
+        needs_origin = has_answered or bool(await self._cache.gaps(handle.record, 0, handle.record.size))
+        if pinned and not needs_origin:
+            return
+
+        def start() -> Work[None]:
+            demand = Demand(False, reader.pays, reader.via, handle.version.private, wants_digests=True)
+            work = Work[None](self._context, handle.target, demand)
+            return work.launch("probe", self._ask_for_digests(handle, work))
+
+        work, health = self._describing.join(handle.record.etag, start), origins.health(handle.target)
+        until = now() + (0.0 if health.slow else min(BRIEF_WAIT, reader.deadline / 2))
+        # A mirror can serve the read in the origin's place. A child daemon decides for itself how long it waits.
+        must_wait = reader.via or (needs_origin and not handle.target.has_mirrors)
+        if not await work.finish(reader, handle, None if must_wait else lambda: until - now()):
+            health.slow_at = now()
+
+    async def _ask_for_digests(self, handle: ObjectHandle, work: Work[None]) -> None:
+        origins = self._context.origins
+        with contextlib.suppress(Error):  # A refusal, or the object's removal, is for its reads to meet.
+            handle.version.learn_digests(await origins.describe(handle.target, work.progress, handle.version))
+            origins.health(handle.target).slow_at = -math.inf
+        if handle.lacks_digests:
+            handle.undescribed_until = self._clock.now() + _ASK_AGAIN_AFTER
+        else:
+            handle.save(self._cache)
+
     # For readers
 
-    async def read(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> "Cursor | WholeCursor":
-        """As `Engine.read`. If the span is the whole object, its last bytes come only once its digests have matched."""
-        await self.require_sound(handle, reader, start, end)
-        if start or not end or end != handle.record.size or not reader.wants_verified:
-            return self._engine.read(handle, reader, start, end)
-        await self.describe(handle, reader, pinned=handle.target.key in self._versions.pinned)
+    async def whole_cursor(self, handle: ObjectHandle, reader: Reader) -> "WholeCursor | None":
+        """None if the version has no digest."""
+        await self.describe(handle, reader, pinned=Hold.PIN in handle.state.holds)
         if not handle.digests:
-            return self._engine.read(handle, reader, start, end)
-        trusted = not handle.unverified and (end <= _PIECE or not await self._cache.gaps(handle.record, 0, end))
-        return WholeCursor(self, self._engine, handle, reader, trusted)
+            return None
+        size = handle.record.size
+        trusted = not handle.unverified and (size <= _PIECE or not await self._cache.gaps(handle.record, 0, size))
+        return WholeCursor(self, handle, reader, trusted)
+
+    def plain_cursor(self, handle: ObjectHandle, reader: Reader, start: int, end: int, counted: bool = True) -> Cursor:
+        return Cursor(self._context, self._versions, handle, reader, (start, end), counted)
 
     async def require_sound(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> None:
         """Raises if the version is known to be damaged, or the span would complete a reply that was broken off."""
@@ -116,10 +142,10 @@ class Verifier:
             assert error is not None
             raise error
 
-        if (name := (handle.record.etag, tuple(listed))) not in self._running:
-            self._running[name] = self._tasks.spawn("fetch", work(), expected=(Error,))
-            self._running[name].add_done_callback(lambda _: self._running.pop(name))
-        return await shared(self._running[name])
+        def start() -> asyncio.Task[bool]:
+            return self._context.tasks.spawn("fetch", work(), expected=(Error,))
+
+        return await shared(self._verifying.join((handle.record.etag, *listed), start))
 
     # For jobs
 
@@ -146,7 +172,7 @@ class Verifier:
         return await self.conclude(handle, digests, copy, listed)
 
     async def feed(self, digests: Digests, handle: ObjectHandle, reader: Reader, start: int, end: int) -> None:
-        with contextlib.closing(self._engine.read(handle, reader, start, end, counted=False)) as cursor:
+        with contextlib.closing(self.plain_cursor(handle, reader, start, end, counted=False)) as cursor:
             while cursor.position < end:
                 await self.update(digests, await cursor.next(_PIECE))
                 await asyncio.sleep(0)
@@ -167,7 +193,7 @@ class Verifier:
         if (wrong := digests.mismatch()) is None:
             if handle.damage is not None:
                 handle.damage.failures, handle.damage.distrusted_until = 0, 0.0
-            if not handle.matched.issuperset(proven := {*own, *listed}) and not handle.gone:
+            if not handle.matched.issuperset(proven := {*own, *listed}):
                 handle.matched |= proven
                 handle.save(self._cache)
             return None
@@ -203,7 +229,7 @@ class Verifier:
             await self._fetches.discard(handle, start, end)
 
     def _may_be_only_copy(self, handle: ObjectHandle) -> bool:
-        return handle.target.key in self._versions.pinned or self._origins.offline
+        return bool(self._versions.holds(handle.target) & (Hold.PIN | Hold.OFFLINE))
 
 
 def _in_words(handle: ObjectHandle, wrong: Mismatch) -> str:
@@ -218,11 +244,11 @@ def _in_words(handle: ObjectHandle, wrong: Mismatch) -> str:
 class WholeCursor:
     """As a Cursor over all of an object that has digests. It must be closed."""
 
-    def __init__(self, verifier: Verifier, engine: Engine, handle: ObjectHandle, reader: Reader, trusted: bool) -> None:
+    def __init__(self, verifier: Verifier, handle: ObjectHandle, reader: Reader, trusted: bool) -> None:
         """The cached bytes are `trusted` if they have matched already."""
         self.position, self.end = 0, handle.record.size
-        self._verifier, self._engine, self._handle, self._reader = verifier, engine, handle, reader
-        self._cursor = engine.read(handle, reader, 0, self.end)
+        self._verifier, self._handle, self._reader = verifier, handle, reader
+        self._cursor = verifier.plain_cursor(handle, reader, 0, self.end)
         self._digests = None if trusted else Digests(handle.digests, self.end)
         self._copy = handle.copy
 
@@ -260,7 +286,7 @@ class WholeCursor:
             if (error := await self._verifier.conclude(self._handle, self._digests, self._copy)) is None:
                 return data
             self._copy = self._handle.copy
-            self._cursor = self._engine.read(self._handle, self._reader, 0, self.end)
+            self._cursor = self._verifier.plain_cursor(self._handle, self._reader, 0, self.end)
         assert error is not None
         raise error
 

@@ -11,16 +11,54 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from rangefetch import schemes
-from rangefetch.origin.faults import FetchState
 from rangefetch.origin.target import Replica
 from rangefetch.origin.version import Validator, Version
 from rangefetch.sources import Site
 
 
-@dataclass(frozen=True, slots=True)
+class Demand(NamedTuple):
+    """What the readers who wait for a request ask of it."""
+
+    urgent: bool = True
+    """Whether a reader is waiting, rather than a prefetch."""
+    pays: bool = False
+    """Whether a reader has agreed to a requester-pays bucket's charges."""
+    via: frozenset[str] = frozenset()
+    """The daemons that are waiting."""
+    privileged: bool = False
+    """Whether a backend's token may be used."""
+    may_use_quota: bool = False
+    """Whether the token's quota may be used, even for a version that is known to be public."""
+    suspects_change: bool = False
+    """Whether the object seems to have changed, so that a parent must ask the origin too."""
+    wants_digests: bool = False
+    """Whether a parent must find the store's digests of the version."""
+    refetches: bool = False
+    """Whether these bytes have failed a digest, so that a parent must not send its cached copy again."""
+
+    @property
+    def tries(self) -> int:  # TEMP
+        return 0
+
+    @property
+    def may_spend_token(self) -> bool:  # TEMP
+        return self.may_use_quota
+
+    def joined_by(self, other: "Demand") -> "Demand":
+        return self._replace(
+            urgent=self.urgent or other.urgent,
+            pays=self.pays or other.pays,
+            via=self.via | other.via,
+            privileged=self.privileged or other.privileged,
+            may_use_quota=self.may_use_quota or other.may_use_quota,
+            suspects_change=self.suspects_change or other.suspects_change,
+        )
+
+
+@dataclass(slots=True)
 class Request:
     replica: Replica
-    state: FetchState
+    state: Demand
     span: tuple[int, int] | None = None
     """None in a listing. A start of -1 asks for the object's last byte."""
     known: Version | None = None
@@ -31,7 +69,7 @@ class Request:
     """For a HEAD request: 0 for the object, or the number of one of the parts in which it was uploaded."""
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Head:
     """What a reply claims about its body."""
 
@@ -71,8 +109,6 @@ class Reply(NamedTuple):
     private: bool = False
     """Whether the daemon's own credentials were used."""
     redirected: bool = False
-    version: Version | None = None
-    """Set by a parent, which has established the version itself."""
 
 
 class ListQuery(NamedTuple):
@@ -172,7 +208,7 @@ class Backend(ABC):
     async def close(self) -> None:  # noqa: B027
         """The daemon is stopping."""
 
-    def forget(self, replica: Replica, state: FetchState) -> None:  # noqa: B027
+    def forget(self, replica: Replica, demand: Demand) -> None:  # noqa: B027
         """Drop what is remembered of the way to a replica, which may have led to a login page or an old version."""
 
 

@@ -1,91 +1,117 @@
-"""When a request to one origin counts as stalled, and whether a second one can be afforded. No I/O."""
+"""Second requests beside a request that is silent or crawling. A race exists only once an attempt is late."""
 
-from collections import deque
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
 
-_DELAYS = (0.1, 4.0)
-_CRAWL = 8 * 1024  # Bytes a second. A request that gets fewer is stalled, unless the others are as slow.
-_BUSY_LINK = 16 * 1024  # A link that carries so much every two seconds is working, however slow each request is.
-_TRICKLE = 256  # Less than a packet at a time is the origin's doing, and says nothing about the link.
-_LONGEST_TURN = 20.0
-_PACE_MEMORY = 32.0  # Seconds of requests.
-_SHARE = 0.02
-_FIRST_CREDIT = 256 * 1024
-_MOST_CREDIT = 32 * 1024 * 1024
-_DEAD_AFTER = 1.0
-_SPARES, _MOST_SPARES = 4.0, 32.0
+from rangefetch.origin.attempt import Attempt, Way
+from rangefetch.origin.faults import Fault
+from rangefetch.tasks import unobserved
+
+_MAX_ATTEMPTS = 3
+_MAX_WINDOW = 4.0
+_UNAWAITED_DELAY = 2.0  # While no reader waits, a late reply costs less than a second request does.
+_SILENCE = 60.0  # Cold storage can take this long to send a first byte.
 
 
-class HedgePolicy:
-    def __init__(self, now: Callable[[], float]) -> None:
-        self.delay = 2.0
-        """How long a request is watched before it can count as stalled."""
-        self._now = now
-        self._latencies: deque[float] = deque(maxlen=64)
-        self._samples = 0
-        self._bytes = self._seconds = 0.0
-        self._burst, self._busy_until = 0, 0.0
-        self._credit = float(_FIRST_CREDIT)
-        self._spares, self._spares_at = _SPARES, now()
+class Attempts(Protocol):
+    """What a race needs of the retry loop."""
 
-    @property
-    def round_trip(self) -> float:
-        """The shortest recent time to a reply's headers, or 0 before the first."""
-        return min(self._latencies, default=0.0)
+    def choose(self, running: Sequence[Attempt]) -> Way: ...
 
-    def answered(self, latency: float) -> None:
-        self._latencies.append(latency)
-        self._samples += 1
-        if self._samples <= 16 or self._samples % 16 == 0:
-            ordered = sorted(self._latencies)
-            usual = max(3 * ordered[len(ordered) // 2], 1.5 * ordered[len(ordered) * 8 // 10])
-            margin = 1.0 / self._samples  # A few samples say little.
-            self.delay = min(max(usual, margin, _DELAYS[0]), _DELAYS[1])
+    def begin(self, way: Way, *, hedge: bool) -> Attempt: ...
 
-    def received(self, count: int, seconds: float, now: float) -> None:
-        """One request got `count` bytes, `seconds` after it began or got its last."""
-        self._credit = min(self._credit + _SHARE * count, _MOST_CREDIT)
-        if count < _TRICKLE:
-            return
-        kept = _PACE_MEMORY / (_PACE_MEMORY + seconds)
-        self._bytes, self._seconds = self._bytes * kept + count, self._seconds * kept + seconds
-        self._burst += count
-        if self._burst >= _BUSY_LINK:
-            self._burst, self._busy_until = 0, now + 2.0
+    async def make(self, attempt: Attempt) -> bool: ...
 
-    @property
-    def _pace(self) -> float:
-        """The bytes a second that one request gets. It falls as more requests share a link."""
-        return self._bytes / self._seconds if self._seconds else 0.0
+    def report(self, way: Way, fault: Fault) -> None: ...
 
-    def least_rate(self) -> float:
-        """The bytes a second below which a request is not moving."""
-        busy = self._now() < self._busy_until
-        return max(min(_CRAWL, self._pace / 8) if busy else _CRAWL, self._pace / 32, _TRICKLE / 8)
+    def count_fault(self, way: Way, fault: Fault) -> None: ...
 
-    def turn(self, wanted: int) -> float:
-        """How long congestion can hold up a request for this many bytes, while other requests keep the link busy."""
-        if self._now() >= self._busy_until or not self._pace:
-            return 0.0
-        return min(min(2 * wanted, 1 << 20) / self._pace, _LONGEST_TURN)
 
-    def spend(self, wanted: int, stalled_for: float) -> bool:
-        """Pay for a hedge, if possible.
+class Race:
+    """The first attempt runs in its owner's task, and each hedge in a task of its own. The first to finish wins."""
 
-        Both requests may deliver, so it costs the bytes that it asks for. A connection that has been stalled for long
-        is taken to be dead, and to deliver nothing. Replacing those is limited to one a second.
-        """
-        if wanted <= self._credit:
-            self._credit -= wanted
-            return True
-        now = self._now()
-        self._spares, self._spares_at = max(self._spares, min(self._spares + now - self._spares_at, _SPARES)), now
-        if self._spares < 1 or stalled_for < max(_DEAD_AFTER, 2 * self.delay):
+    def __init__(
+        self,
+        attempts: Attempts,
+        now: Callable[[], float],
+        first: Attempt,
+        owner: asyncio.Task[Any],
+        is_urgent: Callable[[], bool],
+    ) -> None:
+        self.outcome: asyncio.Future[bool] = unobserved(owner.get_loop().create_future())
+        self.interrupted = False
+        """Whether the race has cancelled its owner's task, to end the first attempt."""
+        self._attempts, self._now, self._is_urgent = attempts, now, is_urgent
+        self._first, self._owner = first, owner
+        self._running: dict[Attempt, asyncio.Task[bool] | None] = {first: None}
+        self._window = first.way.health.pace.delay
+        self._timer: asyncio.Handle = owner.get_loop().call_soon(self._watch)
+
+    def goes_on_without_first(self) -> bool:
+        del self._running[self._first]
+        return bool(self._running)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        running, self._running = self._running, {}
+        for task in filter(None, running.values()):
+            task.cancel()
+
+    def _watch(self) -> None:
+        try:
+            if self._hedge():
+                self._window = min(self._window * 2, _MAX_WINDOW)
+        except Exception as error:
+            return self._settle(error)
+        self._timer = self._owner.get_loop().call_later(self._window, self._watch)
+
+    def _hedge(self) -> bool:
+        """Start a hedge if every attempt has been too slow, for the last window or longer."""
+        running, now, window = list(self._running), self._now(), self._window
+        if any(attempt.way.is_parent and not attempt.way.health.down for attempt in running):
+            return False  # The parent does the hedging.
+        first, health = running[0], running[0].way.health
+        for attempt in running:
+            if attempt.received - attempt.checked >= health.pace.least_rate() * window:
+                attempt.moved = now
+            attempt.checked = attempt.received
+        if now - max(attempt.heard for attempt in running[:2]) > _SILENCE:
+            fault = Fault("timeout", f"nothing for {_SILENCE:.0f}s")
+            self._attempts.count_fault(first.way, fault)
+            raise fault
+        wanted = max(first.wanted - first.received, 1)
+        least = max(0.9 * window, health.pace.turn(wanted), 0.0 if self._is_urgent() else _UNAWAITED_DELAY)
+        if now - max(attempt.moved for attempt in running) < least:
             return False
-        self._spares -= 1
+        way = self._attempts.choose(running)
+        failover = way.replica != first.way.replica and not first.received
+        if not (failover or way.is_parent or health.may_hedge(wanted, now - first.moved, running[-1].started)):
+            return False
+        if len(running) >= _MAX_ATTEMPTS:  # The oldest stays, in case the origin is merely slow to begin.
+            slowest = self._running.pop(min(running[1:], key=lambda attempt: attempt.received))
+            assert slowest is not None
+            slowest.cancel()
+        attempt = self._attempts.begin(way, hedge=True)
+        task = self._running[attempt] = unobserved(asyncio.create_task(self._attempts.make(attempt)))
+        task.add_done_callback(partial(self._ended, attempt))
         return True
 
-    def won(self, stalled_for: float) -> None:
-        """A hedge that ends a long stall allows three more, so that many dead connections are replaced quickly."""
-        if stalled_for >= _DEAD_AFTER:
-            self._spares = min(self._spares + 3, _MOST_SPARES)
+    def _ended(self, attempt: Attempt, task: asyncio.Task[bool]) -> None:
+        if self._running.pop(attempt, None) is None or task.cancelled():
+            return
+        error, loser = task.exception(), next(iter(self._running), None)
+        if error is None and loser is not None and loser.started < attempt.started:
+            stalled_for = attempt.started - loser.started
+            loser.way.health.pace.hedge_won(stalled_for)
+            if self._now() - attempt.started < stalled_for:
+                detail = f"silent or crawling for {stalled_for:.1f}s, so another request took over"
+                self._attempts.report(loser.way, Fault("timeout", detail))
+        if not isinstance(error, Fault) or loser is None:
+            self._settle(error or task.result())
+
+    def _settle(self, result: bool | BaseException) -> None:
+        self.outcome.set_exception(result) if isinstance(result, BaseException) else self.outcome.set_result(result)
+        self.interrupted = self._first in self._running and self._owner.cancel()
+        self.close()

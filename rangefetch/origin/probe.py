@@ -4,32 +4,24 @@ There is nothing yet to compare the first reply with, and a wrong size would be 
 reply that leaves any doubt is checked with a second request.
 """
 
-import asyncio
-from dataclasses import dataclass, replace
+from collections.abc import Generator
+from dataclasses import replace
+from typing import TypeVar
 
+from rangefetch.origin.attempt import Again, Attempt
 from rangefetch.origin.backend import Head, Reply
-from rangefetch.origin.faults import BRIEF, Fault, FetchState, backoff
+from rangefetch.origin.faults import BRIEF, Fault
 from rangefetch.origin.registry import OriginRegistry
-from rangefetch.origin.retry import Attempt, RetryLoop
 from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.transfer import Transfer
-from rangefetch.origin.version import Validator, Version, sample_of
-from rangefetch.ranges import MAX_OFFSET, PAGE, page_floor
+from rangefetch.origin.version import ProbeResult, Validator, Version, sample_of
+from rangefetch.ranges import MAX_OFFSET, PAGE, Span
+
+T = TypeVar("T")
+_Steps = Generator[Span | None, tuple["ProbeTransfer", Head], T]
+"""Yields each span that it needs, and is sent the transfer of it. None asks for a pause."""
 
 _CONFIRM_AFTER = 0.5
-
-
-@dataclass(frozen=True)
-class ProbeResult:
-    """A version, and some whole pages of it."""
-
-    version: Version
-    start: int
-    data: bytes
-
-    def __post_init__(self) -> None:
-        if (end := self.start + len(self.data)) != self.version.size:
-            object.__setattr__(self, "data", self.data[: max(page_floor(min(end, self.version.size)) - self.start, 0)])
 
 
 class _Disagreement(Exception):
@@ -46,19 +38,16 @@ class ProbeTransfer(Transfer):
     A start of -1 asks only where the last byte is.
     """
 
-    def __init__(self, registry: OriginRegistry, target: Target, state: FetchState, start: int, end: int) -> None:
+    def __init__(self, registry: OriginRegistry, target: Target, start: int, end: int) -> None:
         self.data = bytearray()
-        super().__init__(registry, target, state, Version(MAX_OFFSET), start, end, self.data.extend)
+        super().__init__(registry, target, Version(MAX_OFFSET), start, end, self.data.extend)
+        self.known = None
         self.head: Head | None = None
         self.replica = target.replicas[0]
         self.asked_end = end
         """Where the request ended that `head` answers."""
         self._wanted_end = end
         self._sizing = self._sized = False
-
-    @property
-    def known(self) -> Version | None:
-        return None
 
     def request_end(self) -> int:
         return self.position + 1 if self._sizing else super().request_end()
@@ -130,44 +119,66 @@ def _claim(head: Head) -> str:
     return f"{head.status} with {head.validator} and a size of {'*' if head.size is None else head.size}"
 
 
-class _Probe:
-    def __init__(self, registry: OriginRegistry, target: Target, state: FetchState) -> None:
+class Probe:
+    result: ProbeResult
+
+    def __init__(self, registry: OriginRegistry, target: Target, start: int, end: int) -> None:
+        """`start` and `end` are page boundaries. The bytes that come back may be other pages than these."""
         self._registry = registry
         self._target = target
-        self._state = state
+        self._wanted = start, end
+        self.start_over()
 
-    async def _transfer(self, start: int, end: int) -> tuple[ProbeTransfer, Head]:
-        transfers: dict[Replica, ProbeTransfer] = {}  # Replicas may hold different versions, so their bytes never mix.
-        finished: list[ProbeTransfer] = []
+    def start_over(self) -> None:
+        self._steps = self._learn(*self._wanted)
+        self._span = next(self._steps)
+        self._transfers: dict[Replica, ProbeTransfer] = {}
+        """Of the present span. Replicas may hold different versions, so their bytes never mix."""
+        self._asked: set[Replica] = set()
 
-        async def try_once(attempt: Attempt) -> bool:
-            if attempt.replica not in transfers:
-                transfers[attempt.replica] = ProbeTransfer(self._registry, self._target, self._state, start, end)
-            if await transfers[attempt.replica].attempt(attempt):
-                finished.append(transfers[attempt.replica])
-            return bool(finished)
+    async def attempt(self, attempt: Attempt) -> bool:
+        way, transfers = attempt.way, self._transfers
+        if way.is_parent:
+            self.result = await self._registry.ask_parent(attempt, self._target, self._wanted, None)
+            return True
+        if way.replica not in self._asked:  # A remembered redirect may lead to an old version.
+            self._asked.add(way.replica)
+            way.backend.forget(way.replica, attempt.demand)
+        assert self._span is not None
+        if (transfer := transfers.get(way.replica)) is None:
+            transfer = transfers[way.replica] = ProbeTransfer(self._registry, self._target, *self._span)
+        try:
+            if not await transfer.attempt(attempt) or transfers is not self._transfers:
+                return False
+            if transfer.head is None:
+                raise _Disagreement("two requests at once got different replies")
+            self._transfers = {}
+            self._span = self._steps.send((transfer, transfer.head))
+        except StopIteration as learnt:
+            self.result = replace(learnt.value, confirms=transfer.confirms)
+            self.start_over()
+            return True
+        except _Disagreement as disagreement:
+            fault = Fault("bad_range", f"replies that contradict each other: {disagreement}")
+            self._registry.report(way, self._target, fault)
+            self.start_over()
+            raise Again(fault) from None
+        if self._span is None:
+            self._span = next(self._steps)
+            raise Again(pause=_CONFIRM_AFTER)
+        return False
 
-        progress_at, faults = self._state.progress_at, dict(self._state.faults)
-        await RetryLoop(self._registry, self._target, self._state, try_once).run()
-        self._state.faults.clear()
-        transfer = finished[0]
-        if faults:  # Do not renew the deadline while probe replies contradict each other.
-            self._state.progress_at, self._state.faults = progress_at, faults
-        if transfer.head is None:
-            raise _Disagreement("two requests at once got different replies")
-        return transfer, transfer.head
-
-    async def run(self, start: int, end: int) -> ProbeResult:
-        first, head = await self._transfer(start, end)
+    def _learn(self, start: int, end: int) -> _Steps[ProbeResult]:
+        first, head = yield start, end
         # Without a validator, or with mirrors that have others, a version is recognised by its first page.
         checkable = (bool(head.validator) and not self._target.has_mirrors) or self._target.immutable
         # A server that gives a slice's length as the total does so for every slice, so a second slice reveals it.
         doubt = head.status != 206 or head.size in (None, first.asked_end)
         if start and (doubt or head.html or not checkable):
             if head.status == 206 and head.size is not None and not head.html and checkable:
-                await self._confirm(first, head, head.size)
+                yield from self._confirm(first, head, head.size)
                 return self._result(first, head, head.size, start)
-            front = await self.run(0, PAGE)
+            front = yield from self._learn(0, PAGE)
             if head.status != 416 and head.size not in (None, front.version.size):
                 raise _Disagreement(f"{_claim(head)}, then {front.version}")
             version = self._result(first, head, front.version.size, start).version
@@ -178,21 +189,21 @@ class _Probe:
         if head.status == 416:
             size = 0
         elif size is None:
-            size = (await self._transfer(-1, 0))[1].size
+            size = (yield -1, 0)[1].size
             if size is None or len(first.data) != min(size, end):
                 raise _Disagreement(f"{_claim(head)}, and no usable reply to a request for the last byte")
         if doubt:
-            await self._confirm(first, head, size)
+            yield from self._confirm(first, head, size)
         if head.status == 200 and not head.validator and size < PAGE:
             # A gateway's "try again" page looks like this too, and it may outlast two requests in a row.
-            await asyncio.sleep(_CONFIRM_AFTER)
-            await self._confirm(first, head, size)
+            yield None
+            yield from self._confirm(first, head, size)
         return self._result(first, head, size, start)
 
-    async def _confirm(self, first: ProbeTransfer, head: Head, size: int) -> None:
+    def _confirm(self, first: ProbeTransfer, head: Head, size: int) -> _Steps[None]:
         start = size - 1 if head.status == 206 else 0
         # Ask for another span: a server that sends each slice as a whole object would agree with itself.
-        again, second = await self._transfer(start, start + PAGE if head.status != 200 else min(size, PAGE) // 2 + 1)
+        again, second = yield start, start + PAGE if head.status != 200 else min(size, PAGE) // 2 + 1
         found = start + len(again.data) if second.size is None else second.size
         if found != size or not _agree(head, second, self._target.immutable or again.replica != first.replica):
             raise _Disagreement(f"{_claim(head)}, then {_claim(second)}")
@@ -213,21 +224,3 @@ class _Probe:
         if sample and len(first.data) < min(size, PAGE):
             raise _Disagreement(f"{_claim(head)}, after a smaller size")
         return ProbeResult(version, start, bytes(first.data))
-
-
-async def probe(registry: OriginRegistry, target: Target, state: FetchState, start: int, end: int) -> ProbeResult:
-    """`start` and `end` are page boundaries. The bytes that come back may be other pages than these."""
-    for replica in target.replicas:
-        registry.backend(replica).forget(replica, state)
-    failures = 0
-    while True:
-        try:
-            result = await _Probe(registry, target, state).run(start, end)
-        except _Disagreement as disagreement:
-            fault = state.faults[""] = Fault("bad_range", f"replies that contradict each other: {disagreement}")
-            registry.report(target.replicas[0], fault)
-            failures += 1
-            await asyncio.sleep(backoff(failures))
-        else:
-            state.faults.clear()
-            return result

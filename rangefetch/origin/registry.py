@@ -1,20 +1,26 @@
-"""What the daemon keeps about each origin between reads: its backend, its limiter and its counters."""
+"""What the daemon keeps about origins between reads: the ways to them, their health, and their open replies."""
 
 import asyncio
 import logging
-from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from rangefetch import urls
+from cachetools import LRUCache
+
+from rangefetch import schemes, urls
 from rangefetch.clock import Clock
+from rangefetch.origin.attempt import Attempt, Way
 from rangefetch.origin.backend import Backend, Reply
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.digests import BlockSums
 from rangefetch.origin.faults import WORKER_LOST, Fault
-from rangefetch.origin.limiter import OriginLimiter
+from rangefetch.origin.health import OriginHealth
+from rangefetch.origin.resolver import TargetResolver
+from rangefetch.origin.stores.parent import ParentBackend
 from rangefetch.origin.target import Replica, Target
-from rangefetch.origin.version import Version
-from rangefetch.stats import OriginStats, Stats
+from rangefetch.origin.version import ProbeResult, Version
+from rangefetch.ranges import Span
+from rangefetch.sources import Site
+from rangefetch.stats import Stats
 
 log = logging.getLogger(__name__)
 
@@ -32,16 +38,22 @@ class Rangeless:
     """Its version, once a probe has read two whole replies that declare no length."""
     _kept: tuple[Reply, int] | None = None
     _replica: Replica | None = None
+    _version: Version | None = None
     _timer: asyncio.TimerHandle | None = None
 
-    def keep(self, replica: Replica, reply: Reply, read_to: int) -> None:
+    def keep(self, replica: Replica, version: Version, reply: Reply, read_to: int) -> None:
         self.close()
-        self._kept, self._replica = (reply, read_to), replica
+        self._kept, self._replica, self._version = (reply, read_to), replica, version
         self._timer = asyncio.get_running_loop().call_later(_KEPT_OPEN_FOR, self.close)
+
+    def has(self, replica: Replica, start: int, version: Version | None = None) -> bool:
+        """Whether this replica's open reply has not passed `start`, and was left by a transfer of `version`."""
+        is_ours = replica == self._replica and (version is None or version is self._version)
+        return self._kept is not None and is_ours and self._kept[1] <= start
 
     def take(self, replica: Replica, start: int) -> tuple[Reply, int] | None:
         """This replica's open reply and how far it has been read, unless that is past `start`."""
-        if self._kept is None or replica != self._replica or self._kept[1] > start:
+        if not self.has(replica, start):
             return None
         kept, self._kept = self._kept, None
         return kept
@@ -55,56 +67,77 @@ class Rangeless:
 
 
 class OriginRegistry:
-    def __init__(self, backends: Backends, clock: Clock, stats: Stats, concurrency: int, deadline: float) -> None:
+    def __init__(
+        self,
+        backends: Backends,
+        resolver: TargetResolver,
+        parent: ParentBackend | None,
+        clock: Clock,
+        stats: Stats,
+        concurrency: int,
+        deadline: float,
+    ) -> None:
         self.clock = clock
-        self.rangeless: OrderedDict[str, Rangeless] = OrderedDict()
+        self.resolver = resolver
+        self.rangeless: dict[str, Rangeless] = {}
         """By the object's key."""
-        self.block_sums: OrderedDict[tuple[str, str], BlockSums] = OrderedDict()
+        self.block_sums = LRUCache[tuple[str, str], BlockSums](_MAX_SUMMED)
         """By the digest that they have matched."""
         self._backends = backends
         self._stats = stats
         self._concurrency = concurrency
         self._deadline = deadline
-        self._limiters: dict[tuple[str, str | None, str], OriginLimiter] = {}
+        self._healths: dict[tuple[str | None, ...], OriginHealth] = {}
+        self._parent = parent
+        self.parent: Way | None = None
+        if parent is not None:
+            label = parent.label
+            self.parent = Way(Replica(label, Site()), backends.of(label), self._health((), label), is_parent=True)
 
-    def backend(self, replica: Replica) -> Backend:
-        return self._backends.of(replica.url)
+    def ways(self, target: Target) -> list[Way]:
+        """One for each replica. They are kept in the target, unless a store's quotas make them change."""
+        if target.ways:
+            return target.ways
+        ways = []
+        for replica in target.replicas:
+            backend, site = self._backends.of(replica.url), replica.site
+            key = urls.origin_of(replica.url), site.root or site.endpoint or site.profile, backend.quota(replica)
+            ways.append(Way(replica, backend, self._health(key, replica.origin)))
+        if all(type(way.backend).quota is Backend.quota for way in ways):
+            target.ways.extend(ways)
+        return ways
 
-    def limiter(self, replica: Replica) -> OriginLimiter:
-        site = replica.site
-        key = (
-            urls.origin_of(replica.url),
-            site.root or site.endpoint or site.profile,
-            self.backend(replica).quota(replica),
-        )
-        limiter = self._limiters.get(key)
-        if limiter is None:
-            if len(self._limiters) >= _MAX_REMEMBERED:
-                self._limiters = {key: other for key, other in self._limiters.items() if not other.idle}
-            limiter = self._limiters[key] = OriginLimiter(replica.origin, self._concurrency, self._deadline, self.clock)
-            self.counts(limiter)
-        return limiter
+    def _health(self, key: tuple[str | None, ...], label: str) -> OriginHealth:
+        if (health := self._healths.get(key)) is None:
+            if len(self._healths) >= _MAX_REMEMBERED:  # The parent's key is empty.
+                self._healths = {key: other for key, other in self._healths.items() if not (key and other.idle)}
+            counts = self._stats.origin(label)
+            health = self._healths[key] = OriginHealth(label, counts, self._concurrency, self._deadline, self.clock)
+        return health
 
-    def counts(self, limiter: OriginLimiter) -> OriginStats:
-        return self._stats.origin(limiter.label)
+    def parent_for(self, target: Target) -> Way | None:
+        """A path means another thing on another machine, and a parent serves only the current version."""
+        direct = not target.through_parent or target.replicas[0].revision or schemes.of(target.url).source_only
+        return None if direct else self.parent
+
+    async def ask_parent(self, attempt: Attempt, target: Target, span: Span, known: Version | None) -> ProbeResult:
+        assert self._parent is not None
+        return await self._parent.ask(attempt, target.replicas[0], span, known)
 
     def down(self) -> set[str]:
-        return {limiter.label for limiter in self._limiters.values() if limiter.down or limiter.silent}
+        """The labels of the origins, and of the parent, whose latest requests all failed or go unanswered."""
+        return {health.label for health in self._healths.values() if health.down or health.silent}
 
     def mark_rangeless(self, target: Target) -> Rangeless:
         if len(self.rangeless) >= _MAX_REMEMBERED:
-            self.rangeless.popitem(last=False)
+            del self.rangeless[next(iter(self.rangeless))]
         return self.rangeless.setdefault(target.key, Rangeless())
 
-    def remember_sums(self, digest: tuple[str, str], sums: BlockSums) -> None:
-        if len(self.block_sums) >= _MAX_SUMMED:
-            self.block_sums.popitem(last=False)
-        self.block_sums[digest] = sums
-
-    def report(self, replica: Replica, fault: Fault) -> None:
+    def report(self, way: Way, target: Target, fault: Fault) -> None:
         if fault.reason == WORKER_LOST:
             return
-        limiter, url = self.limiter(replica), urls.redact(replica.public_url)
-        limiter.failed(fault)
-        self._stats.fail(limiter.label, self.clock.wall(), url, fault.reason, fault.detail)
-        log.warning("%s: %s", url, fault.detail, extra={"event": "origin_failure", "reason": fault.reason})
+        url = str(target) if way.is_parent else urls.redact(way.replica.public_url)
+        self._stats.fail(way.health.label, self.clock.wall(), url, fault.reason, fault.detail)
+        if not way.is_parent:  # One request's failures decide about a parent, since a router may hide many.
+            way.health.failed(fault)
+            log.warning("%s: %s", url, fault.detail, extra={"event": "origin_failure", "reason": fault.reason})

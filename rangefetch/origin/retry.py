@@ -1,261 +1,344 @@
-"""Retries, hedges and mirrors: asking for one thing until it arrives.
+"""The one retry loop: asking the parent, the origin and its mirrors for one thing until it arrives.
 
-A round takes a slot from one replica's limiter and starts an attempt. An attempt that is silent or crawling gets a
-hedge on a new connection, and the first to finish wins. A round that fails is followed by another, for as long as
-anybody waits, unless a fault has lasted long enough to be permanent at every replica.
+A round chooses a replica, takes a slot at its origin and makes an attempt. A round that fails is followed by another,
+for as long as anybody waits, unless a fault has lasted long enough to be believed at every replica. The loop's owner
+may then review that answer, and have it asked again. A healthy round builds nothing: tenacity starts at the first
+fault, and a `Race` at the first delay.
 """
 
 import asyncio
-import contextlib
+import logging
 import math
-from collections.abc import Callable, Coroutine, Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
 
-from tenacity import AsyncRetrying, retry_if_exception_type
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 
-from rangefetch.errors import Error, NotFound, ObjectChanged, Unavailable
-from rangefetch.origin.faults import AT_ONCE, LONG, Fault, FetchState, backoff
-from rangefetch.origin.limiter import OriginLimiter
+from rangefetch.errors import Denied, Error, NotFound, ObjectChanged, Unavailable
+from rangefetch.origin.attempt import Again, Attempt, Step, Way
+from rangefetch.origin.backend import Demand
+from rangefetch.origin.faults import AT_ONCE, LONG, LONGEST_BACKOFF, Fault, backoff, fault_of
+from rangefetch.origin.health import FIRST_TRY, PREFETCH, RETRY, OriginHealth
+from rangefetch.origin.hedges import Race
 from rangefetch.origin.registry import OriginRegistry
 from rangefetch.origin.target import Replica, Target
-from rangefetch.ranges import PAGE
-from rangefetch.tasks import any_done
+from rangefetch.tasks import Signal
 
-_MAX_ATTEMPTS = 3
-_MAX_WINDOW = 4.0
-_UNAWAITED_DELAY = 2.0  # While no reader waits, a late reply costs less than a second request does.
-_SILENCE = 60.0  # Cold storage can take this long to send a first byte.
-_BEFORE_A_CHECK = 0.02
+log = logging.getLogger(__name__)
+
+_BEFORE_A_REVIEW = 0.02
 _REFUSAL_KEPT = 1.0  # A replica that has refused is asked again after this long, if the others fail too.
+_CHOICE_KEPT = 0.5  # While a request waits for a slot, another replica may become the better choice.
 
-# How the patience with a fault grows once its origin has worked. None is for as long as anybody waits.
+# How long a fault must last once its origin has worked. None is for as long as anybody waits.
 _AT_A_WORKING_ORIGIN: dict[str, float | None] = {
     **dict.fromkeys(("certificate", "tls", "dns", "connect", "credentials", "clock"), None),
     **dict.fromkeys(("html", "error_text", "bad_status", "redirect"), LONG),
 }
-_INCAPABLE = {"malformed", "bad_range"}  # These become permanent only at an origin that has never worked.
+_INCAPABLE = {"malformed", "bad_range"}  # These are believed only at an origin that has never worked.
 _INCAPABLE_AFTER = 10.0
 
+_PARENT_STRIKES = 3  # Going to the origin fails no read, so that may be decided quickly.
+_STRIKES = {"loop": _PARENT_STRIKES, "timeout": 2}
+_PARENT_REST = 5.0
+_PARENT_MISSED_FOR = 60.0
 
-class Outdated(Exception):
-    """The work should go on with the replicas that its source has now."""
-
-
-@dataclass(eq=False)
-class Attempt:
-    replica: Replica
-    limiter: OriginLimiter
-    hedge: bool
-    progressed: Callable[[], None]
-    """The attempt calls it when it gets further. That renews deadlines, and earlier faults stop counting."""
-    started: float
-    heard: float
-    moved: float
-    """When it was last seen to get more than a trickle."""
-    paused: float
-    """`Clock.paused` at its start."""
-    wanted: int = PAGE
-    received: int = 0
-    checked: int = 0
-    """`received` when hedging was last considered."""
-    latency: float | None = None
-    """The time to its headers, from when they are found sound until its body begins."""
-
-    def got(self, count: int) -> None:
-        self.received += count
-        self.heard = self.limiter.received(count, self.heard)
-        self.note_answer()
-
-    def note_answer(self) -> None:
-        if self.latency is not None:
-            self.limiter.answered(self.latency)
-            self.latency = None
+Review = Callable[[Target, Error | None], Awaitable[None]]
+"""Is told how the work has ended, and may raise `Again` or an Error of its own."""
 
 
-_Running = dict[asyncio.Task[bool], Attempt]
-Try = Callable[[Attempt], Coroutine[Any, Any, bool]]
-"""One request. True if that finished the work, False if it went well and more is needed. Raises a Fault."""
+class Progress:
+    """How work at an origin is going. It never gives up by itself: each reader watches this until its deadline."""
+
+    tries = 0
+    waiters = 0
+    believed_at = math.inf
+    """When the latest faults will be believed, if they go on."""
+    last_try_took = 0.0
+    behind: "Progress | None" = None
+    """The work that this work is waiting for."""
+    _queued: tuple[OriginHealth, asyncio.Future[None]] | None = None
+
+    def __init__(self, demand: Demand, now: float) -> None:
+        self.demand = demand
+        self.renewed_at = self.asked_at = now
+        """`asked_at` is when the work began, or began again after a review."""
+        self.faults: dict[str, Fault] = {}
+        """The last one from each replica."""
+        self.news = Signal()
+
+    def join(self, demand: Demand) -> None:
+        """Somebody begins to wait, and later takes 1 from `waiters`."""
+        if not self.waiters and self.faults:
+            self.news.announce()  # This ends a long pause.
+        self.waiters += 1
+        self.widen(demand)
+
+    def widen(self, demand: Demand) -> None:
+        if demand != self.demand:
+            if demand.urgent and not self.demand.urgent and self._queued is not None:
+                self._queued[0].enqueue(self._queued[1], FIRST_TRY)
+            self.demand = self.demand.joined_by(demand)
+            if self.behind is not None:
+                self.behind.widen(demand)
+
+    def alive_at(self) -> float:
+        """When the work last made progress. Waiting behind requests that succeed counts as progress."""
+        if self._queued is not None and not self.faults:
+            return max(self.renewed_at, self._queued[0].answered_at)
+        return self.renewed_at
+
+    def last_faults(self) -> dict[str, Fault]:
+        """Those of the work that it waits for, or else its own, or else that of the requests ahead of it."""
+        if self.behind is not None and (faults := self.behind.last_faults()):
+            return faults
+        if not self.faults and self._queued is not None and (fault := self._queued[0].last_fault):
+            return {"": fault}
+        return self.faults
 
 
 class RetryLoop:
+    _failures = _repeats = _parent_strikes = 0
+    """Faults and answers that were not the last word, since the latest progress; and faults of the parent."""
+    _renews = True
+    _renewed_before = math.inf
+    """`Progress.renewed_at` before the first attempt."""
+    _race: Race | None = None
+
     def __init__(
-        self, registry: OriginRegistry, target: Target, state: FetchState, try_once: Try, *, known: bool = False
+        self,
+        registry: OriginRegistry,
+        target: Target,
+        progress: Progress,
+        step: Step,
+        review: Review | None = None,
+        *,
+        known: bool = False,
     ) -> None:
-        """For a `known` object, which has been read before, an Error says only that its version should be checked."""
+        """For a `known` object, which has been read before, only a refusal is reviewed, and soon."""
         self._registry = registry
         self._now = registry.clock.now
         self._target = target
-        self._state = state
-        self._try_once = try_once
+        self._progress = progress
+        self._step = step
+        self._review = review
         self._known = known
-        self._failures = 0
         self._streaks: dict[Replica, tuple[str, float]] = {}
         """The reason of each replica's latest faults, and when the first of them came."""
         self._refusals: dict[Replica, Error] = {}
         self._failed_at: dict[Replica, float] = {}
 
-    def _progressed(self) -> None:
+    async def run(self) -> None:
+        """Raises an Error only when it is believed."""
+        try:
+            return await self._ask()
+        except (Fault, Again) as failure:
+            first = [failure]
+            failure.__traceback__ = failure.__context__ = None
+
+        async def ask() -> None:
+            if first:
+                raise first.pop()
+            await self._ask()
+
+        await AsyncRetrying(retry=retry_if_exception_type((Fault, Again)), wait=self._pause, sleep=self._sleep)(ask)
+
+    async def _ask(self) -> None:
+        error = None
+        try:
+            while not await self._round():
+                pass
+        except Error as refusal:
+            error = refusal
+        if self._review is not None and (error is not None or not self._known):
+            try:
+                await self._review(self._target, error)
+            except Again as again:
+                self._forget_faults()
+                self._failed_at.clear()
+                self._target, self._progress.asked_at = again.target or self._target, math.inf
+                raise
+        if error is not None:
+            raise error
+        self._progress.faults = {}
+
+    def _pause(self, retry: RetryCallState) -> float:
+        again, progress = retry.outcome and retry.outcome.exception(), self._progress
+        if not isinstance(again, Again):
+            return max(backoff(self._failures), 0.1 * (self._parent_strikes - 1))
+        if again.fault is not None:
+            self._repeats += 1
+            progress.faults = {"": again.fault}
+            progress.demand = progress.demand._replace(refetches=False)  # A parent has dropped its copy by now.
+            progress.believed_at = math.inf if again.believed_in is None else self._now() + again.believed_in
+            if not self._known and self._renews:  # Replies that are not believed must not renew a deadline.
+                self._renews, progress.renewed_at = False, min(progress.renewed_at, self._renewed_before)
+            progress.news.announce()
+        return backoff(self._repeats) if again.pause is None else again.pause
+
+    async def _sleep(self, seconds: float) -> None:
+        """A long pause is cut short once somebody waits."""
+        await asyncio.sleep(min(seconds, LONGEST_BACKOFF))
+        if seconds > LONGEST_BACKOFF and not self._progress.waiters:
+            await self._progress.news.wait(seconds - LONGEST_BACKOFF)
+        self._progress.asked_at = min(self._progress.asked_at, self._now())
+
+    def _progressed(self, trusted: bool) -> None:
+        if trusted and self._failed_at:
+            self._forget_faults()
+        if self._renews:
+            self._repeats = 0 if self._known and trusted else self._repeats
+            self._progress.renewed_at, self._progress.believed_at = self._now(), math.inf
+
+    def _forget_faults(self) -> None:
         self._failures = 0
         self._streaks.clear()
         self._refusals.clear()
-        self._state.progress_at, self._state.permanent_at = self._now(), math.inf
-
-    async def run(self) -> None:
-        """Raises an Error only when it is permanent."""
-        with contextlib.suppress(Fault):  # Most need no retry, and setting tenacity up is a tenth of a small fetch.
-            return await self._rounds()
-        retrying = AsyncRetrying(retry=retry_if_exception_type(Fault), wait=lambda _: backoff(self._failures))
-        await retrying(self._rounds)
-
-    async def _rounds(self) -> None:
-        finished = False
-        while not finished:
-            if rangeless := self._registry.rangeless.get(self._target.key):
-                async with rangeless.turn:
-                    finished = await self._round()
-            else:
-                finished = await self._round()
 
     async def _round(self) -> bool:
-        if self._failed_at and self._state.is_outdated and self._state.is_outdated():
-            raise Outdated
-        while True:
-            replica = self._choose()
-            limiter = self._registry.limiter(replica)
-            if len(self._target.replicas) == 1:
-                await limiter.enter(self._state)
-                break
-            with contextlib.suppress(TimeoutError):  # A mirror may have become the better choice meanwhile.
-                async with asyncio.timeout(0.5):
-                    await limiter.enter(self._state)
-                break
-        try:
-            return await self._race(replica, limiter)
-        finally:
-            limiter.leave()
+        registry = self._registry
+        if self._target.generation not in (0, registry.resolver._generation):
+            self._target = registry.resolver.latest(self._target)  # With the mirrors and credentials of a reload.
+        if (way := self.choose(())).is_parent:
+            return await self._race_with_hedges(way)
+        if rangeless := registry.rangeless.get(self._target.key):
+            async with rangeless.turn:
+                return await self._in_slot(way)
+        return await self._in_slot(way)
 
-    def _choose(self, running: Iterable[Attempt] = ()) -> Replica:
-        """Of those that are ready, the one that has gone longest without a fault or a request that is now stalled."""
-        if len(replicas := self._target.replicas) == 1:
-            return replicas[0]
-        if (own := self._streaks.get(replicas[0])) and own[0] == "changed":
-            return replicas[0]  # A mirror that still has the old version would hide the change.
-        since = self._now() - _REFUSAL_KEPT
-        replicas = tuple(one for one in replicas if one not in self._refusals or self._failed_at[one] < since)
-        tried_at = dict(self._failed_at)
+    async def _in_slot(self, way: Way) -> bool:
+        progress, health = self._progress, way.health
+        rank = PREFETCH if not progress.demand.urgent else RETRY if progress.faults else FIRST_TRY
+        slot = health.take_slot(rank, self._now())
+        try:
+            if slot is not None and not slot.done():
+                has_choice = len(self._target.replicas) > 1 or self._registry.parent is not None
+                progress._queued = health, slot
+                await asyncio.wait([slot], timeout=_CHOICE_KEPT if has_choice else None)
+                progress.renewed_at, progress._queued = progress.alive_at(), None
+            return (slot is None or slot.done()) and await self._race_with_hedges(way)
+        finally:
+            progress._queued = None
+            if slot is None or not slot.cancel():
+                health.leave_slot()
+
+    def choose(self, running: Sequence[Attempt]) -> Way:
+        """The parent while it is up, and now and then while it is down.
+
+        Otherwise, of the replicas that are ready, the one that has gone longest without a fault or a stalled request.
+        """
+        registry, target = self._registry, self._target
+        parent = registry.parent and registry.parent_for(target)
+        if parent and parent.health.ready and not any(attempt.way.is_parent for attempt in running):
+            if parent.health.down:
+                parent.health.leave_alone(_PARENT_REST)  # Only this request finds out whether the parent is back.
+            return parent
+        ways: Sequence[Way] = target.ways or registry.ways(target)
+        if len(ways) == 1 or self._streaks.get(ways[0].replica, ("",))[0] == "changed":
+            return ways[0]  # A mirror that still has the old version would hide a change.
+        since, tried_at = self._now() - _REFUSAL_KEPT, dict(self._failed_at)
         for attempt in running:
-            tried_at[attempt.replica] = max(attempt.started, tried_at.get(attempt.replica, 0))
-        return min(replicas, key=lambda one: (not self._registry.limiter(one).ready, tried_at.get(one, 0)))
+            tried_at[attempt.way.replica] = max(attempt.started, tried_at.get(attempt.way.replica, 0))
+        willing = [way for way in ways if way.replica not in self._refusals or self._failed_at[way.replica] < since]
+        return min(willing or ways, key=lambda way: (not way.health.ready, tried_at.get(way.replica, 0)))
 
-    async def _race(self, replica: Replica, limiter: OriginLimiter) -> bool:
-        running: _Running = {}
-        window = limiter.hedges.delay
-        self._launch(running, replica, limiter, hedge=False)
+    async def _race_with_hedges(self, way: Way) -> bool:
+        first, owner = self.begin(way, hedge=False), asyncio.current_task()
+        assert owner is not None
+        timer = owner.get_loop().call_later(way.health.pace.delay, self._start_race, first, owner)
         try:
-            while True:
-                await any_done(running, window)
-                done = [task for task in running if task.done()]
-                for task in done:
-                    attempt = running.pop(task)
-                    self._state.answered_in = self._now() - attempt.started
-                    try:
-                        finished = task.result()
-                    except Fault as fault:
-                        fault.__traceback__ = fault.__context__ = None  # Their frames would keep the reply's memory.
-                        if not self._was_paused(attempt):
-                            self._count_fault(attempt.replica, fault)
-                        if not running:
-                            raise
-                    else:
-                        self._won(attempt, list(running.values()))
-                        return finished
-                if not done and self._hedge(running, window):
-                    window = min(window * 2, _MAX_WINDOW)
+            return await self.make(first)
+        except Fault:
+            if self._race is None or not self._race.goes_on_without_first():
+                raise
+            return await self._race.outcome
+        except asyncio.CancelledError:
+            if self._race is None or not self._race.interrupted or owner.uncancel():
+                raise
+            return self._race.outcome.result()
         finally:
-            for task in running:
-                if not task.cancel():
-                    task.exception()
+            timer.cancel()
+            if self._race is not None:
+                self._race.close()
+                self._race = None
 
-    def _launch(self, running: _Running, replica: Replica, limiter: OriginLimiter, *, hedge: bool) -> None:
-        counts, now = self._registry.counts(limiter), self._now()
+    def _start_race(self, first: Attempt, owner: asyncio.Task[object]) -> None:
+        self._race = Race(self, self._now, first, owner, lambda: self._progress.demand.urgent)
+
+    def begin(self, way: Way, *, hedge: bool) -> Attempt:
+        counts, progress, now = way.health.counts, self._progress, self._now()
+        if self._renewed_before == math.inf:
+            self._renewed_before = progress.renewed_at
         counts.requests += 1
         counts.hedges += hedge
-        counts.retries += not hedge and bool(self._failed_at)
-        self._state.tries += 1
-        attempt = Attempt(replica, limiter, hedge, self._progressed, now, now, now, self._registry.clock.paused())
-        running[asyncio.create_task(self._try_once(attempt))] = attempt
+        counts.retries += not hedge and bool(self._failed_at or self._parent_strikes)
+        progress.tries += 1
+        return Attempt(way, progress.demand, hedge, self._progressed, now, now, now)
 
-    def _was_paused(self, attempt: Attempt) -> bool:
-        """An origin rightly drops a connection on which the daemon has stopped reading."""
-        return self._registry.clock.paused() - attempt.paused > 1.0
+    async def make(self, attempt: Attempt) -> bool:
+        clock, began = self._registry.clock, attempt.started
+        real_start = clock.elapsed()
+        try:
+            return await self._step(attempt)
+        except Fault as fault:
+            fault.__traceback__ = fault.__context__ = None  # Their frames would keep the reply's memory.
+            # An origin rightly drops a connection on which a paused daemon has stopped reading.
+            if clock.elapsed() - real_start - (self._now() - began) <= 1.0:
+                self.count_fault(attempt.way, fault)
+            raise
+        finally:
+            self._progress.last_try_took = self._now() - began
 
-    def _hedge(self, running: _Running, window: float) -> bool:
-        """Start a hedge if every attempt has been too slow, for the last `window` seconds or more."""
-        attempts, now = list(running.values()), self._now()
-        first, policy = attempts[0], attempts[0].limiter.hedges
-        for attempt in attempts:
-            if attempt.received - attempt.checked >= policy.least_rate() * window:
-                attempt.moved = now
-            attempt.checked = attempt.received
-        if now - max(attempt.heard for attempt in attempts[:2]) > _SILENCE:
-            fault = Fault("timeout", f"nothing for {_SILENCE:.0f}s")
-            self._count_fault(first.replica, fault)
-            raise fault
-        wanted = max(first.wanted - first.received, 1)
-        least = max(0.9 * window, policy.turn(wanted), 0.0 if self._state.urgent else _UNAWAITED_DELAY)
-        if now - max(attempt.moved for attempt in attempts) < least:
-            return False
-        replica = self._choose(attempts)
-        failover = replica != first.replica and not first.received
-        if not failover and not first.limiter.may_hedge(wanted, now - first.moved, attempts[-1].started):
-            return False
-        if len(running) >= _MAX_ATTEMPTS:  # The oldest stays, in case the origin is merely slow to begin.
-            slowest = min(list(running)[1:], key=lambda task: running[task].received)
-            slowest.cancel()
-            del running[slowest]
-        self._launch(running, replica, self._registry.limiter(replica), hedge=True)
-        return True
+    def report(self, way: Way, fault: Fault) -> None:
+        self._registry.report(way, self._target, fault)
 
-    def _won(self, winner: Attempt, losers: list[Attempt]) -> None:
-        if winner.hedge and losers and losers[0].started < winner.started:
-            stalled_for = winner.started - losers[0].started
-            losers[0].limiter.hedges.won(stalled_for)
-            if self._now() - winner.started < stalled_for:
-                fault = Fault("timeout", f"silent or crawling for {stalled_for:.1f}s, so another request took over")
-                self._registry.report(losers[0].replica, fault)
-
-    def _count_fault(self, replica: Replica, fault: Fault) -> None:
+    def count_fault(self, way: Way, fault: Fault) -> None:
         """Raises an Error once every replica has failed for good, or the object has changed."""
-        self._registry.report(replica, fault)
+        self.report(way, fault)
+        if way.is_parent:
+            return self._count_parents_fault(way.health, fault)
+        replica, target, progress, now = way.replica, self._target, self._progress, self._now()
         self._failures += 1
-        self._failed_at[replica] = now = self._now()
-        self._state.faults[replica.name] = fault
+        self._failed_at[replica], progress.faults[replica.name] = now, fault
         self._refusals.pop(replica, None)
+        progress.news.announce()
         if self._streaks.get(replica, ("",))[0] != fault.reason:
             self._streaks[replica] = fault.reason, now
-        patience = self._patience(self._registry.limiter(replica), fault)
-        due = math.inf if patience is None else self._streaks[replica][1] + patience
-        if not (self._known or self._target.has_mirrors):
-            self._state.permanent_at = due
+        seconds = self._believed_after(way.health, fault)
+        due = math.inf if seconds is None else self._streaks[replica][1] + seconds
+        if self._review is None and not target.has_mirrors:
+            progress.believed_at = due
         if now < due:
             return
         where = f"the mirror {replica.name} was refused: " if replica.name else ""
-        error = self._refusals[replica] = fault.error(f"{self._target}: {where}{fault.detail.rstrip('.')}.")
+        error = self._refusals[replica] = fault.error(f"{target}: {where}{fault.detail.rstrip('.')}.")
         error.because(fault.reason).store_code = fault.store_code
         if isinstance(error, ObjectChanged) and not replica.name:
             raise error
-        if len(self._refusals) == len(self._target.replicas):
-            errors = [self._refusals[replica] for replica in self._target.replicas]
-            raise next((error for error in errors if not isinstance(error, NotFound)), errors[0])
+        if all(replica in self._refusals for replica in target.replicas):
+            errors = [self._refusals[replica] for replica in target.replicas]
+            error = next((error for error in errors if not isinstance(error, NotFound)), errors[0])
+            parent = self._registry.parent_for(target)
+            missed = parent is not None and now - parent.health.left_at < _PARENT_MISSED_FOR
+            if missed and not isinstance(error, NotFound | ObjectChanged):  # The parent may have more rights.
+                raise Again(fault_of(error, target), 1.0)
+            raise error
 
-    def _patience(self, limiter: OriginLimiter, fault: Fault) -> float | None:
-        """How long a fault must last to be permanent."""
+    def _count_parents_fault(self, health: OriginHealth, fault: Fault) -> None:
+        if fault.reason in ("certificate", "protocol") and not health.answered_at:
+            raise Denied(f"{self._target}: the parent cannot be used: {fault.detail}.")
+        self._parent_strikes += _STRIKES.get(fault.reason, 1)
+        if self._parent_strikes >= _PARENT_STRIKES or health.down:
+            message = "the parent %s failed (%s), so reads go to the origin"
+            log.warning(message, health.label, fault.detail, extra={"event": "parent_down"})
+            health.leave_alone(_PARENT_REST)
+            self._parent_strikes = 0
+
+    def _believed_after(self, health: OriginHealth, fault: Fault) -> float | None:
         if fault.reason == "range_ignored":
-            return None if limiter.serves_ranges else fault.patience
+            return None if health.serves_ranges else fault.patience
         if self._known:
-            return None if fault.error is Unavailable or fault.reason in _AT_A_WORKING_ORIGIN else _BEFORE_A_CHECK
-        if not limiter.answered_at:
+            return None if fault.error is Unavailable or fault.reason in _AT_A_WORKING_ORIGIN else _BEFORE_A_REVIEW
+        if not health.answered_at:
             return _INCAPABLE_AFTER if fault.patience is None and fault.reason in _INCAPABLE else fault.patience
         if fault.patience in (None, AT_ONCE) or fault.stored:
             return fault.patience

@@ -1,6 +1,7 @@
 """An object, and the places that hold it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 from urllib.parse import unquote
 
 import xxhash
@@ -50,14 +51,26 @@ class Target:
     endpoint: str = ""
     """See `Backend.endpoint`."""
     generation: int = field(default=0, compare=False)
-    """How often the sources had changed when it was resolved."""
+    """How often the sources had been set when it was resolved. With 0, it does not follow a reload."""
     locked: LockedFile | None = field(default=None, compare=False)
     has_digests: bool = field(default=False, compare=False)
     """See `Backend.has_digests`."""
+    through_parent: bool = field(default=True, compare=False)
+    """Whether a parent daemon may be asked for it."""
     origin: str = field(init=False, compare=False)
+    immutable: bool = field(init=False, compare=False)
+    has_mirrors: bool = field(init=False, compare=False)
+    ways: list[Any] = field(init=False, compare=False, repr=False, default_factory=list)
+    """What `OriginRegistry.ways` has found, kept for later reads."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "origin", self.replicas[0].origin)
+        object.__setattr__(self, "immutable", self.source is not None and self.source.immutable)
+        object.__setattr__(self, "has_mirrors", len(self.replicas) > 1)
+
+    def only(self, replica: Replica, *, through_parent: bool = False) -> "Target":
+        """The object at this one replica, which no reload replaces."""
+        return replace(self, replicas=(replica,), through_parent=through_parent and self.through_parent, generation=0)
 
     @property
     def url(self) -> str:
@@ -73,10 +86,6 @@ class Target:
         return xxhash.xxh3_64_hexdigest(self.endpoint.encode())
 
     @property
-    def has_mirrors(self) -> bool:
-        return len(self.replicas) > 1
-
-    @property
     def is_signed(self) -> bool:
         """Whether URLs with other queries name it too."""
         return self.replicas[0].site.ignore_query
@@ -87,8 +96,11 @@ class Target:
         return without_signature(self.public_url) if self.is_signed else self.public_url
 
     @property
-    def immutable(self) -> bool:
-        return self.source is not None and self.source.immutable
+    def stored_url(self) -> str:
+        """The URL in its records, which has no secret."""
+        if self.locked is not None and self.replicas[0].revision:
+            return self.locked.url
+        return str(self) if urls.has_secrets(self.url) else self.public_url
 
     def __str__(self) -> str:
         return urls.redact(self.public_url)

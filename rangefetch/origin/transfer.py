@@ -9,16 +9,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from rangefetch import buffers, sniff
-from rangefetch.errors import ObjectChanged
 from rangefetch.origin import judge
+from rangefetch.origin.attempt import Attempt
 from rangefetch.origin.backend import Head, Reply, Request
 from rangefetch.origin.digests import BlockSums, CheckedBody
-from rangefetch.origin.faults import LONG, Fault, FetchState
+from rangefetch.origin.faults import LONG, Fault
 from rangefetch.origin.registry import OriginRegistry
-from rangefetch.origin.retry import Attempt, RetryLoop
 from rangefetch.origin.target import Replica, Target
-from rangefetch.origin.version import Validator, Version, sample_of
-from rangefetch.ranges import PAGE, page_floor
+from rangefetch.origin.version import Validator, Version
+from rangefetch.ranges import page_floor
 from rangefetch.units import format_size
 
 Sink = Callable[[memoryview], None]
@@ -31,59 +30,36 @@ _READ = 1024 * 1024
 
 
 class Transfer:
+    confirms = False
+    """Whether the latest reply showed which version is current. A mirror, a parent or a redirect's target may lag."""
+    _skipped = _ignored = 0
+
     def __init__(
-        self,
-        registry: OriginRegistry,
-        target: Target,
-        state: FetchState,
-        version: Version,
-        start: int,
-        end: int,
-        sink: Sink,
+        self, registry: OriginRegistry, target: Target, version: Version, start: int, end: int, sink: Sink
     ) -> None:
         self.target = target
         self.version = version
-        self.position = start
+        self.known: Version | None = version
+        """None while the version is being learnt."""
+        self.position = self._reached = self._held_to = start
         self.end = end
         self._registry = registry
         self._now = registry.clock.now
-        self._state = state
         self._sink = sink
-        self._reached = self._held_to = start
-        self._skipped = 0
-        self._ignored = 0
         self._most = end - start
         """The most that one request asks for. A cut reply with a digest is lost whole, so the next is shorter."""
-        self._first_pages: dict[Replica, tuple[Transfer, bytearray]] = {}
-        self._matched: dict[Replica, bool] = {}
-        """True for a replica whose first page has just matched, and False for one whose first page is due."""
-
-    async def run(self, target: Target) -> None:
-        """From where it has got to, with this spelling of its object."""
-        self.target = target
-        await RetryLoop(self._registry, self.target, self._state, self.attempt, known=True).run()
-        self._state.faults.clear()
-
-    def complete(self, start: int, data: bytes) -> None:
-        """Finish with the whole span, which a parent has verified."""
-        position, self.position = self.position, self.end
-        if position < self.end:
-            self._sink(memoryview(data)[position - start :])
-
-    @property
-    def known(self) -> Version | None:
-        return self.version
 
     def request_end(self) -> int:
         return min(self.end, self.position + self._most)
 
     def admit(self, replica: Replica, reply: Reply, asked_end: int) -> None:
         """Raise unless the reply is of our version."""
-        head = reply.head
-        known = None if self.target.immutable else self.version.validators.get(replica.name)
-        judge.same_version(head, self.version.size, known or Validator())
-        if head.size is not None and not self.target.immutable:
-            self.version.learn(replica.name, head.validator)
+        head, version = reply.head, self.version
+        known = None if self.target.immutable else version.validators.get(replica.name)
+        if head.validator != known or head.size != version.size or head.status != 206:
+            judge.same_version(head, version.size, known or Validator())
+            if head.size is not None and not self.target.immutable:
+                version.learn(replica.name, head.validator, compared=True)
 
     def measured(self, size: int, head: Head) -> None:
         """A 200 of no declared length turned out to have this many bytes."""
@@ -91,21 +67,20 @@ class Transfer:
             raise Fault("truncated", f"200 with {size} bytes, where the object has {self.version.size}")
 
     async def attempt(self, attempt: Attempt) -> bool:
-        replica, limiter, asked = attempt.replica, attempt.limiter, self.position
+        (replica, backend, health, is_parent), asked = attempt.way, self.position
         if asked >= self.end:
             return True
-        matched = self._matched.get(replica)
-        if matched is False or (not matched and self._is_unproven(replica)):
-            await self._compare_first_page(attempt)
-            return False
-        self._matched.pop(replica, None)
-        backend, counts = self._registry.backend(replica), self._registry.counts(limiter)
+        if is_parent:
+            result = await self._registry.ask_parent(attempt, self.target, (asked, self.end), self.version)
+            self.confirms = False
+            self._accept(attempt, asked, result.data)
+            return True
         rangeless, asked_end = self._registry.rangeless.get(self.target.key), self.request_end()
         attempt.wanted = asked_end - asked
         if kept := rangeless and rangeless.take(replica, asked):
             reply, at = kept
         else:
-            reply = await backend.read(Request(replica, self._state, (asked, asked_end), self.known, attempt.hedge))
+            reply = await backend.read(Request(replica, attempt.demand, (asked, asked_end), self.known, attempt.hedge))
             if not reply.head.counted:
                 reply = self._checked(
                     self._with_length(replica, reply, self.known or (rangeless.measured if rangeless else None))
@@ -113,65 +88,35 @@ class Transfer:
             at = reply.head.start
         head, latency, keep_open = reply.head, self._now() - attempt.started, False
         try:
-            first = b"" if kept else await self._first_bytes(reply, attempt)
-            self._check_range(head, asked, at)
-            if head.validator and not matched and self._lacks_validator(replica):
-                self._matched[replica] = False  # The validator may be that of a newer version of the same size.
-                return False
+            could_be_a_page = not (kept or head.status == 416 or head.stored) and (head.html or not head.start)
+            first = await self._first_bytes(reply, attempt) if could_be_a_page else b""
+            if head.status != 206 or rangeless:
+                self._check_range(head, asked, at)
             self.admit(replica, reply, asked_end)
-            self._state.confirms = bool(head.validator) and not (kept or reply.redirected or replica.name)
+            self.confirms = not (kept or reply.redirected or replica.name)
             if not kept:
                 attempt.latency = latency
-                limiter.serves_ranges |= head.status == 206
-                counts.answered(latency)
+                health.serves_ranges |= head.status == 206
+                health.counts.answered(latency)
             if first:
-                attempt.note_answer()
+                _heard(attempt, 0)
             if head.counted:
                 at = await self._stream(reply, at, first, attempt)
                 if rangeless and head.status == 200 and at != head.end:
-                    rangeless.keep(replica, reply, at)
+                    rangeless.keep(replica, self.version, reply, at)
                     keep_open = True
             else:
                 await self._collect(reply, first, attempt)
-            attempt.note_answer()
+            if attempt.latency is not None:
+                _heard(attempt, 0)
         except Fault as fault:
             if reply.redirected and fault.reason != "truncated":
-                backend.forget(replica, self._state)
+                backend.forget(replica, attempt.demand)
             raise
         finally:
-            counts.received += attempt.received
             if not keep_open:
                 reply.body.close()
         return self.position >= self.end
-
-    def _lacks_validator(self, replica: Replica) -> bool:
-        return bool(self.version.sample) and not (self.target.immutable or self.version.validators.get(replica.name))
-
-    def _is_unproven(self, replica: Replica) -> bool:
-        """Whether it has not served this version yet, or has done so without a validator where the first had one."""
-        unused = bool(self.version.sample) and replica.name not in self.version.validators
-        return unused or (bool(self.version.validator) and self._lacks_validator(replica))
-
-    async def _compare_first_page(self, attempt: Attempt) -> None:
-        """A match holds for the next request, and for as long as the replica sends the validator that came with it."""
-        replica, size = attempt.replica, self.version.size
-        if replica not in self._first_pages:
-            page, state = bytearray(), replace(self._state)  # These bytes are no progress for a reader.
-            transfer = Transfer(self._registry, self.target, state, Version(size), 0, min(PAGE, size), page.extend)
-            self._first_pages[replica] = transfer, page
-        (transfer, page), attempt.progressed = self._first_pages[replica], lambda: None
-        try:
-            if not await transfer.attempt(attempt):
-                return
-            if sample_of(page) != self.version.sample:
-                raise Fault("changed", "other bytes than the object begins with", error=ObjectChanged)
-        except Fault as fault:
-            if fault.error is ObjectChanged:
-                self._first_pages.pop(replica, None)
-            raise
-        self._first_pages.pop(replica, None)
-        self._matched[replica] = True
-        self.version.learn(replica.name, transfer.version.validators.get(replica.name, Validator()))
 
     def _with_length(self, replica: Replica, reply: Reply, version: Version | None) -> Reply:
         """A whole object in chunks can be used as it comes, if its validator is that of a version of known size."""
@@ -195,18 +140,16 @@ class Transfer:
     async def _first_bytes(self, reply: Reply, attempt: Attempt) -> bytes | memoryview:
         """Where a web page could stand in for the data, read enough of the body to tell."""
         head, pieces, count = reply.head, list[memoryview](), 0
-        if head.status == 416 or head.stored or (head.start and not head.html):
-            return b""
         try:
             while count < sniff.LENGTH and (data := await reply.body.receive(sniff.LENGTH - count)):
                 pieces.append(memoryview(data))
                 count += len(data)
-                attempt.got(len(data))
+                _heard(attempt, len(data))
         except Fault:
             if count < 64:
                 raise
         first = buffers.join(pieces) if pieces else b""
-        judge.first_bytes(head, bytes(first), attempt.replica.url)
+        judge.first_bytes(head, bytes(first), attempt.way.replica.url)
         return first
 
     def _check_range(self, head: Head, asked: int, at: int) -> None:
@@ -229,8 +172,9 @@ class Transfer:
         assert head.end is not None
         stop = min(head.end, self.end)
         while True:
-            self._accept(attempt, at, data)
-            at += len(data)
+            if data:
+                self._accept(attempt, at, data)
+                at += len(data)
             if at >= stop:
                 return at
             try:
@@ -239,7 +183,7 @@ class Transfer:
                 raise fault if fault.reason == "checksum" else _cut(head, at, fault.reason) from None
             if not data:
                 raise _cut(head, at)
-            attempt.got(len(data))
+            _heard(attempt, len(data))
 
     async def _collect(self, reply: Reply, data: bytes | memoryview, attempt: Attempt) -> None:
         """A body with a digest, or of no declared length, can be checked only at its end, so hold it until then."""
@@ -256,9 +200,10 @@ class Transfer:
                 if sums is not None:
                     sums.update(data)
                 at, data = at + len(data), b""
-                # Only passing every earlier try is progress.
+                # Renew the deadline only beyond the furthest byte so far.
                 if self._held_to + _PROGRESS <= at <= (head.end or self.end):
-                    self._held_to, self._state.progress_at = at, attempt.heard
+                    self._held_to = at
+                    attempt.progressed(False)
                 if head.end is not None and at > head.end:
                     raise Fault("bad_range", f"{head.status} with more bytes than its Content-Range promises")
                 if head.end is None and at > MAX_SKIP and not (head.chunked and head.validator):
@@ -279,14 +224,14 @@ class Transfer:
                 raise Fault("checksum", f"{head.status} with bytes that do not match its own digest")
             self._most *= 2
             if sums is not None:
-                self._registry.remember_sums(head.digest, sums)
+                self._registry.block_sums[head.digest] = sums
         if head.end is None:
             self.measured(at, head)
         self._accept(attempt, start, bytes(held))
 
     async def _next(self, reply: Reply, attempt: Attempt) -> bytes | memoryview:
         if data := await reply.body.receive():
-            attempt.got(len(data))
+            _heard(attempt, len(data))
         return data
 
     def _accept(self, attempt: Attempt, at: int, data: bytes | memoryview) -> None:
@@ -296,10 +241,20 @@ class Transfer:
             self.position = end
             if end >= min(self._reached + _PROGRESS, self.end):
                 self._reached = end
-                attempt.progressed()
+                attempt.progressed(True)
         elif self._skipped + _PROGRESS <= end < self.position and data and self.target.key in self._registry.rangeless:
             self._skipped = end  # Reading forward to the wanted bytes is progress too.
-            attempt.progressed()
+            attempt.progressed(True)
+
+
+def _heard(attempt: Attempt, count: int) -> None:
+    """Bytes have come. The first bytes after sound headers show that the origin works."""
+    health = attempt.way.health
+    attempt.received += count
+    attempt.heard = health.received(count, attempt.heard)
+    if attempt.latency is not None:
+        health.answered(attempt.latency, attempt.heard)
+        attempt.latency = None
 
 
 def _cut(head: Head, at: int, reason: str = "truncated") -> Fault:

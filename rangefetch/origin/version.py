@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from rangefetch.ranges import PAGE
+from rangefetch.ranges import PAGE, page_floor
 
 
 class Validator(NamedTuple):
@@ -55,7 +55,7 @@ def _short(value: str) -> str:
     return xxhash.xxh3_128_hexdigest(value.encode(errors="backslashreplace"))
 
 
-def sample_of(data: bytes | bytearray) -> str:
+def sample_of(data: bytes | bytearray | memoryview) -> str:
     """`Version.sample`, from an object's first bytes."""
     return xxhash.xxh3_64_hexdigest(data[:PAGE])
 
@@ -66,7 +66,7 @@ class Version:
     validators: dict[str, Validator] = field(default_factory=dict)
     """One for each replica that has answered, since mirrors do not share ETags. It grows as mirrors are used."""
     sample: str = ""
-    """A digest of the first page. It is kept only where a validator may not be enough: with none, or with mirrors."""
+    """A digest of the first page. It is always known where a validator may not be enough: with none, or mirrors."""
     private: bool = False
     """Whether the daemon's own credentials fetched it."""
     commit: str = ""
@@ -75,6 +75,10 @@ class Version:
     """The store's own, by algorithm. None until a reply that would have them has come."""
     encoding: str = ""
     """The Content-Encoding with which its store holds it. It is known once `digests` are."""
+    uncompared: frozenset[str] = frozenset()
+    """The replicas whose validators are known, but whose bytes have yet to be compared with the version's."""
+    distinction: str = ""
+    """A digest of bytes in which it differs from an earlier version that had the same labels and first page."""
 
     @property
     def validator(self) -> Validator:
@@ -89,13 +93,14 @@ class Version:
     @property
     def fingerprint(self) -> str:
         """Equal on every daemon that learnt this version from the same replica."""
-        return self._fingerprint(self.validator.mark or self.sample)
+        return self._fingerprint(self.validator.mark or self.sample + self.distinction)
 
     @property
     def fingerprints(self) -> set[str]:
         """Those that it would have if another replica had answered first, or a reply had lacked its validator."""
         marks = {mark for validator in self.validators.values() for mark in validator if mark}
-        return set(map(self._fingerprint, {*marks, self.sample} if self.sample or not marks else marks))
+        marks |= {self.sample} if self.sample or not marks else set()
+        return {self._fingerprint(mark + self.distinction) for mark in marks}
 
     def _fingerprint(self, mark: str) -> str:
         return xxhash.xxh3_64_hexdigest(f"{self.size} {mark}".encode())
@@ -105,14 +110,26 @@ class Version:
         pairs = [(own, other.validators[name]) for name, own in self.validators.items() if name in other.validators]
         if self.size != other.size or not all(own.admits(theirs) for own, theirs in pairs):
             return False
+        if other.distinction not in ("", self.distinction):
+            return False
         return any(own for own, _ in pairs) or not (self.sample and other.sample) or self.sample == other.sample
 
-    def learn(self, replica: str, validator: Validator) -> None:
-        """Note what was not known of a replica's validator."""
+    def learn(self, replica: str, validator: Validator, *, compared: bool = False) -> None:
+        """Note what was not known of a replica's validator, and whether its bytes have just been compared."""
+        if compared:
+            self.uncompared -= {replica}
         if not (known := self.validators.get(replica)):
             self.validators[replica] = validator
+            if not compared and known != validator:
+                self.uncompared |= {replica}
         elif validator.identity and not known.identity:
             self.validators[replica] = known._replace(identity=validator.identity)
+
+    def learn_labels(self, other: "Version") -> None:
+        """From a later reply of this version."""
+        self.sample = self.sample or other.sample
+        for replica, validator in other.validators.items():
+            self.learn(replica, validator)
 
     def learn_digests(self, other: "Version") -> None:
         """From a later reply of this version."""
@@ -127,7 +144,8 @@ class Version:
         validators = {replica: [one.etag, one.modified] for replica, one in self.validators.items()}
         identities = {replica: one.identity for replica, one in self.validators.items() if one.identity}
         data = {"size": self.size, "validators": validators, "sample": self.sample, "private": self.private}
-        optional = {"identities": identities, "commit": self.commit, "encoding": self.encoding}
+        optional: dict[str, Any] = {"identities": identities, "commit": self.commit, "encoding": self.encoding}
+        optional |= {"uncompared": sorted(self.uncompared), "distinction": self.distinction}
         data |= {name: value for name, value in optional.items() if value}
         return data if self.digests is None else data | {"digests": self.digests}
 
@@ -138,4 +156,20 @@ class Version:
             for replica, (etag, modified) in data["validators"].items()
         }
         optional = data.get("commit", ""), data.get("digests"), data.get("encoding", "")
-        return cls(int(data["size"]), validators, data["sample"], data["private"], *optional)
+        later = frozenset(data.get("uncompared", ())), data.get("distinction", "")
+        return cls(int(data["size"]), validators, data["sample"], data["private"], *optional, *later)
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    """A version, and some whole pages of it."""
+
+    version: Version
+    start: int
+    data: bytes
+    confirms: bool = False
+    """As `Transfer.confirms`."""
+
+    def __post_init__(self) -> None:
+        if (end := self.start + len(self.data)) != self.version.size:
+            object.__setattr__(self, "data", self.data[: max(page_floor(min(end, self.version.size)) - self.start, 0)])

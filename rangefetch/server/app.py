@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import re
 import ssl
@@ -68,22 +69,18 @@ class App:
         self._ports = {address.port for address in addresses}
         self._resolver = resolver
         self._access = access = Access(settings, resolver, key)
-        self._objects = data.ObjectRoutes(engine, verifier, versions, clock, stats)
+        self._objects = data.ObjectRoutes(engine, clock, stats)
         listings, hub = Listings(engine, versions, resolver, core.backends, access), core.backends.of("hf://")
         assert isinstance(hub, HubBackend)
         self._buckets = s3.BucketRoutes(listings, resolver, access)
-        self._gcs = gcs.GcsRoutes(versions, verifier, self._objects, listings, resolver, access)
-        self._hub = HubRoutes(
-            hub, engine, versions, cache, self._objects, resolver, access, core.tasks, settings.revalidate
-        )
-        self._children = ChildRoutes(engine, verifier, versions, resolver, access)
+        self._gcs = gcs.GcsRoutes(engine, versions, self._objects, listings, resolver, access)
+        self._hub = HubRoutes(hub, engine, versions, cache, self._objects, resolver, access, clock, settings.revalidate)
+        self._children = ChildRoutes(engine, versions, resolver, access)
         waits = WaitReports(stats.waits, clock)
         digest = lock.digest(resolver.lock) if settings.locked else None
         status = Status(settings, cache, core.origins, core.jobs, clock, stats, waits, listen, digest, self._load)
         self._metrics = metrics.Metrics(status, cache, core.jobs, stats)
-        clients = ClientRoutes(
-            settings, engine, verifier, versions, cache, resolver, access, stats, self._objects, listings, key
-        )
+        clients = ClientRoutes(settings, engine, cache, resolver, access, clock, stats, listings, key)
         contents, jobs = (
             CacheRoutes(cache, verifier, versions, resolver, core.jobs.pins, stats),
             JobRoutes(core.jobs, waits),
@@ -96,7 +93,7 @@ class App:
             routes.DIFFERENCES: {"POST": self._serve_differences},
             routes.WAITS: {"GET": waits.serve},
             routes.RELOAD: {"POST": self._serve_reload},
-            routes.VERSIONS: {"POST": VersionRoutes(engine, verifier, versions, resolver, access).serve},
+            routes.VERSIONS: {"POST": VersionRoutes(engine, versions, resolver, access).serve},
             routes.DISCARD: {"POST": contents.discard},
             routes.VERIFY: {"POST": clients.verify},
             routes.HITS: {"POST": clients.hits},
@@ -177,7 +174,7 @@ class App:
             reply = await self._break_off(call, connection, error)
         finally:
             connection.requests -= 1
-        connection.answered(request.body_exists)
+        connection.answered(_length(request), request.body_exists)
         return reply
 
     async def _break_off(self, call: Call, connection: Connection, error: Exception) -> web.StreamResponse:
@@ -311,6 +308,15 @@ class App:
     async def _reply_with_checksum(self, call: Call, reader: Reader, handle: ObjectHandle) -> web.StreamResponse:
         await self._core.verifier.describe(handle, reader)
         return await self._objects.reply(call, handle, reader, s3.checksum_headers(handle.version))
+
+
+def _length(request: web.BaseRequest) -> float:
+    """The request's bytes, if each header is written as `Name: value`. Infinite if its body has not all been read."""
+    if request.body_exists and (request.content_length is None or not request.content.at_eof()):
+        return math.inf
+    fields = sum(len(name) + len(value) + len(": \r\n") for name, value in request.raw_headers)
+    line = len(f"{request.method} {request.raw_path} HTTP/1.1\r\n")
+    return line + fields + len("\r\n") + (request.content_length or 0)
 
 
 class _ClosableRequest(web.BaseRequest):

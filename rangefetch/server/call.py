@@ -3,18 +3,21 @@
 import contextlib
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
+import msgspec
 from aiohttp import web
 
 from rangefetch.engine.reader import Reader
-from rangefetch.errors import Invalid
+from rangefetch.errors import Invalid, printable
 from rangefetch.protocol import header, routes
 from rangefetch.server.access import ListenerInfo
 from rangefetch.server.replies import Refusal
+from rangefetch.stats import Caller
 from rangefetch.units import format_size
-from rangefetch.waits import Caller
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +64,13 @@ class Call:
                 return bytes(data)
             data += chunk
         raise Refusal(f"the request's body is over the limit of {format_size(most)}", 413)
+
+    async def parse(self, kind: type[T]) -> T:
+        """The body, which is JSON of this shape."""
+        try:
+            return msgspec.convert(await self.json(), kind)
+        except msgspec.ValidationError as error:
+            raise Invalid(f"the request's body is malformed: {printable(str(error))}") from None
 
     async def json(self, most: int = routes.MAX_CONTROL_BODY) -> dict[str, Any]:
         body = await self.body(most)

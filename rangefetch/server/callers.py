@@ -17,9 +17,8 @@ from rangefetch.errors import Error, printable
 from rangefetch.forbidden import Forbidden, Rule
 from rangefetch.origin.faults import LINK_LOCAL
 from rangefetch.server.replies import Refusal
-from rangefetch.stats import Stats
+from rangefetch.stats import Caller, Stats
 from rangefetch.tasks import on_thread, unobserved
-from rangefetch.waits import Caller
 
 log = logging.getLogger(__name__)
 

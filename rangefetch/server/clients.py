@@ -4,19 +4,19 @@ import asyncio
 import contextlib
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 from aiohttp import web
 
 from rangefetch import protocol, release, urls
 from rangefetch.cache.cache import Cache
 from rangefetch.cache.record import KEY_LENGTH
+from rangefetch.clock import Clock
 from rangefetch.config import Settings
 from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
-from rangefetch.engine.verifier import Verifier
-from rangefetch.engine.versions import Versions
 from rangefetch.errors import Error, Invalid, OutOfRange
 from rangefetch.origin.backend import ListQuery
 from rangefetch.origin.resolver import TargetResolver
@@ -34,17 +34,37 @@ from rangefetch.stats import Stats
 _HITS_AT_ONCE = 512
 
 
+_Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_OFFSET)]
+
+
+class _Hits(msgspec.Struct):
+    segments: tuple[tuple[str, _Count, _Count], ...] = ()
+    latest: tuple[tuple[str, _Count, _Count], ...] = ()
+
+
+class _Verification(msgspec.Struct):
+    route: str
+    etag: str
+    listed: tuple[tuple[str, str], ...] = ()
+    again: bool = False
+    """Whether a match at an earlier time does not count."""
+    if_cached: bool = False
+    """Whether an object that is mostly not cached is left alone."""
+
+
+class _Batch(msgspec.Struct):
+    ranges: tuple[tuple[str, _Count, _Count, str | None], ...] = ()
+
+
 @dataclass
 class ClientRoutes:
     _settings: Settings
     _engine: Engine
-    _verifier: Verifier
-    _versions: Versions
     _cache: Cache
     _resolver: TargetResolver
     _access: Access
+    _clock: Clock
     _stats: Stats
-    _objects: data.ObjectRoutes
     _listings: Listings
     _key: str
 
@@ -64,13 +84,13 @@ class ClientRoutes:
 
     async def hits(self, call: Call) -> dict[str, Any]:
         """What a client has read from the cache's files itself, for metrics, eviction and plans."""
-        body = await call.json()
-        for done, (etag, number, count) in enumerate(_rows(body, "segments", str, int, int), 1):
+        body = await call.parse(_Hits)
+        for done, (etag, number, count) in enumerate(body.segments, 1):
             if not done % _HITS_AT_ONCE:
                 await asyncio.sleep(0)
             self._stats.direct += count
             self._cache.touch_by_etag(etag, number, min(count, SEGMENT))
-        for etag, start, end in _rows(body, "latest", str, int, int):
+        for etag, start, end in body.latest:
             self._engine.report_read(etag[:KEY_LENGTH], start, end)
         return {}
 
@@ -95,28 +115,24 @@ class ClientRoutes:
         }
 
     async def verify(self, call: Call) -> dict[str, bool]:
-        """Compare the version `etag` of a `route` with its own digests and the `listed` ones.
-
-        With `again`, a match at an earlier time does not count. With `if_cached`, an object that is mostly not
-        cached is left alone.
-        """
-        body = await call.json()
-        target = self._resolver.from_route(str(body.get("route")))
+        """Compare a version with its own digests and the listed ones."""
+        body, verifier = await call.parse(_Verification), self._engine.verifier
+        target = self._resolver.from_route(body.route)
         reader = call.reader(self._access.privilege(call.listener, target)).of(target)
-        handle = await self._objects.open_matching(target, reader, 0, PAGE, str(body.get("etag")), reads=False)
-        listed = [(algorithm, value) for algorithm, value in _rows(body, "listed", str, str)]
-        if body.get("if_cached") and 2 * self._cache.size_of(target.key) < handle.record.size:
+        handle = await self._engine.open(target, reader, (0, PAGE), data.if_match(target, body.etag))
+        if body.if_cached and 2 * self._cache.size_of(target.key) < handle.record.size:
             return {"refetched": False}
-        await self._verifier.describe(handle, reader)
-        verify = self._verifier.verify if body.get("again") else self._verifier.verify_once
-        return {"refetched": await verify(handle, reader, listed)}
+        await verifier.describe(handle, reader)
+        return {
+            "refetched": await (verifier.verify if body.again else verifier.verify_once)(handle, reader, body.listed)
+        }
 
     async def read(self, call: Call) -> web.StreamResponse:
         """Many ranges, fetched together and sent in order: for each, a line of JSON and then its bytes.
 
         A line that describes an error ends the reply.
         """
-        ranges = _rows(await call.json(), "ranges", str, int, int, (str, type(None)))
+        ranges = (await call.parse(_Batch)).ranges
         if len(ranges) > routes.MAX_BATCH_RANGES or any(length > routes.MAX_BATCH_RANGE for _, _, length, _ in ranges):
             raise replies.Refusal(
                 f"a batch has at most {routes.MAX_BATCH_RANGES} ranges, of {routes.MAX_BATCH_RANGE} bytes each", 413
@@ -133,14 +149,14 @@ class ClientRoutes:
                     reader = call.reader().of(target)
                     self._access.privilege(call.listener, target)
                     first, lone = spans[0] if spans else (0, 0), len(wanted[route, etag]) == 1
-                    handle = await self._objects.open_matching(target, reader, *first, etag, reads=lone)
+                    handle = await self._engine.open(target, reader, first, data.if_match(target, etag), reads=lone)
                     if handle.damage is not None:
                         return handle, reader  # Each range is judged before anything is fetched for it.
                 except Error as error:
                     return error
                 for start, end in spans:
                     if start < handle.record.size:
-                        cursor = self._engine.read(handle, reader, start, min(end, handle.record.size))
+                        cursor = self._engine.verifier.plain_cursor(handle, reader, start, min(end, handle.record.size))
                         await cleanup.enter_context(contextlib.closing(cursor)).plan(optional=True)
                 return handle, reader
 
@@ -170,21 +186,7 @@ class ClientRoutes:
         if offset + length > record.size:
             raise OutOfRange(f"{handle} bytes {offset}-{offset + length - 1}: the object has only {record.size} bytes")
         self._engine.report_read(record.key, offset, offset + length)
-        with contextlib.closing(await self._verifier.read(handle, reader, offset, offset + length)) as cursor:
-            pieces = await data.gather(cursor)
+        pieces = await self._engine.read(handle, reader, offset, offset + length)
         name = etag if etag and handle.is_called(etag) else record.etag
-        fresh = self._versions.fresh_for(handle)
+        fresh = handle.fresh_for(self._clock.elapsed())
         return {"etag": name, "size": record.size, "fresh": fresh, "unverified": handle.unverified}, pieces
-
-
-def _rows(body: dict[str, Any], name: str, *kinds: type | tuple[type, ...]) -> list[Any]:
-    rows = body.get(name, [])
-    if not isinstance(rows, list) or not all(
-        isinstance(row, list)
-        and len(row) == len(kinds)
-        and all(map(isinstance, row, kinds))
-        and all(0 <= value <= MAX_OFFSET for value in row if isinstance(value, int))
-        for row in rows
-    ):
-        raise Invalid(f"'{name}' in the request's body is malformed")
-    return rows

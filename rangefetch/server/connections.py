@@ -17,7 +17,7 @@ from rangefetch.server.access import ListenerInfo, Peer
 from rangefetch.server.callers import caller_of
 from rangefetch.server.peers import Peers
 from rangefetch.server.shortcut import Shortcut
-from rangefetch.waits import Caller
+from rangefetch.stats import Caller
 
 log = logging.getLogger(__name__)
 
@@ -79,6 +79,8 @@ class Connection(asyncio.Protocol):
         self._unsent = unsent
         self._handler: asyncio.Protocol | None = None
         self._delegating = False
+        self._given = 0.0
+        """The bytes that aiohttp has been given, and has not answered."""
         self._paused = False
         self._reading: asyncio.Task[bytes | None] | None = None
 
@@ -105,12 +107,15 @@ class Connection(asyncio.Protocol):
         elif reply := shortcut.answer(read):
             self._owner.send(self.transport, reply)
         else:
-            self.head, self._reading = data, shortcut.answer_later(read, self.caller)
+            work = shortcut.answer_later(read, self.caller)
+            self.head, self._reading = (
+                data,
+                shortcut.tasks.spawn("fetch", work, expected=(Error,), ended=self._read_ended),
+            )
             self.requests += 1
-            self._reading.add_done_callback(self._read_ended)
 
-    def _read_ended(self, task: asyncio.Task[bytes | None]) -> None:
-        if task is not self._reading:
+    def _read_ended(self) -> None:
+        if (task := self._reading) is None or not task.done():
             return
         head, self.active_at = self.head or b"", time.monotonic()
         self._stop_reading()
@@ -131,6 +136,7 @@ class Connection(asyncio.Protocol):
 
     def _delegate(self, data: bytes, alone: bool) -> None:
         self.head, self._delegating = data if alone else None, True
+        self._given += len(data)
         if self._handler is None:
             self._handler = self._owner.handler()
             self._handler.connection_made(self.transport)
@@ -141,9 +147,10 @@ class Connection(asyncio.Protocol):
     def eof_received(self) -> None:
         self._owner.flush()
 
-    def answered(self, had_body: bool) -> None:
-        """aiohttp has written a whole reply. If that was all it had been given, the shortcut may go on."""
-        self._delegating = self.head is None or had_body
+    def answered(self, length: float, had_body: bool) -> None:
+        """aiohttp has answered a request of about so many bytes. If it was given no more, the shortcut may go on."""
+        self._given = 0 if self.head is not None and not had_body else self._given - length
+        self._delegating = self._given != 0
         self.head, self.failure, self.active_at = None, None, time.monotonic()
 
     def pause_writing(self) -> None:

@@ -1,9 +1,10 @@
 """The control routes behind `rangefetch cache ls|rm|verify`."""
 
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
+import msgspec
 from aiohttp import web
 
 from rangefetch import urls
@@ -12,7 +13,6 @@ from rangefetch.cache.cache import Cache, CachedVersion
 from rangefetch.cache.record import Record
 from rangefetch.engine.verifier import Verifier
 from rangefetch.engine.versions import Versions
-from rangefetch.errors import Invalid
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.prefetch.pins import Pins
 from rangefetch.protocol.messages import CachedObject, RemovalInfo, VerificationInfo
@@ -21,6 +21,13 @@ from rangefetch.server.callers import log_action
 from rangefetch.stats import Stats
 
 _SORTED_AT_ONCE = 10_000
+
+
+class _Selection(msgspec.Struct):
+    prefixes: tuple[str, ...] = ()
+    urls: tuple[str, ...] = ()
+    etags: tuple[str, ...] = ()
+    pin: str | None = None
 
 
 @dataclass
@@ -32,7 +39,7 @@ class CacheRoutes:
     _pins: Pins
     _stats: Stats
 
-    def _matcher(self, texts: list[str]) -> Callable[[Record], bool]:
+    def _matcher(self, texts: Sequence[str]) -> Callable[[Record], bool]:
         """For what these prefixes name, whole path steps only, or for everything if there are none."""
         targets = [self._resolver.resolve(urls.normalize(text)) for text in texts]
         keys = {target.key for target in targets}
@@ -40,14 +47,14 @@ class CacheRoutes:
             not targets or record.key in keys or any(urls.is_under(record.url, target.public_url) for target in targets)
         )
 
-    async def _select(self, texts: list[str]) -> AsyncIterator[CachedVersion]:
+    async def _select(self, texts: Sequence[str]) -> AsyncIterator[CachedVersion]:
         await self._cache.count_all()
         is_named = self._matcher(texts)
         return (found async for found in self._cache.contents() if is_named(found.record))
 
     async def ls(self, call: Call) -> web.StreamResponse:
         """The reply is sent in sorted runs, since it can have millions of entries."""
-        selected = await self._select(_texts(await call.json(), "prefixes"))
+        selected = await self._select((await call.parse(_Selection)).prefixes)
         reply = web.StreamResponse(headers={"Content-Type": "application/json"})
         await reply.prepare(call.request)
         await reply.write(b'{"objects": [')
@@ -64,7 +71,7 @@ class CacheRoutes:
 
     async def rm(self, call: Call) -> RemovalInfo:
         removed = freed = pinned = 0
-        selected = await self._select(prefixes := _texts(await call.json(), "prefixes"))
+        selected = await self._select(prefixes := (await call.parse(_Selection)).prefixes)
         named = ", ".join(map(urls.redact, prefixes[:3])) + (f" and {len(prefixes) - 3:,} more" if prefixes[3:] else "")
         await log_action(call.caller, "remove", f"is removing {named or 'all that is not pinned'} from the cache")
         async for record, _, allocated, _ in selected:
@@ -77,17 +84,18 @@ class CacheRoutes:
         return {"removed": removed, "freed": freed, "pinned": pinned}
 
     async def _remove(self, record: Record) -> None:
-        self._versions.forget(record.key)
+        if not self._cache.is_superseded(record):
+            self._versions.forget(record.key)
         self._cache.forget(record)
         await self._cache.remove(record)
 
     async def discard(self, call: Call) -> dict[str, object]:
         """Take these `urls` out of the `pin`, and out of the cache unless another pin holds them."""
-        body = await call.json()
-        targets = [self._resolver.resolve(urls.normalize(url)) for url in _texts(body, "urls")]
+        body = await call.parse(_Selection)
+        targets = [self._resolver.resolve(urls.normalize(url)) for url in body.urls]
         for target in targets:
             await log_action(call.caller, "remove", f"found that {target} fails its digest, and is removing it")
-        await self._pins.leave_out(str(body.get("pin") or ""), {target.key for target in targets})
+        await self._pins.leave_out(body.pin or "", {target.key for target in targets})
         for target in targets:
             if handle := await self._versions.stored(target):
                 await self._verifier.distrust(handle)
@@ -95,18 +103,10 @@ class CacheRoutes:
 
     async def verify(self, call: Call) -> VerificationInfo:
         """Checks the versions with these `etags`. The CLI sends a few at a time, so that no call is long."""
-        etags = (await call.json()).get("etags")
-        versions = await self._cache.describe([str(etag) for etag in etags] if isinstance(etags, list) else [])
+        versions = await self._cache.describe((await call.parse(_Selection)).etags)
         results = [await scrub.verify(self._cache, self._stats, version) for version in versions]
         damaged = [result.damaged_url for result in results if result.damaged_url is not None]
         return {"checked": sum(result.checked for result in results), "damaged": damaged}
-
-
-def _texts(body: dict[str, object], name: str) -> list[str]:
-    texts = body.get(name, [])
-    if not isinstance(texts, list):
-        raise Invalid(f"'{name}' in the request's body is malformed")
-    return [str(text) for text in texts]
 
 
 def _entries(objects: list[CachedObject]) -> bytes:

@@ -10,16 +10,15 @@ from rangefetch.cache.disk import Disk, PageWriter
 from rangefetch.cache.scrub import scrub
 from rangefetch.clock import Clock
 from rangefetch.config import Settings
+from rangefetch.engine.context import EngineContext
 from rangefetch.engine.engine import Engine
-from rangefetch.engine.fetches import Fetches
 from rangefetch.engine.repair import repair_damage
-from rangefetch.engine.verifier import Verifier
+from rangefetch.engine.state import Timing
 from rangefetch.engine.versions import Versions
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.http.network import Network
 from rangefetch.origin.origins import Origins
-from rangefetch.origin.parent import Parent
 from rangefetch.origin.registry import OriginRegistry
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.stores.parent import ParentBackend
@@ -54,22 +53,23 @@ class Core:
         self.stats, self.tasks = stats, tasks
         setup = BackendSetup(network, clock, environ, self.identity)
         self.backends = backends = Backends(setup)
-        self._parent = ParentBackend(setup, backends, settings.parent, stats) if settings.parent else None
-        parent = Parent(self._parent, clock, stats) if self._parent else None
-        registry = OriginRegistry(backends, clock, stats, min(max(descriptors // 16, 2), 128), settings.deadline)
+        self._parent = parent = ParentBackend(setup, backends, settings.parent) if settings.parent else None
         self.resolver = TargetResolver(settings.sources, backends, own_addresses, lock)
-        self.origins = origins = Origins(registry, parent, self.resolver.latest, settings.offline)
+        concurrency = min(max(descriptors // 16, 2), 128)
+        registry = OriginRegistry(backends, self.resolver, parent, clock, stats, concurrency, settings.deadline)
+        self.origins = origins = Origins(registry, settings.offline)
         most_open = min(max(descriptors // 8, descriptors - _OTHER_DESCRIPTORS, 2), _MOST_OPEN)
         self.cache = cache = Cache(settings, group, disk, workers, clock, stats, tasks, most_open)
-        self.fetches = fetches = Fetches(origins, cache, workers, clock, stats, tasks, settings.revalidate)
-        self.versions = versions = Versions(
-            origins, cache, fetches, clock, stats, tasks, settings.revalidate, settings.deadline
-        )
-        self.engine = engine = Engine(origins, cache, fetches, versions, clock, stats, tasks)
-        self.verifier = verifier = Verifier(engine, origins, cache, fetches, versions, disk, clock, stats, tasks)
+        context = EngineContext(origins, cache, clock, stats, tasks, Timing(settings.revalidate, settings.deadline))
+        self.versions = versions = Versions(context, workers)
+        self.fetches = versions.fetches
+        self.engine = engine = Engine(context, versions, disk)
+        self.verifier = verifier = engine.verifier
         resolver, deadline = self.resolver, settings.deadline
         self.jobs = Jobs(
-            PrefetchContext(cache, versions, engine, verifier, resolver, origins.is_down, clock, stats, tasks, deadline)
+            PrefetchContext(
+                cache, versions, engine, verifier, resolver, lambda target: False, clock, stats, tasks, deadline
+            )
         )
         self._repair = partial(repair_damage, cache, versions, engine, self.resolver, tasks, deadline)
         self.configure(settings)
@@ -87,6 +87,7 @@ class Core:
         """`Cache.open` explains the arguments."""
         await self.cache.open(temporary=temporary, lock=lock)
         await self.jobs.load()
+        self.tasks.spawn("upkeep", self.cache.sort_out_pinned())
         self.tasks.keep_running("upkeep", self.jobs.keep_up)
         self.tasks.keep_running("watcher", self.cache.watch)
         self.tasks.keep_running("scrub", partial(scrub, self.cache, self.clock, self.stats))

@@ -8,13 +8,10 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from aiohttp import web
 
 from rangefetch.clock import Clock
-from rangefetch.engine.cursor import Cursor
-from rangefetch.engine.engine import Engine
+from rangefetch.engine.engine import PIECE, SMALL_PIECE, Condition, Engine, gather, next_piece
 from rangefetch.engine.fetches import LARGE
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
-from rangefetch.engine.verifier import Verifier, WholeCursor
-from rangefetch.engine.versions import Versions
 from rangefetch.errors import ObjectChanged, OutOfRange
 from rangefetch.origin.http.responses import http_time
 from rangefetch.origin.target import Target
@@ -24,11 +21,8 @@ from rangefetch.server.call import Call
 from rangefetch.server.replies import Unsatisfiable
 from rangefetch.stats import Stats
 
-_PIECE = 1024 * 1024
-_SMALL_PIECE = 32 * 1024
 _BUDGET = 48 * 1024 * 1024
 _TAGS = re.compile(r'(W/)?"([^"]*)"|([^\s,]+)')
-_VERSIONS = 3  # How many versions a read may try while its object is being replaced.
 _NO_DATE = "Thu, 01 Jan 1970 00:00:00 GMT"
 
 Respond = Callable[[ObjectHandle], Awaitable[web.StreamResponse]]
@@ -39,12 +33,10 @@ class FailedAfterHeaders(Exception):
 
 
 class ObjectRoutes:
-    def __init__(self, engine: Engine, verifier: Verifier, versions: Versions, clock: Clock, stats: Stats) -> None:
+    def __init__(self, engine: Engine, clock: Clock, stats: Stats) -> None:
         self.sending = 0
         """The memory in replies on their way out."""
         self._engine = engine
-        self._verifier = verifier
-        self._versions = versions
         self._clock = clock
         self._stats = stats
 
@@ -58,37 +50,16 @@ class ObjectRoutes:
         if call.request.method == "GET" and (wanted is None or 0 <= wanted.start < MAX_OFFSET // 2):
             start, end = (wanted.start, wanted.end or MAX_OFFSET) if wanted else (0, MAX_OFFSET)
             reads = "If-None-Match" not in headers and "If-Range" not in headers
-        condition = ", ".join(headers.getall("If-Match", ())) or None
-        for tries_left in reversed(range(_VERSIONS)):
-            handle = await self.open_matching(target, reader, start, end, condition, reads=reads)
+        condition = if_match(target, ", ".join(headers.getall("If-Match", ())))
+
+        async def answer(handle: ObjectHandle) -> web.StreamResponse:
             if condition is None and (since := http_time(headers.get("If-Unmodified-Since", ""))):
                 modified = describe(handle)["Last-Modified"]
                 if (http_time(modified) or 0) > since:
                     raise ObjectChanged(f"{target}: it was changed on {modified}, which is after If-Unmodified-Since.")
-            try:
-                return await (respond(handle) if respond else self.reply(call, handle, reader, {}))
-            except ObjectChanged:
-                if not tries_left or condition:
-                    raise
-        raise AssertionError
+            return await (respond(handle) if respond else self.reply(call, handle, reader, {}))
 
-    async def open_matching(
-        self, target: Target, reader: Reader, start: int, end: int, condition: str | None, *, reads: bool
-    ) -> ObjectHandle:
-        """The current version, which must fit an If-Match condition. `Versions.open` explains `reads`."""
-        if (etag := (condition or "").strip('"')).startswith(target.key) and etag.isalnum():
-            handle = await self._versions.open_named(target, reader, start, end, etag, reads=reads)
-        else:
-            handle = await self._versions.open(target, reader, start, end, reads=reads)
-        if condition is None or handle.is_called(etag) or matches(condition, handle.record.etag):
-            return handle
-        if self._clock.wall() - handle.record.checked > 1:  # The reader's version may have come back.
-            handle.fresh_until = 0.0
-            handle = await self._versions.open(target, reader, start, end)
-            if matches(condition, handle.record.etag):
-                return handle
-        change = f"{target}: it has changed since this reader first saw it, and is now {handle.version}."
-        raise self._versions.pinned.explain(handle, ObjectChanged(change))
+        return await self._engine.serve(target, reader, (start, end), condition, answer, reads=reads)
 
     async def reply(
         self, call: Call, handle: ObjectHandle, reader: Reader, label: dict[str, str]
@@ -108,11 +79,11 @@ class ObjectRoutes:
         reply = web.StreamResponse(status=206 if span else 200, headers=headers)
         if request.method == "HEAD" or start == end:
             return reply
-        with contextlib.closing(await self._verifier.read(handle, reader, start, end)) as cursor:
+        with contextlib.closing(await engine.cursor(handle, reader, start, end)) as cursor:
             engine.note_request(handle, start, end, reader.pays)
             with self._room(end - start) as room:
                 # A small reply is complete before it begins, so that its failure can have a status and a cause.
-                pieces = await gather(cursor) if end - start <= room else [await _piece(cursor, room)]
+                pieces = await gather(cursor) if end - start <= room else [await next_piece(cursor, room)]
                 if not cursor.waited:
                     self._stats.hit_latency.observe(self._clock.now() - began)
                 reply.headers.update(self._for_clients(handle))  # Reading may have confirmed or verified the version.
@@ -123,7 +94,7 @@ class ObjectRoutes:
                 while cursor.position < end:
                     before = cursor.position
                     with self._room(end - before) as room:
-                        await reply.write(await _piece(cursor, room))
+                        await reply.write(await next_piece(cursor, room))
                         await request.writer.drain()
                     if before - start >= LARGE:  # A plan takes only the start of a long read as consumed.
                         engine.report_read(handle.target.key, before, cursor.position)
@@ -135,17 +106,28 @@ class ObjectRoutes:
         return reply
 
     def _for_clients(self, handle: ObjectHandle) -> dict[str, str]:
-        return {header.FRESH: f"{self._versions.fresh_for(handle):.2f}", header.UNVERIFIED: f"{handle.unverified:d}"}
+        fresh_for = handle.fresh_for(self._clock.elapsed())
+        return {header.FRESH: f"{fresh_for:.2f}", header.UNVERIFIED: f"{handle.unverified:d}"}
 
     @contextlib.contextmanager
     def _room(self, wanted: int) -> Iterator[int]:
         """Readers that stop reading can use the budget up. The others then get small pieces."""
-        count = min(wanted, _PIECE if self.sending + _PIECE <= _BUDGET else _SMALL_PIECE)
+        count = min(wanted, PIECE if self.sending + PIECE <= _BUDGET else SMALL_PIECE)
         self.sending += count
         try:
             yield count
         finally:
             self.sending -= count
+
+
+def if_match(target: Target, header: str | None) -> Condition | None:
+    if not header:
+        return None
+    name = header.strip('"')
+    is_ours = name.startswith(target.key) and name.isalnum()
+    return Condition(
+        lambda handle: handle.is_called(name) or matches(header, handle.record.etag), name if is_ours else ""
+    )
 
 
 def matches(header: str, etag: str, *, weak: bool = False) -> bool:
@@ -172,16 +154,3 @@ def _span(handle: ObjectHandle, headers: Mapping[str, str]) -> tuple[int, int] |
         return wanted.clip(handle.record.size)
     except OutOfRange as error:
         raise Unsatisfiable(f"{handle}: {error}", handle.record.size) from None
-
-
-async def _piece(cursor: Cursor | WholeCursor, most: int) -> bytes | memoryview:
-    data = await cursor.next(most)
-    return data if most > _SMALL_PIECE else bytes(data)  # A view would keep its whole buffer in memory.
-
-
-async def gather(cursor: Cursor | WholeCursor) -> list[bytes | memoryview]:
-    """All that is left of a cursor's span."""
-    pieces = []
-    while cursor.position < cursor.end:
-        pieces.append(await _piece(cursor, min(cursor.end - cursor.position, _PIECE)))
-    return pieces

@@ -14,9 +14,9 @@ from functools import partial
 from aiohttp import web
 
 from rangefetch import urls
+from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
-from rangefetch.engine.verifier import Verifier
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Error, Invalid, NotFound, Unavailable, printable
 from rangefetch.origin.backend import ListQuery
@@ -64,8 +64,8 @@ def is_download(call: Call) -> bool:
 
 @dataclass
 class GcsRoutes:
+    _engine: Engine
     _versions: Versions
-    _verifier: Verifier
     _objects: data.ObjectRoutes
     _listings: Listings
     _resolver: TargetResolver
@@ -101,7 +101,7 @@ class GcsRoutes:
                 raise _OtherGeneration(handle)
             if required not in (None, wanted):
                 raise _not_met(handle, required)
-            await self._verifier.describe(handle, reader)
+            await self._engine.verifier.describe(handle, reader)
             return await answer(handle)
 
         async def serve(target: Target) -> web.StreamResponse:
@@ -145,7 +145,7 @@ class GcsRoutes:
             return reply
         unpacker = zlib.decompressobj(wbits=31)
         try:
-            with contextlib.closing(await self._verifier.read(handle, reader, 0, handle.record.size)) as cursor:
+            with contextlib.closing(await self._engine.cursor(handle, reader, 0, handle.record.size)) as cursor:
                 while cursor.position < cursor.end:
                     packed = bytes(await cursor.next(_PIECE))
                     text = b"?"

@@ -3,23 +3,26 @@
 A reader is privileged where the settings say so, and also if it sends the very token that the daemon has.
 """
 
-import asyncio
 import contextlib
+import hashlib
 import hmac
 import json
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
 from urllib.parse import quote, unquote
 
 from aiohttp import web
+from cachetools import TTLCache
 
 from rangefetch import urls
 from rangefetch.cache.cache import Cache
+from rangefetch.clock import Clock
 from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
 from rangefetch.engine.versions import Versions
-from rangefetch.errors import Denied, Error, NotFound, ObjectChanged
+from rangefetch.errors import Denied, NotFound, ObjectChanged
 from rangefetch.forbidden import Forbidden
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.stores import hub_urls
@@ -33,7 +36,6 @@ from rangefetch.server.call import Call
 from rangefetch.server.data import ObjectRoutes, matches
 from rangefetch.server.replies import Refusal
 from rangefetch.sources import Site
-from rangefetch.tasks import Tasks, shared
 
 _ANSWER_KEPT = 30.0  # Every rank and every worker of a run makes the same calls.
 _MOST_KEPT = 32 * 1024 * 1024
@@ -49,12 +51,13 @@ class HubRoutes:
     _objects: ObjectRoutes
     _resolver: TargetResolver
     _access: Access
-    _tasks: Tasks
+    _clock: Clock
     _revalidate: float
 
     def __post_init__(self) -> None:
-        self._answers: dict[tuple[str, bytes | None, bool], asyncio.Task[Answer]] = {}
-        self._kept_bytes = 0
+        self._answers: TTLCache[Hashable, Answer] = TTLCache(
+            _MOST_KEPT, min(self._revalidate, _ANSWER_KEPT), self._clock.elapsed, lambda answer: len(answer.body) + PAGE
+        )
 
     async def serve(self, call: Call) -> web.StreamResponse:
         path, method = call.path.removeprefix(f"{routes.HUB}/"), call.request.method
@@ -139,29 +142,17 @@ class HubRoutes:
         )
 
     async def _answer(self, path: str, reader: Reader, body: bytes | None = None, content_type: str = "") -> Answer:
-        name = (path, body, reader.privileged)
-        if (task := self._answers.get(name)) is None:
+        if (
+            answer := self._answers.get(name := (path, body and hashlib.sha256(body).digest(), reader.privileged))
+        ) is None:
             replica = Replica(urls.normalize(self._hub.web_prefix + path), Site())
             once = partial(self._hub.call, body=body, content_type=content_type)
-            work = self._engine.call(replica, reader, urls.redact(replica.url), once)
-            task = self._answers[name] = self._tasks.spawn("listing", work, expected=(Error,))
-            task.add_done_callback(partial(self._keep, name))
-        return await shared(task)
-
-    def _keep(self, name: tuple[str, bytes | None, bool], task: asyncio.Task[Answer]) -> None:
-        size = (
-            _MOST_KEPT if task.cancelled() or task.exception() else len(task.result().body) + len(name[1] or b"") + PAGE
-        )
-
-        def drop() -> None:
-            del self._answers[name]
-            self._kept_bytes -= size
-
-        self._kept_bytes += size
-        if self._kept_bytes < _MOST_KEPT:
-            task.get_loop().call_later(min(self._revalidate, _ANSWER_KEPT), drop)
-        else:
-            drop()
+            answer = await self._engine.start_call(replica, reader, once, name).outcome(
+                reader, urls.redact(replica.url)
+            )
+            with contextlib.suppress(ValueError):  # It is too large to keep.
+                self._answers[name] = answer
+        return answer
 
 
 def _base(call: Call) -> str:

@@ -4,20 +4,18 @@ A loader sends the same request over and over, but for its Range. Once the full 
 request, a byte-identical one from the same kind of peer needs no second check. Anything unusual takes the full path.
 """
 
-import asyncio
 import re
-from dataclasses import replace
 from hashlib import blake2b
 from typing import NamedTuple
 
+from rangefetch.engine.engine import gather
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
-from rangefetch.errors import Error, ObjectChanged
+from rangefetch.errors import ObjectChanged
 from rangefetch.protocol import header
-from rangefetch.ranges import PAGE, SEGMENT
 from rangefetch.server.core import Core
 from rangefetch.server.data import describe
-from rangefetch.waits import Caller
+from rangefetch.stats import Caller
 
 _RANGE = re.compile(rb"\r\n[Rr]ange: bytes=([0-9]{1,18})-([0-9]{1,18})\r\n")
 _MOST = 128 * 1024
@@ -40,8 +38,13 @@ class Shortcut:
 
     def __init__(self, core: Core, for_clients: bool) -> None:
         self._for_clients = for_clients
-        self._engine, self._versions, self._cache = core.engine, core.versions, core.cache
-        self._now, self._stats, self._tasks = core.clock.now, core.stats, core.tasks
+        self.tasks = core.tasks
+        self._engine, self._handles, self._clock, self._stats = (
+            core.engine,
+            core.versions.handles,
+            core.clock,
+            core.stats,
+        )
         self._approved: dict[bytes, _Approved] = {}
 
     def approve(self, head: bytes, handle: ObjectHandle, reader: Reader) -> None:
@@ -64,58 +67,52 @@ class Shortcut:
         if approved is None:
             return None
         key, etag, reader = approved
-        handle, start, end = self._versions.known(key), int(match[1]), int(match[2]) + 1
+        handle, start, end = self._handles.get(key), int(match[1]), int(match[2]) + 1
         if handle is None or handle.record.etag != etag or not start < end <= handle.record.size:
             return None
         if handle.damage is not None or (end - start == handle.record.size and handle.unverified):
             return None
+        self._handles.move_to_end(key)
         return (handle, reader, start, end) if end - start <= _MOST else None
 
     def answer(self, read: Read) -> bytes | None:
         """The whole reply, if its pages are in memory."""
         handle, reader, start, end = read
-        record, first, began = handle.record, start - start % PAGE, self._now()
-        if start // SEGMENT != (end - 1) // SEGMENT or not self._versions.current(handle.target, reader.privileged):
+        engine, began = self._engine, self._clock.now()
+        if not engine.is_ready(handle, reader, start, end) or (data := engine.read_now(handle, start, end)) is None:
             return None
-        pages = self._cache.read_now(record, first, min(end + -end % PAGE, record.size))
-        if pages is None or len(pages) < end - first:
-            return None
-        self._engine.note_request(handle, start, end, reader.pays)
-        self._cache.touch(record, start // SEGMENT, end - start)
-        self._stats.from_cache += end - start
-        reply = self._head(handle, start, end) + pages[start - first : end - first]
-        self._stats.hit_latency.observe(self._now() - began)
+        engine.note_request(handle, start, end, reader.pays)
+        reply = self._head(handle, start, end) + data
+        self._stats.hit_latency.observe(self._clock.now() - began)
         return reply
 
-    def answer_later(self, read: Read, caller: Caller) -> asyncio.Task[bytes | None]:
-        """Its result is the whole reply, or None if the object has changed or is unverified. It fails as a read."""
+    async def answer_later(self, read: Read, caller: Caller) -> bytes | None:
+        """The whole reply, or None if the object has changed. It fails as a read does."""
         handle, reader, start, end = read
-        reader = reader if reader.caller is caller else replace(reader, caller=caller)
-        return self._tasks.spawn("fetch", self._read(handle, reader, start, end), expected=(Error,))
-
-    async def _read(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> bytes | None:
-        began, pieces = self._now(), []
-        if await self._versions.open(handle.target, reader, start, end, reads=True) is not handle:
+        engine, began = self._engine, self._clock.now()
+        if reader.caller != caller:
+            reader = reader._replace(caller=caller)
+        is_ready = engine.is_ready(handle, reader, start, end)
+        if not is_ready and await engine.open(handle.target, reader, (start, end), reads=True) is not handle:
             return None
-        self._engine.note_request(handle, start, end, reader.pays)
-        cursor = self._engine.read(handle, reader, start, end)
+        engine.note_request(handle, start, end, reader.pays)
+        cursor = await engine.cursor(handle, reader, start, end)
         try:
-            while cursor.position < end:
-                pieces.append(await cursor.next(_MOST))
+            pieces = await gather(cursor)
         except ObjectChanged:
-            if handle.gone:
+            if handle.state.gone:
                 return None
             raise
         finally:
             cursor.close()
-        if end - start == handle.record.size and handle.unverified:
-            return None
         if not cursor.waited:
-            self._stats.hit_latency.observe(self._now() - began)
+            self._stats.hit_latency.observe(self._clock.now() - began)
         return b"".join([self._head(handle, start, end), *pieces])
 
     def _head(self, handle: ObjectHandle, start: int, end: int) -> bytes:
         if handle.headers is None:
             handle.headers = "".join(f"{name}: {value}\r\n" for name, value in describe(handle).items()).encode()
-        fresh = _FOR_CLIENTS % (self._versions.fresh_for(handle), handle.unverified) if self._for_clients else b""
+        fresh = (
+            _FOR_CLIENTS % (handle.fresh_for(self._clock.elapsed()), handle.unverified) if self._for_clients else b""
+        )
         return _HEAD % (handle.headers, fresh, start, end - 1, handle.record.size, end - start)

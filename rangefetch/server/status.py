@@ -92,4 +92,4 @@ class Status:
         return self._stats.waits.by_origin(self._clock.now())
 
     def origins_down(self) -> set[str]:
-        return {label if label in self._stats.origins else "other" for label in self._origins.down()}
+        return {label if label in self._stats.origins else "other" for label in self._origins.registry.down()}

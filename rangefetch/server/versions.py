@@ -8,15 +8,16 @@ digests   Those that the store and the daemon's lock give for the version that r
 
 import asyncio
 import base64
-from dataclasses import dataclass, replace
-from typing import get_args
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import msgspec
 
 from rangefetch import urls
 from rangefetch.engine import locked
 from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
-from rangefetch.engine.verifier import Verifier
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Error, Invalid
 from rangefetch.origin.resolver import TargetResolver
@@ -32,41 +33,42 @@ from rangefetch.server.call import Call
 _HEAD = 512
 
 
+class _Questions(msgspec.Struct):
+    ask: VersionQuestion
+    urls: Annotated[list[str], msgspec.Meta(min_length=1, max_length=routes.MAX_VERSIONS)]
+    locked: tuple[Any, ...] = ()
+    max_age: float = 0.0
+
+
 @dataclass
 class VersionRoutes:
     _engine: Engine
-    _verifier: Verifier
     _versions: Versions
     _resolver: TargetResolver
     _access: Access
 
     async def serve(self, call: Call) -> list[VersionInfo]:
-        body = await call.json()
-        ask, named, rows, max_age = body.get("ask"), body.get("urls"), body.get("locked", []), body.get("max_age", 0)
-        if ask not in get_args(VersionQuestion):
-            raise Invalid(f"the request's ask must be one of {', '.join(get_args(VersionQuestion))}")
-        if not (isinstance(named, list) and 1 <= len(named) <= routes.MAX_VERSIONS):
-            raise Invalid(f"the request's body must have from 1 to {routes.MAX_VERSIONS} urls")
-        if not (isinstance(rows, list) and len(rows) in (0, len(named))):
+        body = await call.parse(_Questions)
+        if len(body.locked) not in (0, len(body.urls)):
             raise Invalid("the request's locked must have one row for each url")
-        if not isinstance(max_age, int | float):
-            raise Invalid("the request's max_age must be a number of seconds")
-        files = list(map(LockedFile.from_json, rows))
+        ask, files = body.ask, list(map(LockedFile.from_json, body.locked))
 
-        async def answer(url: object, file: LockedFile | None) -> VersionInfo:
+        async def answer(url: str, file: LockedFile | None) -> VersionInfo:
             try:
-                target = self._resolver.resolve(urls.normalize(str(url)))
+                target = self._resolver.resolve(urls.normalize(url))
                 reader = call.reader(self._access.privilege(call.listener, target)).of(target)
                 if ask == "confirm":
-                    return {"confirmed": await self._versions.check_if_older(target, reader, max_age)}
+                    return {"confirmed": await self._versions.check_if_older(target, reader, body.max_age)}
                 if ask == "digests":
-                    await self._verifier.describe(handle := await self._versions.open(target, reader, 0, PAGE), reader)
+                    await self._engine.verifier.describe(
+                        handle := await self._versions.open(target, reader, 0, PAGE), reader
+                    )
                     return {"digests": handle.digests, "names": _names(handle)}
                 return await (self._at_origin if ask == "origin" else self._served)(target, reader, file)
             except Error as error:
                 return {"error": codes.code_of(error), "message": str(error), "reason": error.reason}
 
-        return await asyncio.gather(*(answer(url, files[at] if files else None) for at, url in enumerate(named)))
+        return await asyncio.gather(*(answer(url, files[at] if files else None) for at, url in enumerate(body.urls)))
 
     async def _served(self, target: Target, reader: Reader, file: LockedFile | None) -> VersionInfo:
         handle = await self._versions.open(target, reader, 0, PAGE)
@@ -77,7 +79,7 @@ class VersionRoutes:
         return {"names": _names(handle)}
 
     async def _at_origin(self, target: Target, reader: Reader, file: LockedFile | None) -> VersionInfo:
-        result = await self._engine.probe(replace(target, replicas=target.replicas[:1]), reader)
+        result = await self._engine.probe(target.only(target.replicas[0], through_parent=True), reader)
         version = result.version
         version.sample = sample_of(result.data)
         if file is not None and not locked.is_locked_version(file, target, version):

@@ -9,7 +9,7 @@ from rangefetch.clock import Clock
 from rangefetch.protocol.messages import WaitInfo
 from rangefetch.server.call import Call
 from rangefetch.server.callers import describe
-from rangefetch.waits import Wait, Waits
+from rangefetch.stats import Wait, Waits
 
 _MOST = 10
 _STALLED = 2.0  # Less than a Client waits before it asks.

@@ -44,7 +44,7 @@ async def test_a_cold_read_that_meets_a_new_version_gives_no_old_bytes(world):
     await node.read(shard, 0, 10 * PAGE)
 
 
-async def test_a_reply_without_a_validator_confirms_nothing(world):
+async def test_a_reply_without_a_validator_is_not_used_until_the_first_page_has_matched(world):
     shard, node = await due_for_a_check(world, faults.with_headers({"ETag": None}))
     await node.read(shard, 9 * PAGE)
     assert asked(shard) == [0, 9]

@@ -42,7 +42,7 @@ async def test_a_refusal_that_passes_fails_no_read_and_drops_nothing(world, stat
     ("status", "deadline", "error", "seconds"),
     [(404, "10m", rangefetch.NotFound, 60), (410, "20s", rangefetch.NotFound, 20), (403, "2m", rangefetch.Denied, 120)],
 )
-async def test_one_that_lasts_is_believed(world, status, deadline, error, seconds):
+async def test_a_refusal_that_lasts_is_believed(world, status, deadline, error, seconds):
     shard, node = await known(world, deadline=deadline)
     began, shard.origin.fault = now(), faults.status(status)
     assert str(status) in await node.fails(shard, error, 40 * PAGE)
@@ -73,14 +73,14 @@ async def test_a_dead_origin_holds_up_one_cached_read_and_shows_as_down(world, f
         waits.append(now() - began)
         await asyncio.sleep(0.2)
     assert max(waits) < 2.1 and sum(waits) < 2.5
-    assert node.core.origins.down() == {shard.origin.base}
+    assert node.core.origins.registry.down() == {shard.origin.base}
     shard.origin.fault = None
     shard.replace()
     for _ in range(20):
         await node.open(shard.url)
         await asyncio.sleep(1)
     await node.read(shard, 0)
-    assert not node.core.origins.down()
+    assert not node.core.origins.registry.down()
 
 
 async def test_a_pause_of_the_machine_uses_up_no_deadline(world):
@@ -95,7 +95,7 @@ async def test_a_pause_of_the_machine_uses_up_no_deadline(world):
     await reading
 
 
-async def test_but_it_ages_what_the_origin_said(world):
+async def test_a_pause_of_the_machine_ages_what_the_origin_said(world):
     shard, node = Shard(world.origin()), await world.node(revalidate="1m")
     await node.read(shard, 0)
     shard.replace()
@@ -138,9 +138,9 @@ async def test_a_node_with_no_way_to_the_origin_learns_from_its_parent_that_a_ve
     etag = (await node.open(shard.url)).record.etag
     shard.replace()
     node = await world.restart(node, away=2, cache_dir=str(world.folder / "empty"))
-    node.core.origins._probe = lambda *_: asyncio.Event().wait()
+    world.network.cut_off(node)
     began, target = now(), node.core.resolver.resolve(shard.url)
-    handle = await node.core.versions.open_named(target, Reader(600), 0, PAGE, etag, reads=False)
+    handle = await node.core.versions.open(target, Reader(600), 0, PAGE, name=etag)
     assert handle.record.etag != etag and now() - began < 15
 
 
@@ -213,14 +213,14 @@ async def test_an_origin_that_says_an_object_has_changed_or_gone_is_no_longer_do
     await node.read(shard, 0)
     shard.origin.fault = faults.status(503)
     await node.fails(shard)
-    assert node.core.origins.down()
+    assert node.core.origins.registry.down()
     shard.replace()
     shard.origin.fault = faults.status(404) if status == 404 else None
     before = len(shard.origin.requests)
     reading = asyncio.create_task(node.fails(shard, rangefetch.Error))
     while len(shard.origin.requests) < before + 2:
         await asyncio.sleep(0.001)
-    assert not node.core.origins.down()
+    assert not node.core.origins.registry.down()
     await reading
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import rangefetch
 from rangefetch.ranges import PAGE
-from rangefetch.waits import MAX_ORIGINS, NOBODY, Wait, Waits
+from rangefetch.stats import MAX_ORIGINS, NOBODY, Wait, Waits
 from tests.faults.shards import Shard
 from tests.simulation.loop import now, until
 from tests.support import faults

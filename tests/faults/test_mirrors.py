@@ -158,5 +158,5 @@ async def test_a_readers_version_is_recognised_by_a_new_cache_that_another_repli
     main.start()
     main.fault = for_a_while(50, fault)
     target = node.core.resolver.resolve(shard.url)
-    handle = await node.core.versions.open_named(target, Reader(600), 0, PAGE, etag, reads=False)
+    handle = await node.core.versions.open(target, Reader(600), 0, PAGE, name=etag)
     assert handle.is_called(etag)

@@ -38,7 +38,6 @@ refuse_conditions = faults.when(lambda request: request.headers.keys() & {"if-ma
         "W/ comes and goes": faults.in_turn(etag_as('"{}"'), etag_as('W/"{}"')),
         "quotes come and go": faults.in_turn(etag_as('"{}"'), etag_as("{}")),
         "weak, and 412 for any condition": faults.chain(etag_as('W/"{}"'), refuse_conditions),
-        "no validator": faults.with_headers({"ETag": None}),
         "Last-Modified only": modified_only,
         "Last-Modified differs under one ETag": faults.in_turn(
             *(faults.with_headers({"Last-Modified": f"Wed, 01 Jan 2025 00:00:0{n} GMT"}) for n in range(2))
@@ -50,6 +49,16 @@ def test_the_same_bytes_under_a_restyled_validator_are_one_version(patient, clie
     for page in (50, 10, 40, 20, 30, 5):
         shard.read(client, page * PAGE)
     assert len(origin.requests) <= 8
+    assert len({shard.get(patient, page * PAGE).headers["ETag"] for page in (3, 33, 55)}) == 1
+
+
+def test_the_same_bytes_with_no_validator_are_one_version_and_each_fetch_compares_two_pages(
+    patient, client, origin, shard
+):
+    origin.fault = faults.with_headers({"ETag": None})
+    for page in (50, 10, 40):
+        shard.read(client, page * PAGE)
+    assert [request.span(shard.size)[0] // PAGE for request in origin.requests] == [50, 0, 0, 50, 10, 0, 10, 40]
     assert len({shard.get(patient, page * PAGE).headers["ETag"] for page in (3, 33, 55)}) == 1
 
 

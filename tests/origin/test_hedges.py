@@ -5,8 +5,9 @@ import asyncio
 import pytest
 
 from rangefetch.origin.faults import Fault
-from rangefetch.origin.limiter import OriginLimiter
+from rangefetch.origin.health import OriginHealth
 from rangefetch.ranges import PAGE
+from rangefetch.stats import OriginStats
 from tests.faults.shards import Shard, each
 from tests.simulation.loop import now, until
 from tests.simulation.origin_faults import for_a_while
@@ -51,13 +52,13 @@ async def test_an_origin_that_trickled_is_not_taken_for_a_slow_link_afterwards(w
 
 
 async def test_a_request_that_was_lost_in_an_outage_needs_no_budget_once_the_origin_replies(world):
-    limiter, tried_at, large = OriginLimiter("origin", 128, 600, world.clock), now(), 1 << 20
+    health, tried_at, large = OriginHealth("origin", OriginStats(), 128, 600, world.clock), now(), 1 << 20
     await asyncio.sleep(30)
-    while limiter.may_hedge(large, 30, tried_at):  # Others use up the budget.
+    while health.may_hedge(large, 30, tried_at):  # Others use up the budget.
         pass
-    limiter.failed(Fault("not_found", "404"))
-    assert limiter.may_hedge(large, 30, tried_at)
-    assert not limiter.may_hedge(large, 30, now()) and not limiter.may_hedge(large, 10, tried_at)
+    health.failed(Fault("not_found", "404"))
+    assert health.may_hedge(large, 30, tried_at)
+    assert not health.may_hedge(large, 30, now()) and not health.may_hedge(large, 10, tried_at)
 
 
 async def test_a_failing_mirror_does_not_keep_a_trickling_request_from_being_replaced(world):

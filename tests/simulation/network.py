@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from multidict import CIMultiDict
 
 from rangefetch.origin.faults import Fault
+from rangefetch.protocol import header
 from tests.simulation.loop import now
 from tests.simulation.wire import DaemonServer
 from tests.support.messages import Request
@@ -38,6 +39,11 @@ class FakeNetwork:
     def __init__(self):
         self._origins, self._daemons = {}, {}
         self._connections = itertools.count(1)
+        self._cut_off = set()
+
+    def cut_off(self, node):
+        """The node's requests to origins go unanswered. It still reaches other daemons."""
+        self._cut_off.add(node.core.identity)
 
     def add(self, **options):
         origin = FakeOrigin(1000 + len(self._origins), **options)
@@ -54,6 +60,8 @@ class FakeNetwork:
         await asyncio.sleep(_ROUND_TRIP)
         if client := self._daemons.get(urlsplit(url).port):
             return await client.get(outgoing, fresh=fresh)
+        if headers.get(header.VIA) in self._cut_off:
+            await _forever()
         origin = self._origins[urlsplit(url).port]
         if not origin.up:
             raise Fault("connect", f"cannot connect to 127.0.0.1:{origin.port}: Connection refused")

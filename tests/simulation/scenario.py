@@ -293,13 +293,13 @@ class Scenario:
         gauges = {f"requests to the {origin.name}": origin.active for origin in self._origins}
         for host in self._all_hosts:
             core, load = host.node.core, host.server.app._load()
-            limiters = core.origins._registry._limiters.values()
+            healths = core.origins.registry._healths.values()
             found = {
                 "bytes in flight": load["bytes_in_flight"],
                 "connections": load["connections"],
                 "long reads": core.fetches.streams,
                 "waiting readers": len(core.stats.waits.of_readers | core.stats.waits.of_jobs),
-                "busy limiters": sum(not limiter.idle for limiter in limiters),
+                "busy origins": sum(not health.idle for health in healths),
                 "held bytes": core.cache.usage().held,
                 "cache out of use": core.cache.state != "ok",
             }

@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from rangefetch.engine import checks, doubt, versions
-from rangefetch.origin import transfer, version
+from rangefetch.engine import state, versions
+from rangefetch.origin import health, transfer, version
 from rangefetch.origin.faults import Fault
 from tests.faults.shards import each
 from tests.simulation.model import Violation
@@ -37,17 +37,17 @@ def keep_cut_replies(patch):
 
 
 def give_up_on_refusals(patch):
-    async def recover(self, handle, reader, error, streak):
+    async def review(self, handle, target, progress, error):
         if isinstance(error, versions.Denied):
             raise error
-        await real(self, handle, reader, error, streak)
+        await real(self, handle, target, progress, error)
 
-    real = versions.Versions.recover
-    patch.setattr(versions.Versions, "recover", recover)
+    real = versions.Versions._review_fetch
+    patch.setattr(versions.Versions, "_review_fetch", review)
 
 
 def wait_for_every_check(patch):
-    patch.setattr(checks, "_SILENT_FOR", 0.0)
+    patch.setattr(health, "SLOW_FOR", 0.0)
 
 
 def name_versions_by_one_replica(patch):
@@ -58,8 +58,8 @@ FAULTS = {
     "a cut reply with a digest is kept": (keep_cut_replies, "flipped bit, cut"),
     "a change of mirror is a change of version": (name_versions_by_one_replica, "refused"),
     "each cached read waits for a dead origin": (wait_for_every_check, "silent"),
-    "a 404 is believed at once": (lambda patch: patch.setattr(doubt, "_MINUTE", 0.0), "404"),
-    "another ETag is believed at once": (lambda patch: patch.setattr(doubt, "_CHANGE", 0.0), "another ETag"),
+    "a 404 is believed at once": (lambda patch: patch.setattr(state, "_MINUTE", 0.0), "404"),
+    "another ETag is believed at once": (lambda patch: patch.setattr(state, "_CHANGE", 0.0), "another ETag"),
     "a 403 ends a read": (give_up_on_refusals, "403"),
 }
 

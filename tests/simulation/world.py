@@ -6,7 +6,6 @@ async def test_something(world):
 """
 
 import asyncio
-import contextlib
 import random
 
 import pytest
@@ -17,7 +16,7 @@ from rangefetch.client.plans import pack
 from rangefetch.engine.reader import Reader
 from rangefetch.ranges import PAGE
 from rangefetch.server.core import Core
-from rangefetch.server.data import gather
+from rangefetch.server.data import if_match
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 from tests.faults.shards import MIB, assert_same
@@ -73,14 +72,17 @@ class Node:
         self.core, self.disk, self.flags, self.stats = core, disk, flags, core.stats
         self._reader = Reader(core.settings.deadline)
 
-    async def open(self, url, start=0, end=PAGE, reads=False):
-        return await self.core.versions.open(self.core.resolver.resolve(url), self._reader, start, end, reads=reads)
+    async def open(self, url, start=0, end=PAGE, name=None):
+        """A reader that has read a version gives its `name`."""
+        target = self.core.resolver.resolve(url)
+        return await self.core.engine.open(target, self._reader, (start, end), if_match(target, name))
 
-    async def fetch(self, url, offset, length):
-        handle, engine = await self.open(url, offset, offset + length, reads=True), self.core.engine
-        engine.note_request(handle, offset, offset + length)
-        with contextlib.closing(engine.read(handle, self._reader, offset, offset + length)) as cursor:
-            return b"".join(await gather(cursor))
+    async def fetch(self, url, offset, length, name=None):
+        """As a route reads, but once: it does not begin again with a new version."""
+        engine, target, span = self.core.engine, self.core.resolver.resolve(url), (offset, offset + length)
+        handle = await engine.open(target, self._reader, span, if_match(target, name), reads=True)
+        engine.note_request(handle, *span)
+        return b"".join(await engine.read(handle, self._reader, *span))
 
     async def read(self, shard, offset=5 * PAGE, length=PAGE):
         assert_same(await self.fetch(shard.url, offset, length), shard.content[offset : offset + length])

@@ -24,7 +24,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from rangefetch.engine import doubt
+from rangefetch.engine import state
 
 
 class Sabotage:
@@ -120,5 +120,5 @@ def _install(folder):
 
 if __name__ == "__main__":
     _install(Path(sys.argv.pop(1)))
-    doubt._CHANGE = doubt._MINUTE = 0.02  # A test with many replacements would take minutes.
+    state._CHANGE = state._MINUTE = 0.02  # A test with many replacements would take minutes.
     runpy.run_module("rangefetch", run_name="__main__", alter_sys=True)

@@ -1,0 +1,19 @@
+"""What every part of the engine works with."""
+
+from typing import NamedTuple
+
+from rangefetch.cache.cache import Cache
+from rangefetch.clock import Clock
+from rangefetch.engine.state import Timing
+from rangefetch.origin.origins import Origins
+from rangefetch.stats import Stats
+from rangefetch.tasks import Tasks
+
+
+class EngineContext(NamedTuple):
+    origins: Origins
+    cache: Cache
+    clock: Clock
+    stats: Stats
+    tasks: Tasks
+    timing: Timing

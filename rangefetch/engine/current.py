@@ -1,0 +1,196 @@
+"""The current version of each object: loading it from the cache, and acting on what a check has found.
+
+A version that is replaced or removed keeps its pages until their room is needed, so a lock still finds it.
+"""
+
+import json
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import replace
+
+from cachetools import FIFOCache
+
+from rangefetch.cache.record import Record
+from rangefetch.engine import locked
+from rangefetch.engine.checks import FLAPPING, Finding
+from rangefetch.engine.context import EngineContext
+from rangefetch.engine.fetches import Fetches
+from rangefetch.engine.handle import ObjectHandle
+from rangefetch.engine.pinned import Pinned
+from rangefetch.engine.state import Hold, ObjectState, Verdict
+from rangefetch.errors import NotFound, ObjectChanged, Unavailable
+from rangefetch.origin.backend import Demand
+from rangefetch.origin.target import Target
+from rangefetch.origin.version import ProbeResult, Version, sample_of
+from rangefetch.ranges import PAGE
+
+log = logging.getLogger(__name__)
+
+_MAX_OPEN = 65_536
+_FLAP_MEMORY = 600.0
+
+
+class CurrentVersions:
+    def __init__(self, context: EngineContext, fetches: Fetches) -> None:
+        self._context = context
+        self._origins, self._cache, self._clock = context.origins, context.cache, context.clock
+        self.fetches = fetches
+        self.pinned = Pinned(context.cache, self._pins_changed)
+        self.handles: OrderedDict[str, ObjectHandle] = OrderedDict()
+        """By key, the current versions that were used last."""
+        self._left_at = FIFOCache[str, list[float]](10_000)
+        """By name, the versions that are gone. One that keeps coming back means that the origin's nodes disagree."""
+
+    @property
+    def offline(self) -> bool:
+        return self._origins.offline
+
+    def holds(self, target: Target) -> Hold:
+        found = {Hold.LOCK: target.locked, Hold.PIN: target.key in self.pinned}
+        found |= {Hold.OFFLINE: self.offline, Hold.IMMUTABLE: target.immutable}
+        return Hold(sum(hold.value for hold, applies in found.items() if applies))
+
+    def is_fixed(self, target: Target) -> bool:
+        return bool(self.holds(target))
+
+    def _pins_changed(self, key: str) -> None:
+        if handle := self.handles.get(key):
+            handle.state.hold(self.holds(handle.target))
+
+    def known(self, key: str) -> ObjectHandle | None:
+        return self.handles.get(key)
+
+    async def stored(self, target: Target) -> ObjectHandle | None:
+        """The version on record, however old. Under a lock, the locked version."""
+        if target.key not in self.handles:
+            records = await self._cache.lookup(target.key, with_older=bool(target.locked), mirrored=target.has_mirrors)
+            if records and target.key not in self.handles:
+                return await self._load(target, records)
+        handle = self.handles.get(target.key)
+        if handle is not None and handle.target.generation < target.generation:  # Its source has been reloaded.
+            if handle.target.source != target.source:
+                handle.state.expire()
+            handle.target = target
+            handle.state.hold(self.holds(target))
+        return handle
+
+    async def _load(self, target: Target, records: list[Record]) -> ObjectHandle | None:
+        for record in records:
+            facts = json.loads(record.facts)
+            if facts.get("endpoint", target.endpoint_digest) != target.endpoint_digest:  # The profile leads elsewhere.
+                self._cache.forget(record)
+                await self._cache.remove(record)
+                break
+            handle = ObjectHandle(target, record, version := Version.from_json(facts), self._new_state(target))
+            handle.matched = frozenset((algorithm, value) for algorithm, value in facts.get("matched", ()))
+            if (age := self._clock.wall() - record.checked) >= 0:
+                handle.state.confirm(self._clock.elapsed() - age)
+            if (file := target.locked) is None:
+                return self._admit(handle)
+            if not version.sample and (first := await self._cache.read(record, 0, min(PAGE, record.size))):
+                version.sample = sample_of(first)
+            if locked.is_locked_version(file, target, version):
+                if file.first_page and not version.sample:  # The first fetch compares it.
+                    version.sample, version.uncompared = file.first_page, frozenset(version.validators)
+                if target.key not in self.handles:
+                    self._admit(handle).save(self._cache)
+                break
+            if target.key in self.pinned:
+                unlocked = replace(handle, target=replace(target, locked=None))
+                raise self.pinned.explain(unlocked, locked.difference(file, target, version))
+        return self.handles.get(target.key)
+
+    def _new_state(self, target: Target) -> ObjectState:
+        (state := ObjectState(self._context.timing)).hold(self.holds(target))
+        return state
+
+    async def _conclude(self, handle: ObjectHandle | None, name: str, finding: Finding, demand: Demand) -> ObjectHandle:
+        """`handle` is the version that was checked, or else `name` may be a reader's name for one."""
+        target, answer, verdict = finding
+        if name and verdict is Verdict.SUCCEED:
+            self._left_at.setdefault(name, [])
+        if isinstance(answer, NotFound):
+            if handle is not None and verdict is Verdict.SUCCEED:
+                self._retire(handle)
+            if handle is None and target.locked is not None:
+                raise NotFound(f"{answer} The lock has {locked.version_of(target.locked)}.").because(answer.reason)
+            raise answer
+        if handle is None:
+            if verdict is Verdict.REFUSE and target.locked is not None:
+                raise locked.difference(target.locked, target, answer.version)
+            return await self._conclude_learning(target, answer, demand)
+        if verdict is Verdict.CONFIRM:
+            handle.target = target if target.replicas[0].revision else handle.target
+            handle.version.private |= demand.privileged and answer.version.private
+            return self._confirm(handle, answer)
+        change = f"{target}: it was {handle.version}, and is now {answer.version}."
+        if verdict is Verdict.REFUSE:
+            raise ObjectChanged(change).because("changed")
+        returns = self._left_at.get(target.key + answer.version.fingerprint, [])
+        if sum(self._clock.now() - left < _FLAP_MEMORY for left in returns) >= 2:
+            raise Unavailable(f"{change} {FLAPPING}")
+        return await self._adopt(target, answer, demand)
+
+    async def _conclude_learning(self, target: Target, answer: ProbeResult, demand: Demand) -> ObjectHandle:
+        if (old := self.handles.get(target.key)) is None:
+            return await self._adopt(target, answer, demand)
+        if demand.privileged or not old.version.private:
+            return old  # Another check was quicker.
+        if old.version.admits(answer.version):  # A reader with no privilege has shown that it is public.
+            old.version.private &= answer.version.private
+            return self._confirm(old, answer)
+        if target.key in self.pinned:
+            raise self.pinned.explain(old, ObjectChanged(f"{target}: the origin now has {answer.version}."))
+        return await self._adopt(target, answer, demand)
+
+    def _confirm(self, handle: ObjectHandle, result: ProbeResult) -> ObjectHandle:
+        handle.fetches_confirm = result.confirms
+        handle.version.commit = result.version.commit
+        handle.version.learn_digests(result.version)
+        handle.version.learn_labels(result.version)
+        handle.state.confirm(self._clock.elapsed())
+        handle.save(self._cache, None if handle.target.replicas[0].revision else self._clock.wall())
+        return handle
+
+    async def _adopt(self, target: Target, result: ProbeResult, demand: Demand) -> ObjectHandle:
+        version = result.version
+        named = Version(version.size) if target.immutable else version
+        record = Record(target.key + named.fingerprint, version.size, target.stored_url, "")
+        if not (version.validator or target.locked) and self._cache.is_superseded(record):
+            await self._cache.remove(record)  # With no validator, a name that comes back need not mean the same bytes.
+        if (old := self.handles.get(target.key)) is not None:
+            if old.version.admits(version):
+                return old
+            log.warning("%s changed from %s to %s", target, old.version, version, extra={"event": "changed"})
+            self._context.stats.changed += 1
+            self._retire(old)
+        handle = self._confirm(self._admit(ObjectHandle(target, record, version, self._new_state(target))), result)
+        self.fetches.keep_probed(handle, result, demand.urgent)
+        return handle
+
+    def _retire(self, handle: ObjectHandle) -> None:
+        if not handle.state.gone:
+            handle.state.retire()
+            self._left_at.setdefault(handle.record.etag, []).append(self._clock.now())
+            self.fetches.forget(handle)
+            if self.handles.get(handle.target.key) is handle:
+                del self.handles[handle.target.key]
+                self._cache.supersede(handle.record)
+
+    def _admit(self, handle: ObjectHandle) -> ObjectHandle:
+        self.handles[handle.target.key] = handle
+        if len(self.handles) > _MAX_OPEN:
+            self.handles.popitem(last=False)
+        return handle
+
+    def forget(self, key: str) -> None:
+        """The next reader learns the object anew. Readers under way are not disturbed."""
+        if handle := self.handles.pop(key, None):
+            self.fetches.forget(handle)
+
+    def forget_failures(self, is_named: Callable[[Record], bool]) -> None:
+        """Versions that have failed their digests get another try at once."""
+        for handle in self.handles.values():
+            if handle.damage is not None and is_named(handle.record):
+                handle.damage.failures = 0
