@@ -1,6 +1,5 @@
 """Comparing the objects of which a job fetches every byte with their digests."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -8,8 +7,7 @@ from rangefetch.engine.verifier import TRIES
 from rangefetch.errors import Error
 from rangefetch.prefetch.context import PrefetchContext
 from rangefetch.prefetch.pool import Pool
-from rangefetch.prefetch.read_list import ReadList
-from rangefetch.prefetch.work import Comparison, JobProgress, JobWork, SizedObject
+from rangefetch.prefetch.work import Comparison, JobWork, SizedObject
 
 _AT_ONCE = 8
 
@@ -18,48 +16,41 @@ _AT_ONCE = 8
 class Comparisons:
     _context: PrefetchContext
     _work: JobWork
-    _read_list: ReadList
-    _progress: JobProgress
-    _leave_out_of_pin: Callable[[str], Awaitable[None]] | None
+    _leave_out_of_pin: Callable[[set[str]], Awaitable[None]] | None
 
     def __post_init__(self) -> None:
         self.under_way = False
         self.done_bytes = self.total_bytes = 0
 
-    def _sound(self) -> list[tuple[int, SizedObject]]:
-        return [(number, item) for number, item in self._work.items.items() if number not in self._progress.failures]
-
     async def prepare(self) -> None:
         """Learn the digests of the objects that have been counted since the last time."""
-        async with asyncio.TaskGroup() as group:
-            pool = self._work.pool(group)
-            for number, item in self._sound():
+        async with self._work.pool() as pool:
+            for number, item in self._work.sound().items():
                 if item.comparison is None and item.total >= item.size:
                     await pool.start(0, self._prepare, number, item)
 
     async def _prepare(self, number: int, item: SizedObject) -> None:
-        work, verifier, listed = self._work, self._context.verifier, self._read_list.digests.get(number, ())
+        work, verifier, listed = self._work, self._context.verifier, self._work.read_list.digests.get(number, ())
         try:
             if handle := await work.handle(number):
                 await verifier.describe(handle, work.reader(work.target(number)))
                 verifier.sum_pieces(handle, listed)
                 item.comparison = Comparison(due=bool(handle.digests or listed))
-                self._progress.uncompared += handle.lacks_digests and not listed
+                work.progress.uncompared += handle.lacks_digests and not listed
         except Error as error:
             work.fail(number, error)
 
     async def compare(self) -> bool:
-        """Those that are all there. True if one of them did not match, and gets another try."""
+        """Compare the objects that are fully cached. True if any did not match, and gets another try."""
         await self.prepare()
-        due = [(n, item, item.comparison) for n, item in self._sound() if item.comparison and item.comparison.due]
-        due = [one for one in due if not one[1].missing]
+        cached = {number: item for number, item in self._work.sound().items() if not item.missing}
+        due = [(n, item, item.comparison) for n, item in cached.items() if item.comparison and item.comparison.due]
         self.under_way, self.done_bytes, self.total_bytes = bool(due), 0, sum(item.size for _, item, _ in due)
-        async with asyncio.TaskGroup() as group:
-            pool = Pool(group, _AT_ONCE, self._context.clock)
+        async with Pool(_AT_ONCE, self._context.clock) as pool:
             for one in due:
                 await pool.start(0, self._compare, *one)
         self.under_way = False
-        return any(comparison.due and number not in self._progress.failures for number, _, comparison in due)
+        return any(comparison.due and number not in self._work.progress.failures for number, _, comparison in due)
 
     async def _compare(self, number: int, item: SizedObject, comparison: Comparison) -> None:
         work, verifier, versions = self._work, self._context.verifier, self._context.versions
@@ -67,13 +58,13 @@ class Comparisons:
             if (handle := await work.handle(number)) is None:
                 return
             reader = work.reader(target := work.target(number))
-            error = await verifier.compare(handle, reader, self._read_list.digests.get(number, ()))
+            error = await verifier.compare(handle, reader, work.read_list.digests.get(number, ()))
             comparison.due, comparison.cause = error is not None, str(error or "")
             if error is not None:
                 comparison.mismatches += 1
                 if self._leave_out_of_pin and item.key in versions.pinned and not versions.offline:
                     await self._context.engine.probe(target, reader)  # The pin may have the only copy.
-                    await self._leave_out_of_pin(item.key)
+                    await self._leave_out_of_pin({item.key})
                     await verifier.distrust(handle)
                 if comparison.mismatches >= TRIES or item.key in versions.pinned or versions.offline:
                     raise error

@@ -2,20 +2,23 @@
 
 receiving -> sizing -> fetching -> done, or failed if anything is missing
                     -> refused, if it cannot fit
-Any of the first three can be cancelled. A dry run ends after sizing, in the state that it foresees.
+While fetching, a job makes passes over its objects until all are cached. That is its only retrying.
+Any of the first three states can be cancelled. A dry run ends after sizing, in the state that it foresees.
 """
 
 import asyncio
+import io
 import logging
-import math
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple, cast
+from functools import partial
+from typing import Annotated, NamedTuple, cast
+
+from msgspec import Meta
 
 from rangefetch import urls
-from rangefetch.cache.record import KEY_LENGTH
 from rangefetch.cache.saved import SavedFile, SavedFolder
-from rangefetch.errors import Invalid
 from rangefetch.prefetch.comparisons import Comparisons
 from rangefetch.prefetch.context import PrefetchContext
 from rangefetch.prefetch.pins import Pins
@@ -23,11 +26,13 @@ from rangefetch.prefetch.read_list import ReadList
 from rangefetch.prefetch.work import JobProgress, JobWork
 from rangefetch.protocol.messages import JobInfo
 from rangefetch.protocol.pieces import Columns, Piece
+from rangefetch.protocol.segment import PAGES
 from rangefetch.units import format_size
 
 log = logging.getLogger(__name__)
 
-_ROUNDS = 3  # At least. What goes missing again is fetched again for as long as a full disk is waited for.
+_PASSES = 5  # A later pass fetches what has changed, failed its digest or been lost to a disk's fault.
+_PAGE_SET_BYTES = PAGES // 8
 _LIVE = ("receiving", "sizing", "fetching")
 
 
@@ -35,8 +40,8 @@ _LIVE = ("receiving", "sizing", "fetching")
 class JobOrder:
     name: str = ""
     pin: str | None = None
-    pin_seconds: float | None = None
-    rate: int | None = None
+    pin_seconds: Annotated[float, Meta(gt=0, lt=1e12)] | None = None
+    rate: Annotated[int, Meta(gt=0, le=2**63 - 1)] | None = None
     dry_run: bool = False
 
 
@@ -48,7 +53,6 @@ class JobContext(NamedTuple):
     pins: Pins
     promised: Callable[["Job"], Mapping[str, int]]
     """What the other jobs have yet to fetch, by key."""
-    any_holds_too_much: Callable[[], bool]
 
 
 class Job:
@@ -62,8 +66,6 @@ class Job:
         self.read_list = ReadList()
         self.progress = JobProgress()
         self.task: asyncio.Task[None] | None = None
-        self.holds_too_much = False
-        """From a restart until it has been sized again, it holds whole the objects that it wants any page of."""
         self._shared = shared
         self._context = shared.prefetch
         self._cache = shared.prefetch.cache
@@ -72,7 +74,7 @@ class Job:
         self._held: set[str] = set()
         self._held_pages: dict[tuple[str, int], int] = {}
         self._left_for_later = False
-        """Whether its stored form stays as it is, for the usual daemon to resume."""
+        """Whether the stored job stays as it is, for the usual daemon to resume."""
         self._withheld = 0
         """How many URLs were lost in a restart, because they had secrets and were not stored."""
 
@@ -139,43 +141,25 @@ class Job:
         cache, progress = self._cache, self.progress
         work = self._work = JobWork(self._context, self.id, self.created, self.read_list, progress, self.order.rate)
         if cache.state == "sick" or resumed:
-            await work.await_cache()
+            await work.await_cache(lambda: cache.state == "ok")
         if cache.state != "ok":
             self.reason = f"nothing can be cached, because {cache.reason.rstrip('.')}."
             return "refused"
         await work.size()
-        missing = await work.count(first=True)
-        probed = sum(item.probed for item in work.items.values() if item.space)
-        progress.cached_bytes = max(progress.total_bytes - missing - probed, 0)
+        await work.count(first=True)
         if self._context.versions.offline:
             work.fail_missing()
-        if not await self._fits(work, work.cache_patience if resumed else 0.0):
+        if resumed:  # The job was accepted once, so it waits for a disk that is full for the moment.
+            await work.await_cache(lambda: not cache.usage().limited_by_disk or self._fits(work))
+        if not self._fits(work):
             self.reason = self._refusal()
             return "refused"
         if self.order.dry_run:
             return "failed" if progress.failures else "done"
-        self._hold_wanted(work)
         self.state = "fetching"
-        await self._save_state()
-        leave_out = self._leave_out if self.order.pin else None
-        comparisons = self._comparisons = Comparisons(self._context, work, self.read_list, progress, leave_out)
-        await comparisons.prepare()
-        rounds, until = 0, math.inf
-        while rounds < _ROUNDS or self._context.clock.now() < until:
-            await asyncio.sleep(0 if rounds < _ROUNDS else work.cache_patience / 8)
-            await work.fetch(verify=rounds == 0)
-            rounds, until = rounds + 1, min(until, self._context.clock.now() + work.cache_patience)
-            if replaced := await work.replaced():
-                await work.size()
-            await cache.settle()  # While its pages are held, so that its records displace other pages.
-            missing = await work.count()
-            if mismatched := await comparisons.compare():
-                await work.count()
-            if not (missing or replaced or mismatched):
-                break
-            if replaced:
-                self._hold_wanted(work)
-        # Versions are fixed only now, because one that the origin has dropped could never be completed.
+        await self._hold_wanted(work)  # Nothing may wait since `_fits`, or two jobs could be promised the same room.
+        await self._make_passes(work)
+        # Versions are fixed only now, because a version that the origin has dropped could never be completed.
         fixed = {item.key for item in work.items.values()} if self.order.pin else set()
         self._context.versions.pinned.change(self.order.pin or "", fixed, +1)
         try:
@@ -183,32 +167,37 @@ class Job:
         finally:
             self._context.versions.pinned.change(self.order.pin or "", fixed, -1)
 
-    async def _leave_out(self, key: str) -> None:
-        await self._shared.pins.leave_out(self.order.pin or "", {key})
+    async def _make_passes(self, work: JobWork) -> None:
+        leave_out = partial(self._shared.pins.leave_out, self.order.pin) if self.order.pin else None
+        comparisons = self._comparisons = Comparisons(self._context, work, leave_out)
+        await comparisons.prepare()
+        for number in range(_PASSES):
+            await work.fetch(verify=number == 0)
+            if replaced := await work.replaced():
+                await work.size()
+            await self._cache.settle()  # While the job's pages are held, so that its records displace other pages.
+            missing = await work.count()
+            if replaced:
+                await self._hold_wanted(work)
+            if mismatched := await comparisons.compare():
+                await work.count()
+            if not (missing or replaced or mismatched):
+                return
 
-    async def _fits(self, work: JobWork, patience: float) -> bool:
-        """A job that was accepted before a restart has `patience` with a disk that is full for the moment.
-
-        Nothing may wait from a yes to the new holds, or two jobs could be promised the same room.
-        """
-        holds, self.holds_too_much = self.holds_too_much, False
-        until = self._context.clock.now() + patience
-        while True:
-            self._hold(set(), {})
-            may_pass = self._cache.usage().limited_by_disk and self._context.clock.now() < until
-            if (fits := work.fits(self._shared.promised(self))) or not (may_pass or self._shared.any_holds_too_much()):
-                return fits
-            if holds:
-                self._hold_wanted(work)
-            await asyncio.sleep(1)
+    def _fits(self, work: JobWork) -> bool:
+        """What a resumed job holds already counts as room for that job."""
+        held = self._held, self._held_pages
+        self._hold(set(), {})
+        fits = work.fits(self._shared.promised(self))
+        self._hold(*held)
+        return fits
 
     async def _conclude(self, work: JobWork) -> str:
-        progress = self.progress
+        progress, pin = self.progress, self.order.pin
         await work.fail_incomplete()
         if not progress.failures:
             progress.done_bytes = progress.total_bytes
-        sound = [item.key for number, item in work.items.items() if number not in progress.failures]
-        pin = self.order.pin
+        sound = [item.key for item in work.sound().values()]
         progress.pinned = bool(pin and sound)
         if pin and sound and not await self._shared.pins.add(pin, sound, self.order.pin_seconds, self.owner):
             self.reason = "the pin could not be saved, and lasts only until the daemon stops. See its log."
@@ -232,12 +221,13 @@ class Job:
             f"{'Free some space' if by_disk else 'Raise --max-size'}, end a pin, or prefetch a part of it."
         )
 
-    def _hold_wanted(self, work: JobWork) -> None:
+    async def _hold_wanted(self, work: JobWork) -> None:
         whole = {item.key for item in work.items.values() if item.whole}
         self._hold(whole, work.pages_outside(whole))
+        await self._save_state()
 
     def _hold(self, keys: set[str], pages: dict[tuple[str, int], int]) -> None:
-        """Hold these objects and these pages, in place of what it held."""
+        """Hold these objects and these pages, in place of what the job held."""
         for key in keys ^ self._held:
             self._cache.hold(key, +1 if key in keys else -1)
         for held, change in ((pages, +1), (self._held_pages, -1)):
@@ -285,17 +275,20 @@ class Job:
             "reason": self.reason,
             "created": self.created,
             "owner": self.owner,
-            "held": list(self._held.union(etag[:KEY_LENGTH] for etag, _ in self._held_pages)),
+            "held": list(self._held),
+            "held_pages": list(self._held_pages),
             "urls_lost": self._withheld,
             "tally": vars(self.progress) | {"failures": list(self.progress.failures.items())},
         }
-        await self._shared.folder.save(f"{self.id}.saved", fields)
+        page_sets = b"".join(pages.to_bytes(_PAGE_SET_BYTES) for pages in self._held_pages.values())
+        await self._shared.folder.save(f"{self.id}.saved", fields, [zlib.compress(page_sets, 1)] if page_sets else [])
 
     async def forget(self) -> None:
         await self._shared.folder.remove(f"{self.id}.saved")
 
     @classmethod
-    def restore(cls, shared: JobContext, fields: Any, reads: SavedFile | None) -> "Job":
+    def restore(cls, shared: JobContext, saved: SavedFile, reads: SavedFile | None) -> "Job":
+        fields = saved.fields
         job = cls(shared, fields["id"], JobOrder(**fields["order"]), fields.get("owner", ""))
         job.state, job.reason, job.created = fields["state"], fields["reason"], fields["created"]
         job.progress = JobProgress(**fields["tally"] | {"failures": dict(fields["tally"]["failures"])})
@@ -303,9 +296,12 @@ class Job:
         if job.live and reads is None:
             job.state, job.reason = "failed", "its list of files was lost in a restart. Run it again."
         elif job.live and reads is not None:
-            job.state, job.holds_too_much = "sizing", bool(fields["held"])
-            job._hold(set(fields["held"]), {})
+            job.state = "sizing"
             job._restore_reads(reads)
+            if "held_pages" in fields:  # Without that key, "held" also names objects of which few pages are wanted.
+                page_sets = io.BytesIO(saved.data and zlib.decompress(saved.data))
+                pages = {(etag, n): int.from_bytes(page_sets.read(_PAGE_SET_BYTES)) for etag, n in fields["held_pages"]}
+                job._hold(set(fields["held"]), pages)
         return job
 
     def _restore_reads(self, reads: SavedFile) -> None:
@@ -319,17 +315,3 @@ class Job:
         why = "the daemon restarted, and it never stores a URL's query or password. Run the prefetch again."
         lost = {number: f"{read_list.urls[number]}: {why}" for number in fields["withheld"]}
         self.progress = JobProgress(files=len(read_list.urls), failures=lost)
-
-
-def read_order(fields: Mapping[str, Any]) -> JobOrder:
-    """From a request's JSON."""
-    order = JobOrder(**{name: fields[name] for name in JobOrder.__match_args__ if name in fields})
-    if not (
-        isinstance(order.name, str)
-        and isinstance(order.pin, str | None)
-        and isinstance(order.dry_run, bool)
-        and (order.rate is None or (type(order.rate) is int and 0 < order.rate < 2**63))
-        and (order.pin_seconds is None or (type(order.pin_seconds) in (int, float) and 0 < order.pin_seconds < 1e12))
-    ):
-        raise Invalid("a job takes a name and a pin (text), a rate and pin_seconds (above 0), and dry_run")
-    return order

@@ -1,16 +1,16 @@
 """The daemon's prefetch jobs, plans and pins."""
 
-import asyncio
-import itertools
 import secrets
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from rangefetch.errors import Invalid, NotFound, printable
 from rangefetch.prefetch.context import PrefetchContext
-from rangefetch.prefetch.job import Job, JobContext, read_order
+from rangefetch.prefetch.job import Job, JobContext, JobOrder
 from rangefetch.prefetch.pins import Pins
 from rangefetch.prefetch.plans import FollowedPlan
 from rangefetch.protocol.messages import JobInfo, PinInfo
@@ -23,7 +23,7 @@ _FAILURES_KEPT = 100_000  # Of the ended jobs other than the newest.
 _MAX_WEIGHT = 96 * 1024 * 1024  # Of a job's reads, and of all plans' together: some 20 million at random.
 _MAX_UNREACHED = 16_000_000
 _ABANDONED = 600.0
-_TURNS_BETWEEN_SAVES = 20
+_BETWEEN_SAVES = 5.0
 
 
 class Jobs:
@@ -31,7 +31,7 @@ class Jobs:
         self.pins = Pins(context.cache, context.versions, context.clock, context.resolver)
         self._context = context
         folder = context.cache.saved_folder("jobs")
-        self._shared = JobContext(context, folder, self.pins, self._promised, self._any_holds_too_much)
+        self._shared = JobContext(context, folder, self.pins, self._promised)
         self._jobs: dict[str, Job] = {}
         self._plans: dict[str, FollowedPlan] = {}
 
@@ -41,11 +41,11 @@ class Jobs:
         await self.pins.load()
         folder = self._shared.folder
         saved = await folder.load()
-        states = [found.fields for name, found in saved.items() if not name.endswith(".reads.saved")]
-        for fields in sorted(states, key=lambda fields: fields["created"]):
-            reads = f"{fields['id']}.reads.saved"
-            if fields["id"] not in self._jobs and reads not in folder.newer:
-                job = self._jobs[fields["id"]] = Job.restore(self._shared, fields, saved.get(reads))
+        states = [found for name, found in saved.items() if not name.endswith(".reads.saved")]
+        for state in sorted(states, key=lambda state: state.fields["created"]):
+            id = state.fields["id"]
+            if id not in self._jobs and f"{id}.reads.saved" not in folder.newer:
+                job = self._jobs[id] = Job.restore(self._shared, state, saved.get(f"{id}.reads.saved"))
                 if job.live:
                     job.resume()
         for name in saved:  # A crash can come between a job's two files.
@@ -56,9 +56,11 @@ class Jobs:
 
     async def keep_up(self) -> None:
         """Expire pins, forget old jobs, and save what a failing disk or a new folder lacks, for ever."""
-        for turn in itertools.count():
-            await asyncio.sleep(0.25)
-            if not turn % _TURNS_BETWEEN_SAVES:
+        now, save_at = self._context.clock.now, 0.0
+        while True:
+            await self._context.cache.changed(1.0)  # Pins expire by the wall clock, which a timer cannot follow.
+            if now() >= save_at:
+                save_at = now() + _BETWEEN_SAVES
                 await self._shared.folder.catch_up()
                 await self.pins.catch_up()
             await self.pins.expire()
@@ -89,18 +91,18 @@ class Jobs:
                 promised |= Counter(job.outstanding())
         return promised
 
-    def _any_holds_too_much(self) -> bool:
-        return any(job.live and job.holds_too_much for job in self._jobs.values())
-
     def _live_plans(self) -> list[FollowedPlan]:
         return [plan for plan in self._plans.values() if plan.live]
 
-    def create(self, fields: Any, owner: str) -> Job | FollowedPlan:
+    def create(self, fields: Mapping[str, Any], owner: str) -> Job | FollowedPlan:
         """An empty job or plan, which then receives its reads."""
-        if not isinstance(fields, dict) or fields.get("kind") not in ("job", "plan"):
+        if fields.get("kind") not in ("job", "plan"):
             raise Invalid('the body must be a JSON object whose "kind" is "job" or "plan"')
-        order, id = read_order(fields), secrets.token_hex(4)
-        order = replace(order, name=printable(order.name, 200))
+        try:
+            order = msgspec.convert(fields, JobOrder)
+        except (msgspec.ValidationError, UnicodeError) as error:
+            raise Invalid(f"the body does not describe a job: {error}") from None
+        order, id = replace(order, name=printable(order.name, 200)), secrets.token_hex(4)
         if fields["kind"] == "plan":
             if len(plans := self._live_plans()) >= _MAX_PLANS:  # Most likely they were abandoned.
                 min(plans, key=lambda plan: plan.followed_at).cancel()

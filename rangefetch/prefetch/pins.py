@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _MAX_NAME = 100
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Pin:
     name: str
     keys: frozenset[str]
@@ -27,7 +27,7 @@ class Pin:
     """By the wall clock."""
     owner: str
     created: float | None
-    """The first pins were stored with neither."""
+    """The first release stored no owner and no time of creation."""
     former_keys: frozenset[str] = frozenset()
     """Those of its keys that were made with `Backend.former_scope`."""
 
@@ -48,7 +48,7 @@ class Pins:
         self._changing = asyncio.Lock()
 
     async def load(self) -> None:
-        """Add those on disk to those known."""
+        """Add the pins on disk to the known pins."""
         async with self._changing:
             for fields, _ in (await self._folder.load()).values():
                 if fields["name"] not in self._pins:
@@ -73,42 +73,36 @@ class Pins:
             if name in self._pins and pin.expires != before.expires:
                 end = "never to expire" if lifetime is None else f"to expire in {format_duration(lifetime)}"
                 log.info("a job of %s set the pin '%s' %s", owner, name, end, extra={"event": "pin_changed"})
-            self._set(pin)
-            return await self._save(pin)
+            return await self._save(self._set(pin))
 
     async def leave_out(self, name: str, keys: set[str]) -> None:
         async with self._changing:
-            if (pin := self._pins.get(name)) is not None:
-                self._versions.pinned.change(name, pin.keys & keys, -1)
-                self._pins[name] = pin = replace(pin, keys=pin.keys - keys, former_keys=pin.former_keys - keys)
-                self._publish_former_keys()
-                if pin.keys:
-                    await self._save(pin)
-                else:
-                    await self._folder.remove(_file(self._pins.pop(name).name))
+            if (pin := self._pins.get(name)) is None:
+                return
+            if kept := pin.keys - keys:
+                await self._save(self._set(replace(pin, keys=kept, former_keys=pin.former_keys & kept)))
+            else:
+                self._end(pin)
+                await self._folder.remove(_file(name))
 
-    def _set(self, pin: Pin) -> None:
-        old = self._pins.get(pin.name)
-        self._versions.pinned.change(pin.name, pin.keys - old.keys if old else pin.keys, +1)
+    def _set(self, pin: Pin) -> Pin:
+        old = self._pins[pin.name].keys if pin.name in self._pins else frozenset()
+        self._versions.pinned.change(pin.name, pin.keys - old, +1)
+        self._versions.pinned.change(pin.name, old - pin.keys, -1)
         self._pins[pin.name] = pin
-        self._publish_former_keys()
-
-    def _publish_former_keys(self) -> None:
         before, self._former_keys = self._former_keys, frozenset().union(*(p.former_keys for p in self._pins.values()))
         if before or self._former_keys:
             self._resolver.use_former_keys(self._former_keys, self._versions.pinned.__contains__)
         for key in before - self._former_keys:  # So that no reader goes on under that key.
             self._versions.forget(key)
+        return pin
+
+    def _end(self, pin: Pin) -> None:
+        self._set(replace(pin, keys=frozenset(), former_keys=frozenset()))
+        del self._pins[pin.name]
 
     async def _save(self, pin: Pin) -> bool:
-        fields = {
-            "name": pin.name,
-            "keys": list(pin.keys),
-            "expires": pin.expires,
-            "owner": pin.owner,
-            "created": pin.created,
-            "former_keys": list(pin.former_keys),
-        }
+        fields = vars(pin) | {"keys": list(pin.keys), "former_keys": list(pin.former_keys)}
         return await self._folder.save(_file(pin.name), fields)
 
     async def catch_up(self) -> None:
@@ -127,9 +121,7 @@ class Pins:
                 raise NotFound(f"there is no pin called '{name}'. {others}")
             if not await self._folder.remove(_file(name)):
                 raise Unavailable(f"the pin '{name}' cannot be removed from the cache's disk. See the daemon's log.")
-            pin = self._pins.pop(name)
-            self._versions.pinned.change(name, pin.keys, -1)
-            self._publish_former_keys()
+            self._end(pin := self._pins[name])
             return self._describe(pin)
 
     async def expire(self) -> None:
@@ -137,8 +129,7 @@ class Pins:
             for pin in list(self._pins.values()):
                 if pin.expires is not None and pin.expires <= self._clock.wall():
                     log.info("the pin '%s' has expired", pin.name, extra={"event": "pin_expired"})
-                    self._versions.pinned.change(pin.name, self._pins.pop(pin.name).keys, -1)
-                    self._publish_former_keys()
+                    self._end(pin)
                     await self._folder.remove(_file(pin.name))
 
     def summaries(self) -> list[PinInfo]:

@@ -1,8 +1,8 @@
 """Fetching just ahead of a reader whose reads are known. A plan is only a hint, and is not stored."""
 
 import asyncio
-import contextlib
 import logging
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Literal
@@ -16,13 +16,12 @@ from rangefetch.prefetch.window import STEP, Step, Window
 from rangefetch.protocol.messages import JobInfo
 from rangefetch.protocol.pieces import Piece
 from rangefetch.ranges import MAX_OFFSET, PAGE
+from rangefetch.tasks import Signal
 from rangefetch.waits import Caller
 
 log = logging.getLogger(__name__)
 
-IDLE = 3600.0
-"""A plan that no read has followed for this long expires."""
-
+_IDLE = 3600.0  # A plan that no read has followed for this long expires.
 _MOST_REACH = 512 * 1024 * 1024  # For all plans together.
 _FETCHES = 96
 _LOOKAHEAD = 250_000  # Reads that a lazy sender is asked for in advance. As many are kept behind.
@@ -50,7 +49,7 @@ class FollowedPlan:
         self._keys: list[str] = []
         self._numbers: dict[str, int] = {}
         self._limits: dict[int, int] = {}
-        """The sizes of objects, once known; 0 for one that cannot be read."""
+        """The sizes of objects, once known; 0 for an object that cannot be read."""
         self._next = 0
         """The first read that no step has been made of."""
         self._steps: Iterator[Step] = iter(())
@@ -59,7 +58,7 @@ class FollowedPlan:
         self._search_after = 0.0
         self.followed_at = self._now()
         self._fetched = self._failures = 0
-        self._wake = asyncio.Event()
+        self._wake = Signal()
         self._receiving = asyncio.Lock()
         self._stop_observing = context.engine.observe(self._note_read)
         self._stop_sparing = context.cache.spare(self._window.covers)
@@ -101,7 +100,7 @@ class FollowedPlan:
             except Error:
                 self.cancel()
                 raise
-            self._wake.set()
+            self._wake.announce()
 
     def cancel(self) -> None:
         if self.live:
@@ -118,38 +117,39 @@ class FollowedPlan:
         elif (number, start) not in self._strays:
             # A reader of whole shards makes few reads, so one long read outside the window is enough.
             self._strays.extend([(number, start)] * (_STRAYS if end - start >= 4 * STEP else 1))
-        self._wake.set()
+        self._wake.announce()
 
     async def _run(self) -> None:
-        async with asyncio.TaskGroup() as group:
-            pool = Pool(group, _FETCHES, self._context.clock)
-            while self.live:
-                self._wake.clear()
-                await self._advance(pool)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(1):
-                        await self._wake.wait()
+        async with Pool(_FETCHES, self._context.clock) as pool:
+            while self._now() < (ends_at := await self._advance(pool)):
+                await self._wake.wait(min(ends_at, self._search_at()) - self._now())
+            self.state = "done" if self._is_at_end() else "expired"
+            if self.state == "expired":
+                log.info("plan %s has expired: no read has followed it for an hour", self.id)
             self.task.cancel()  # Ends what is still being fetched.
 
-    async def _advance(self, pool: Pool) -> None:
+    async def _advance(self, pool: Pool) -> float:
+        """Fill the window. Returns the time at which the plan ends, unless a read or a piece comes first."""
         window, cache = self._window, self._context.cache
         while True:
             room = max(cache.capacity - cache.usage().held, 0)
             window.reach = min(room // 2, _MOST_REACH) // max(self._count_plans(), 1)
             self._spend()
-            if len(self._strays) == _STRAYS and self._now() >= max(self._search_after, self.followed_at + _LOST_AFTER):
+            if self._now() >= self._search_at():
                 await self._search()
             if not window.has_room or (step := await self._next_step()) is None:
                 break
             window.add(step)
             await pool.start(step.end - step.start, self._fetch, step)
-        quiet = self._now() - self.followed_at
-        ended = self.read_list.complete and not self.unreached and window.at_end
-        if ended and (quiet > _STRAGGLERS or window.all_read):
-            self.state = "done"
-        elif quiet > IDLE:
-            log.info("plan %s has expired: no read has followed it for an hour", self.id)
-            self.state = "expired"
+        if self._is_at_end():
+            return -math.inf if window.all_read else self.followed_at + _STRAGGLERS
+        return self.followed_at + _IDLE
+
+    def _is_at_end(self) -> bool:
+        return self.read_list.complete and not self.unreached and self._window.at_end
+
+    def _search_at(self) -> float:
+        return max(self._search_after, self.followed_at + _LOST_AFTER) if len(self._strays) == _STRAYS else math.inf
 
     async def _next_step(self) -> Step | None:
         while (step := next(self._steps, None)) is None:
@@ -190,7 +190,7 @@ class FollowedPlan:
         pieces = list(self.read_list.pieces)
         found = await asyncio.to_thread(locate, pieces, self._window.position, strays)
         now = self._now()
-        self._search_after = now + 4 * (now - began) * (found is None)
+        self._search_after = now + 4 * (now - began) if found is None else now
         if self.followed_at > began:
             return
         self._lost = found is None
@@ -199,7 +199,7 @@ class FollowedPlan:
             self._next = self._window.position = found
             self._steps = self._cut(strays[-1][1])
             self.followed_at = now
-            if step := await self._next_step():  # It is the read that was found.
+            if step := await self._next_step():  # This step is the read that was found.
                 self._window.add(step)
                 self._window.note(step.key, step.start, step.start + 1)
 

@@ -5,39 +5,38 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from rangefetch.clock import Clock
+from rangefetch.tasks import Signal
 
 _MOST_BYTES = 32 * 1024 * 1024
 _WHILE_READERS_WAIT = 4
 _READERS_REMEMBERED = 0.5  # Readers still count as waiting in the short gaps between their misses.
 
 
-class Pool:
-    """Starts tasks in a group, no more than `most` at once, and only a few while `contended` is true."""
+class Pool(asyncio.TaskGroup):
+    """Runs no more than `most` tasks at once, and only a few while `contended` is true."""
 
     def __init__(
         self,
-        group: asyncio.TaskGroup,
         most: int,
         clock: Clock,
         contended: Callable[[], object] = bool,
         most_bytes: Callable[[], int] = lambda: _MOST_BYTES,
     ) -> None:
-        self._group = group
+        super().__init__()
         self._most = most
         self._clock = clock
         self._contended = contended
         self._most_bytes = most_bytes
         self._yield_until = 0.0
         self._running = self._bytes = 0
-        self._freed = asyncio.Event()
+        self._freed = Signal()
 
     async def start(self, size: int, work: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:
         while self._running and (self._running >= self._limit() or self._bytes + size > self._most_bytes()):
-            self._freed.clear()
             await self._freed.wait()
         self._running += 1
         self._bytes += size
-        self._group.create_task(work(*arguments)).add_done_callback(lambda _: self._ended(size))
+        self.create_task(work(*arguments)).add_done_callback(lambda _: self._ended(size))
 
     def _limit(self) -> int:
         now = self._clock.now()
@@ -48,7 +47,7 @@ class Pool:
     def _ended(self, size: int) -> None:
         self._running -= 1
         self._bytes -= size
-        self._freed.set()
+        self._freed.announce()
 
 
 class RateLimit:

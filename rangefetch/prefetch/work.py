@@ -1,7 +1,9 @@
-"""The work of one job: size it, see that it fits, fetch what is missing, and make sure that all is there."""
+"""The steps of a job: size it, count what is missing, see that it fits, and fetch.
 
-import asyncio
-from collections.abc import Container, Iterator, Mapping
+Each step tries each object once. `Engine.fill` waits for the origin and for room, and `Job` repeats the steps.
+"""
+
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
@@ -10,7 +12,7 @@ from rangefetch.cache.cache import page_set
 from rangefetch.cache.record import Record
 from rangefetch.engine.engine import CacheRefused
 from rangefetch.engine.handle import ObjectHandle
-from rangefetch.engine.reader import GaveUp, Reader
+from rangefetch.engine.reader import Reader
 from rangefetch.errors import Error, ObjectChanged, OutOfRange, Unavailable
 from rangefetch.origin.target import Target
 from rangefetch.prefetch.context import PrefetchContext
@@ -24,8 +26,7 @@ from rangefetch.waits import Caller
 
 _REQUESTS = 96
 _TABLE_READS = 32
-_AFTER_GIVING_UP = 2.0  # The deadline at an origin that is still down after a whole deadline.
-_CACHE_PATIENCE = 30.0  # A disk that stalls for a moment is marked sick, and soon recovers.
+_CACHE_TIMEOUT = 30.0  # A disk that stalls for a moment is marked sick, and soon recovers.
 _SLACK = 64 * 1024  # A write reserves a little more than it takes.
 
 
@@ -37,11 +38,11 @@ class JobProgress:
     sized_files: int = 0
     total_bytes: int = 0
     cached_bytes: int = 0
-    """What was there at the start."""
+    """What was cached at the start."""
     done_bytes: int = 0
     fetched_bytes: int = 0
     needed_bytes: int = 0
-    """The cache space that it takes, beyond what is pinned or held by other jobs."""
+    """The cache space that the job takes, beyond what is pinned or held by other jobs."""
     available_bytes: int = 0
     pinned: bool = False
     uncompared: int = 0
@@ -52,7 +53,7 @@ class JobProgress:
 
 @dataclass(slots=True)
 class Comparison:
-    """Of an object that is wanted whole, with its digests."""
+    """The state of comparing a whole object with its digests."""
 
     due: bool
     mismatches: int = 0
@@ -88,71 +89,61 @@ class JobWork:
         rate: int | None,
     ) -> None:
         self.items: dict[int, SizedObject] = {}
+        self.read_list = read_list
+        self.progress = progress
         self._created = created
         self._caller = Caller(job=id)
         self._context = context
         self._cache = context.cache
         self._versions = context.versions
-        self._read_list = read_list
-        self._progress = progress
         self._rate = rate
         self._limit = RateLimit(rate, context.clock)
         self._chunk = max(page_floor(rate // 8), PAGE) if rate else SEGMENT
-        self._given_up: set[str] = set()
-        self._unusable_since: float | None = None
-        self._refused_since: float | None = None
-        self.cache_patience = min(context.deadline, _CACHE_PATIENCE)
+        self._cache_timed_out = False
+        """Whether the job has waited for the cache in vain. It then waits no more."""
+
+    def sound(self) -> dict[int, SizedObject]:
+        """The objects that have not failed, by number."""
+        return {number: item for number, item in self.items.items() if number not in self.progress.failures}
 
     def _objects(self) -> Iterator[tuple[int, Iterator[tuple[int, int]]]]:
         """Each object that has not failed, with its reads."""
-        for number, reads in groupby(self._read_list.reads(), itemgetter(0)):
-            if number not in self._progress.failures:
+        for number, reads in groupby(self.read_list.reads(), itemgetter(0)):
+            if number not in self.progress.failures:
                 yield number, map(itemgetter(1, 2), reads)
 
     def target(self, number: int) -> Target:
-        return self._context.resolver.resolve(self._read_list.urls[number])
+        return self._context.resolver.resolve(self.read_list.urls[number])
 
     def reader(self, target: Target) -> Reader:
-        deadline = self._context.deadline
-        if target.origin in self._given_up and self._context.origin_is_down(target):
-            deadline = min(deadline, _AFTER_GIVING_UP)
-        return Reader(deadline, urgent=False, caller=self._caller, began=self._created).of(target)
+        return Reader(self._context.deadline, urgent=False, caller=self._caller, began=self._created).of(target)
 
     def fail(self, number: int, error: Error) -> None:
         item = self.items.get(number)
         earlier = item.comparison.cause if item and item.comparison and error.reason != "checksum" else ""
-        self._progress.failures.setdefault(number, f"{earlier} Then {error}" if earlier else str(error))
-        if isinstance(error, GaveUp):
-            self._given_up.add(self.target(number).origin)
+        self.progress.failures.setdefault(number, f"{earlier} Then {error}" if earlier else str(error))
+        self._cache_timed_out |= isinstance(error, CacheRefused)
         if item:
             item.missing = 0
 
-    def pool(self, group: asyncio.TaskGroup) -> Pool:
-        context = self._context
-        return Pool(
-            group,
-            _REQUESTS,
-            context.clock,
-            lambda: context.stats.waits.of_readers,
-            lambda: context.engine.fill_limits[1],
-        )
+    def pool(self) -> Pool:
+        """For requests to origins."""
+        waits, engine = self._context.stats.waits, self._context.engine
+        return Pool(_REQUESTS, self._context.clock, lambda: waits.of_readers, lambda: engine.fill_limits[1])
 
-    async def await_cache(self) -> bool:
-        """Wait until the cache is usable. False if that takes too long."""
-        while self._cache.state != "ok":
-            self._unusable_since = self._unusable_since or self._context.clock.now()
-            if self._context.clock.now() - self._unusable_since > self.cache_patience:
-                return False
-            await asyncio.sleep(0.1)
-        self._unusable_since = None
-        return True
+    async def await_cache(self, ready: Callable[[], bool]) -> None:
+        """Wait for changes of the cache until `ready()`, but no longer than a fetch would wait for room."""
+        now = self._context.clock.now
+        until = now() + min(self._context.deadline, _CACHE_TIMEOUT)
+        while not (self._cache_timed_out or ready()):
+            self._cache_timed_out = now() >= until
+            await self._cache.changed(until - now())
 
     async def size(self) -> None:
         """Learn each object's version, with a request for the first page that is wanted of it."""
-        self._progress.sized_files = 0
+        self.progress.sized_files = 0
         await self._cache.count_all()
-        async with asyncio.TaskGroup() as group:
-            pool = self.pool(group)
+        async with self.pool() as pool:
             for number, reads in self._objects():
                 await pool.start(PAGE, self._size, number, next(reads)[0])
 
@@ -163,20 +154,20 @@ class JobWork:
             known = await self._versions.stored(target)
             await self._limit.wait_for(0 if known else PAGE)
             handle = await self._versions.open(target, self.reader(target), start, start + PAGE)
-            record, allowed = handle.record, self._read_list.sizes.get(number)
+            record, allowed = handle.record, self.read_list.sizes.get(number)
             if allowed and record.size not in allowed:
                 raise Unavailable(
                     f"{target}: it has {record.size:,} bytes, but its index says {allowed[0]:,}. Run rangefetch check."
                 )
             probed = 0 if known else min(max(record.size - start, 0), PAGE)
-            self._progress.fetched_bytes += probed
+            self.progress.fetched_bytes += probed
             item = SizedObject(record.etag, target.key, record.size, probed)
             if (earlier := self.items.get(number)) and earlier.etag == item.etag:
                 item.comparison = earlier.comparison
             self.items[number] = item
         except Error as error:
             self.fail(number, error)
-        self._progress.sized_files += 1
+        self.progress.sized_files += 1
 
     def _spans(self, number: int, reads: Iterator[tuple[int, int]]) -> Iterator[list[Span]]:
         item = self.items[number]
@@ -192,15 +183,14 @@ class JobWork:
         return by_segment(checked(), item.size)
 
     async def _absent(self, item: SizedObject, spans: list[Span]) -> list[Span]:
-        await self.await_cache()
         extent = spans[0][0], spans[-1][1]
         gaps = await self._cache.gaps(Record(item.etag, item.size, "", ""), *extent)
         return without(spans, without([extent], gaps))
 
     async def count(self, *, first: bool = False) -> int:
         """Compare what is wanted with what is cached. Returns the bytes that are missing."""
-        async with asyncio.TaskGroup() as group:
-            pool = Pool(group, _TABLE_READS, self._context.clock)
+        await self.await_cache(lambda: self._cache.state in ("ok", "full"))  # Otherwise all would seem to be missing.
+        async with Pool(_TABLE_READS, self._context.clock) as pool:
             for number, reads in self._objects():
                 item = self.items[number]
                 new = first and item.probed > 0
@@ -213,10 +203,12 @@ class JobWork:
                         pages[segment] = pages.get(segment, 0) | page_set(spans)
                         item.pages = pages
                     await pool.start(0, self._count, item, spans, new)
-        for item in self.items.values() if first else ():
-            item.missing = max(item.missing - item.probed, 0)
-        self._progress.total_bytes = sum(item.total for item in self.items.values())
-        return sum(item.missing for number, item in self.items.items() if number not in self._progress.failures)
+        self.progress.total_bytes = sum(item.total for item in self.items.values())
+        if first:
+            self.progress.cached_bytes = sum(item.total - item.missing for item in self.sound().values())
+            for item in self.items.values():
+                item.missing = max(item.missing - item.probed, 0)
+        return sum(item.missing for item in self.sound().values())
 
     async def _count(self, item: SizedObject, spans: list[Span], new: bool) -> None:
         absent = spans if new else await self._absent(item, spans)
@@ -224,7 +216,7 @@ class JobWork:
 
     def fits(self, promised: Mapping[str, int]) -> bool:
         """`promised` is what other jobs have yet to fetch of the objects that they hold whole, by key."""
-        cache, progress = self._cache, self._progress
+        cache, progress = self._cache, self.progress
         whole = {item.key: item for item in self.items.values() if item.whole or cache.is_held(item.key)}
         ranges = self.pages_outside(whole)
         progress.needed_bytes = sum(map(self._space_needed, whole.values()))
@@ -234,12 +226,11 @@ class JobWork:
         return progress.needed_bytes <= progress.available_bytes
 
     def _space_needed(self, item: SizedObject) -> int:
-        if not self._cache.is_held(item.key):
-            return item.space
-        return item.missing and max(item.space - self._cache.size_of(item.key), item.missing)
+        """The cached part of an object that is held already is counted in the held space."""
+        return item.space * item.missing // max(item.total, 1) if self._cache.is_held(item.key) else item.space
 
     def pages_outside(self, whole: Container[str]) -> dict[tuple[str, int], int]:
-        """The pages that it wants of the objects with other keys, by ETag and segment."""
+        """The wanted pages of the objects whose keys are not in `whole`, by ETag and segment."""
         held: dict[tuple[str, int], int] = {}
         for item in self.items.values():
             for number, pages in item.pages.items() if item.pages and item.key not in whole else ():
@@ -248,14 +239,13 @@ class JobWork:
 
     async def fetch(self, *, verify: bool) -> None:
         """`verify` reads the pages that were there before, since a table may claim a damaged page."""
-        self._progress.done_bytes = 0 if verify else self._progress.done_bytes
-        async with asyncio.TaskGroup() as group:
-            pool = self.pool(group)
+        self.progress.done_bytes = 0 if verify else self.progress.done_bytes
+        async with self.pool() as pool:
             for number, reads in self._objects():
                 item = self.items[number]
                 for spans in self._spans(number, reads) if verify or item.missing else ():
                     for start, end in self._chunks(spans):
-                        if number in self._progress.failures:
+                        if number in self.progress.failures:
                             break
                         await pool.start(end - start, self._fetch, number, start, end, verify)
 
@@ -279,44 +269,32 @@ class JobWork:
                 return
             if verify and not item.probed and self._cache.may_have(handle.record, start):
                 await self._cache.inspect(handle.record, start, end)
-            if self._rate:
+            if self._rate and not self._cache_timed_out:
                 await self._limit.wait_for(length(await self._absent(item, [(start, end)])))
-            if number not in self._progress.failures:
-                fetched = await self._fill(
-                    handle, self.target(number) if handle.target.is_signed else handle.target, start, end
-                )
+            if self._cache_timed_out and await self._absent(item, [(start, end)]):
+                why = self._cache.reason or "the cache had no room for this job's earlier files"
+                raise CacheRefused(f"{handle}: it cannot be cached, because {why}.")
+            if number not in self.progress.failures:
+                reader = self.reader(self.target(number) if handle.target.is_signed else handle.target)
+                fetched = await self._context.engine.fill(handle, reader, start, end)
                 item.missing = max(item.missing - fetched, 0)
-                self._progress.fetched_bytes += fetched
-                self._progress.done_bytes += end - start if verify else 0
+                self.progress.fetched_bytes += fetched
+                self.progress.done_bytes += end - start if verify else 0
         except ObjectChanged as error:
-            if await self.handle(number):  # The old version is still in use, so no later round can have the new one.
+            if await self.handle(number):  # The old version is still in use, so no later pass can have the new one.
                 self.fail(number, error)
         except Error as error:
             self.fail(number, error)
 
-    async def _fill(self, handle: ObjectHandle, target: Target, start: int, end: int) -> int:
-        now = self._context.clock.now
-        while True:
-            try:
-                fetched = await self._context.engine.fill(handle, self.reader(target), start, end)
-            except CacheRefused:
-                self._refused_since = self._refused_since or now()
-                if now() - self._refused_since > self.cache_patience or not await self.await_cache():
-                    raise
-                await asyncio.sleep(min(0.1 + (now() - (self._refused_since or now())) / 2, 5.0))
-            else:
-                self._refused_since = None if fetched else self._refused_since
-                return fetched
-
     async def replaced(self) -> bool:
         """Whether any object has changed, or been removed from the cache, since it was sized."""
-        for number in list(self.items):
-            if number not in self._progress.failures and await self.handle(number) is None:
+        for number in self.sound():
+            if await self.handle(number) is None:
                 return True
         return False
 
     def fail_missing(self) -> None:
-        """For an offline daemon, which cannot fetch it."""
+        """An offline daemon cannot fetch what is missing."""
         for number, item in self.items.items():
             if item.missing:
                 lacking = f"{format_size(item.missing)} of it is not cached, and the daemon is offline"

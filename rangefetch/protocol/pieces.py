@@ -5,7 +5,6 @@ a number, given in the order in which URLs first appear, and a piece names only 
 """
 
 import base64
-import contextlib
 import zlib
 from array import array
 from collections.abc import Iterator
@@ -68,16 +67,3 @@ class Piece:
     def to_json(self) -> dict[str, Any]:
         columns = base64.b64encode(self.columns.deflated).decode()
         return {"piece": [self.number, self.urls, self.columns.count, columns, self.last, self.sizes, self.digests]}
-
-    @classmethod
-    def from_json(cls, body: dict[str, Any]) -> "Piece":
-        match body.get("piece"):
-            case [int(number), list(urls), int(count), str(columns), bool(last), dict(sizes), dict(digests)] if (
-                len(urls) <= count <= MAX_READS
-                and all(isinstance(url, str) for url in urls)
-                and all(isinstance(some, list) and set(map(type, some)) <= {int} for some in sizes.values())
-            ):
-                with contextlib.suppress(ValueError, TypeError):
-                    pairs = {url: [(str(name), str(value)) for name, value in some] for url, some in digests.items()}
-                    return cls(number, urls, Columns(count, base64.b64decode(columns)), last, sizes, pairs)
-        raise Invalid("the body is not a piece of a list of reads")

@@ -8,7 +8,6 @@
 A lease has no owner and guards nothing. It only keeps many workers from making the same scan.
 """
 
-import asyncio
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -18,6 +17,7 @@ from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
 from rangefetch.errors import Invalid
 from rangefetch.server.call import Call
+from rangefetch.tasks import Signal
 
 _MAX_LEASE = 600
 _HOLD = 5.0
@@ -27,7 +27,7 @@ _HOLD = 5.0
 @dataclass
 class _BuildLease:
     expires: float
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
+    ended: Signal = field(default_factory=Signal)
     index: bytes | None = None
     """Handed straight to those who wait, since a sick catalog would have each of them build it in turn."""
 
@@ -62,10 +62,7 @@ class IndexRoutes:
                 return HTTPStatus.CREATED, b""
             self._end(etag, index)
             return HTTPStatus.OK, index
-        try:
-            await asyncio.wait_for(lease.ended.wait(), min(left, _HOLD))
-        except TimeoutError:
-            return HTTPStatus.ACCEPTED, b""
+        await lease.ended.wait(min(left, _HOLD))
         return (HTTPStatus.ACCEPTED, b"") if lease.index is None else (HTTPStatus.OK, lease.index)
 
     def _lease(self, etag: str, seconds: float) -> None:
@@ -76,7 +73,7 @@ class IndexRoutes:
     def _end(self, etag: str, index: bytes | None) -> None:
         if lease := self._leases.pop(etag, None):
             lease.index = index
-            lease.ended.set()
+            lease.ended.announce()
 
 
 def _seconds(body: bytes) -> float:

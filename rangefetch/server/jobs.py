@@ -8,14 +8,32 @@ DELETE /-/jobs/ID         cancels it
 POST   /-/unpin           ends a pin
 """
 
+from typing import Any
+
+import msgspec
+
+from rangefetch.errors import Invalid
 from rangefetch.prefetch.job import Job
 from rangefetch.prefetch.jobs import Jobs
 from rangefetch.prefetch.plans import FollowedPlan
 from rangefetch.protocol.messages import JobInfo, JobList, PinInfo
-from rangefetch.protocol.pieces import Piece
+from rangefetch.protocol.pieces import MAX_READS, Columns, Piece
 from rangefetch.server.call import Call
 from rangefetch.server.callers import log_action, user_of
 from rangefetch.server.waits import WaitReports
+
+_PIECE = tuple[int, list[str], int, bytes, bool, dict[str, list[int]], dict[str, list[tuple[str, str]]]]
+
+
+def _read_piece(body: dict[str, Any]) -> Piece:
+    """The reverse of `Piece.to_json`."""
+    try:
+        number, urls, count, columns, last, sizes, digests = msgspec.convert(body.get("piece"), _PIECE)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise Invalid(f"the body is not a piece of a list of reads: {error}") from None
+    if not len(urls) <= count <= MAX_READS:
+        raise Invalid(f"the piece has {count} reads, but needs one for each new URL and may have {MAX_READS}")
+    return Piece(number, urls, Columns(count, columns), last, sizes, digests)
 
 
 def _in_full(entry: Job | FollowedPlan) -> JobInfo:
@@ -39,7 +57,7 @@ class JobRoutes:
         if not call.path:
             return self._jobs.create(body, await user_of(call.caller)).describe()
         entry = self._jobs.find(call.path.removesuffix("/reads"))
-        accepted = await self._jobs.receive(entry, Piece.from_json(body))
+        accepted = await self._jobs.receive(entry, _read_piece(body))
         return entry.describe() | {"accepted": accepted}
 
     async def cancel(self, call: Call) -> JobInfo:
