@@ -1,9 +1,10 @@
-"""Jobs in a real daemon, submitted as the command submits them."""
+"""Jobs: their rules in virtual time, and their routes and files in a real daemon."""
 
+import asyncio
+import errno
 import json
 import random
 import threading
-import time
 
 import pytest
 from hypothesis import given
@@ -13,6 +14,8 @@ import rangefetch
 from rangefetch.corpus.spans import Spans
 from rangefetch.prefetch.footprint import by_segment
 from rangefetch.ranges import PAGE, SEGMENT, merge, without
+from tests.prefetch import virtual
+from tests.simulation.loop import now, until
 from tests.support import damage, faults
 from tests.support.jobs import MiB, call, ended, prefetch, shards, submit, whole
 from tests.support.waiting import wait_until
@@ -65,63 +68,99 @@ def test_a_job_fetches_through_faults_and_a_second_one_fetches_only_what_was_dam
     assert all(daemon.get(url).body == content[:] for url, content in files.items())
 
 
-def test_a_job_of_ranges_fetches_their_pages_and_no_others(origin, daemon):
+async def assert_read(node, shard, reads):
+    for url, at, count in reads:
+        assert await node.fetch(url, at, count) == shard[at : at + count]
+
+
+async def test_a_job_of_ranges_fetches_their_pages_and_no_others(world):
+    origin, node = world.origin(), await world.node()
     (url, shard), chance = *shards(origin, 1, 1 << 34).items(), random.Random(1)
     reads = [(url, chance.randrange(len(shard) - PAGE), 9000) for _ in range(200)]
-    job = prefetch(daemon, Spans(reads))
+    job = await virtual.prefetch(node, Spans(reads))
     wanted = pages((at, at + count) for _, at, count in reads)
     assert pages(request.span(len(shard)) for request in origin.requests) == wanted
     assert job["total_bytes"] == len(wanted) * PAGE
-    assert daemon.metric("rangefetch_cache_size_bytes") <= job["needed_bytes"]
+    assert node.core.cache.usage().size <= job["needed_bytes"]
     origin.stop()
-    assert daemon.client().read_many(reads) == [shard[at : at + count] for _, at, count in reads]
+    await assert_read(node, shard, reads)
 
-    job = prefetch(daemon, [(url, reads[0][1], 10), (url, len(shard) - 5, 10)])
+    job = await virtual.prefetch(node, [(url, reads[0][1], 10), (url, len(shard) - 5, 10)])
     assert job["state"] == "failed"
     assert f"the object has only {len(shard)} bytes" in job["errors"][0]
 
 
-def test_the_next_steps_of_a_run_take_the_room_of_the_last_ones(origin, start_daemon):
-    daemon = start_daemon("--max-size", "8MiB")
+async def test_the_next_steps_of_a_run_take_the_room_of_the_last_ones(world):
+    origin, node = world.origin(), await world.node(max_size="8MiB")
     ((url, shard),) = shards(origin, 1, 2 * SEGMENT).items()
-    order = random.Random(2).sample(range(0, len(shard), PAGE), 800)
-    for offsets in order[:400], order[400:]:
-        job = prefetch(daemon, Spans((url, at, PAGE) for at in offsets))
+    reads = [(url, at, PAGE) for at in random.Random(2).sample(range(0, len(shard), PAGE), 800)]
+    for steps in reads[:400], reads[400:]:
+        job = await virtual.prefetch(node, Spans(steps))
         assert job["state"] == "done", job
     origin.stop()
-    assert all(daemon.client().read(url, at, PAGE) == shard[at : at + PAGE] for at in order[400:])
+    await assert_read(node, shard, reads[400:])
 
 
-def test_a_job_that_only_just_fits_replaces_an_idle_corpus_and_is_all_there(origin, start_daemon):
-    daemon = start_daemon("--max-size", "16MiB")
-    assert prefetch(daemon, whole(shards(origin, 3, 5 * MiB, "old")))["state"] == "done"
+async def test_a_job_that_only_just_fits_replaces_an_idle_corpus_and_is_all_there(world):
+    origin, node = world.origin(), await world.node(max_size="16MiB")
+    assert (await virtual.prefetch(node, whole(shards(origin, 3, 5 * MiB, "old"))))["state"] == "done"
     files = shards(origin, 3, 5 * MiB + 200_000)
-    job = prefetch(daemon, whole(files))
+    job = await virtual.prefetch(node, whole(files))
     assert job["state"] == "done", job
-    cache = daemon.status()["cache"]
-    assert cache["size_bytes"] <= cache["capacity_bytes"] < cache["max_bytes"], "the catalog has yet to get its room"
+    usage = node.core.cache.usage()
+    assert usage.size <= node.core.cache.capacity < usage.max_size, "the catalog has yet to get its room"
     origin.stop()
-    assert all(daemon.get(url).body == content[:] for url, content in files.items())
+    await virtual.assert_served(node, files)
 
 
 def past_the_first_page(fault):
     return faults.when(lambda request: request.span(1 << 40)[0] > 0, fault)
 
 
-def test_a_running_job_has_its_room_and_a_cancelled_one_gives_it_back(origin, start_daemon):
-    daemon, go = start_daemon("--max-size", "16MiB"), threading.Event()
-    origin.fault = faults.on_path("slow*", past_the_first_page(faults.hold(go)))
+async def test_a_running_job_has_its_room_and_a_cancelled_one_gives_it_back(world):
+    origin, node = world.origin(), await world.node(max_size="16MiB")
+    origin.fault = faults.on_path("slow*", past_the_first_page(faults.stall()))
     slow, other = shards(origin, 1, 10 * MiB, "slow"), shards(origin, 1, 10 * MiB)
-    first = submit(daemon, whole(slow), pin="slow")
-    wait_until(lambda: call(daemon, "GET", f"/-/jobs/{first}")["phase"] == "fetching")
-    assert "other jobs take 10" in prefetch(daemon, whole(other))["reason"]
-    assert prefetch(daemon, whole(slow), dry_run=True)["state"] == "done"
+    first = await node.submit(whole(slow), pin="slow")
+    await until(lambda: first.describe()["phase"] == "fetching")
+    assert "other jobs take 10" in (await virtual.prefetch(node, whole(other)))["reason"]
+    assert (await virtual.prefetch(node, whole(slow), dry_run=True))["state"] == "done"
 
-    assert call(daemon, "DELETE", f"/-/jobs/{first}")["state"] == "cancelled"
-    go.set()
-    assert prefetch(daemon, whole(other))["state"] == "done"
-    assert call(daemon, "GET", "/-/jobs")["pins"] == []
-    assert daemon.metric("rangefetch_cache_pinned_bytes") == 0
+    await node.core.jobs.cancel(first)
+    assert first.describe()["state"] == "cancelled"
+    origin.fault = None
+    assert (await virtual.prefetch(node, whole(other)))["state"] == "done"
+    assert virtual.pins(node) == {}
+    assert node.core.cache.usage().held == 0
+
+
+async def test_a_resumed_job_holds_what_it_held_before_it_is_sized_again(world):
+    origin, first = world.origin(), await world.node()
+    ranged, entire = shards(origin, 2, 2 * MiB)
+    await first.fetch(ranged, 0, 2 * MiB)
+    origin.fault = past_the_first_page(faults.stall())
+    job = await first.submit([(ranged, PAGE, PAGE), (ranged, MiB, 3 * PAGE), *whole([entire])])
+    await asyncio.sleep(1)
+    held = first.core.cache.usage().held
+    node = await world.restart(first, disk_latency=0.01)
+    assert node.core.jobs.find(job.id).state == "sizing"
+    await node.core.cache.count_all()
+    assert 5 * PAGE < node.core.cache.usage().held == held < 8 * PAGE
+    origin.fault = None
+    assert (await virtual.ended(node.core.jobs.find(job.id)))["state"] == "done"
+    assert node.core.cache.usage().held == 0
+
+
+@pytest.mark.parametrize("error", [errno.ENOSPC, errno.EIO])
+async def test_a_job_waits_for_a_failing_disk_only_once(world, error):
+    origin, node = world.origin(latency=0.1), await world.node()
+    job = await node.submit(whole(shards(origin, 200, 2 * PAGE)))
+    await until(lambda: job.state == "fetching")
+    node.disk.error, began = error, now()
+    report = await virtual.ended(job)
+    assert report["state"] == "failed" and report["failures"] == 200
+    assert now() - began < 45
+    assert all("the cache's disk" in why for why in report["errors"])
 
 
 def test_a_job_outlives_a_killed_daemon_and_no_secret_reaches_the_disk(origin, daemon):
@@ -147,41 +186,36 @@ def test_a_job_outlives_a_killed_daemon_and_no_secret_reaches_the_disk(origin, d
     assert all(daemon.get(url).body == content[:] for url, content in files.items())
 
 
-def test_an_object_that_changes_during_a_job_is_fetched_in_its_new_version(origin, daemon):
-    go, (url,) = threading.Event(), shards(origin, 1, 2 * MiB)
-
-    def later(request, reply):
-        go.wait(120)
-        return origin.reply(request)
-
-    origin.fault = past_the_first_page(later)
-    id = submit(daemon, whole([url]))
-    wait_until(lambda: len(origin.requests) > 1)
-    new = origin.add_virtual("part-0", 3 * MiB, version=1)
-    go.set()
-    job = ended(daemon, id)
+async def test_an_object_that_changes_during_a_job_is_fetched_in_its_new_version(world):
+    origin, node = world.origin(fault=past_the_first_page(faults.stall())), await world.node()
+    (url,) = shards(origin, 1, 2 * MiB)
+    job = await node.submit(whole([url]))
+    await until(lambda: len(origin.requests) > 1)
+    new, origin.fault = origin.add_virtual("part-0", 3 * MiB, version=1), None
+    job = await virtual.ended(job)
     assert (job["state"], job["done_bytes"]) == ("done", 3 * MiB)
     origin.stop()
-    assert daemon.get(url).body == new[:]
+    await virtual.assert_served(node, {url: new})
 
 
-def test_a_rate_limit_is_never_outrun(origin, daemon):
-    began = time.monotonic()
-    assert prefetch(daemon, whole(shards(origin, 2, MiB)), rate=2 * MiB)["state"] == "done"
+async def test_a_rate_limit_is_never_outrun(world):
+    origin, node = world.origin(), await world.node()
+    began = now()
+    assert (await virtual.prefetch(node, whole(shards(origin, 2, MiB)), rate=2 * MiB))["state"] == "done"
     asked = {}
     for request in origin.requests:
         asked[request.key, request.headers["range"]] = request.span(MiB)
         assert sum(end - start for start, end in asked.values()) <= 2 * MiB * (request.time - began + 0.01)
 
 
-def test_a_reader_is_served_while_a_job_has_all_the_requests_that_it_may(origin, daemon):
-    go = threading.Event()
-    origin.fault = faults.on_path("part-*", faults.hold(go))
-    id = submit(daemon, whole(shards(origin, 200, 100)))
-    wait_until(lambda: origin.active >= 20)
-    assert daemon.get(origin.add("live", b"now")).body == b"now"
-    go.set()
-    assert ended(daemon, id)["state"] == "done"
+async def test_a_reader_is_served_while_a_job_has_all_the_requests_that_it_may(world):
+    origin, node = world.origin(fault=faults.on_path("part-*", faults.stall())), await world.node()
+    job = await node.submit(whole(shards(origin, 200, 100)))
+    await until(lambda: origin.active >= 20)
+    async with asyncio.timeout(0.1):
+        await virtual.assert_served(node, {origin.add("live", b"now"): b"now"})
+    origin.fault = None
+    assert (await virtual.ended(job))["state"] == "done"
 
 
 def test_stored_jobs_that_are_newer_or_damaged_do_not_stop_the_daemon(origin, daemon):
@@ -202,8 +236,22 @@ def test_malformed_submissions_are_refused_by_name(daemon):
     for order in {}, {"kind": "job", "rate": 0}, {"kind": "job", "pin": "a\nb"}, {"kind": "job", "name": 3}:
         with pytest.raises(rangefetch.Invalid):
             call(daemon, "POST", "/-/jobs", order)
-    id = call(daemon, "POST", "/-/jobs", {"kind": "job"})["id"]
-    for piece in None, [0, ["http://a/b"], 1, "AAAA", True, {}], [0, [], 10**9, "", True, {}]:
+    for name, value in [
+        *(("rate", rate) for rate in (True, 1.5, 2**63)),
+        *(("pin_seconds", seconds) for seconds in (0, "1", float("nan"), 10**400)),
+        ("dry_run", 1),
+    ]:
+        with pytest.raises(rangefetch.Invalid, match=name):
+            call(daemon, "POST", "/-/jobs", {"kind": "job", name: value})
+    id = call(daemon, "POST", "/-/jobs", {"kind": "job", "name": "not UTF-8: \udcff"})["id"]
+    for piece in (
+        None,
+        [0, ["http://a/b"], 1, "AAAA", True, {}],
+        [0, ["http://a/b"], 1, "AAAA", True, {}, {}],
+        [0, [], 10**9, "", True, {}, {}],
+        [0, [], 0, "\udcff", True, {}, {}],
+        [0, [], 0, "", True, {"http://a/b": ["1"]}, {}],
+    ):
         with pytest.raises(rangefetch.Invalid, match="piece"):
             call(daemon, "POST", f"/-/jobs/{id}/reads", {"piece": piece})
     assert daemon.get("/-/jobs", method="POST", body=json.dumps({"kind": "job"})).status in (401, 403)

@@ -1,13 +1,15 @@
+import asyncio
 import os
 import shutil
-import threading
 
 import pytest
 
 import rangefetch
 from rangefetch.protocol.pieces import WHOLE
 from tests.faults.shards import Shard
+from tests.prefetch import virtual
 from tests.simulation.loop import until
+from tests.support import faults
 from tests.support.jobs import MiB, call, prefetch, shards, whole
 from tests.support.waiting import wait_until
 
@@ -24,7 +26,7 @@ def test_a_pin_outlasts_pressure_changes_a_restart_and_the_catalog_until_it_is_e
     shutil.rmtree(daemon.cache_dir / "rangefetch-store/catalog")
     daemon.start()
 
-    new = origin.add_virtual("part-0", MiB, version=1)
+    origin.add_virtual("part-0", MiB, version=1)
     for url, content in shards(origin, 6, 4 * MiB, "other").items():
         assert daemon.get(url).body == content[:]
     origin.clear_log()
@@ -33,54 +35,71 @@ def test_a_pin_outlasts_pressure_changes_a_restart_and_the_catalog_until_it_is_e
     assert "pins and other jobs take 4" in prefetch(daemon, whole(shards(origin, 1, 6 * MiB, "big")))["reason"]
 
     assert daemon.cli("cache", "unpin", "run").stdout.startswith("Unpinned 'run': 2 files")
-    wait_until(lambda: daemon.get(origin.url("part-0")).body == new[:])
     assert pins(daemon.restart()) == {}
 
 
+async def test_readers_get_the_new_version_once_the_pin_is_ended(world):
+    origin, first = world.origin(), await world.node(revalidate="1ms")
+    files = shards(origin, 1, 2 * MiB)
+    assert (await virtual.prefetch(first, whole(files), pin="run"))["pinned"]
+    node, new = await world.restart(first), origin.add_virtual("part-0", MiB, version=1)
+    await virtual.assert_served(node, files)
+    await node.core.jobs.unpin("run")
+    async with asyncio.timeout(30):
+        while (await node.open(origin.url("part-0"))).record.size != MiB:
+            await asyncio.sleep(0.1)
+    await virtual.assert_served(node, {origin.url("part-0"): new})
+
+
 @pytest.mark.parametrize("fate", ["replaced", "deleted"])
-def test_a_revalidation_that_ends_after_the_pinning_leaves_the_pin_alone(origin, start_daemon, fate):
-    daemon, answer = start_daemon("--revalidate", "1ms"), threading.Event()
-    ((url, content),) = shards(origin, 1, MiB).items()
-    prefetch(daemon, whole([url]))
-    origin.fault = lambda request, _: answer.wait(60) and origin.reply(request)
-    assert prefetch(daemon, whole([url]), pin="run")["pinned"]
-    busy = daemon.status()["load"]["tasks"]
+async def test_a_revalidation_that_ends_after_the_pinning_leaves_the_pin_alone(world, fate):
+    origin, node = world.origin(), await world.node(revalidate="1ms")
+    files = shards(origin, 1, MiB)
+    await virtual.prefetch(node, whole(files))
+    origin.fault = faults.stall()
+    assert (await virtual.prefetch(node, whole(files), pin="run"))["pinned"]
     origin.add_virtual("part-0", MiB, version=1) if fate == "replaced" else origin.objects.pop("part-0")
-    answer.set()
-    wait_until(lambda: daemon.status()["load"]["tasks"] <= busy - 2)
-    assert daemon.get(url).body == content[:]
+    origin.fault = None
+    origin.clear_log()
+    await asyncio.sleep(120)
+    assert origin.requests, "the revalidation must go on, and hear the news"
+    await virtual.assert_served(node, files)
 
 
-def test_a_new_pin_takes_the_new_version_of_an_object_that_was_partly_cached(origin, daemon):
+async def test_a_new_pin_takes_the_new_version_of_an_object_that_was_partly_cached(world):
+    origin, node = world.origin(), await world.node()
     (url,) = shards(origin, 1, 2 * MiB)
-    daemon.client().read(url, 0, 10)
+    await node.fetch(url, 0, 10)
     new = origin.add_virtual("part-0", 3 * MiB, version=1)
-    job = prefetch(daemon, whole([url]), pin="run")
+    job = await virtual.prefetch(node, whole([url]), pin="run")
     assert (job["state"], job["pinned"], job["done_bytes"]) == ("done", True, 3 * MiB)
     origin.stop()
-    assert daemon.get(url).body == new[:]
+    await virtual.assert_served(node, {url: new})
 
 
-def test_a_job_names_the_pin_as_the_reason_that_it_cannot_have_a_new_version(origin, daemon):
+async def test_a_job_names_the_pin_as_the_reason_that_it_cannot_have_a_new_version(world):
+    origin, node = world.origin(), await world.node()
     (url,) = shards(origin, 1, 2 * MiB)
-    prefetch(daemon, [(url, 0, 10)], pin="run")
+    await virtual.prefetch(node, [(url, 0, 10)], pin="run")
     origin.add_virtual("part-0", 2 * MiB, version=1)
-    assert "A pin keeps this version" in prefetch(daemon, whole([url]))["errors"][0]
-    call(daemon, "POST", "/-/unpin", {"name": "run"})
-    assert prefetch(daemon, whole([url]))["state"] == "done"
+    assert "A pin keeps this version" in (await virtual.prefetch(node, whole([url])))["errors"][0]
+    await node.core.jobs.unpin("run")
+    assert (await virtual.prefetch(node, whole([url])))["state"] == "done"
 
 
-def test_pins_grow_overlap_and_expire(origin, daemon):
-    one, two = shards(origin, 2, MiB)
+async def test_pins_grow_overlap_and_expire(world):
+    node, (one, two) = await world.node(), shards(world.origin(), 2, MiB)
     for url, name in (one, "a"), (two, "a"), (two, "../b"):
-        prefetch(daemon, whole([url]), pin=name)
-    assert pins(daemon) == {"a": 2, "../b": 1}
+        await virtual.prefetch(node, whole([url]), pin=name)
+    assert virtual.pins(node) == {"a": 2, "../b": 1}
     with pytest.raises(rangefetch.NotFound, match=r"no pin called 'c'. The pins are: a, \.\./b"):
-        call(daemon, "POST", "/-/unpin", {"name": "c"})
+        await node.core.jobs.unpin("c")
 
-    prefetch(daemon, whole([one]), pin="a", pin_seconds=0.1)
-    wait_until(lambda: pins(daemon) == {"../b": 1})
-    assert MiB < daemon.metric("rangefetch_cache_pinned_bytes") < 2 * MiB
+    await virtual.prefetch(node, whole([one]), pin="a", pin_seconds=10)
+    await asyncio.sleep(9)
+    assert virtual.pins(node) == {"a": 2, "../b": 1}
+    await until(lambda: virtual.pins(node) == {"../b": 1}, timeout=2)
+    assert MiB < node.core.cache.usage().held < 2 * MiB
 
 
 def test_a_pin_is_stored_again_when_the_cache_folder_vanishes(origin, daemon):

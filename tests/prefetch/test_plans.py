@@ -1,3 +1,4 @@
+import asyncio
 import itertools
 import random
 
@@ -11,6 +12,8 @@ from rangefetch.cache.record import Record
 from rangefetch.prefetch.window import Step, Window
 from rangefetch.ranges import PAGE
 from tests.formats.archives import archive
+from tests.prefetch import virtual
+from tests.simulation.loop import until
 from tests.support.jobs import MiB, call, ended, shards
 from tests.support.waiting import wait_until
 
@@ -18,8 +21,8 @@ from tests.support.waiting import wait_until
 class Run:
     """Random pages of four shards, and a record of which of them the origin has been asked for."""
 
-    def __init__(self, origin, daemon, count):
-        self.origin, self.daemon, self.files = origin, daemon, shards(origin, 4, 32 * MiB)
+    def __init__(self, origin, count):
+        self.origin, self.files = origin, shards(origin, 4, 32 * MiB)
         every = [(url, at, PAGE) for url in self.files for at in range(0, 32 * MiB, PAGE)]
         self.reads = random.Random(5).sample(every, count)
         self._asked, self._seen = set(), 0
@@ -30,14 +33,15 @@ class Run:
             self._asked |= {(self.origin.url(request.key), at, PAGE) for at in range(*request.span(1 << 40), PAGE)}
         return self._asked
 
-    def await_ahead(self, number):
-        wait_until(lambda: self.reads[number] in self.asked(), f"read {number} to be fetched", interval=0.002)
+    async def await_ahead(self, number):
+        await until(lambda: self.reads[number] in self.asked())
 
-    def read(self, number, client=None):
+    def expected(self, number):
         url, at, count = self.reads[number]
-        header = {"Range": f"bytes={at}-{at + count - 1}"}
-        data = client.read(url, at, count) if client else self.daemon.get(url, header).body
-        assert data == self.files[url][at : at + count]
+        return self.files[url][at : at + count]
+
+    async def read(self, node, number):
+        assert await node.fetch(*self.reads[number]) == self.expected(number)
 
 
 @pytest.fixture
@@ -45,18 +49,41 @@ def small(start_daemon):
     return start_daemon("--max-size", "4MiB")
 
 
-@pytest.mark.parametrize("by", ["http", "client", "workers out of order"])
+@pytest.mark.parametrize("by", ["http", "client"])
 def test_a_plan_twice_the_cache_stays_ahead_of_its_reader(origin, small, by):
-    run, client = Run(origin, small, 512), small.client()
+    run, client = Run(origin, 512), small.client()
     plan = client.prefetch(iter(run.reads))
-    run.await_ahead(60)
+    wait_until(lambda: run.reads[60] in run.asked())
     assert not run.asked() & set(run.reads[100:])
-    chance = random.Random(6)
-    for number in sorted(range(512), key=lambda n: n + chance.uniform(0, 20) * by.startswith("workers")):
-        run.await_ahead(number)
-        run.read(number, client if by == "client" else None)
+    for number, (url, at, count) in enumerate(run.reads):
+        wait_until(lambda n=number: run.reads[n] in run.asked(), f"read {number} to be fetched", interval=0.002)
+        header = {"Range": f"bytes={at}-{at + count - 1}"}
+        assert (client.read(url, at, count) if by == "client" else small.get(url, header).body) == run.expected(number)
     assert ended(small, plan.id)["state"] == "done"
     assert origin.bytes_sent <= 1.2 * 512 * PAGE
+
+
+async def test_a_plan_twice_the_cache_stays_ahead_of_workers_that_read_out_of_order(world):
+    run, node, chance = Run(world.origin(), 512), await world.node(max_size="4MiB"), random.Random(6)
+    plan = await node.submit(run.reads, "plan")
+    await run.await_ahead(60)
+    assert not run.asked() & set(run.reads[100:])
+    for number in sorted(range(512), key=lambda n: n + chance.uniform(0, 20)):
+        await run.await_ahead(number)
+        await run.read(node, number)
+    assert (await virtual.ended(plan))["state"] == "done"
+    assert run.origin.bytes_sent <= 1.2 * 512 * PAGE
+
+
+async def test_a_plan_at_its_end_waits_five_seconds_for_slower_workers(world):
+    run, node = Run(world.origin(), 10), await world.node()
+    plan = await node.submit(run.reads, "plan")
+    await run.await_ahead(9)
+    await run.read(node, 9)
+    await asyncio.sleep(4.9)
+    assert plan.state == "running"
+    await asyncio.sleep(0.2)
+    assert plan.state == "done"
 
 
 def test_a_spent_page_that_repeats_in_the_plan_is_not_the_next_to_go():
@@ -72,24 +99,24 @@ def test_a_spent_page_that_repeats_in_the_plan_is_not_the_next_to_go():
     assert policy.victim(PAGE, None, Claim.AHEAD)[1:3] == (2 * PAGE, 3 * PAGE)
 
 
-def test_a_plan_finds_a_reader_that_starts_far_into_it_and_is_not_misled_by_one_read(origin, small):
-    run = Run(origin, small, 6000)
-    plan = small.client().prefetch(run.reads)
-    run.await_ahead(60)
+async def test_a_plan_finds_a_reader_that_starts_far_into_it_and_is_not_misled_by_one_read(world):
+    run, node = Run(world.origin(), 6000), await world.node(max_size="4MiB")
+    plan = await node.submit(run.reads, "plan")
+    await run.await_ahead(60)
     for number in 5000, 0, 60, 1, 2:
-        run.read(number)
-    assert call(small, "GET", f"/-/jobs/{plan.id}")["position"] == 2
+        await run.read(node, number)
+    assert plan.describe()["position"] == 2
 
     for number in range(3000, 3003):
-        run.read(number)
+        await run.read(node, number)
     for number in range(3003, 3200):
-        run.await_ahead(number)
-        run.read(number)
+        await run.await_ahead(number)
+        await run.read(node, number)
     assert not run.asked() & set(run.reads[300:3000])
 
     for number in range(1000, 1003):
-        run.read(number)
-    run.await_ahead(1040)
+        await run.read(node, number)
+    await run.await_ahead(1040)
 
 
 def test_a_plan_follows_whole_shards_that_are_each_larger_than_its_window(origin, start_daemon):
@@ -102,7 +129,7 @@ def test_a_plan_follows_whole_shards_that_are_each_larger_than_its_window(origin
 
 
 def test_an_endless_plan_is_taken_lazily_and_ends_when_cancelled(origin, small):
-    run, taken = Run(origin, small, 2000), itertools.count()
+    run, taken = Run(origin, 2000), itertools.count()
     endless = (read for read, _ in zip(itertools.cycle(run.reads), taken))
     with small.client().prefetch(endless) as plan:
         wait_until(lambda: not call(small, "GET", f"/-/jobs/{plan.id}")["wants_more"])
@@ -112,13 +139,14 @@ def test_an_endless_plan_is_taken_lazily_and_ends_when_cancelled(origin, small):
     assert call(small, "GET", "/-/jobs")["plans"] == []
 
 
-def test_a_plan_that_nobody_follows_expires(origin, start_daemon):
-    program = (
-        "import runpy, rangefetch.prefetch.plans as p; p.IDLE = 0.2; runpy.run_module('rangefetch', None, '__main__')"
-    )
-    daemon = start_daemon(launcher=("-c", program))
-    plan = daemon.client().prefetch(Run(origin, daemon, 10).reads)
-    assert ended(daemon, plan.id)["state"] == "expired"
+async def test_a_plan_that_nobody_follows_expires_after_an_hour(world):
+    node = await world.node()
+    await node.core.tasks.stop(["watcher", "upkeep", "scrub"])  # An hour of their turns would take seconds.
+    plan = await node.submit(Run(world.origin(), 10).reads, "plan")
+    await asyncio.sleep(3599)
+    assert plan.state == "running"
+    await asyncio.sleep(2)
+    assert plan.describe()["state"] == "expired"
 
 
 def test_what_cannot_be_fetched_is_passed_over_and_what_is_no_read_is_an_error(origin, daemon):
