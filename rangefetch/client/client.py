@@ -22,7 +22,7 @@ from rangefetch.client.listing import Listed
 from rangefetch.client.plans import Plan, Read
 from rangefetch.errors import Invalid, NotFound, ObjectChanged, OutOfRange, Unavailable
 from rangefetch.protocol import codes, header, routes
-from rangefetch.ranges import MAX_OFFSET, parse_content_range
+from rangefetch.ranges import MAX_OFFSET
 
 if TYPE_CHECKING:
     from datetime import datetime
@@ -300,7 +300,7 @@ class Client:
         return seen
 
     def _check_inside(self, url: str, offset: int, length: int) -> None:
-        if offset + length > (size := self.size(url)):
+        if offset + length > (size := (self._seen.get(url) or self._seen_or_ask(url)).size):
             asked = f"{length} bytes from offset {offset} were asked for"
             raise OutOfRange(f"{urls.redact(url)}: {asked}, but the object has {size} bytes")
 
@@ -316,19 +316,20 @@ class Client:
             with attempt:
                 seen = self._seen.get(url)
                 headers = f"Range: bytes={offset}-{end - 1}\r\n" + (f'If-Match: "{seen.etag}"\r\n' if seen else "")
-                headers += "" if verify else f"{header.COMPARES}: 1\r\n"
+                if not verify:
+                    headers += f"{header.COMPARES}: 1\r\n"
                 if cut_after >= self._channel.deadline * 0.9 > 0:
                     # The daemon broke the body off because it gave up. Ask again only to learn why.
                     headers += f"{header.DEADLINE}: 1\r\n"
                 reply = attempt.send("GET", seen.route if seen else self._channel.route(url), headers).expect(206)
-                claimed = parse_content_range(reply.headers.get("content-range", ""))
-                if claimed is None or claimed.total is None:
-                    raise BadReply("its reply has no usable Content-Range")
                 said = reply.headers
-                seen = self._remember(url, said["etag"], claimed.total, said[_FRESH], said[_UNVERIFIED])
+                span, _, total = said.get("content-range", "").partition("/")
+                if not total.isdecimal():
+                    raise BadReply("its reply has no usable Content-Range")
+                seen = self._remember(url, said["etag"], int(total), said[_FRESH], said[_UNVERIFIED])
                 in_parts = verify and offset > start and end - start > seen.most_direct
                 self._check_inside(url, offset, end - offset)
-                if claimed.span != (offset, end) or reply.left != end - offset:
+                if span != f"bytes {offset}-{end - 1}" or reply.left != end - offset:
                     raise BadReply("it answered with another range")
                 while offset < end:
                     began = monotonic()

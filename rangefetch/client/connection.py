@@ -6,6 +6,7 @@ import io
 import os
 import socket
 from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from rangefetch import protocol
@@ -22,6 +23,8 @@ OnWait = Callable[[float, float], None]
 """Told for how long nothing has arrived, and how long is left until the timeout."""
 
 _CLOSED = "it closed the connection"
+_BUFFER = 144 * 1024  # One call receives all of a sample's reply.
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class _Receiver(io.RawIOBase):
@@ -44,6 +47,12 @@ class _Receiver(io.RawIOBase):
                     raise
             if self._on_wait is not None:
                 self._on_wait(waited, self.timeout - waited)
+
+
+@lru_cache(maxsize=1024)  # Most lines come again.
+def _field(line: bytes) -> tuple[str, str]:
+    name, value = line.decode("latin-1").split(":", 1)
+    return name.lower(), value.strip()
 
 
 def is_socket_timeout(error: BaseException | None) -> bool:
@@ -72,7 +81,7 @@ class DaemonConnection:
         self._receiver = _Receiver(self.socket, on_wait)
         self.set_timeout(timeout)
         self.socket.connect(path)
-        self._file = io.BufferedReader(self._receiver, 32768)
+        self._file = io.BufferedReader(self._receiver, _BUFFER)
         self.status = 0
         self.headers: dict[str, str] = {}
         self.left: int | None = 0
@@ -90,14 +99,12 @@ class DaemonConnection:
         request = f"{method} {target} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n".encode()
         if body:  # It may not fit the socket's buffer, and a busy daemon is slow to take it.
             self.socket.settimeout(self._receiver.timeout)
-        self.socket.sendall(request + body, getattr(socket, "MSG_NOSIGNAL", 0))
+        self.socket.sendall(request + body, _NO_SIGNAL)
         if body:
             self.set_timeout(self._receiver.timeout)
         try:
-            self.status, self.headers = int(self._file.readline(256)[9:12]), {}
-            while (line := self._file.readline(65536)) != b"\r\n":
-                name, value = line.decode("latin-1").split(":", 1)
-                self.headers[name.lower()] = value.strip()
+            self.status = int(self._file.readline(256)[9:12])
+            self.headers = dict(map(_field, iter(partial(self._file.readline, 65536), b"\r\n")))
         except ValueError:
             raise BadReply(_CLOSED) from None
         if method == "HEAD" or self.status in (204, 304):

@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from functools import cache
 from queue import Empty, SimpleQueue
 
 from rangefetch import mount_table
@@ -57,12 +58,16 @@ def read(descriptor: int, count: int, offset: int, flags: int) -> bytes:
     return buffer.getvalue()
 
 
+@cache
+def _open_how(flags: int) -> tuple[object, object]:
+    return _OpenHow(flags | os.O_CLOEXEC, 0, _RESOLVE_CACHED), ctypes.c_size_t(ctypes.sizeof(_OpenHow))
+
+
 def open_now(path: str, flags: int) -> int:
     """As `os.open`, if the kernel knows the answer without asking the disk."""
     if not NOWAIT:
         return os.open(path, flags)
-    how = _OpenHow(flags | os.O_CLOEXEC, 0, _RESOLVE_CACHED)
-    if (descriptor := _libc.syscall(_OPENAT2, _AT_FDCWD, os.fsencode(path), how, ctypes.c_size_t(24))) >= 0:
+    if (descriptor := _libc.syscall(_OPENAT2, _AT_FDCWD, os.fsencode(path), *_open_how(flags))) >= 0:
         return int(descriptor)
     number = ctypes.get_errno()  # Any other may mean that this kernel, or its sandbox, lacks the call.
     raise OSError(number if number in (errno.ENOENT, errno.EACCES) else errno.EAGAIN, "it cannot be opened now")
