@@ -163,6 +163,15 @@ async def test_a_job_waits_for_a_failing_disk_only_once(world, error):
     assert all("the cache's disk" in why for why in report["errors"])
 
 
+async def test_a_job_waits_a_whole_deadline_for_a_dead_origin_only_once(world):
+    origin, node = world.origin(), await world.node(deadline="20s")
+    origin.stop()
+    began = now()
+    report = await virtual.prefetch(node, whole(shards(origin, 200, PAGE)))
+    assert (report["state"], report["failures"]) == ("failed", 200)
+    assert 20 <= now() - began < 30
+
+
 def test_a_job_outlives_a_killed_daemon_and_no_secret_reaches_the_disk(origin, daemon):
     go, files = threading.Event(), shards(origin, 2, 6 * MiB)
     origin.fault = faults.when(lambda request: request.span(1 << 40)[0] >= 4 * MiB, faults.hold(go))
