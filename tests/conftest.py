@@ -70,12 +70,13 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """What collection loads stays to the end, so the garbage collector need never walk it."""
+    """What collection loads stays to the end, so the garbage collector need never walk it. It also runs less often."""
     gc.disable()
     try:
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(20_000, 20, 100)
         gc.enable()
 
 

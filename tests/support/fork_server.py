@@ -4,6 +4,8 @@ Standard input is a Unix socket. A request is one byte with descriptors: a socke
 its answer, and then the new process's three streams. The question is a pid to poll, or what to run.
 """
 
+import atexit
+import functools
 import gc
 import importlib
 import os
@@ -12,14 +14,42 @@ import pkgutil
 import runpy
 import socket
 import sys
+import threading
 from contextlib import suppress
+
+_LIBRARIES = ("numpy", "anycrc", "s3fs", "encodings.idna")
+
+
+def _prepare_botocore():
+    """Each session would search for and parse S3's models again, which takes longer than all else in most tests."""
+    import botocore.hooks
+    import botocore.session
+
+    models, create = {}, botocore.session.create_loader
+
+    def create_loader(search_path=None):
+        loader = create(search_path)
+        if search_path is None:
+            loader._cache = models
+        return loader
+
+    botocore.session.create_loader = create_loader
+    botocore.hooks.accepts_kwargs = functools.cache(botocore.hooks.accepts_kwargs)
+    client = botocore.session.Session().create_client("s3")  # The tests' variables give it dummy keys and an endpoint.
+    client.generate_presigned_url("get_object", {"Bucket": "bucket", "Key": "key"})
+    client.get_paginator("list_objects_v2")
 
 
 def _import_everything():
-    commands = [f"rangefetch.cli.{module.name}" for module in pkgutil.iter_modules(["rangefetch/cli"])]
-    for name in ("numpy", "s3fs", "rangefetch.server.daemon", *commands):
+    on_demand = [
+        module.name
+        for folder in ("rangefetch/cli", "rangefetch/origin/stores")
+        for module in pkgutil.iter_modules([folder], f"{folder.replace('/', '.')}.")
+    ]
+    for name in (*_LIBRARIES, "rangefetch.server.daemon", *on_demand):
         with suppress(Exception):  # A process that needs the module fails with the same error, in its own log.
             importlib.import_module(name)
+    _prepare_botocore()
     gc.freeze()  # Or each fork's collector would write to, and so copy, all these pages.
 
 
@@ -41,7 +71,9 @@ def _serve():
     os._exit(0)
 
 
-def _run(streams, arguments, env, cwd):
+def _run(streams, arguments, env, cwd, new_session):
+    if new_session:
+        os.setsid()
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
@@ -51,16 +83,35 @@ def _run(streams, arguments, env, cwd):
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         return runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
-    # Other programs may patch what the package imports, or load another copy of it.
-    for name in [name for name in sys.modules if name.partition(".")[0] == "rangefetch"]:
-        del sys.modules[name]
     if arguments[0] == "-c":
+        # The program may patch what the package imports, or load another copy of the package.
+        for name in [name for name in sys.modules if name.partition(".")[0] == "rangefetch"]:
+            del sys.modules[name]
         sys.argv = ["-c", *arguments[2:]]
         return exec(arguments[1], {"__name__": "__main__"})
     sys.argv = arguments[1:] if arguments[0] == "-P" else arguments
     return runpy.run_path(sys.argv[0], run_name="__main__")
 
 
+def _exit(status):
+    """As Python exits, but without taking the server's modules apart, which would copy every page of them."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    gc.collect()
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except (OSError, ValueError):
+        sys.exit(status)  # Python has its own way to report this.
+    os._exit(status)
+
+
 if __name__ == "__main__":
     _import_everything()
-    _run(*_serve())
+    try:
+        _run(*_serve())
+    except SystemExit as ending:
+        if not isinstance(ending.code, int | None):
+            raise
+        _exit(ending.code or 0)
+    _exit(0)

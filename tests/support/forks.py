@@ -4,27 +4,30 @@ A fork is a separate process with its own arguments, variables, folder and strea
 its libraries are loaded and count towards its memory, and all forks share a hash seed. A test that depends on these,
 or on the process being its own child, must start a new interpreter.
 
-`start` and `run` use a new interpreter themselves outside `enabled`, and wherever a fork would not do as asked.
+`popen`, `start` and `run` use a new interpreter outside `enabled`, and wherever a fork would not do as asked.
 """
 
+import inspect
 import os
 import pickle
-import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from tests.support.environment import REPOSITORY
 
 # Only these may differ from the server's variables, since Python and some libraries read others as they load.
 _READ_LATER = ("RANGEFETCH_", "AWS_", "HF_", "XDG_", "PYTEST_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
 _READ_LATER += ("AZURE_", "GOOGLE_", "CLOUDSDK_", "STORAGE_EMULATOR_")
+_STREAMS = ("stdin", "stdout", "stderr")
+_OPTIONS = {*_STREAMS, "text", "start_new_session"}
+_WORTH_A_SERVER = 3  # Commands with one PYTHONPATH. A server takes as long to start as about three of them.
 
-_server = None
+_servers = None
+"""By PYTHONPATH."""
 
 
 def _read_at_start(env):
@@ -34,8 +37,8 @@ def _read_at_start(env):
 class _Server:
     """It starts at the first request."""
 
-    def __init__(self):
-        self.env = dict(os.environ)
+    def __init__(self, env):
+        self.env, self.wanted = env, 0
         self._requests = self._process = None
         self._lock = threading.Lock()
 
@@ -49,7 +52,7 @@ class _Server:
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("rb") as incoming:
             with theirs:
-                socket.send_fds(self._requests, [b"?"], [one.fileno() for one in (theirs, *streams)])
+                socket.send_fds(self._requests, [b"?"], [theirs.fileno(), *streams])
             ours.sendall(pickle.dumps(question))
             return pickle.load(incoming)
 
@@ -60,91 +63,80 @@ class _Server:
             self._process.wait()
 
 
-class Fork:
-    """The part of `subprocess.Popen` that tests use. As there, the pid stays reserved until `poll` sees the end."""
+class Fork(subprocess.Popen):
+    """A `Popen` whose process the server starts and reaps. As usual, the pid is reserved until `poll` sees the end."""
 
-    def __init__(self, command, env, streams):
-        self.args, self.returncode = command, None
-        self._lock = threading.Lock()
-        self.pid = _server.ask((command[1:], env, os.getcwd()), streams)
+    def __init__(self, command, env, streams, server=None, **options):
+        self._server, self._asking = server or _servers[None], threading.Lock()
+        super().__init__(command, env=env, **dict(zip(_STREAMS, streams, strict=True)), **options)
+
+    def _execute_child(self, *arguments):
+        given = inspect.signature(super()._execute_child).bind(*arguments).arguments
+        ends = [given[name] for name in ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")]
+        streams = [number if end == -1 else end for number, end in enumerate((ends[0], ends[3], ends[5]))]
+        self.pid = self._server.ask((given["args"][1:], given["env"], os.getcwd(), given["start_new_session"]), streams)
+        self._close_pipe_fds(*ends)
 
     def poll(self):
-        with self._lock:
+        with self._asking:
             if self.returncode is None:
-                self.returncode = _server.ask(self.pid)
+                self.returncode = self._server.ask(self.pid)
         return self.returncode
 
     def wait(self, timeout=None):
-        began, pause = time.monotonic(), 0.004
+        began, pause = time.monotonic(), 0.002
         while self.poll() is None:
             if timeout is not None and time.monotonic() - began > timeout:
                 raise subprocess.TimeoutExpired(self.args, timeout)
             time.sleep(pause := min(1.5 * pause, 0.02))
         return self.returncode
 
-    def send_signal(self, number):
-        with self._lock:
-            if self.returncode is None:
-                os.kill(self.pid, number)
-
-    def kill(self):
-        self.send_signal(signal.SIGKILL)
-
 
 @contextmanager
 def enabled():
-    global _server
-    _server = _Server()
+    global _servers
+    _servers = {None: _Server(dict(os.environ))}
     try:
         yield
     finally:
-        _server.close()
-        _server = None
+        for server in _servers.values():
+            server.close()
+        _servers = None
 
 
-def _can_fork(command, env):
-    if sys.version_info < (3, 11):  # noqa: UP036  The server imports the daemon.
-        return False
-    return _server and command[0] == sys.executable and _read_at_start(env) == _read_at_start(_server.env)
+def _server_for(command, env):
+    if not _servers or command[0] != sys.executable or sys.version_info < (3, 11):  # The server imports the daemon.
+        return None
+    usual, path = _servers[None], env.get("PYTHONPATH")
+    if _read_at_start(env) == _read_at_start(usual.env):
+        return usual
+    with_path = usual.env | {"PYTHONPATH": path}
+    if command[1:3] != ["-m", "rangefetch"] or _read_at_start(env) != _read_at_start(with_path):
+        return None
+    server = _servers.setdefault(path, _Server(with_path))
+    server.wanted += 1
+    return server if server.wanted >= _WORTH_A_SERVER else None
+
+
+def popen(command, *, env=None, **options):
+    """Like `subprocess.Popen`. An option that a fork lacks, such as `cwd`, means a new interpreter."""
+    command, env = [str(word) for word in command], dict(os.environ if env is None else env)
+    if options.keys() <= _OPTIONS and (server := _server_for(command, env)):
+        streams = [options.pop(name, None) for name in _STREAMS]
+        return Fork(command, env, streams, server, **options)
+    return subprocess.Popen(command, env=env, **options)
 
 
 def start(command, env, output):
-    """Like `subprocess.Popen`, with no input, and with both outputs going to an open file."""
-    with open(os.devnull, "rb") as nothing:
-        if _can_fork(command, env):
-            return Fork(command, env, (nothing, output, output))
-        return subprocess.Popen(command, env=env, stdin=nothing, stdout=output, stderr=output)
+    """With no input, and with both outputs going to an open file."""
+    return popen(command, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
 
 
-def _pipe():
-    reading, writing = os.pipe()
-    return open(reading, "rb"), open(writing, "wb")
-
-
-def _feed(pipe, data):
-    with suppress(BrokenPipeError), pipe:
-        pipe.write(data)
-
-
-def _drain(pipe):
-    with pipe:
-        return pipe.read()
-
-
-def run(command, *, env=None, input=None, text=False, timeout=120, **options):
-    """Like `subprocess.run` with `capture_output`. Any other option, such as `cwd`, means a new interpreter."""
-    command, env = [str(word) for word in command], dict(os.environ if env is None else env)
-    if options or not _can_fork(command, env):
-        return subprocess.run(command, env=env, input=input, text=text, timeout=timeout, capture_output=True, **options)
-    (stdin, to_stdin), (from_stdout, stdout), (from_stderr, stderr) = _pipe(), _pipe(), _pipe()
-    with stdin, stdout, stderr:
-        process = Fork(command, env, (stdin, stdout, stderr))
-    pool = ThreadPoolExecutor(3)
-    try:
-        pool.submit(_feed, to_stdin, (input.encode() if text else input) if input else b"")
-        outputs = list(pool.map(_drain, (from_stdout, from_stderr), timeout=timeout))
-        process.wait(timeout)
-    finally:
-        process.kill()
-        pool.shutdown(wait=False)
-    return subprocess.CompletedProcess(command, process.returncode, *(one.decode() if text else one for one in outputs))
+def run(command, *, input=None, timeout=120, **options):
+    """Like `subprocess.run` with `capture_output`."""
+    with popen(command, **dict.fromkeys(_STREAMS, subprocess.PIPE) | options) as process:
+        try:
+            outputs = process.communicate(input, timeout)
+        finally:
+            process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, *outputs)

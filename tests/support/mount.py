@@ -13,6 +13,7 @@ from pathlib import Path
 
 from rangefetch.errors import Unavailable
 from rangefetch.mount import device
+from tests.support import forks
 from tests.support.children import children_of
 from tests.support.programs import skip_or_fail
 from tests.support.waiting import wait_until
@@ -47,7 +48,7 @@ class Mount:
         command = [daemon.python, "-m", "rangefetch", "mount", *map(str, arguments), str(self.folder)]
         with (self._home / "log").open("wb") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            self.process = subprocess.Popen(command, env=daemon.environment, start_new_session=True, **streams)
+            self.process = forks.popen(command, env=daemon.environment, start_new_session=True, **streams)
 
     def __enter__(self):
         try:

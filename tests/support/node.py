@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rangefetch.supervisor.lease import try_lock
+from tests.support import forks
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
 
@@ -26,7 +27,7 @@ class Node(Daemon):
     def run(self, script=HOLD, *flags, **options):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         command = [sys.executable, "-m", "rangefetch", "run", *flags, "--", sys.executable, "-c", script]
-        self.runs.append(subprocess.Popen(command, env=self.environment, text=True, **pipes | options))
+        self.runs.append(forks.popen(command, env=self.environment, text=True, **pipes | options))
         return self.runs[-1]
 
     def hold(self, *flags):
