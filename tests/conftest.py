@@ -25,6 +25,7 @@ pytest.register_assert_rewrite("tests.faults.shards")
 _SLOWEST_FOLDERS = [
     "simulation",
     "stores",
+    "cache",
     "cluster",
     "supervisor",
     "faults",
@@ -33,6 +34,9 @@ _SLOWEST_FOLDERS = [
     "prefetch",
     "service",
     "release",
+    "mount",
+    "check",
+    "client",
 ]
 
 with suppress(ImportError):  # The loaders' environment has no Hypothesis.

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from rangefetch.ranges import PAGE
-from tests.faults.shards import MIB, Shard, each, in_parallel
+from tests.faults.shards import MIB, Shard, in_parallel, side_by_side
 from tests.support.daemon import Daemon
 from tests.support.programs import require, skip_or_fail
 from tests.support.sabotage import Sabotage
@@ -42,21 +42,25 @@ SICKNESSES = {
 }
 
 
-@each("orders", SICKNESSES)
-def test_reads_pass_a_failing_disk_and_caching_returns_by_itself(daemon, sabotage, origin, orders):
-    old, new = Shard(origin), Shard(origin, 256 * PAGE)
-    old.cache(daemon)
-    sabotage.order(**orders)
-    for page in range(60, 0, -1):
-        old.get(daemon, page * PAGE)
-        new.get(daemon, 4 * page * PAGE)
-    new.read_all(daemon.client())
-    assert any(map(sabotage.struck, orders))
-    assert daemon.log.count("\n") < 40
-    sabotage.heal()
-    Shard(origin).cache(daemon)
-    old.heals(daemon)
-    new.heals(daemon)
+def test_reads_pass_a_failing_disk_and_caching_returns_by_itself(tmp_path):
+    def check(origin, orders):
+        sabotage = Sabotage(tempfile.mkdtemp(dir=tmp_path))
+        with Daemon("--deadline", "60s", launcher=sabotage.launcher) as daemon:
+            old, new = Shard(origin), Shard(origin, 256 * PAGE)
+            old.cache(daemon)
+            sabotage.order(**orders)
+            for page in range(60, 0, -1):
+                old.get(daemon, page * PAGE)
+                new.get(daemon, 4 * page * PAGE)
+            new.read_all(daemon.client())
+            assert any(map(sabotage.struck, orders))
+            assert daemon.log.count("\n") < 40
+            sabotage.heal()
+            Shard(origin).cache(daemon)
+            old.heals(daemon)
+            new.heals(daemon)
+
+    side_by_side(check, SICKNESSES)
 
 
 def test_a_write_error_is_counted(daemon, sabotage, shard):

@@ -217,14 +217,16 @@ def test_a_gateway_that_answers_200_for_a_while_does_not_replace_a_known_object(
     assert shard.is_hit(patient, 0, PAGE) and f"{shard.url} changed" not in patient.log
 
 
-@pytest.mark.parametrize("key", ["part-0.npy", "part-0.tar", "no-ending"])
-def test_a_message_in_plain_text_is_retried_and_then_named(patient, client, origin, key):
-    message = faults.status(200, b"Too many requests, try again later.\n", {"Content-Type": "text/plain"})
-    passing, lasting = (Shard(origin, key=f"{kind}/{key}") for kind in ("passing", "lasting"))
-    origin.fault = faults.first(2, message)
-    passing.read_all(client)
-    origin.fault = message
-    assert "with a text of 36 bytes instead of the data" in lasting.fails(client)
+def test_a_message_in_plain_text_is_retried_and_then_named(patient):
+    def check(origin, key):
+        message = faults.status(200, b"Too many requests, try again later.\n", {"Content-Type": "text/plain"})
+        passing, lasting = (Shard(origin, key=f"{kind}/{key}") for kind in ("passing", "lasting"))
+        client, origin.fault = patient.client(), faults.first(2, message)
+        passing.read_all(client)
+        origin.fault = message
+        assert "with a text of 36 bytes instead of the data" in lasting.fails(client)
+
+    side_by_side(check, {key: key for key in ("part-0.npy", "part-0.tar", "no-ending")})
 
 
 @pytest.mark.parametrize(("key", "headers"), [("notes.txt", {}), ("labelled", {"ETag": '"1"'})])

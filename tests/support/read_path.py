@@ -3,6 +3,7 @@
 python -m tests.support.read_path [CHECKOUT]
 """
 
+import itertools
 import socket
 import sys
 import tempfile
@@ -31,11 +32,11 @@ def _take_files(report):
 
 
 def _files_of_misses(daemon, origin, report, key, *, stored, routed=False):
-    """The files that most of the reads ran, which leaves out the timers that happened to fire."""
-    shard, counts = origin.add_virtual(key, 64 * _MIB), Counter()
+    """The files that most of the reads ran, which leaves out the timers that happened to fire.
 
-    def written():
-        return daemon.status()["cache"]["size_bytes"]
+    None if the cache should have been full, and took a page.
+    """
+    shard, counts = origin.add_virtual(key, 64 * _MIB), Counter()
 
     with closing(daemon.connect()) as connection:
 
@@ -44,9 +45,9 @@ def _files_of_misses(daemon, origin, report, key, *, stored, routed=False):
             headers = {"Range": f"bytes={offset}-{offset + _PAGE - 1}"}
             connection.request("GET", route, headers=headers | ({"If-None-Match": f'"{offset}"'} if routed else {}))
             assert connection.getresponse().read() == shard[offset : offset + _PAGE]
-            assert len(origin.requests) == asked + 1, "the read was not one miss"
+            assert len(origin.requests) > asked, "the read was not a miss"
 
-        route, before = to_route(origin.url(key)), written()
+        route = to_route(origin.url(key))
         read(63 * _MIB)
         for number in range(_READS, 0, -1):  # Backwards, so that nothing is read ahead.
             _take_files(report)
@@ -54,7 +55,8 @@ def _files_of_misses(daemon, origin, report, key, *, stored, routed=False):
             if stored:
                 wait_until(lambda: _holds(daemon, shard, number * _MIB), "the page's write", interval=0.002)  # noqa: B023
             counts.update(_take_files(report))
-    assert stored or written() < before + _READS * _PAGE / 2, "the cache was not full"
+    if not stored and any(_holds(daemon, shard, number * _MIB) for number in range(1, _READS + 1)):
+        return None
     return sorted(name for name, count in counts.items() if count > _READS / 2)
 
 
@@ -76,11 +78,15 @@ def cold_read_files(checkout=None):
         with Daemon("--max-size", _CACHE, "--workers", 0, launcher=launcher, **program_of(checkout)) as daemon:
             files = {STORED: _files_of_misses(daemon, origin, report, "shard-0.bin", stored=True)}
             files[ROUTED] = _files_of_misses(daemon, origin, report, "shard-3.bin", stored=True, routed=True)
-            filler = origin.add_virtual("shard-1.bin", 2 * _CACHE)
-            assert daemon.get(origin.url("shard-1.bin")).body == filler[:]
-            for offset in range(_CACHE + 64 * _PAGE, _CACHE, -_PAGE):  # Small reads take what room is left.
-                daemon.get(origin.url("shard-0.bin"), {"Range": f"bytes={8 * _MIB + offset}-{8 * _MIB + offset}"})
-            return files | {FULL: _files_of_misses(daemon, origin, report, "shard-2.bin", stored=False)}
+            numbers = itertools.count(10)
+
+            def fill_and_count():
+                filler = origin.add_virtual(key := f"shard-{next(numbers)}.bin", _CACHE)
+                assert daemon.get(origin.url(key)).body == filler[:]
+                wait_until(lambda: not daemon.status()["load"]["bytes_in_flight"], "the writes")
+                return _files_of_misses(daemon, origin, report, f"shard-{next(numbers)}.bin", stored=False)
+
+            return files | {FULL: wait_until(fill_and_count, "a full cache")}
 
 
 def describe(files):

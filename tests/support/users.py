@@ -26,7 +26,7 @@ def sockets_of(uid, count=1, family=socket.AF_INET):
         skip_or_fail("a second user needs root, on Linux")
     ours, theirs = socket.socketpair()
     with ours, theirs:
-        command = [sys.executable, "-c", _MAKE, uid, int(family), theirs.fileno(), count]
+        command = [sys.executable, "-S", "-c", _MAKE, uid, int(family), theirs.fileno(), count]
         done = forks.run(command, pass_fds=[theirs.fileno()])
         assert done.returncode == 0, done.stderr
         return [socket.socket(fileno=number) for number in socket.recv_fds(ours, 1, count)[1]]
