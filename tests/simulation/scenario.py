@@ -5,8 +5,12 @@ import errno
 import logging
 import random
 from collections import Counter
+from unittest import mock
 
+from rangefetch.cache import pages
 from rangefetch.ranges import PAGE, SEGMENT
+from tests.simulation.disk import FakeDisk
+from tests.simulation.holds import Holds
 from tests.simulation.model import RECOVERY, Episode, History, Timeline, require
 from tests.simulation.origin_faults import DIALECTS, KINDS, own_etags
 from tests.simulation.readers import HttpReader, run_jobs
@@ -65,7 +69,7 @@ class Scenario:
         self._kinds = chance.sample(sorted(KINDS), chance.choice([1, 3, len(KINDS)]))
         self._kinds = [only] if only else self._kinds
         self._harms_disks = chance.random() < 0.5
-        self._tasks, self._dialects = [], set()
+        self._tasks, self._dialects, self._holds = [], set(), None
 
     def note(self, event):
         self.events.append(f"{self.now():8.1f} {event}")
@@ -81,6 +85,11 @@ class Scenario:
         self.objects = [self._add(f"part-{number}", chance.choice(_SIZES)) for number in range(5)]
         large = chance.random() < 0.2 and not (self._dialects & {"digests", "no ranges"})  # They would take long.
         self.objects.append(self._add("large", SEGMENT + 100_000 if large else 6_000_000))
+        if chance.random() < 0.5:
+            self._holds = Holds(self, self._hosts[0], self._add, not self._harms_disks)
+            await self._holds.prepare()
+            await self._restart(chance, self._hosts[0])
+            self._begin(self._holds.read)
         readers = []
         for host in self._hosts:
             for keeps in (True, True, False):
@@ -99,6 +108,8 @@ class Scenario:
         await self._finish()
         for reader in readers:
             reader.close()
+        if self._holds:
+            await self._holds.end()
         again = self._requests_past_the_first_page(cached) - fetched
         require(not again or self.outages.misled(0, self.now()), "a passing fault dropped cached bytes")
         await self._check_recovery()
@@ -125,7 +136,9 @@ class Scenario:
 
     async def _host(self, flags):
         host = Host(self._world, self._chance.random() < 0.3)
-        host.start(await self._world.node(**flags, max_size="4MiB" if host.small else "1GiB"))
+        disk = FakeDisk(self._world.clock)
+        disk.reads_without_waiting = not self._harms_disks  # Such reads pass by the queues, where faults strike.
+        host.start(await self._world.node(**flags, disk=disk, max_size="4MiB" if host.small else "1GiB"))
         return host
 
     @property
@@ -158,7 +171,9 @@ class Scenario:
         for origin in self._origins:
             self._begin(self._repeat, 25, self._fail_origin, origin)
         if chance.random() < 0.6:
-            self._begin(self._repeat, 40, self._change_object)
+            self._begin(self._repeat, 40, self._change_object, self.objects)
+        if self._holds:
+            self._begin(self._repeat, 20, self._change_object, self._holds.objects)
         if chance.random() < 0.5:
             self._begin(self._repeat, 60, self._disturb_clock)
         if self._parent:
@@ -166,7 +181,7 @@ class Scenario:
         for host in self._all_hosts:
             if self._harms_disks:
                 self._begin(self._repeat, 40, self._fail_disk, host)
-            if chance.random() < 0.4:
+            if chance.random() < 0.4 or (self._holds and host is self._holds.host):
                 self._begin(self._repeat, 60, self._restart, host)
 
     async def _repeat(self, chance, gap, fault, *arguments):
@@ -212,8 +227,8 @@ class Scenario:
         count = len(requests) - len(useful)
         require(count < _MOST_REQUESTS * len(self._all_hosts) * (seconds + 5), f"{count} requests during {episode}")
 
-    async def _change_object(self, chance):
-        history = chance.choice(self.objects)
+    async def _change_object(self, chance, histories):
+        history = chance.choice(histories)
         if chance.random() < 0.25:
             for origin in self._origins:
                 del origin.objects[history.key]
@@ -263,6 +278,9 @@ class Scenario:
         self.note(f"{host.server.port} restarts{', with an empty cache' * loses_cache}")
         host.stop()
         changes = {"cache_dir": f"{host.node.flags['cache_dir']}+"} if loses_cache else {}
+        if self._holds and host is self._holds.host:
+            changes["lock"] = chance.choice([self._holds.lock, self._holds.lock, ()])
+            self.note(f"{host.server.port} has {len(changes['lock'])} locked files")
         host.start(await self._world.restart(host.node, chance.choice([0, 0.5, 10]), **changes))
 
     # The end
@@ -333,7 +351,8 @@ def run_scenario(seed, folder, verbose=False, only=None):
     scenario = Scenario(world, seed, only)
     logging.getLogger().addHandler(log := _Log(scenario, verbose))
     try:
-        world.run(scenario.run())
+        with mock.patch.object(pages, "_NOWAIT", 0):  # What the kernel has in memory would differ between runs.
+            world.run(scenario.run())
         require(not log.crashes, f"a traceback in the log: {log.crashes[:1]}")
     except Exception as failure:
         failure.add_note("\n".join([*(scenario.events if verbose else ()), *log.crashes[:1]]))

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from rangefetch.cache.cache import Cache
 from rangefetch.engine import state, versions
 from rangefetch.origin import health, transfer, version
 from rangefetch.origin.faults import Fault
@@ -54,7 +55,18 @@ def name_versions_by_one_replica(patch):
     patch.setattr(version.Version, "fingerprints", property(lambda self: set()))
 
 
+def delete_replaced_versions(patch):
+    def supersede(self, record):
+        real(self, record)
+        self._tasks.spawn("disk", self.remove(record))
+
+    real = Cache.supersede
+    patch.setattr(Cache, "supersede", supersede)
+
+
 FAULTS = {
+    "a newer version deletes the locked one": (delete_replaced_versions, "slow"),
+    "a pin does not fix its version": (lambda patch: patch.setattr(state.ObjectState, "hold", lambda *_: None), "slow"),
     "a cut reply with a digest is kept": (keep_cut_replies, "flipped bit, cut"),
     "a change of mirror is a change of version": (name_versions_by_one_replica, "refused"),
     "each cached read waits for a dead origin": (wait_for_every_check, "silent"),

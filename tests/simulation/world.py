@@ -14,6 +14,8 @@ import rangefetch
 from rangefetch import config
 from rangefetch.client.plans import pack
 from rangefetch.engine.reader import Reader
+from rangefetch.protocol.lock import LockedFile
+from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE
 from rangefetch.server.core import Core
 from rangefetch.server.data import if_match
@@ -21,7 +23,7 @@ from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 from tests.faults.shards import MIB, assert_same
 from tests.simulation.disk import FakeDisk, NoWorkers
-from tests.simulation.loop import VirtualLoop
+from tests.simulation.loop import VirtualLoop, until
 from tests.simulation.network import FakeNetwork
 
 
@@ -36,14 +38,16 @@ class World:
     def origin(self, **options):
         return self.network.add(**options)
 
-    async def node(self, disk_latency=None, disk=None, file=None, **flags):
-        """`flags` are those of `rangefetch serve`, and `file` is its config file."""
+    async def node(self, disk_latency=None, disk=None, file=None, lock=(), environ=None, **flags):
+        """`flags` are those of `rangefetch serve`, `file` is its config file, and `lock` has LockedFiles."""
         given = {"cache_dir": str(self.folder / f"cache-{len(self._nodes)}"), "min_free": "0"} | flags
         disk, stats = disk or FakeDisk(self.clock), Stats()
         disk.latency = disk.latency if disk_latency is None else disk_latency
         settings = config.build(given, {}, file or {})
-        core = Core(settings, self.network, NoWorkers(), disk, self.clock, stats, Tasks(stats), {})
-        self._nodes.append(node := Node(core, disk, given | {"file": file}))
+        core = Core(
+            settings, self.network, NoWorkers(), disk, self.clock, stats, Tasks(stats), environ or {}, lock=lock
+        )
+        self._nodes.append(node := Node(core, disk, given | {"file": file, "lock": lock, "environ": environ}))
         await node.core.start()
         return node
 
@@ -114,6 +118,16 @@ class Node:
         for piece in pack(reads):
             assert await self.core.jobs.receive(entry, piece)
         return entry
+
+    async def lock(self, url):
+        """What `rangefetch lock` would record of the object now."""
+        version = (await self.core.engine.probe(self.core.resolver.resolve(url), self._reader)).version
+        return LockedFile(url, version.size, *version.validators[""], first_page=version.sample)
+
+    async def pin(self, url, name="run"):
+        job = await self.submit([(url, 0, WHOLE)], pin=name)
+        await until(lambda: not job.live)
+        assert job.state == "done", job.progress.failures
 
     def on_disk(self):
         return sum(path.stat().st_blocks * 512 for path in self.core.settings.cache_dir.glob("*/objects/*/*/*.seg"))
