@@ -21,7 +21,7 @@ from rangefetch.protocol import header, routes, sockets
 from rangefetch.protocol.messages import Hello
 
 _FIRST_CONTACT = 3.0
-_LEAST_PATIENCE = 15.0
+_LEAST_TIMEOUT = 15.0
 _MAX_IDLE = 16
 _GREETING = f"{header.PROTOCOL}: {protocol.NUMBER}\r\n"
 
@@ -49,11 +49,11 @@ class Channel:
         while True:
             yield attempt
             waited = time.monotonic() - attempt.failing_since
-            patience = max(self.deadline, _LEAST_PATIENCE) if self.hello else _FIRST_CONTACT
-            if (waited > patience or self._timeout) and not attempt.stale:
+            timeout = max(self.deadline, _LEAST_TIMEOUT) if self.hello else _FIRST_CONTACT
+            if (waited > timeout or self._timeout) and not attempt.stale:
                 break
             if waited > PATIENCE and not attempt.stale:
-                notices.daemon_is_away(self.path, attempt.why, waited, patience - waited)
+                notices.daemon_is_away(self.path, attempt.why, waited, timeout - waited)
             began = time.monotonic()
             time.sleep(pause := min(waited / 4, 0.25))
             if (overslept := time.monotonic() - began - pause) > 1:  # This process was paused, perhaps with the daemon.
@@ -67,7 +67,7 @@ class Channel:
 
     def connect(self) -> DaemonConnection:
         try:  # A daemon at its limit of connections leaves new ones waiting, for up to its deadline.
-            timeout = self._timeout or _LEAST_PATIENCE + self.deadline
+            timeout = self._timeout or _LEAST_TIMEOUT + self.deadline
             connection = DaemonConnection(self.path, timeout, partial(notices.explain_silence, self.path))
         except PermissionError:
             raise Denied(f"{self.path} is another user's socket. Its daemon can let a --group in.") from None
@@ -77,7 +77,7 @@ class Channel:
         require_our_protocol(hello := json.loads(connection.body()), self.path)
         self.hello = hello
         # The daemon may wait one deadline for a version and another for its bytes.
-        connection.set_timeout(self._timeout or 2 * self.deadline + 2 * _LEAST_PATIENCE)
+        connection.set_timeout(self._timeout or 2 * self.deadline + 2 * _LEAST_TIMEOUT)
         return connection
 
     def exchange(

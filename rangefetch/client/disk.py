@@ -21,7 +21,7 @@ NOWAIT = 8 if sys.platform == "linux" else 0
 """Linux's RWF_NOWAIT."""
 UNSUPPORTED = (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
 
-_PATIENCE = 1.0
+_TIMEOUT = 1.0
 _IDLE = 0.25
 _REMOTE = ("nfs", "fuse", "cifs", "smb", "lustre", "ceph", "gpfs", "beegfs", "wekafs")
 _OPENAT2, _AT_FDCWD, _RESOLVE_CACHED = 437, -100, 0x20
@@ -105,7 +105,7 @@ class DiskThreads:
                 return None
         inbox.put((function, answer))
         try:
-            return answer.get(timeout=_PATIENCE)
+            return answer.get(timeout=_TIMEOUT)
         except Empty:
             self._overdue.append(answer)
             return None
