@@ -1,6 +1,5 @@
 """Reading the files that settings come from, and the lock that they name."""
 
-import json
 import os
 import stat
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from typing import Any
 
 from rangefetch import config
 from rangefetch.config import Settings
+from rangefetch.decoding import decode_text
 from rangefetch.errors import Invalid
 from rangefetch.protocol import lock
 
@@ -18,13 +18,13 @@ _MAX_FILE = 4 * 1024 * 1024
 
 def _read_text(path: Path, again: bool, most: int = _MAX_FILE) -> str:
     try:
-        if again and not stat.S_ISREG(path.stat().st_mode):  # It would read as empty, or block.
+        if again and not stat.S_ISREG(path.stat().st_mode):  # A pipe would read as empty, or block.
             raise Invalid("it is not a regular file, so it cannot be read again")
         with open(path, "rb") as file:
             raw = file.read(most + 1)
         if len(raw) > most:
             raise Invalid(f"it is over the limit of {most} bytes")
-        return raw.decode(json.detect_encoding(raw))
+        return decode_text(raw)
     except UnicodeError:
         raise Invalid("it is not UTF-8 text") from None
     except OSError as error:

@@ -115,7 +115,7 @@ def _fails_digest(file: CheckedFile) -> bool:
 
 
 def reads_through(shard: Shard, formats: Sequence[Format], options: Options) -> bool:
-    """Whether its check may read all of it."""
+    """Whether checking the shard may read all its bytes."""
     mentions = (shard, *shard.others)
     if not options.structure_only and any(one.digests for one in mentions):
         return True
@@ -147,7 +147,7 @@ def _summed_up(checked: list[CheckedFile], earlier: Iterable[Finding], indexes: 
 
 
 def _report(file: CheckedFile) -> FileReport:
-    checks = dict.fromkeys([*file.checks, *["token ids"] * bool(file.tokens)])
+    checks = dict.fromkeys([*file.checks, "token ids"] if file.tokens else file.checks)
     return FileReport(file.shard.shown, file.format, tuple(checks), file.sample_count, file.token_count)
 
 
@@ -223,7 +223,7 @@ def _noting(file: CheckedFile, format: Format, check: Callable[[], None]) -> Non
 
 def _size_agrees(file: CheckedFile) -> bool:
     sizes = file.shard.sizes
-    file.checks += ["locked version"] * bool(file.shard.locked) + ["listed size"] * bool(sizes)
+    file.checks += (name for name, given in (("locked version", file.shard.locked), ("listed size", sizes)) if given)
     if not sizes or file.size in sizes:
         return True
     cause = "It is truncated" if file.size < sizes[0] else "It is not the file that was indexed"

@@ -91,18 +91,14 @@ def check(
 
     Exits with 1 if any finding is an error. Local files need no daemon.
     """
-    options = Options(**settings)
+    options, mix = Options(**settings), {"mix_base": mix_base, "tokenizer": tokenizer}
     if (options.structure_only or options.headers_only) and options.scans_samples:
         flag = "--headers-only" if options.headers_only else "--structure-only"
         raise click.UsageError(f"{flag} rules out the scan that --vocab-size and --max-length ask for.")
     bad_indexes: list[Finding] = []
     with open_store(socket) as store:
         found = read_showing_progress(
-            corpus,
-            store,
-            mix_base=mix_base,
-            tokenizer=tokenizer,
-            on_bad_index=lambda location, error: bad_indexes.append(Finding.bad_index(location, error)),
+            corpus, store, lambda location, error: bad_indexes.append(Finding.bad_index(location, error)), **mix
         )
         chosen = sample_of(found, sample) if sample else found
         changed = unlike_the_lock(chosen, store, at_origin=True)

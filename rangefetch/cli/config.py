@@ -47,7 +47,7 @@ def _values(settings: Settings) -> Iterator[tuple[str, str]]:
         yield "allow", prefix
     for source in settings.sources:
         own, *mirrors = source.sites
-        yield f"sources.{source.name}", _site(own, *["immutable"] * source.immutable)
+        yield f"sources.{source.name}", _site(own, "immutable") if source.immutable else _site(own)
         yield from ((f"sources.{source.name}", f"mirror {_site(mirror)}") for mirror in mirrors)
 
 
@@ -68,5 +68,5 @@ def _site(site: Site, *traits: str) -> str:
     parts += [f"endpoint {urls.redact(site.endpoint)}"] if site.endpoint else []
     parts += [key if value is True else f"{key} {value}" for key in _PLAIN_KEYS if (value := getattr(site, key))]
     hidden = [f"header {name}" for name, _ in site.headers] + [f"option {name}" for name in json.loads(site.options)]
-    hidden += ["login"] * bool(site.userinfo) + ["query"] * bool(site.query)
+    hidden += [name for name, secret in (("login", site.userinfo), ("query", site.query)) if secret]
     return ", ".join([*parts, *traits]) + (f"; not shown: {', '.join(hidden)}" if hidden else "")

@@ -25,27 +25,14 @@ from rangefetch.units import format_size
 )
 @click.option("--overwrite", is_flag=True, help="Also replace files that get did not write, or that were edited since.")
 @socket_option
-def get(
-    corpus: tuple[str, ...],
-    mix_base: str | None,
-    tokenizer: str | None,
-    output: str,
-    overwrite: bool,
-    socket: str | None,
-) -> None:
+def get(corpus: tuple[str, ...], output: str, overwrite: bool, socket: str | None, **mix: str | None) -> None:
     """Write a corpus into a folder as complete, verified files.
 
     Run it again to resume: finished files stay, and unfinished ones go on where they stopped.
     """
     failures: list[str] = []
     with open_store(socket) as store:
-        found = read_showing_progress(
-            corpus,
-            store,
-            mix_base=mix_base,
-            tokenizer=tokenizer,
-            on_bad_index=lambda _, error: failures.append(str(error)),
-        )
+        found = read_showing_progress(corpus, store, lambda _, error: failures.append(str(error)), **mix)
         changed = unlike_the_lock(found, store)
         with Progress("Getting", files=len(found.shards) + len(found.indexes)) as progress:
             outcomes = download_corpus(found, store, output, progress, changed, overwrite=overwrite)

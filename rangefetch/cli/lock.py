@@ -23,14 +23,7 @@ from rangefetch.units import format_size
 )
 @click.option("--checksums", is_flag=True, help="Read every file, for its SHA-256 and a tar's number of samples.")
 @socket_option
-def lock(
-    corpus: tuple[str, ...],
-    mix_base: str | None,
-    tokenizer: str | None,
-    output: str,
-    checksums: bool,
-    socket: str | None,
-) -> None:
+def lock(corpus: tuple[str, ...], output: str, checksums: bool, socket: str | None, **mix: str | None) -> None:
     """Record which version each file of a corpus has now.
 
     The lock is itself a CORPUS, and `serve --locked` holds readers to it. If it exists, the differences are listed.
@@ -39,7 +32,7 @@ def lock(
         raise Invalid(f"-o {show(output)}: the lock must go into a local folder that exists")
     with open_store(socket) as store:
         earlier = locking.read_earlier(output, store)
-        found = read_showing_progress(corpus, store, None, mix_base=mix_base, tokenizer=tokenizer)
+        found = read_showing_progress(corpus, store, None, **mix)
         if store.has_listed and (held := store.client.control.status()["locked"]):
             click.echo(
                 f"warning: the daemon lists the folders in {held} from that lock, so new files in them are not found. "

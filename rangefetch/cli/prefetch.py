@@ -104,8 +104,6 @@ class _NotingStore(Store):
 def prefetch(
     *,
     corpus: tuple[str, ...],
-    mix_base: str | None,
-    tokenizer: str | None,
     pin: str | None,
     pin_for: float | None,
     limit_rate: int | None,
@@ -120,6 +118,7 @@ def prefetch(
     ray: str | None,
     json_lines: bool,
     socket: str | None,
+    **mix: str | None,
 ) -> None:
     """Fetch a corpus into the cache before a run, or just ahead of it.
 
@@ -150,9 +149,9 @@ def prefetch(
             f"{socket_path(socket)}. Start one with `rangefetch serve`."
         )
     with _NotingStore(lambda: with_cache(socket, lambda: click.echo(_WAITING, err=True))) as store:
-        reads = planned_reads(steps, corpus, store, mix_base=mix_base, tokenizer=tokenizer, share=own)
+        reads = planned_reads(steps, corpus, store, share=own, **mix)
         if reads is None:
-            job, checked = _whole_files(corpus, store, request, own, mix_base, tokenizer, watch=watch, scan=scan)
+            job, checked = _whole_files(corpus, store, request, own, mix, watch=watch, scan=scan)
         elif not any(map(is_remote, store.sized)):
             raise Invalid("the run's files are all local, so there is nothing to prefetch")
         elif follow:
@@ -211,20 +210,13 @@ def _whole_files(
     store: Store,
     request: JobRequest,
     share: Share | None,
-    mix_base: str | None,
-    tokenizer: str | None,
+    mix: dict[str, str | None],
     *,
     watch: Watch | None,
     scan: _Scan | None,
 ) -> "tuple[JobInfo, Report | None]":
     errors: list[str] = []
-    found = read_showing_progress(
-        corpus,
-        store,
-        mix_base=mix_base,
-        tokenizer=tokenizer,
-        on_bad_index=lambda _, error: errors.append(str(error)),
-    )
+    found = read_showing_progress(corpus, store, lambda _, error: errors.append(str(error)), **mix)
     if not found.urls and not errors:
         raise Invalid("the corpus has only local files, so there is nothing to prefetch. Name its URLs.")
     if local := sum(not shard.remote for shard in found.shards):

@@ -18,7 +18,7 @@ from rangefetch.errors import Error
 from rangefetch.protocol import sockets
 from rangefetch.protocol.messages import DaemonStatus
 
-_PATIENCE = 8.0
+_TIMEOUT = 8.0
 _INTERVAL = 1.0
 _RATE_READINGS = 5  # Clients report their direct reads in batches, so a single second would flicker.
 
@@ -30,7 +30,7 @@ _RATE_READINGS = 5  # Clients report their direct reads in batches, so a single 
 def status(socket: str | None, as_json: bool, watch: bool) -> None:
     """Show what the daemon is doing, and the latest failures."""
     path = sockets.socket_path(socket)
-    first = poll_status(path, _PATIENCE)
+    first = poll_status(path, _TIMEOUT)
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = max(console.width, 200)  # So that a URL stays in one piece for grep.
@@ -54,7 +54,7 @@ def _readings(path: str, first: DaemonStatus) -> Iterator[DaemonStatus | Error]:
     while True:
         time.sleep(_INTERVAL)
         try:
-            yield poll_status(path, _PATIENCE)
+            yield poll_status(path, _TIMEOUT)
         except Error as error:
             yield error
 

@@ -10,6 +10,11 @@ from typing import NamedTuple
 from rangefetch.digests import Digest
 from rangefetch.errors import Invalid, printable
 
+FILE_NAMES = {
+    *("url", "urls", "uri", "link", "href"),
+    *("path", "paths", "filepath", "file", "files", "filename", "shard", "shards", "location"),
+}
+"""What the column that names the files is called."""
 _DIGITS = {
     "md5": 32,
     "sha1": 40,
@@ -30,7 +35,9 @@ _DIGITS = {
     "sha3_256": 64,
     "sha3_512": 128,
 }
-"""In hexadecimal. A value whose algorithm is not named has the first of these that has its length."""
+"""In hexadecimal."""
+BY_LENGTH = {digits: name for name, digits in reversed(_DIGITS.items()) if digits >= _DIGITS["md5"]}
+"""The usual algorithm for a value whose algorithm is not named."""
 _SPELLINGS = {name.replace("_", ""): name for name in _DIGITS} | {"xxh128": "xxh3_128", "blake2": "blake2b"}
 _ALGORITHM = re.compile("|".join(_SPELLINGS))
 _TAGGED = re.compile(r"((?:md5|sha|crc|xxh|blake)[\w-]*?)[:=-]([A-Za-z0-9+/]{8,}=*)", re.IGNORECASE)
@@ -103,9 +110,8 @@ def _digest(name: str, value: str, kind: str) -> Found | None:
     form = value.lower() if _HEX.fullmatch(value) else _from_base64(value) if is_digest else ""
     shortest = _SHORTEST_NO_IDENTIFIER if _IDENTIFIER.search(label) else _SHORTEST_UNNAMED
     of_other_family = _OTHER_FAMILY.search(label) is not None
-    if len(form) >= shortest and len(form) in _DIGITS.values() and not of_other_family:
-        algorithm = next(algorithm for algorithm, digits in _DIGITS.items() if digits == len(form))
-        return Found(name, (algorithm, form), guessed=not is_digest)
+    if len(form) >= shortest and len(form) in BY_LENGTH and not of_other_family:
+        return Found(name, (BY_LENGTH[len(form)], form), guessed=not is_digest)
     if _SOME_DIGEST.fullmatch(simple(name)) or (form and (of_other_family or is_digest)):
         raise Invalid(
             f"its {printable(name, 40)} is of no certain kind. "

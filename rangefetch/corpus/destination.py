@@ -77,7 +77,7 @@ class OutputPath:
         return f"{_RECORD_FORMAT} {self._source} {status.st_size} {status.st_mtime_ns}".encode()
 
     def status(self) -> os.stat_result | None:
-        """Of the regular file that is there, if one is."""
+        """None unless a regular file has this name."""
         try:
             status = os.stat(self.name, dir_fd=self.folder, follow_symlinks=False)
         except FileNotFoundError:

@@ -1,12 +1,13 @@
 """The start of a file, from which formats tell their lists, indexes and configs from data."""
 
-import json
 import re
 
 from rangefetch.corpus.text import lines
+from rangefetch.decoding import decode_text
 
 _DATA_NAME = re.compile(
-    r"\.(np[yz]|tar|t?gz|bz2|xz|zstd?|br|snappy|zip|bin|idx|mds|parquet|arrow|jsonl|pt|h5|tfrecords?)$", re.I
+    r"\.(np[yz]|tar|t?gz|bz2|xz|zstd?|br|snappy|zip|bin|idx|mds|parquet|arrow|jsonl|pt|h5|safetensors|tfrecords?)$",
+    re.I,
 )
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f]")
 _JSON = re.compile(r"\{\s*([\"'}]|//|/\*|$)|\[\s*(\"|\]\s*$)")
@@ -22,10 +23,10 @@ class FirstPage:
 
     def __init__(self, data: bytes, size: int, name: str) -> None:
         self.name, self.size, self.whole = name, size, size <= len(data)
-        self.text = data.decode(json.detect_encoding(data), "replace")
+        self.text = decode_text(data, "replace")
         self.lines = [line for _, line in lines(self.text)]
         if not self.whole and len(self.lines) > 1:
-            self.lines.pop()  # The page may end inside it.
+            self.lines.pop()  # The page may end inside the last line.
         tokens = 0 in data[:2]  # Small ids of 2 or 4 bytes decode as text, but have no byte-order mark.
         self.binary = tokens or _CONTROL.search(self.text) is not None
         if self.binary:  # A list may have a stray control character further down, so a clean first line counts.

@@ -4,6 +4,7 @@ import os
 import re
 
 from rangefetch.corpus import globs, locations
+from rangefetch.corpus.columns import FILE_NAMES
 from rangefetch.corpus.first_page import FirstPage, named_as_data
 from rangefetch.corpus.format import Claim, Document, DocumentFormat
 from rangefetch.corpus.locations import ANY_SCHEME, is_url
@@ -15,7 +16,6 @@ from rangefetch.parsers import braces
 from rangefetch.urls import MAX_URL, redact
 
 _NAMES = (".txt", ".lst", ".list", ".csv", ".yaml", ".yml")
-_HEADINGS = ("url", "urls", "uri", "path", "paths", "shard", "shards", "file", "files", "filename")
 _PATH = re.compile(r"""[^\s"<>|=;]*(/[^\s"<>|;]*|\.[A-Za-z]\w*)|[^"<>|;:]*\.(npy|tar|bin)""")
 _PREFIXED_URL = re.compile(rf"""([-*\u2022]|\d+[.):]?|(wget|curl)( +-\S+)*)\s+["']?{ANY_SCHEME}://\S+""")
 _LISTING = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d +[\d.]+( \w+)? \S.*")
@@ -42,7 +42,7 @@ def _recognise(page: FirstPage) -> Claim:
 
 def _is_only_a_header(entries: list[str]) -> bool:
     columns = re.split(r"\s*[,;\t|]\s*", entries[0].lower())
-    return len(entries) == 1 and all(map(str.isidentifier, columns)) and any(name in _HEADINGS for name in columns)
+    return len(entries) == 1 and all(map(str.isidentifier, columns)) and any(name in FILE_NAMES for name in columns)
 
 
 def _is_listed_shard(line: str) -> bool:
@@ -51,7 +51,7 @@ def _is_listed_shard(line: str) -> bool:
 
 def _read(document: Document) -> None:
     entries = list(lines(document.text))
-    if entries and (entries[0][1].lower() in _HEADINGS or _is_only_a_header([line for _, line in entries])):
+    if entries and (entries[0][1].lower() in FILE_NAMES or _is_only_a_header([line for _, line in entries])):
         del entries[0]
     found = Entries(document, any(is_url(line) for _, line in entries))
     for number, line in entries:

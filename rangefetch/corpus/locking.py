@@ -16,7 +16,6 @@ from rangefetch.corpus import locations, locks
 from rangefetch.corpus.meter import Meter, SilentMeter
 from rangefetch.corpus.shards import Corpus, Shard
 from rangefetch.corpus.store import Store
-from rangefetch.corpus.text import in_file, read_text
 from rangefetch.digests import Digests
 from rangefetch.errors import Error, Invalid, ObjectChanged, Unavailable
 from rangefetch.parsers import npy
@@ -40,9 +39,9 @@ def read_earlier(path: str, store: Store) -> dict[str, LockedFile] | None:
     if not os.path.lexists(path) or not store.size(path):
         return None
     try:
-        return {file.url: file for file in locks.parse(read_text(store, path, lock.MAX_SIZE))}
+        return {file.url: file for file in locks.read(store, path)}
     except Invalid as error:
-        raise Invalid(f"{in_file(locations.show(path), error)}. It is left as it is.") from None
+        raise Invalid(f"{error}. It is left as it is.") from None
 
 
 def record(corpus: Corpus, store: Store, earlier: Mapping[str, LockedFile], meter: Meter) -> Recorded:

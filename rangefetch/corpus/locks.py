@@ -7,10 +7,11 @@ from rangefetch.client.control import error_in
 from rangefetch.client.threads import concurrently
 from rangefetch.corpus.first_page import FirstPage
 from rangefetch.corpus.format import Claim, Document, DocumentFormat
+from rangefetch.corpus.locations import show
 from rangefetch.corpus.meter import Meter
 from rangefetch.corpus.shards import Corpus, Shard
 from rangefetch.corpus.store import Store
-from rangefetch.corpus.text import BadLine
+from rangefetch.corpus.text import BadLine, in_file, read_text
 from rangefetch.errors import Error, Invalid
 from rangefetch.protocol import lock, routes
 from rangefetch.protocol.lock import LockedFile
@@ -26,15 +27,22 @@ def _recognise(page: FirstPage) -> Claim:
     return Claim.CERTAIN if damaged else Claim.NONE
 
 
-def parse(text: str) -> list[LockedFile]:
+def _parse(text: str) -> list[LockedFile]:
     try:
         return lock.parse(text)
     except Invalid as error:
         raise BadLine(str(error)) from None
 
 
+def read(store: Store, location: str) -> list[LockedFile]:
+    try:
+        return _parse(read_text(store, location, lock.MAX_SIZE))
+    except Invalid as error:
+        raise in_file(show(location), error) from None
+
+
 def _read(document: Document) -> None:
-    files, builder = parse(document.text), document.builder
+    files, builder = _parse(document.text), document.builder
     shards = {
         file.url: Shard(
             file.url,

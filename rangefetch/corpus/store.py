@@ -255,7 +255,7 @@ def refusal(error: Error) -> str | None:
 
 
 def _is_cycle(folder: str, top: str) -> bool:
-    """Whether it is a link to a folder that the walk from `top` has come through."""
+    """Whether `folder` is a link to a folder that the walk from `top` has come through."""
     above = (path for path in Path(folder).parents if path.is_relative_to(top))
     return os.path.islink(folder) and any(path.samefile(folder) for path in above)
 

@@ -3,6 +3,7 @@
 import re
 
 from rangefetch.corpus import lists, locations
+from rangefetch.corpus.columns import BY_LENGTH
 from rangefetch.corpus.first_page import FirstPage, named_as_data
 from rangefetch.corpus.format import Claim, Document, DocumentFormat
 from rangefetch.corpus.shards import Shard
@@ -15,7 +16,6 @@ _PLAINLY_GNU = re.compile(
     r"\\?[0-9a-fA-F]{32,128} [ *](\S*/\S*|.*\.\w+)"
 )  # Other files begin their lines with ids too.
 _BSD = re.compile(r"(?P<escaped>\\?)(?P<tag>[\w-]+) ?\((?P<name>.+)\) ?= (?P<digest>[0-9a-fA-F]{32,128})")
-_BY_LENGTH = {32: "md5", 40: "sha1", 56: "sha224", 64: "sha256", 96: "sha384", 128: "sha512"}
 _BY_NAME = {
     r"\bb2(sums?)?\b|blake2": "blake2b",
     r"\bb3(sums?)?\b|blake3": "blake3",
@@ -43,7 +43,7 @@ def _algorithm(match: re.Match[str], file_name: str) -> str:
     """Several have the same length, so a tag or the file's name decides first."""
     label = (match.groupdict().get("tag") or file_name).lower()
     named = next((algorithm for pattern, algorithm in _BY_NAME.items() if re.search(pattern, label)), None)
-    if not (algorithm := named or _BY_LENGTH.get(len(match["digest"]))):
+    if not (algorithm := named or BY_LENGTH.get(len(match["digest"]))):
         raise Invalid(f"no known kind of digest has {len(match['digest'])} digits")
     return f"sha3_{4 * len(match['digest'])}" if algorithm == "sha3" else algorithm
 

@@ -5,22 +5,23 @@ import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import NamedTuple
 
 from rangefetch.client import notices
 from rangefetch.corpus import lists
-from rangefetch.corpus.columns import digests, simple, sizes
+from rangefetch.corpus.columns import FILE_NAMES, digests, simple, sizes
 from rangefetch.corpus.first_page import FirstPage, named_as_data
 from rangefetch.corpus.format import Claim, Document, DocumentFormat
 from rangefetch.corpus.locations import is_url
 from rangefetch.corpus.text import BadLine, at_line
 from rangefetch.errors import Invalid, printable
+from rangefetch.ranges import PAGE
 
-_SEPARATORS = "\t,;|"
-_URL_NAMES = {"url", "urls", "uri", "link", "href"}
-_PATH_NAMES = {"path", "paths", "filepath", "file", "files", "filename", "shard", "shards", "location"}
-TEXT_NAMES = {"text", "content", "caption", "body", "html", "messages", "prompt", "sentence"}
+_SEPARATOR = re.compile(r"([\t,;|])")
+_COMMENT = re.compile(r"\s*#(?![0-9]+\s*([\t,;|]|$))")
+_QUOTED_OR_BRACED = re.compile(r'"[^"]*"|\{[^{}]*\}')
+TEXT_NAMES = {"text", "content", "caption", "body", "html", "messages", "conversations", "prompt", "sentence"}
 _REMARK_NAMES = {"description", "note", "notes", "comment"}
 _SAMPLE_NAME = re.compile(r"(/[^./]*|\.(jpe?g|png|webp|gif|wav|mp[34]|flac|ogg|html?|php|pdf))$", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+.,0-9]*(e[-+][0-9]+)?|[0-9a-fA-F]{32,}")
@@ -28,6 +29,7 @@ _BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]]|(?:#|//|```)[^\r\n]*)*")
 _SAMPLE = 50
 _MOST_TITLE_ROWS = 5
 _PROSE_WORDS = 12
+_NESTED = "{...}"
 
 Row = tuple[int, Sequence[str]]
 
@@ -48,7 +50,7 @@ def _is_location(value: str) -> bool:
 
 
 def _is_header(row: Sequence[str]) -> bool:
-    named = not (_URL_NAMES | _PATH_NAMES).isdisjoint(map(simple, row))
+    named = not FILE_NAMES.isdisjoint(map(simple, row))
     return named and len(row) > 1 and not any(map(_is_location, row))
 
 
@@ -70,46 +72,47 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            commented = cells and re.match(r"#(?![0-9]+$)", cells[0]) and not _is_header(cells)
+            commented = cells and _COMMENT.match(cells[0]) and not _is_header(cells)
             if any(cells) and not commented:
                 yield reader.line_num, cells
     except csv.Error as error:
         raise BadLine(f"line {reader.line_num} is not valid CSV: {printable(str(error))}") from None
 
 
+def _separator(text: str) -> str | None:
+    """The character beside the first name of a file. A tab anywhere on that line wins."""
+    for line in filterfalse(_COMMENT.match, text[:PAGE].splitlines()):
+        parts = _SEPARATOR.split(_QUOTED_OR_BRACED.sub(lambda found: _SEPARATOR.sub("", found[0]), line))
+        at = next((at for at, part in enumerate(parts) if _is_location(part.strip(' "'))), None)
+        if at is not None and len(parts) > 1:
+            return "\t" if "\t" in line.strip() else parts[at - 1 if at else 1]
+    return None
+
+
 def _find(text: str, name: str, whole: bool) -> _Table | None:
-    """With the separator that gives the most columns, of those that give two or more."""
-    found = []
-    for separator in _SEPARATORS:
-        try:
-            rows = list(islice(_rows(text, separator), _SAMPLE + 1))
-        except Invalid:
-            continue
-        rows = rows if whole or len(rows) < 3 else rows[:-1]
-        if (start := _start([row for _, row in rows])) is None:
-            continue
-        names, at = start
-        sample = [row for _, row in rows[at:]]
-        typical = max(sample, key=lambda row: sum(map(_is_location, row[: len(sample[0])])))
-        width = len(typical)
-        # A pattern or a query may hold a separator, so a list of those must not pass for a table.
-        plausible = (
-            names or separator == "\t" or (name.endswith((".csv", ".tsv")) and not re.search("[{?]", text[:2000]))
-        )
-        if (
-            plausible
-            and sum(map(bool, names or typical)) > 1
-            and 2 * sum(len(row) == width for row in sample) >= len(sample)
-        ):
-            found.append(_Table(separator, names, rows[at][0], typical, sample))
-    return max(found, key=lambda table: (bool(table.names), len(table.typical)), default=None)
+    """None unless the text has a header, or rows of two or more columns."""
+    if (separator := _separator(text)) is None:
+        return None
+    rows = list(islice(_rows(text, separator), _SAMPLE + 1))
+    rows = rows if whole or len(rows) < 3 else rows[:-1]
+    if (start := _start([row for _, row in rows])) is None:
+        return None
+    names, at = start
+    sample = [row for _, row in rows[at:]]
+    typical = max(sample, key=lambda row: sum(map(_is_location, row[: len(sample[0])])))
+    # A pattern or a query may hold a separator, so a list of those must not pass for a table.
+    plausible = names or separator == "\t" or (name.endswith((".csv", ".tsv")) and not re.search("[{?]", text[:2000]))
+    fitting = sum(len(row) == len(typical) for row in sample)
+    if plausible and sum(map(bool, names or typical)) > 1 and 2 * fitting >= len(sample):
+        return _Table(separator, names, rows[at][0], typical, sample)
+    return None
 
 
 def _candidates(names: Sequence[str], first: Sequence[str]) -> list[int]:
-    """The columns that may name the files, judged by one row. There should be just one."""
+    """The columns that may name the files, judged by one row. There should be just one such column."""
     plain = [simple(name) for name in names] or [""] * len(first)
     with_urls = [at for at, value in enumerate(first) if is_url(value)]
-    named = [at for at, name in enumerate(plain) if name in _URL_NAMES | _PATH_NAMES and _is_location(first[at])]
+    named = [at for at, name in enumerate(plain) if name in FILE_NAMES and _is_location(first[at])]
     shards = [at for at, value in enumerate(first) if named_as_data(value.partition("?")[0])]
     for some, others in ((named, with_urls), (shards, with_urls), (named, named), (with_urls, with_urls)):
         if found := [at for at in some if at in others]:
@@ -117,21 +120,25 @@ def _candidates(names: Sequence[str], first: Sequence[str]) -> list[int]:
     return shards
 
 
+def _is_text(name: str, cell: str) -> bool:
+    return (cell == _NESTED or len(cell.split()) > _PROSE_WORDS) and simple(name) not in _REMARK_NAMES
+
+
 def _holds_samples(names: Sequence[str], rows: Sequence[Sequence[str]], column: int) -> bool:
-    """Whether the rows are themselves the data: they have text, or label pages and pictures."""
-    plain = [simple(name) for name in names] or [""] * len(rows[0])
-    cells = [
-        (name, cell) for row in rows for at, (name, cell) in enumerate(zip(plain, row, strict=False)) if at != column
-    ]
-    if any(
-        name in TEXT_NAMES or (len(cell.split()) > _PROSE_WORDS and name not in _REMARK_NAMES) for name, cell in cells
-    ):
+    """Whether the rows are plainly the data: they have a column of text, or describe something other than shards."""
+    if any(re.split("[^a-z]", name.lower())[-1] in TEXT_NAMES for at, name in enumerate(names) if at != column):
         return True
     targets = [row[column].partition("?")[0] for row in rows if len(row) > column]
     if not names and 2 * len(set(targets)) <= len(targets):  # Each row is about one part of the same file.
         return True
-    labelled = any(name == "label" or not _NUMBER.fullmatch(cell) for name, cell in cells)
-    return labelled and all(_SAMPLE_NAME.search(target) for target in targets)
+    cells = [cell for row in rows for cell in _other_cells(names, row, column)]
+    if all(map(_SAMPLE_NAME.search, targets)):
+        return any(simple(name) == "label" or not _NUMBER.fullmatch(cell) for name, cell in cells)
+    return not any(map(named_as_data, targets)) and any(_is_text(*cell) for cell in cells)
+
+
+def _other_cells(names: Sequence[str], row: Sequence[str], column: int) -> list[tuple[str, str]]:
+    return [cell for at, cell in enumerate(zip(names or [""] * len(row), row, strict=False)) if at != column]
 
 
 def _only(candidates: list[int], names: Sequence[str]) -> int:
@@ -142,7 +149,12 @@ def _only(candidates: list[int], names: Sequence[str]) -> int:
 
 
 def _add(entries: lists.Entries, names: Sequence[str], row: Sequence[str], column: int) -> None:
-    cells = [cell for at, cell in enumerate(zip(names or [""] * len(row), row, strict=False)) if at != column]
+    cells = _other_cells(names, row, column)
+    if (name := next((name for name, cell in cells if _is_text(name, cell)), None)) is not None:
+        raise Invalid(
+            f"it names a file, but '{printable(name, 40) or 'a column'}' holds text, so this could be a list or data. "
+            "For a list, remove that column or call it notes. For data, name this file in a list."
+        )
     entry, found = row[column].strip(), digests(cells, names[column] if names else "")
     found = [one for one in found if not (one.guessed and re.search("[{*]", entry))]  # A pattern has no digest.
     for one in found if entries.is_empty else ():
@@ -155,7 +167,10 @@ def _add(entries: lists.Entries, names: Sequence[str], row: Sequence[str], colum
 
 
 def _recognise_table(page: FirstPage) -> Claim:
-    table = _find(page.text, page.name.lower(), page.whole) if page.plain and not named_as_data(page.name) else None
+    try:
+        table = _find(page.text, page.name.lower(), page.whole) if page.plain and not named_as_data(page.name) else None
+    except Invalid:
+        return Claim.NONE
     if table is None or not (columns := _candidates(table.names, table.typical)):
         return Claim.NONE
     if _holds_samples(table.names, table.sample, columns[0]):
@@ -197,17 +212,17 @@ def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
 
 
 def _as_text(value: object) -> str:
-    """Short lists of numbers, such as a shape, are nothing. Other nested values count as prose."""
+    """Short lists of numbers, such as a shape, are nothing. Other nested values may be a sample's contents."""
     if isinstance(value, dict) or (
         isinstance(value, list) and (len(value) > 8 or any(type(one) is not int for one in value))
     ):
-        return "nested " * (_PROSE_WORDS + 1)
+        return _NESTED
     return str(value) if type(value) in (str, int, float) else ""
 
 
 def _keys(record: Mapping[str, str]) -> list[int]:
     names, values = list(record), list(record.values())
-    return [at for at in _candidates(names, values) if simple(names[at]).endswith(tuple(_URL_NAMES | _PATH_NAMES))]
+    return [at for at in _candidates(names, values) if simple(names[at]).endswith(tuple(FILE_NAMES))]
 
 
 def _recognise_records(page: FirstPage) -> Claim:

@@ -8,7 +8,9 @@ import re
 import zlib
 from collections.abc import Iterator
 
+from rangefetch.corpus.locations import show
 from rangefetch.corpus.store import Store
+from rangefetch.decoding import decode_text
 from rangefetch.errors import Error, Invalid
 from rangefetch.units import format_size
 
@@ -28,7 +30,7 @@ class BadLine(Invalid):
 def decode(data: bytes) -> str:
     """Bytes that are not valid UTF-8 are kept, as they are in file names."""
     try:
-        return data.decode(json.detect_encoding(data), "surrogateescape")
+        return decode_text(data, "surrogateescape")
     except UnicodeDecodeError as error:
         raise Invalid(f"byte {error.start:,} is not valid {error.encoding}") from None
 
@@ -40,7 +42,7 @@ def read_text(store: Store, location: str, limit: int = MAX_DOCUMENT) -> str:
 
 
 def unpacked(data: bytes, limit: int) -> bytes:
-    """As it is, unless it is gzipped."""
+    """The data itself, unless it is gzipped."""
     if not data.startswith(GZIP):
         return data
     try:
@@ -53,7 +55,7 @@ def unpacked(data: bytes, limit: int) -> bytes:
 
 
 def unpacked_start(data: bytes, most: int) -> bytes:
-    """Of the start of a gzipped file. Empty if that is damaged."""
+    """Unpacks the start of a gzipped file. Empty if the start is damaged."""
     try:
         return zlib.decompressobj(wbits=31).decompress(data, most)
     except zlib.error:
@@ -88,6 +90,14 @@ def parse_json(text: str) -> object:
         raise BadLine(f"line {error.lineno}, column {error.colno} is not valid JSON ({error.msg}).{cut}") from None
     except (ValueError, RecursionError):
         raise Invalid("its JSON nests too deeply or holds too long a number") from None
+
+
+def read_json(store: Store, location: str) -> object:
+    """An error names the file."""
+    try:
+        return parse_json(read_text(store, location))
+    except Invalid as error:
+        raise in_file(show(location), error) from None
 
 
 def in_file(shown: str, error: Error) -> Invalid:

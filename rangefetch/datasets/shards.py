@@ -11,7 +11,6 @@ from rangefetch.client.client import Client
 from rangefetch.corpus import globs, locations, locks
 from rangefetch.corpus.builder import require_room
 from rangefetch.corpus.store import Store
-from rangefetch.corpus.text import in_file, read_text
 from rangefetch.errors import Invalid
 from rangefetch.parsers import braces
 from rangefetch.protocol import lock
@@ -37,7 +36,7 @@ def expand_shards(shards: Shards, client: Client, endings: tuple[str, ...]) -> S
         if not isinstance(name, str):
             raise Invalid(f"a shard is given by its URL, as a string, not as {type(given).__name__}")
         if _is_lock(name := name.strip()):
-            files = _read_lock(name, store)
+            files = locks.read(store, locations.locate(name))
             found.urls.extend(_only_shards(lock.sequence(files), endings))
             found.locked.update({file.url: file for file in files})
         elif name:
@@ -68,14 +67,6 @@ def _is_lock(name: str) -> bool:
             with open(name, "rb") as file:
                 return lock.MARK.encode() in file.read(64)
     return False
-
-
-def _read_lock(name: str, store: Store) -> list[LockedFile]:
-    location = locations.locate(name)
-    try:
-        return locks.parse(read_text(store, location, lock.MAX_SIZE))
-    except Invalid as error:
-        raise in_file(locations.show(location), error) from None
 
 
 def _members(url: str, store: Store, endings: tuple[str, ...]) -> list[str]:

@@ -2,10 +2,9 @@
 
 import fcntl
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import xxhash
 
@@ -13,20 +12,19 @@ from rangefetch import urls
 from rangefetch.client import tars
 from rangefetch.client.client import Client
 from rangefetch.client.indexes import index_of
-from rangefetch.errors import Denied, Invalid, NotFound
+from rangefetch.corpus import Store, locations
+from rangefetch.corpus.text import read_json
+from rangefetch.errors import Denied, NotFound
 from rangefetch.formats.wids import index as wids
 
 _RECORD = b"rangefetch-wids 1 xxh3-128 "
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
 def load_index(client: Client, url: str) -> tuple[wids.WidsShard, ...]:
     """The shards of a wids index. They are looked for beside it, as wids does, and then under its `base`."""
 
-    def load(url: str) -> bytes:
-        if (size := client.size(url)) > wids.MAX_INDEX:
-            raise Invalid(f"{urls.redact(url)}: an index of {size} bytes is over the limit of {wids.MAX_INDEX}")
-        return b"".join(client.stream(url, 0, size))
+    def load(reference: str) -> object:
+        return read_json(Store(lambda: nullcontext(client)), locations.locate(reference, url))
 
     data = load(url)
     index = wids.parse_index(data, url, load)
@@ -51,7 +49,7 @@ class WidsFiles:
         self._client = Client() if client is None else client
 
     def __call__(self, url: str) -> str:
-        url = self._origin_url(urls.normalize(url))
+        url = urls.normalize(url)
         path = self._folder / f"{self._client.version(url)}.tar"
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with open(os.open(path.with_suffix(".sum"), os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as record:
@@ -66,16 +64,6 @@ class WidsFiles:
                 with suppress(OSError):  # Closing would not release the lock if another thread had forked.
                     fcntl.flock(record, fcntl.LOCK_UN)
         return str(path)
-
-    def _origin_url(self, url: str) -> str:
-        """The URL behind an address of the daemon. wids makes those when it has read its index through the daemon."""
-        scheme, authority, route = urls.split(url)
-        if scheme in urls.WEB:
-            given = urlsplit(f"//{authority}")
-            for own in map(urlsplit, self._client.control.status()["listen"]):
-                if given.port == own.port and given.hostname in (own.hostname, *_LOOPBACK):
-                    return urls.from_route(route)
-        return url
 
     def _copy(self, url: str, path: Path) -> bytes:
         unfinished, digest = path.with_suffix(".part"), xxhash.xxh3_128()

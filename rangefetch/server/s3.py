@@ -4,12 +4,12 @@ It is spoken under every route whose next step is a bucket: /s3, /gs, /az, and a
 """
 
 import re
-from collections import OrderedDict
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from urllib.parse import quote
 
 from aiohttp import web
+from cachetools import LRUCache
 
 from rangefetch import urls
 from rangefetch.errors import Invalid, printable
@@ -84,8 +84,8 @@ class BucketRoutes:
         self._listings = listings
         self._resolver = resolver
         self._access = access
-        self._tokens: OrderedDict[tuple[str, ...], str] = OrderedDict()
-        """By marker. Without it, a store that cannot skip would be listed from its start for each page."""
+        self._tokens: LRUCache[tuple[str, ...], str] = LRUCache(_MOST_MARKERS)
+        """By marker. Otherwise a store that cannot skip would be listed from its start for each page."""
 
     async def serve(self, call: Call, bucket: str) -> web.StreamResponse:
         parameters = call.parameters
@@ -116,8 +116,6 @@ class BucketRoutes:
             keys, fields = {"Marker": after, "NextMarker": last}, {}
             if page.token and last:
                 self._tokens[bucket, prefix, delimiter, last] = page.token
-                if len(self._tokens) > _MOST_MARKERS:
-                    self._tokens.popitem(last=False)
         fields = {"Name": urls.split(bucket)[1], "MaxKeys": query.most, **fields}
         keys = {"Prefix": prefix, "Delimiter": delimiter or None, **keys}
         return _document(_render(page, fields, keys, parameters.get("encoding-type") == "url"))

@@ -25,6 +25,9 @@ LISTS = {
     "remarks.jsonl": "# March\n" + "".join(json.dumps({"url": url}) + ",\n" for url in URLS),
     "SHA256SUMS": f"{SUM}  {A}\n{SUM.upper()} *{B}\n",
     "data.lock": "\ufeff" + LOCK.replace("\n", "\r\n\r\n"),
+    "title.csv": f"Shards, as of March\nSize, in bytes;url\n5;{A}\n5;{B}\n",
+    "mixed.csv": f'"a;b|c",url\n"d;e|f",{A}\n"g;h|i","{B}"\n',
+    "notes.csv": f"url;notes\n{A};{'word, ' * 20}\n{B};\n",
     "plain.txt": "\n".join(URLS),
 }
 
@@ -43,6 +46,8 @@ def test_each_form_gives_the_same_files(read, name, packed):
         ("a.csv", f"source,target\n{A},{A}\n", "line 2: both 'source' and 'target' could name the files"),
         ("a.csv", f"id,url\n1,{A}\n2,{A}\n3\n", "line 4: expected 2 columns"),
         ("a.csv", f"id,url\n1,{A}\n2,{A}\n3,{B}\n", "line 4: expected 2 columns"),
+        ("a.csv", f"url,about\n{A},{'word ' * 20}\n", "line 2: .*'about' holds text, so this could be a list or data"),
+        ("a.jsonl", json.dumps({"url": A, "meta": {"a": 1}}), "line 1: .*'meta' holds text"),
         ("a.csv", f"url,md5\n{A},abc\n", "line 2: its md5 is not 32 hexadecimal digits"),
         ("a.jsonl", f'{{"url": "{A}"}}\n{{"uri": "{A}"}}\n', "line 2: it has no 'url'"),
         ("a.jsonl", f'{{"url": "{A}"}}\n{{"url": "{A}', "line 2: it is not a JSON object"),
@@ -79,6 +84,7 @@ def test_a_gzipped_list_that_is_cut_short_is_refused(read):
         ("a.csv", "id,url,caption\n1,https://host/1.jpg,A cat"),
         ("a.jsonl", json.dumps({"url": A, "conversations": [{"from": "human"}]})),
         ("a.jsonl", json.dumps({"file": "cc/0.json.gz", "raw_content": "word " * 50})),
+        ("a.jsonl", json.dumps({"url": "https://host/page.aspx", "article": "word " * 50})),
         ("a.tsv", "a cat\thttps://host/1.jpg\na dog\thttps://host/2.jpg"),
         ("a.tsv", f"{SUM[:32]}\tThe quick brown fox"),
         ("a.csv", "name,age\nleft,1\nright,2"),

@@ -3,6 +3,8 @@ import json
 import pytest
 
 from rangefetch import Invalid
+from rangefetch.corpus import Store
+from rangefetch.corpus.text import read_json
 from rangefetch.formats.wids import index as wids
 from rangefetch.formats.wids.shards import count_samples
 from rangefetch.parsers.tar import Kind, Member
@@ -15,13 +17,17 @@ def shard(url, nsamples=1, **more):
 
 
 def parse(others=None, **document):
-    data = json.dumps({"wids_version": 1, **document}).encode()
-    return wids.parse_index(data, URL, lambda url: json.dumps(others[url]).encode())
+    return wids.parse_index({"wids_version": 1, **document}, URL, lambda url: others[url])
+
+
+def load(tmp_path, data):
+    (path := tmp_path / "index.json").write_bytes(data)
+    return read_json(Store(None), str(path))
 
 
 def test_a_shard_keeps_what_the_index_promises():
     index = parse(name="set", shardlist=[shard("a.tar", 5, filesize=10240, md5sum="AB" * 16)])
-    assert index == wids.WidsIndex("set", (wids.WidsShard("https://example.org/set/a.tar", 5, 10240, "ab" * 16),))
+    assert index == wids.WidsIndex((wids.WidsShard("https://example.org/set/a.tar", 5, 10240, "ab" * 16),))
 
 
 def test_nested_datasets_follow_the_top_level_shards():
@@ -64,22 +70,25 @@ def test_references_resolve(folder, reference, url):
     assert wids.resolve(folder, reference) == url
 
 
-def test_a_byte_order_mark_and_crlf_are_accepted():
+def test_a_byte_order_mark_and_crlf_are_accepted(tmp_path):
     text = json.dumps({"wids_version": 1, "shardlist": [shard("a.tar", 2.0)]}, indent=1).replace("\n", "\r\n")
-    assert wids.parse_index(text.encode("utf-8-sig"), "index.json", None).shards == (wids.WidsShard("a.tar", 2),)
+    assert wids.parse_index(load(tmp_path, text.encode("utf-8-sig")), "index.json", None).shards == (
+        wids.WidsShard("a.tar", 2),
+    )
 
 
 @pytest.mark.parametrize(
     ("document", "message"),
     [
-        ({"wids_version": 2}, "wids_version .* expected 1, found 2"),
+        ({"wids_version": 2}, "wids_version is 2; expected 1"),
         ({}, "lists no shards"),
-        ({"shardlist": {}}, "expected a list, found an object"),
-        ({"shardlist": [shard("a"), {"url": "b"}]}, r"shardlist\[1\].nsamples .* found nothing"),
-        ({"shardlist": [shard("a", -1)]}, "found -1"),
-        ({"shardlist": [shard("a", True)]}, "found True"),
+        ({"shardlist": {}}, "shardlist is a table; expected a list"),
+        ({"shardlist": [shard("a"), {"url": "b"}]}, r"shardlist\[1\].nsamples is missing"),
+        ({"shardlist": [shard("a", -1)]}, "nsamples is -1"),
+        ({"shardlist": [shard("a", True)]}, "nsamples is True"),
         ({"shardlist": [shard(" ")]}, "expected a URL"),
         ({"shardlist": [shard("a", md5sum="xyz")]}, "32 hex digits"),
+        ({"shardlist": [URL]}, r"shardlist\[0\] is .*; expected a table"),
         ({"datasets": [{}]}, r"datasets\[0\].shardlist"),
         ({"datasets": [{"source_url": "s3://b/loop"}]}, "no second reference"),
     ],
@@ -91,9 +100,9 @@ def test_a_malformed_index_is_refused_by_place(document, message):
 
 
 @pytest.mark.parametrize("data", [b"", b"<html>", b"\xff\x00\x80", b"[" * 100_000], ids=range(4))
-def test_what_is_not_json_is_refused(data):
-    with pytest.raises(Invalid, match="not JSON"):
-        wids.parse_index(data, URL, None)
+def test_what_is_not_json_is_refused(tmp_path, data):
+    with pytest.raises(Invalid, match=r"index\.json.*(not valid|nests too deeply)"):
+        load(tmp_path, data)
 
 
 def test_wids_counts_hidden_files_and_each_name_once():

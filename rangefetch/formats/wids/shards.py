@@ -1,7 +1,6 @@
 """The shards of a wids index, and what wids makes of each."""
 
 import itertools
-import json
 from collections.abc import Iterable
 
 from rangefetch.check.file import CheckedFile
@@ -9,8 +8,8 @@ from rangefetch.check.findings import REPLACE
 from rangefetch.check.format import Format
 from rangefetch.corpus import Shard, locations
 from rangefetch.corpus.format import Document
-from rangefetch.corpus.text import in_file, parse_json, read_text
-from rangefetch.errors import Invalid, NotFound
+from rangefetch.corpus.text import in_file, read_json
+from rangefetch.errors import NotFound
 from rangefetch.formats.tars import check_grouping, report_defect
 from rangefetch.formats.wids.cache import WidsCache
 from rangefetch.formats.wids.index import WidsShard, parse_index
@@ -24,14 +23,14 @@ _REWRITE = "Write the shard again with unique names of at most 100 bytes, and on
 def _read(document: Document) -> None:
     source, nested, shards = document.location, [], []
 
-    def load(reference: str) -> bytes:
+    def load(reference: str) -> object:
         nested.append(location := locations.locate(reference, source))
         try:
-            return json.dumps(parse_json(read_text(document.store, location))).encode()
-        except (Invalid, NotFound) as error:
+            return read_json(document.store, location)
+        except NotFound as error:
             raise in_file(locations.show(location), error) from None
 
-    for entry in parse_index(json.dumps(document.json).encode(), source, load).shards:
+    for entry in parse_index(document.json, source, load).shards:
         sizes = () if entry.filesize is None else (entry.filesize,)
         digests = (("md5", entry.md5sum),) if entry.md5sum else ()
         shards.append(Shard(locations.locate(entry.url, source), sizes, digests, entry, source, samples=entry.nsamples))
