@@ -80,12 +80,12 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
 
 
 def _separator(text: str) -> str | None:
-    """The character beside the first name of a file. A tab anywhere on that line wins."""
+    """The character beside the first name of a file. If that name begins its line, a later tab wins."""
     for line in filterfalse(_COMMENT.match, text[:PAGE].splitlines()):
         parts = _SEPARATOR.split(_QUOTED_OR_BRACED.sub(lambda found: _SEPARATOR.sub("", found[0]), line))
         at = next((at for at, part in enumerate(parts) if _is_location(part.strip(' "'))), None)
         if at is not None and len(parts) > 1:
-            return "\t" if "\t" in line.strip() else parts[at - 1 if at else 1]
+            return parts[at - 1] if at else "\t" if "\t" in line.strip() else parts[1]
     return None
 
 

@@ -27,6 +27,7 @@ LISTS = {
     "data.lock": "\ufeff" + LOCK.replace("\n", "\r\n\r\n"),
     "title.csv": f"Shards, as of March\nSize, in bytes;url\n5;{A}\n5;{B}\n",
     "mixed.csv": f'"a;b|c",url\n"d;e|f",{A}\n"g;h|i","{B}"\n',
+    "tab.csv": f'id,url,note\n1,{A},a\tb\n2,"{B}",\n',
     "notes.csv": f"url;notes\n{A};{'word, ' * 20}\n{B};\n",
     "plain.txt": "\n".join(URLS),
 }
