@@ -33,7 +33,7 @@ _NOT_DATA: dict[str | None, str] = {
     sniff.XML_ERROR: ERROR_REPLY,
     sniff.ERROR_TEXT: ERROR_TEXT,
 }
-_BRIEFLY = 3.0
+_LISTING_TIMEOUT = 3.0
 
 
 class Store:
@@ -176,7 +176,7 @@ class Store:
         control, bucket = self.client.control, "/".join(url.split("/")[:3])
         if bucket not in self._silent:
             try:
-                return control.is_listed(url, _BRIEFLY)
+                return control.is_listed(url, _LISTING_TIMEOUT)
             except Unavailable:
                 self._silent.add(bucket)
         return control.is_cached(url)

@@ -94,7 +94,8 @@ def test_a_large_download_is_announced_and_can_be_cut_down(daemon, origin):
     assert (report["skipped"], [one["file"][-5:] for one in report["checked"]]) == (4, ["0.tar", "3.tar"])
 
 
-def test_it_judges_the_origins_version_and_says_so_if_it_could_not(daemon, origin):
+def test_it_judges_the_origins_version_and_says_so_if_it_could_not(start_daemon, origin):
+    daemon = start_daemon("--deadline", "1s")
     url = origin.add("t.tar", tar_of("0.a")[:600])
     assert daemon.cli("check", url).returncode == 1
     origin.add("t.tar", tar_of("0.a"))

@@ -1,14 +1,13 @@
 import contextlib
 import json
 import os
-import subprocess
 import sys
 from urllib.parse import quote
 
 import pytest
 
 from tests.check.datasets import VOCABULARY, check, codes, tokens, write_mds, write_wids
-from tests.support import faults
+from tests.support import faults, forks
 from tests.support.environment import clean_environment
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 12345\n"
@@ -16,9 +15,9 @@ BAD = {"empty.npy": b"", "lfs.npy": LFS, "page.npy": faults.html()}
 MiB = 1 << 20
 
 
-def run(*arguments, **options):
+def run(*arguments, env=None, **options):
     command = [sys.executable, "-m", "rangefetch", "check", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+    done = forks.run(command, env=env or dict(os.environ), text=True, **options)
     assert "Traceback" not in done.stderr
     return done
 
@@ -67,7 +66,7 @@ def test_wrong_usage_exits_with_2(arguments):
 def test_what_is_not_data_gets_the_same_finding_near_and_far(start_daemon, start_origin, tmp_path):
     for name, data in BAD.items():
         (tmp_path / name).write_bytes(data)
-    origin, daemon = start_origin(folder=tmp_path), start_daemon("--deadline", "4s")
+    origin, daemon = start_origin(folder=tmp_path), start_daemon("--deadline", "1.5s")
     expected = ["error empty", "error lfs-pointer", "error html-page", "error missing"]
     assert codes(check(f"{tmp_path}/{{empty,lfs,page,gone}}.npy")) == expected
     assert codes(check(*map(origin.url, [*BAD, "gone.npy"]), connect=through(daemon))) == expected
@@ -76,7 +75,7 @@ def test_what_is_not_data_gets_the_same_finding_near_and_far(start_daemon, start
 def test_an_unreadable_shard_is_a_finding_without_its_secrets(start_daemon, origin):
     origin.fault = faults.chain(faults.status(503), faults.on_path("denied*", faults.status(403)))
     urls = (f"{origin.url(name)}?token=hunter2" for name in ("denied.npy", "down.npy"))
-    done = start_daemon("--deadline", "3s").cli("check", *urls, "--json")
+    done = start_daemon("--deadline", "1s").cli("check", *urls, "--json")
     findings = json.loads(done.stdout)["findings"]
     assert [finding["code"] for finding in findings] == ["unreadable"] * 2
     assert "403" in findings[0]["found"] and "hunter2" not in done.stdout + done.stderr

@@ -15,7 +15,7 @@ from tests.support.gcs import Gcs
 from tests.support.hub import Hub
 from tests.support.jobs import MiB
 
-QUICK = "--deadline", "3s"
+QUICK = "--deadline", "1.5s"
 
 
 def lock(daemon, folder, *words):

@@ -1,5 +1,6 @@
 """Listings under `--locked`, after the bucket has lost one locked file and gained others."""
 
+import json
 import re
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -8,7 +9,6 @@ import pytest
 
 import rangefetch
 from rangefetch.client.filesystem import RangefetchFileSystem
-from rangefetch.protocol import header
 from tests.support.daemon import Daemon
 from tests.support.gcs import Gcs
 from tests.support.hub import Hub
@@ -38,8 +38,8 @@ def setup(tmp_path_factory):
         assert daemon.cli("lock", *folders, "-o", path).returncode == 0
         put(LATER)
         del s3.objects[f"bucket/{LOCKED[0]}"], gcs.objects[f"public/{LOCKED[0]}"]
-        daemon.flags += ["--locked", str(path), "--source", "train=s3://bucket/data/train/more"]
-        yield SimpleNamespace(daemon=daemon.restart(), s3=s3, gcs=gcs, folder=path.parent)
+        daemon.flags += ["--locked", str(path), "--deadline", "3s", "--source", "train=s3://bucket/data/train/more"]
+        yield SimpleNamespace(daemon=daemon.restart(), s3=s3, gcs=gcs, hub=hub, folder=path.parent)
 
 
 def names(setup, prefix, recursive=False):
@@ -102,5 +102,22 @@ def test_another_spelling_of_a_replaced_file_is_refused_with_both_versions(setup
     url = setup.s3.url(f"bucket/{LOCKED[3]}")
     assert setup.daemon.client().read(f"{url}?download=true", 0, 8) == bytes(8)
     setup.s3.add(f"bucket/{LOCKED[3]}", b"replaced")
-    reply = setup.daemon.get(f"{url}?signature=1", {header.DEADLINE: "0.5"}, over="socket")
+    reply = setup.daemon.get(f"{url}?signature=1", over="socket")
     assert reply.status >= 400 and re.search(b"the lock has 8 bytes with .* and it is now 8 bytes with", reply.body)
+
+
+def test_the_lock_lists_offline_and_shows_a_private_repository_only_to_those_who_may_read_it(setup, start_daemon):
+    locked, folder = ("--locked", setup.folder / "data.lock"), "hf://datasets/org/private/data/train/more/"
+    offline = start_daemon(*locked, "--offline", env=setup.daemon.env)
+    assert [entry.url for entry in offline.client().listing(folder)] == [f"{folder}2.npy"]
+    online = start_daemon(*locked, env=setup.daemon.env | {"RANGEFETCH_TOKEN": "key"})
+    reply = online.get("/-/list", {"Authorization": "Bearer key"}, "POST", body=json.dumps({"prefix": folder}))
+    assert reply.status in (401, 403) and b"HF_TOKEN" in reply.body
+
+
+def test_a_hub_file_at_a_later_commit_is_served_only_while_it_is_the_locked_version(setup):
+    commit = setup.hub.commit("datasets/org/private", {LOCKED[1]: b"replaced"})
+    client, root = setup.daemon.client(), "hf://datasets/org/private"
+    assert client.read(f"{root}@{commit}/{LOCKED[0]}", 0, 8) == client.read(f"{root}/{LOCKED[1]}", 0, 8) == bytes(8)
+    with pytest.raises(rangefetch.ObjectChanged, match="the lock has"):
+        client.size(f"{root}@{commit}/{LOCKED[1]}")

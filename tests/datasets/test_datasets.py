@@ -122,7 +122,7 @@ def test_bad_token_shards_are_refused_by_name(client, add):
 
 
 def test_a_worker_never_reads_a_replaced_shard_by_the_old_layout(start_daemon, add):
-    daemon = start_daemon("--revalidate", "0")
+    daemon = start_daemon("--revalidate", "0", "--deadline", "1.5s")
     url = add("a.npy", bytes(100_000))
     sent = pickle.dumps(rangefetch.TokenDataset(url, 10, "uint8", client=daemon.client()))
     add("a.npy", saved(np.ones(100_000, "uint8")))
@@ -285,7 +285,8 @@ def test_a_glob_or_a_prefix_names_the_shards_in_order(start_daemon, s3_origin):
 
 
 @pytest.mark.parametrize("pattern", ["{0..1}", "{0,1}"])
-def test_a_brace_pattern_over_pinned_files_needs_no_origin(start_daemon, s3_origin, pattern):
+def test_a_brace_pattern_over_pinned_files_needs_no_origin(start_daemon, s3_origin, pattern, monkeypatch):
+    monkeypatch.setattr("rangefetch.corpus.store._LISTING_TIMEOUT", 0.3)
     s3_origin.objects |= {f"bucket/{number}.tar": shard(number, 1) for number in range(2)}
     daemon, url = start_daemon(env=s3_origin.aws_environment), f"s3://bucket/{pattern}.tar"
     assert daemon.cli("prefetch", url, "--pin", "run").returncode == 0
