@@ -1,8 +1,8 @@
 """The one way to read a version's bytes, for every route and job: for a reader that waits, or ahead of one."""
 
 import contextlib
-import math
 from collections.abc import Awaitable, Callable, Hashable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from rangefetch.cache.disk import Disk
@@ -10,17 +10,18 @@ from rangefetch.engine import readahead
 from rangefetch.engine.context import EngineContext
 from rangefetch.engine.cursor import Cursor
 from rangefetch.engine.fetch import Fetch
-from rangefetch.engine.fetches import IDLE, LARGE
+from rangefetch.engine.fetches import LARGE
+from rangefetch.engine.fill import fill
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
 from rangefetch.engine.verifier import Verifier, WholeCursor
 from rangefetch.engine.versions import Versions
 from rangefetch.engine.work import Work
-from rangefetch.errors import ObjectChanged, Unavailable
+from rangefetch.errors import ObjectChanged
 from rangefetch.origin.backend import Demand, Request
 from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.version import ProbeResult
-from rangefetch.ranges import PAGE, SEGMENT, Span, page_ceil, page_floor
+from rangefetch.ranges import PAGE, SEGMENT, Span, page_ceil
 from rangefetch.tasks import SingleFlight
 
 T = TypeVar("T")
@@ -32,12 +33,7 @@ SMALL_PIECE = 32 * 1024
 
 _READAHEAD = 32 * 1024 * 1024
 _READAHEAD_SHARE = 1 / 40  # Of the cache: eviction leaves that much of what was fetched last.
-_CACHE_TIMEOUT = 30.0  # A disk that stalls for a moment is marked sick, and soon recovers.
 _VERSIONS = 3  # How many versions a read may try while its object is being replaced.
-
-
-class CacheRefused(Unavailable):
-    """The bytes arrived, but the cache is full, sick or off."""
 
 
 class Condition(NamedTuple):
@@ -53,6 +49,7 @@ class Condition(NamedTuple):
 class Engine:
     def __init__(self, context: EngineContext, versions: Versions, disk: Disk) -> None:
         self.verifier = Verifier(context, versions, disk)
+        self.fill = partial(fill, context, versions)
         self._context, self._cache, self._stats, self._clock = context, context.cache, context.stats, context.clock
         self._versions, self._fetches = versions, versions.fetches
         self._observers: list[ReadObserver] = []
@@ -177,59 +174,6 @@ class Engine:
     def fill_limits(self) -> tuple[int, int]:
         """The bytes that one `fill` should ask for, and that a job's fills should together."""
         return self._fetches.largest, (self._fetches.room_ahead - 8 * LARGE) * 3 // 4
-
-    async def fill(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> int:
-        """Have a span cached, as fetched ahead. Returns the bytes that had to be fetched.
-
-        This waits for memory, and for a while for a cache that is unusable or has no room.
-        """
-        cache, fetches, fetched, give_up_at = self._cache, self._fetches, 0, math.inf
-
-        async def await_cache() -> None:
-            nonlocal give_up_at
-            give_up_at = min(give_up_at, self._clock.now() + min(reader.deadline, _CACHE_TIMEOUT))
-            if (left := give_up_at - self._clock.now()) <= 0:
-                why = cache.reason or "pins and other jobs fill it"
-                raise CacheRefused(f"{handle}: the cache has no room for it: {why}.")
-            await cache.changed(left)
-
-        def launch(at: int, stop: int) -> Fetch | None:
-            nonlocal fetched
-            if handle.state.gone:
-                raise ObjectChanged(f"{handle}: it changed or was removed at the origin during the prefetch.")
-            if cache.state != "ok":
-                return None
-            fetch = fetches.launch(handle, at, stop, reader, optional=stop - at > 4 * PAGE, ahead=True)
-            fetched += fetch.end - fetch.start if fetch else 0
-            return fetch
-
-        async def store(fetch: Fetch) -> bool:
-            """False if the fetch was abandoned, or its bytes were dropped before the cache took them."""
-            await fetch.finish(reader, f"{handle} bytes {fetch.start}-{fetch.end - 1}")
-            if fetch.error:
-                raise self._versions.pinned.explain(handle, fetch.error)
-            while not fetch.cached and fetch.pieces and not handle.state.gone and not await fetches.store(fetch):
-                await await_cache()
-            return fetch.cached and fetch.ready == fetch.end and not fetch.writes
-
-        start, end = page_floor(start), min(page_ceil(end), handle.record.size)
-        while True:
-            complete = True
-            for fetch in fetches.cover(handle, await fetches.gaps(handle, start, end), launch):
-                if fetch is None and cache.state == "ok":  # Readers have the memory.
-                    await fetches.freed.wait(IDLE)
-                elif fetch is None:
-                    complete = False
-                    break
-                else:
-                    fetch.leases += 1
-                    try:
-                        complete &= await store(fetch)
-                    finally:
-                        fetches.release(fetch)
-            if complete:
-                return fetched
-            await await_cache()
 
     # Other requests
 

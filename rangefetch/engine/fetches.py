@@ -22,7 +22,7 @@ from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
 from rangefetch.errors import Error
 from rangefetch.origin.compare import ComparingTransfer, KnownSpan
-from rangefetch.origin.retry import Progress
+from rangefetch.origin.retry import Progress, RetryLoop
 from rangefetch.origin.target import Target
 from rangefetch.origin.transfer import Transfer
 from rangefetch.origin.version import ProbeResult, sample_of
@@ -204,7 +204,8 @@ class Fetches:
         try:
             if data is None:
                 fetch.transfer = self._transfer(fetch)
-                await self._origins.fetch(fetch.target, fetch.progress, fetch.transfer, partial(self._refused, fetch))
+                step, review = fetch.transfer.attempt, partial(self._refused, fetch)
+                await RetryLoop(self._origins.registry, fetch.target, fetch.progress, step, review, known=True).run()
             else:
                 fetch.receive(memoryview(data)[: fetch.end - fetch.start])
         except Error as error:

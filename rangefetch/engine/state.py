@@ -120,6 +120,9 @@ class ObjectState:
         may_end = not self.holds & ~(Hold.PIN | Hold.RUN)
         return max(self._timing.revalidate, _MINUTE) if may_end else _LONGEST_LEASE
 
+    def can_be_replaced(self) -> bool:
+        return self._believe(Answer.CHANGED) is Verdict.SUCCEED
+
     def hold(self, holds: Hold) -> None:
         self.holds, self.fixed = holds, bool(holds)
 

@@ -57,11 +57,16 @@ class Versions(CurrentVersions):
         return await self._find_named(handle, reader, name) if name and not handle.is_called(name) else handle
 
     async def _learn(self, target: Target, reader: Reader, span: Span, name: str) -> ObjectHandle:
+        """An object that a lock or a reader names has existed, so a refusal must last to be believed."""
+        demand, expected = Demand(reader.urgent, reader.pays, reader.via, reader.privileged), None
+        if (file := target.locked) is not None:
+            fits, span = partial(locked.is_locked_version, file, target), _FIRST_PAGE
+            expected = Expected(self._new_state(target), fits, locked.version_of(file))
+        elif name:
+            expected = Expected(ObjectState(self._context.timing), lambda _: True)
+
         def check(page: int | None) -> Check:
-            demand = Demand(reader.urgent, reader.pays, reader.via, reader.privileged)
-            expected = self._expect_locked(target) or self._expect_named(target, name, exactly=not target.has_mirrors)
-            conclude = partial(self._conclude, None, name)
-            return self._check(target, demand, (name, page), expected, _FIRST_PAGE if target.locked else span, conclude)
+            return self._check(target, demand, (name, page), expected, span, partial(self._conclude, None, name))
 
         since, shared = self._clock.now(), check(None)
         joined = shared.progress.waiters > 0
@@ -90,12 +95,12 @@ class Versions(CurrentVersions):
 
     async def check_if_older(self, target: Target, reader: Reader, max_age: float) -> bool:
         """Have the origin confirm or replace an older record, if there is one. False if it does not answer."""
-        if (handle := await self.stored(target)) is None or handle.state.holds & ~Hold.OFFLINE:
+        if (handle := await self.stored(target)) is None:
             return True
         age = min(self._clock.wall() - handle.record.checked, self._origins.confirmed_ago(target, handle.version))
-        return age <= max_age or (
-            not self.offline and await self._verdict_if_quick(handle, reader, max_age) is not None
-        )
+        if age <= max_age or handle.state.fixed:
+            return age <= max_age or handle.state.holds is not Hold.OFFLINE
+        return await self._verdict_if_quick(handle, reader, max_age) is not None
 
     async def _verdict_if_quick(
         self, handle: ObjectHandle, reader: Reader, max_age: float | None
@@ -127,7 +132,7 @@ class Versions(CurrentVersions):
 
     async def await_verdict(self, handle: ObjectHandle, reader: Reader) -> ObjectHandle:
         """The version that the origin says is current. The reader waits for that, up to its deadline."""
-        if handle.state.holds & ~Hold.IMMUTABLE:
+        if not handle.state.can_be_replaced():
             return handle
         return await self._check_of(handle, reader, Demand(reader.urgent, suspects_change=True)).outcome(reader, handle)
 
@@ -138,10 +143,8 @@ class Versions(CurrentVersions):
             handle.save(self._cache)
         if not (handle.is_called(name) or handle.state.fixed or name in self._left_at):
             demand = Demand(reader.urgent, reader.pays, reader.via, handle.version.private, suspects_change=True)
-            expected, conclude = (
-                self._expect_named(handle.target, name, exactly=True),
-                partial(self._conclude, None, name),
-            )
+            fingerprint, conclude = name.removeprefix(handle.target.key), partial(self._conclude, None, name)
+            expected = Expected(ObjectState(self._context.timing), lambda found: fingerprint in found.fingerprints)
             await self._check(handle.target, demand, name, expected, _FIRST_PAGE, conclude).outcome(reader, handle)
             return await self.await_verdict(handle, reader)
         return handle
@@ -172,11 +175,10 @@ class Versions(CurrentVersions):
 
     def _check_of(self, handle: ObjectHandle, reader: Reader, demand: Demand) -> Check:
         target = handle.target_for(reader)
-        demand = demand.joined_by(Demand(False, reader.pays, reader.via))._replace(privileged=handle.version.private)
+        demand = demand.joined_by(Demand(False, reader.pays, reader.via))
+        demand = demand._replace(privileged=handle.version.private, refetches=False)
         expected, conclude = Expected(handle.state, handle.is_same, handle.version), partial(self._conclude, handle, "")
-        return self._check(
-            target, demand._replace(refetches=False), handle.record.etag, expected, _FIRST_PAGE, conclude
-        )
+        return self._check(target, demand, handle.record.etag, expected, _FIRST_PAGE, conclude)
 
     def _check(
         self, target: Target, demand: Demand, subject: object, expected: Expected | None, span: Span, conclude: Conclude
@@ -190,16 +192,3 @@ class Versions(CurrentVersions):
         check.progress.widen(demand)
         check.wanted_at = self._clock.now()
         return check
-
-    def _expect_locked(self, target: Target) -> Expected | None:
-        if (file := target.locked) is None:
-            return None
-        return Expected(
-            self._new_state(target), partial(locked.is_locked_version, file, target), locked.version_of(file)
-        )
-
-    def _expect_named(self, target: Target, name: str, *, exactly: bool) -> Expected | None:
-        def fits(found: Version) -> bool:
-            return not exactly or name.removeprefix(target.key) in {found.fingerprint, *found.fingerprints}
-
-        return Expected(ObjectState(self._context.timing), fits) if name else None

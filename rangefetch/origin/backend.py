@@ -36,14 +36,6 @@ class Demand(NamedTuple):
     refetches: bool = False
     """Whether these bytes have failed a digest, so that a parent must not send its cached copy again."""
 
-    @property
-    def tries(self) -> int:  # TEMP
-        return 0
-
-    @property
-    def may_spend_token(self) -> bool:  # TEMP
-        return self.may_use_quota
-
     def joined_by(self, other: "Demand") -> "Demand":
         return self._replace(
             urgent=self.urgent or other.urgent,
@@ -58,7 +50,7 @@ class Demand(NamedTuple):
 @dataclass(slots=True)
 class Request:
     replica: Replica
-    state: Demand
+    demand: Demand
     span: tuple[int, int] | None = None
     """None in a listing. A start of -1 asks for the object's last byte."""
     known: Version | None = None

@@ -17,7 +17,7 @@ OTHER_BYTES = "OtherBytes "
 LONGEST_BACKOFF = 1.5
 
 AT_ONCE, BRIEF, LONG = 0.0, 2.0, 20.0
-"""The usual values of `Fault.patience`."""
+"""The usual values of `Fault.believed_after`."""
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ class Fault(Exception):
     """A metric label, from a small fixed set."""
     detail: str
     """What the origin answered, for people. It holds no secret."""
-    patience: float | None = None
+    believed_after: float | None = None
     """The seconds after which it is permanent, at first contact. None if it is retried until the reader gives up."""
     error: type[Error] = Unavailable
     pause: float = 0.0
@@ -51,11 +51,3 @@ def backoff(failures: int) -> float:
     if failures <= 1:
         return 0.0
     return random.uniform(0.5, 1.0) * min(0.025 * 2.0 ** min(failures - 1, 10), LONGEST_BACKOFF)
-
-
-def __getattr__(name: str):  # type: ignore  # TEMP
-    from importlib import import_module
-
-    if name != "FetchState":
-        raise AttributeError(name)
-    return import_module("rangefetch.origin.backend").Demand

@@ -1,4 +1,4 @@
-"""Verified bytes and answers from an object's parent, origin or mirrors.
+"""The questions that are put to an object's parent, origin or mirrors. Its bytes come by a `Transfer`.
 
 Every method retries until it is cancelled, and raises an Error only for a fault that is believed.
 """
@@ -7,15 +7,14 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from rangefetch.errors import Error, Unavailable
-from rangefetch.origin.attempt import Attempt, Step
+from rangefetch.errors import Error
+from rangefetch.origin.attempt import Attempt
 from rangefetch.origin.backend import Request
 from rangefetch.origin.health import OriginHealth
 from rangefetch.origin.probe import Probe
 from rangefetch.origin.registry import OriginRegistry
-from rangefetch.origin.retry import Progress, RetryLoop, Review
+from rangefetch.origin.retry import Progress, RetryLoop
 from rangefetch.origin.target import Target
-from rangefetch.origin.transfer import Transfer
 from rangefetch.origin.version import ProbeResult, Version
 from rangefetch.protocol import routes
 from rangefetch.ranges import SEGMENT, Span
@@ -24,17 +23,11 @@ T = TypeVar("T")
 
 
 class Origins:
-    def __init__(self, registry: OriginRegistry, offline: bool) -> None:
-        self.offline = offline
+    def __init__(self, registry: OriginRegistry) -> None:
+        self.offline = registry.offline
         self.registry = registry
         self.largest = SEGMENT if registry.parent is None else routes.MAX_HOP
-        """The most that one `fetch` may ask for."""
-
-    async def fetch(self, target: Target, progress: Progress, transfer: Transfer, review: Review) -> None:
-        """Complete a transfer of a known version. A refusal, or a reply of another version, goes to the review."""
-        if self.offline:
-            raise _offline(f"{target} bytes {transfer.position}-{transfer.end - 1}")
-        await RetryLoop(self.registry, target, progress, transfer.attempt, review, known=True).run()
+        """The most that one transfer may ask for."""
 
     async def probe(
         self,
@@ -51,13 +44,12 @@ class Origins:
             probe.start_over()
             await review(error or probe.result)
 
-        await self._run(target, progress, probe.attempt, review and review_answer)
+        await RetryLoop(self.registry, target, progress, probe.attempt, review and review_answer).run()
         return probe.result
 
     async def call(self, target: Target, progress: Progress, once: Callable[[Request], Awaitable[T | None]]) -> T:
         """Anything but a read, such as a listing. `once` is one try, and gives None if it needs to go on."""
-        if self.offline:
-            raise _offline(target, "a listing needs its origin")
+        self.registry.require_online(target, "a listing needs its origin")
         return await self._first_result(target, progress, lambda _, request: once(request))
 
     async def describe(self, target: Target, progress: Progress, version: Version) -> Version:
@@ -85,13 +77,8 @@ class Origins:
             results.extend([] if result is None else [result])
             return bool(results)
 
-        await self._run(target, progress, step)
+        await RetryLoop(self.registry, target, progress, step).run()
         return results[0]
-
-    async def _run(self, target: Target, progress: Progress, step: Step, review: Review | None = None) -> None:
-        if self.offline:
-            raise _offline(target)
-        await RetryLoop(self.registry, target, progress, step, review).run()
 
     def health(self, target: Target) -> OriginHealth:
         """That of the object's own origin."""
@@ -106,7 +93,3 @@ class Origins:
 
     def confirmed_ago(self, target: Target, version: Version) -> float:
         return self.registry.ways(target)[0].backend.confirmed_ago(target.replicas[0], version)
-
-
-def _offline(what: object, why: str = "it is not cached") -> Error:
-    return Unavailable(f"{what}: {why}, and the daemon is offline.").because("offline")

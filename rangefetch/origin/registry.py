@@ -8,6 +8,8 @@ from cachetools import LRUCache
 
 from rangefetch import schemes, urls
 from rangefetch.clock import Clock
+from rangefetch.config import Settings
+from rangefetch.errors import Unavailable
 from rangefetch.origin.attempt import Attempt, Way
 from rangefetch.origin.backend import Backend, Reply
 from rangefetch.origin.backends import Backends
@@ -75,10 +77,11 @@ class OriginRegistry:
         clock: Clock,
         stats: Stats,
         concurrency: int,
-        deadline: float,
+        settings: Settings,
     ) -> None:
         self.clock = clock
         self.resolver = resolver
+        self.offline = settings.offline
         self.rangeless: dict[str, Rangeless] = {}
         """By the object's key."""
         self.block_sums = LRUCache[tuple[str, str], BlockSums](_MAX_SUMMED)
@@ -86,7 +89,7 @@ class OriginRegistry:
         self._backends = backends
         self._stats = stats
         self._concurrency = concurrency
-        self._deadline = deadline
+        self._deadline = settings.deadline
         self._healths: dict[tuple[str | None, ...], OriginHealth] = {}
         self._parent = parent
         self.parent: Way | None = None
@@ -123,6 +126,10 @@ class OriginRegistry:
     async def ask_parent(self, attempt: Attempt, target: Target, span: Span, known: Version | None) -> ProbeResult:
         assert self._parent is not None
         return await self._parent.ask(attempt, target.replicas[0], span, known)
+
+    def require_online(self, target: Target, why: str = "it is not cached") -> None:
+        if self.offline:
+            raise Unavailable(f"{target}: {why}, and the daemon is offline.").because("offline")
 
     def down(self) -> set[str]:
         """The labels of the origins, and of the parent, whose latest requests all failed or go unanswered."""

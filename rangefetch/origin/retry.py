@@ -129,6 +129,8 @@ class RetryLoop:
 
     async def run(self) -> None:
         """Raises an Error only when it is believed."""
+        if self._registry.offline:
+            self._registry.require_online(self._target)
         try:
             return await self._ask()
         except (Fault, Again) as failure:
@@ -335,11 +337,15 @@ class RetryLoop:
 
     def _believed_after(self, health: OriginHealth, fault: Fault) -> float | None:
         if fault.reason == "range_ignored":
-            return None if health.serves_ranges else fault.patience
+            return None if health.serves_ranges else fault.believed_after
         if self._known:
             return None if fault.error is Unavailable or fault.reason in _AT_A_WORKING_ORIGIN else _BEFORE_A_REVIEW
         if not health.answered_at:
-            return _INCAPABLE_AFTER if fault.patience is None and fault.reason in _INCAPABLE else fault.patience
-        if fault.patience in (None, AT_ONCE) or fault.stored:
-            return fault.patience
-        return _AT_A_WORKING_ORIGIN.get(fault.reason, fault.patience)
+            return (
+                _INCAPABLE_AFTER
+                if fault.believed_after is None and fault.reason in _INCAPABLE
+                else fault.believed_after
+            )
+        if fault.believed_after in (None, AT_ONCE) or fault.stored:
+            return fault.believed_after
+        return _AT_A_WORKING_ORIGIN.get(fault.reason, fault.believed_after)

@@ -1,6 +1,5 @@
 """What jobs and plans work with."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from rangefetch.cache.cache import Cache
@@ -9,7 +8,6 @@ from rangefetch.engine.engine import Engine
 from rangefetch.engine.verifier import Verifier
 from rangefetch.engine.versions import Versions
 from rangefetch.origin.resolver import TargetResolver
-from rangefetch.origin.target import Target
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
@@ -20,7 +18,6 @@ class PrefetchContext(NamedTuple):
     engine: Engine
     verifier: Verifier
     resolver: TargetResolver
-    origin_is_down: Callable[[Target], bool]
     clock: Clock
     stats: Stats
     tasks: Tasks

@@ -16,8 +16,8 @@ from rangefetch.prefetch.window import STEP, Step, Window
 from rangefetch.protocol.messages import JobInfo
 from rangefetch.protocol.pieces import Piece
 from rangefetch.ranges import MAX_OFFSET, PAGE
+from rangefetch.stats import Caller
 from rangefetch.tasks import Signal
-from rangefetch.waits import Caller
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from operator import itemgetter
 
 from rangefetch.cache.cache import page_set
 from rangefetch.cache.record import Record
-from rangefetch.engine.engine import CacheRefused
+from rangefetch.engine.fill import CACHE_TIMEOUT, CacheRefused
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
 from rangefetch.errors import Error, ObjectChanged, OutOfRange, Unavailable
@@ -21,12 +21,11 @@ from rangefetch.prefetch.pool import Pool, RateLimit
 from rangefetch.prefetch.read_list import ReadList
 from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE, SEGMENT, Span, page_floor, without
+from rangefetch.stats import Caller
 from rangefetch.units import format_size
-from rangefetch.waits import Caller
 
 _REQUESTS = 96
 _TABLE_READS = 32
-_CACHE_TIMEOUT = 30.0  # A disk that stalls for a moment is marked sick, and soon recovers.
 _SLACK = 64 * 1024  # A write reserves a little more than it takes.
 
 
@@ -134,7 +133,7 @@ class JobWork:
     async def await_cache(self, ready: Callable[[], bool]) -> None:
         """Wait for changes of the cache until `ready()`, but no longer than a fetch would wait for room."""
         now = self._context.clock.now
-        until = now() + min(self._context.deadline, _CACHE_TIMEOUT)
+        until = now() + min(self._context.deadline, CACHE_TIMEOUT)
         while not (self._cache_timed_out or ready()):
             self._cache_timed_out = now() >= until
             await self._cache.changed(until - now())

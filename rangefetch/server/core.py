@@ -56,8 +56,8 @@ class Core:
         self._parent = parent = ParentBackend(setup, backends, settings.parent) if settings.parent else None
         self.resolver = TargetResolver(settings.sources, backends, own_addresses, lock)
         concurrency = min(max(descriptors // 16, 2), 128)
-        registry = OriginRegistry(backends, self.resolver, parent, clock, stats, concurrency, settings.deadline)
-        self.origins = origins = Origins(registry, settings.offline)
+        registry = OriginRegistry(backends, self.resolver, parent, clock, stats, concurrency, settings)
+        self.origins = origins = Origins(registry)
         most_open = min(max(descriptors // 8, descriptors - _OTHER_DESCRIPTORS, 2), _MOST_OPEN)
         self.cache = cache = Cache(settings, group, disk, workers, clock, stats, tasks, most_open)
         context = EngineContext(origins, cache, clock, stats, tasks, Timing(settings.revalidate, settings.deadline))
@@ -66,11 +66,7 @@ class Core:
         self.engine = engine = Engine(context, versions, disk)
         self.verifier = verifier = engine.verifier
         resolver, deadline = self.resolver, settings.deadline
-        self.jobs = Jobs(
-            PrefetchContext(
-                cache, versions, engine, verifier, resolver, lambda target: False, clock, stats, tasks, deadline
-            )
-        )
+        self.jobs = Jobs(PrefetchContext(cache, versions, engine, verifier, resolver, clock, stats, tasks, deadline))
         self._repair = partial(repair_damage, cache, versions, engine, self.resolver, tasks, deadline)
         self.configure(settings)
 

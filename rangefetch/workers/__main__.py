@@ -91,7 +91,9 @@ class Worker:
         elif (fault := task.exception()) is None:
             return
         elif isinstance(fault, Fault):
-            self.link.send("ended", call, fault.reason, fault.detail, fault.patience, codes.code_of(fault.error()))
+            self.link.send(
+                "ended", call, fault.reason, fault.detail, fault.believed_after, codes.code_of(fault.error())
+            )
         else:
             sys.excepthook(type(fault), fault, fault.__traceback__)
             os._exit(1)  # The daemon counts it, asks again, and starts another worker.

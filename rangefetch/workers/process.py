@@ -55,8 +55,8 @@ class RemoteResponse:
     async def _wait(self) -> bool:
         """False if nothing more will come."""
         if self._fault:
-            reason, detail, patience, code = self._fault
-            raise Fault(reason, detail, patience, codes.CLASSES[code])
+            reason, detail, believed_after, code = self._fault
+            raise Fault(reason, detail, believed_after, codes.CLASSES[code])
         if self._ended:
             return False
         self._news = asyncio.get_running_loop().create_future()

@@ -9,8 +9,7 @@ import pytest
 
 import rangefetch
 from rangefetch.clock import Clock
-from rangefetch.origin.backend import Request, receive_all
-from rangefetch.origin.faults import FetchState
+from rangefetch.origin.backend import Demand, Request, receive_all
 from rangefetch.origin.http.backend import BackendSetup, HttpBackend
 from rangefetch.origin.http.client import HttpClient
 from rangefetch.origin.http.dialer import Dialer
@@ -39,9 +38,9 @@ def test_it_runs_few_files_and_repeats_its_validator(start_origin, monkeypatch, 
 
     async def read_twice():
         backend = kind(BackendSetup(network := Network(Dialer(None)), Clock(), os.environ, "me"))
-        first = await backend.read(Request(replica, FetchState(0), (0, 2)))
+        first = await backend.read(Request(replica, Demand(), (0, 2)))
         assert await receive_all(first.body, 2) == b"01"
-        request = Request(replica, FetchState(0), (4, 7), Version(10))
+        request = Request(replica, Demand(), (4, 7), Version(10))
         sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
         try:
             second = await backend.read(request)

@@ -40,9 +40,18 @@ class Host:
         self.known = set()
         """The objects that its present node has served."""
         self.disk_faults = Timeline()
+        self.fetches = Counter()
+        """By the object's name."""
 
     def start(self, node):
         self.node, self.ready_at = node, node.core.clock.now()
+        launch = node.core.fetches.launch
+
+        def counted_launch(handle, *arguments, **options):
+            self.fetches[handle.target.url.rpartition("/")[2]] += 1
+            return launch(handle, *arguments, **options)
+
+        node.core.fetches.launch = counted_launch
         self.server.start(node.core)
         self.up.set()
 
@@ -103,6 +112,7 @@ class Scenario:
                 self._begin(readers[-1].read_cached, cached)
         await asyncio.sleep(1)
         fetched = self._requests_past_the_first_page(cached)
+        launched = sum(host.fetches[history.key] for host in self._hosts for history in cached)
         self._begin_faults()
         await asyncio.wait(self._tasks, timeout=_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
         await self._finish()
@@ -111,6 +121,9 @@ class Scenario:
         if self._holds:
             await self._holds.end()
         again = self._requests_past_the_first_page(cached) - fetched
+        if self._parent and self._parent.small:  # It loses first pages, and compares other pages to fetch them again.
+            again = 0
+        again += sum(host.fetches[history.key] for host in self._hosts for history in cached) - launched
         require(not again or self.outages.misled(0, self.now()), "a passing fault dropped cached bytes")
         await self._check_recovery()
         await self._check_gauges()

@@ -17,8 +17,8 @@ from botocore.endpoint_provider import EndpointProvider
 
 import rangefetch
 from rangefetch.clock import Clock
-from rangefetch.origin.backend import ListQuery, Request
-from rangefetch.origin.faults import Fault, FetchState
+from rangefetch.origin.backend import Demand, ListQuery, Request
+from rangefetch.origin.faults import Fault
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.stores.s3 import S3Backend
 from rangefetch.origin.target import Replica
@@ -62,7 +62,7 @@ def sent_for(url, site=None):
         try:
             for _ in range(2):
                 with contextlib.suppress(Fault):
-                    await backend.read(Request(Replica(url, site or Site()), FetchState(0), (0, 1)))
+                    await backend.read(Request(Replica(url, site or Site()), Demand(), (0, 1)))
         finally:
             await backend.close()
         return network.sent[-1]
@@ -289,7 +289,7 @@ NO_LISTINGS = [
 
 def test_a_listing_is_one_try_on_our_network_with_our_corrections(real_aws):
     sound = LISTING("<EncodingType>url</EncodingType><Contents><Key>f/a+%2B</Key><Size>3</Size></Contents>")
-    bodies, request = [*NO_LISTINGS, sound], Request(Replica("s3://bucket/f/", Site()), FetchState(0))
+    bodies, request = [*NO_LISTINGS, sound], Request(Replica("s3://bucket/f/", Site()), Demand())
 
     class Listing(RecordingNetwork):
         async def get(self, outgoing, **_):

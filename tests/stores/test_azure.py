@@ -9,8 +9,7 @@ from azure.storage.blob import BlobServiceClient, generate_container_sas
 
 import rangefetch
 from rangefetch.clock import Clock
-from rangefetch.origin.backend import Request
-from rangefetch.origin.faults import FetchState
+from rangefetch.origin.backend import Demand, Request
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.stores.azure import AzureBackend, configured_account
 from rangefetch.origin.stores.buckets import Grant
@@ -153,7 +152,7 @@ def test_a_request_goes_to_the_cloud_that_its_url_names_with_no_credentials_of_a
     azure = backend(variables)
     azure._get_token = lambda: (Grant({"Authorization": "Bearer TOKEN"}), 3600)
     replica = Replica(azure.expand(f"az://box@acct.dfs.{suffix}/key"), Site())
-    prepared = asyncio.run(azure.prepare(Request(replica, FetchState(0)), ""))
+    prepared = asyncio.run(azure.prepare(Request(replica, Demand()), ""))
     assert prepared.url.startswith(f"https://acct.blob.{suffix}/box/key")
     assert [word for word in ("SAS", "TOKEN") if word in f"{prepared.url} {prepared.headers}"] == (
         [secret] if secret else []

@@ -16,8 +16,7 @@ from hypothesis import strategies as st
 
 from rangefetch import urls
 from rangefetch.clock import Clock
-from rangefetch.origin.backend import Request
-from rangefetch.origin.faults import FetchState
+from rangefetch.origin.backend import Demand, Request
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.stores import sigv4
 from rangefetch.origin.stores.s3 import S3Backend
@@ -78,7 +77,7 @@ def sent_at(moments, wall=1.8e9):
         now, network = 0.0, RecordingNetwork()
         backend = S3Backend(BackendSetup(network, Clock(wall=lambda: wall + now, elapsed=lambda: now), os.environ, ""))
         for now in moments:  # noqa: B007
-            await backend.read(Request(Replica("s3://bucket/a b", Site()), FetchState(0), (0, 1)))
+            await backend.read(Request(Replica("s3://bucket/a b", Site()), Demand(), (0, 1)))
         await backend.close()
         return network.sent
 

@@ -18,8 +18,8 @@ from cachetools import LRUCache
 from rangefetch import urls
 from rangefetch.clock import Clock
 from rangefetch.errors import Denied, printable
-from rangefetch.origin.backend import Backend, Head, Reply, Request
-from rangefetch.origin.faults import Fault, FetchState
+from rangefetch.origin.backend import Backend, Demand, Head, Reply, Request
+from rangefetch.origin.faults import Fault
 from rangefetch.origin.http import checksums, responses
 from rangefetch.origin.http.cookies import Cookies
 from rangefetch.origin.http.dialer import basic_login
@@ -86,7 +86,7 @@ class HttpBackend(Backend):
         direct = self._direct.get(replica)
         if direct is None and (self.rations_redirects or replica in self._redirects):
             return self._reply(request, await self._open(request))
-        if direct is None or direct.pays != request.state.pays or self._clock.elapsed() >= direct.until:
+        if direct is None or direct.pays != request.demand.pays or self._clock.elapsed() >= direct.until:
             direct = await self._prepare_direct(request)
         prepared = direct.prepared
         response = await self._send(request, prepared, prepared.url, prepared.headers, request.span)
@@ -108,7 +108,7 @@ class HttpBackend(Backend):
         return Reply(head, response, prepared.private)
 
     async def _prepare_direct(self, request: Request) -> _Direct:
-        pays, began = request.state.pays, self._clock.elapsed()
+        pays, began = request.demand.pays, self._clock.elapsed()
         prepared = await self.prepare(request, "")
         if len(self._direct) >= _MOST_DIRECT:
             self._direct.clear()
@@ -119,7 +119,7 @@ class HttpBackend(Backend):
     def _send(
         self, request: Request, prepared: Prepared, url: str, headers: Mapping[str, str], span: Span | None
     ) -> Awaitable[Response]:
-        via, expected = request.state.via, 0
+        via, expected = request.demand.via, 0
         sent = {header.VIA: ",".join({self._identity, *via}) if via else self._identity, **headers}
         if span:
             start, end = span
@@ -133,7 +133,7 @@ class HttpBackend(Backend):
         except Fault as fault:
             followed.response.close()
             if followed.location and fault.reason != "truncated":
-                self.forget(request.replica, request.state)
+                self.forget(request.replica, request.demand)
             raise
         return Reply(head, followed.response, followed.private, redirected=bool(followed.location))
 
@@ -179,8 +179,8 @@ class HttpBackend(Backend):
         """Whether what another request has learnt is for this one too."""
         return True
 
-    def forget(self, replica: Replica, state: FetchState) -> None:
-        if self._known(Request(replica, state)):
+    def forget(self, replica: Replica, demand: Demand) -> None:
+        if self._known(Request(replica, demand)):
             self._redirects[replica] = None
 
     async def _open(self, request: Request) -> Followed:
@@ -212,7 +212,11 @@ class HttpBackend(Backend):
         return known if known is not None and self.may_follow(known, request) else None
 
     def _is_stale(self, known: Destination, fault: Fault) -> bool:
-        if self.rations_redirects and fault.patience is None and self._clock.now() - known.learnt_at < _RATIONED_KEPT:
+        if (
+            self.rations_redirects
+            and fault.believed_after is None
+            and self._clock.now() - known.learnt_at < _RATIONED_KEPT
+        ):
             return False
         return fault.reason != "throttled" and bool(known.location or fault.reason == "denied")
 

@@ -105,8 +105,8 @@ class Follower:
                 fault = responses.refusal(response.status, response.headers, body, self._clock.wall(), secrets)
                 if url != home:
                     fault.detail += f" from {urls.origin_of(url)}, after a redirect"
-                    if fault.patience is not None:  # The signed URL may just have expired.
-                        fault.patience = BRIEF
+                    if fault.believed_after is not None:  # The signed URL may just have expired.
+                        fault.believed_after = BRIEF
                 advice = prepared.advice.get(fault.store_code) or prepared.advice.get("")
                 if at_home and fault.reason == "denied" and advice:
                     fault.detail += f". {advice}"

@@ -127,15 +127,15 @@ def _joined(fields: CIMultiDict[str], name: str) -> str:
 def refusal(status: int, headers: Mapping[str, str], body: bytes, now: float, secrets: Iterable[str] = ()) -> Fault:
     """The fault for a reply that carries no data."""
     other = ("server_error", None, Unavailable) if status >= 500 else ("bad_status", BRIEF, Unavailable)
-    reason, patience, error = _STATUSES.get(_CODES.get(error_code(body), status), other)
+    reason, believed_after, error = _STATUSES.get(_CODES.get(error_code(body), status), other)
     detail = describe(status, headers)
     if words := _explanation(headers, body, secrets):
         detail += f" ({words})"
     if reason == "throttled":
         detail += ", throttled"
-    wait = pause(status, headers, now) if patience is None else 0.0
+    wait = pause(status, headers, now) if believed_after is None else 0.0
     code = error_code(body) or printable(headers.get("X-Error-Code", ""), 64)
-    return Fault(reason, detail, patience, error, wait, store_code=code)
+    return Fault(reason, detail, believed_after, error, wait, store_code=code)
 
 
 def describe(status: int, headers: Mapping[str, str]) -> str:

@@ -110,7 +110,7 @@ class HubBackend(HttpBackend):
         return replace(replica, url=self.web_prefix + str(file._replace(revision=revision)), revision=revision)
 
     def may_follow(self, destination: Destination, request: Request) -> bool:
-        return not destination.private or request.state.privileged or request.state.may_spend_token
+        return not destination.private or request.demand.privileged or request.demand.may_use_quota
 
     async def read(self, request: Request) -> Reply:
         if (file := self._file(request.replica.url)) and (not file.path or file.path.endswith("/")):
@@ -147,7 +147,7 @@ class HubBackend(HttpBackend):
             sent = prepared._replace(headers=prepared.headers | login, private=prepared.private or bool(token))
             return await self._follower.send(request, sent._replace(advice={"": _ADVICE}), url, cookies, resolving)
 
-        privileged, for_quota = request.state.privileged, request.state.privileged or request.state.may_spend_token
+        privileged, for_quota = request.demand.privileged, request.demand.privileged or request.demand.may_use_quota
         if not for_quota or "authorization" in map(str.lower, prepared.headers):
             return await send("")
         repository = hub_urls.repository_of(prepared.url.removeprefix(self.web_prefix))
@@ -160,7 +160,7 @@ class HubBackend(HttpBackend):
         try:
             return await send("")
         except Fault as fault:
-            refused = fault.patience == AT_ONCE and fault.error in (Denied, NotFound)
+            refused = fault.believed_after == AT_ONCE and fault.error in (Denied, NotFound)
             refused = refused and fault.store_code not in _FROM_A_READABLE_REPOSITORY
             if not ((refused and privileged) or fault.reason == "throttled") or not (token := await self.token()):
                 raise

@@ -117,7 +117,7 @@ class S3Backend(BucketBackend):
         site, (bucket, key) = request.replica.site, self.split(request.replica.url)
         login = self._login(profile := self._profile(site), site)
         session, headers = await login.get(), dict(site.headers)
-        if paid := site.requester_pays or request.state.pays:
+        if paid := site.requester_pays or request.demand.pays:
             headers |= _PAYER
         if request.head_of_part == 0:
             headers[checksums.S3_MODE] = "ENABLED"

@@ -65,7 +65,7 @@ class TreeListings:
 
     async def page(self, request: Request, query: ListQuery, first: Step, prefix: str) -> ListPage | None:
         """As `Backend.list`. `first` and its further steps find at least the keys that begin with `prefix`."""
-        name = (request.replica, request.state.privileged, prefix, is_deep(query))
+        name = (request.replica, request.demand.privileged, prefix, is_deep(query))
         scan = self._scans.get(name)
         old = scan is not None and scan.finished_at is not None and self._now() - scan.finished_at >= self._fresh_for
         if scan is None or (old and not query.token):
@@ -73,7 +73,7 @@ class TreeListings:
             scan = self._scans[name] = _Scan([first])
         if scan.expiry is not None:
             scan.expiry.cancel()
-        scan.expiry = asyncio.get_running_loop().call_later(_KEPT + request.state.tries, self._forget, name)
+        scan.expiry = asyncio.get_running_loop().call_later(_KEPT, self._forget, name)
         if scan.steps:
             await (self._advance(scan, request) if request.fresh else self._join(scan, request))  # A hedge goes alone.
             if len(scan.entries) > MAX_ENTRIES:

@@ -1,1 +1,0 @@
-from rangefetch.stats import Caller as Caller  # TEMP
