@@ -23,7 +23,7 @@ OUTCOMES = SURVIVED, ERROR, WRONG = "survived", "error", "wrong bytes"
 
 _START, _LENGTH = MiB, 64 * KiB
 _SIZE, _LARGE = 3 * MiB, 48 * MiB
-_PATIENCE = 10
+_TIMEOUT = 10
 _PEER_TIMEOUT = 2  # Their defaults, a minute or more, would outlast the reader.
 
 
@@ -87,7 +87,7 @@ class _Stage:
                     file.seek(start)
                     got = file.read(length)
             else:
-                got = readers.keep_alive([url], _PATIENCE)(0, start, length)
+                got = readers.keep_alive([url], _TIMEOUT)(0, start, length)
         except Exception:  # Any exception tells the reader that it has no data.
             return ERROR
         return SURVIVED if any(got == content[start : start + length] for content in right) else WRONG
@@ -105,7 +105,7 @@ class _Stage:
             self.modified[key] = "Thu, 02 Jan 2025 00:00:00 GMT"
             return self.outcome(title, right, 0, _LARGE - 1)
         needle = right[0][_START + 100 : _START + 132]
-        _DISK_FAULTS[title](*wait_until(lambda: self.find(needle), "the cache to write", _PATIENCE, 0.2))
+        _DISK_FAULTS[title](*wait_until(lambda: self.find(needle), "the cache to write", _TIMEOUT, 0.2))
         return self.outcome(title, right)
 
     def find(self, needle):

@@ -68,7 +68,7 @@ def _plant(_, cache_dir, model, origin, shards, numbers):
     files, contents = SegmentFiles(store), [Path(path).read_bytes() for path in shards.paths]
     for number in numbers:
         url, data = _url(origin, number), contents[number % _KINDS]
-        etag = targets.resolve(url).key + model.etag[KEY_LENGTH:]
+        etag = targets.resolve(url).key + model.version_id[KEY_LENGTH:]
         record = replace(model, etag=etag, url=url, checked=time.time())
         allocated += files.write(record, 0, data, segment.sums(data, segment.seed(etag)), False).allocated
         records.append(record)

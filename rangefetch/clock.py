@@ -11,7 +11,7 @@ _LONGEST_TICK = 0.75
 
 class Clock(NamedTuple):
     now: Callable[[], float] = time.monotonic
-    """For deadlines and patience. In the daemon it stands still while the process or its host is paused."""
+    """For deadlines and timeouts. In the daemon it stands still while the process or its host is paused."""
     wall: Callable[[], float] = time.time
     """For times that are stored, shown or compared with another machine's."""
     elapsed: Callable[[], float] = time.monotonic

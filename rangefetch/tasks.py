@@ -143,9 +143,9 @@ class Tasks:
 
         self.spawn(name, run_again_and_again())
 
-    async def stop(self, names: Collection[TaskName] = get_args(TaskName), patience: float = _STOP_TIMEOUT) -> None:
+    async def stop(self, names: Collection[TaskName] = get_args(TaskName), seconds: float = _STOP_TIMEOUT) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(seconds):
                 # A cancelled fetch still starts a write of what it has received.
                 while found := {task: must for task, (name, must) in self._running.items() if name in names}:
                     for task, must_finish in found.items():

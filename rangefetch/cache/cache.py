@@ -7,8 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from rangefetch.cache.catalog import Catalog
-from rangefetch.cache.changes import Changes
-from rangefetch.cache.disk import PATIENCE, Disk, PageWriter
+from rangefetch.cache.disk import DISK_TIMEOUT, Disk, PageWriter
 from rangefetch.cache.files import SegmentFiles
 from rangefetch.cache.health import CacheState as CacheState
 from rangefetch.cache.health import Health
@@ -21,6 +20,7 @@ from rangefetch.cache.record import KEY_LENGTH, Record
 from rangefetch.cache.saved import SavedFolder
 from rangefetch.cache.space import Space
 from rangefetch.cache.store import StoreFolder
+from rangefetch.cache.updates import SegmentUpdates
 from rangefetch.cache.watcher import Watcher
 from rangefetch.clock import Clock
 from rangefetch.config import Settings
@@ -76,10 +76,10 @@ class Cache:
         self._policy = policy = Policy(ledger, lambda: health.capacity, clock.now)
         self._pages = pages = Pages(store.objects, most_open, disk, clock)
         self._files = files = SegmentFiles(store)
-        self._changes = changes = Changes(files, health, ledger, pages, disk, workers, stats)
-        self._space = space = Space(files, catalog, health, ledger, policy, changes, stats, tasks)
+        self._updates = updates = SegmentUpdates(files, health, ledger, pages, disk, workers, stats)
+        self._space = space = Space(files, catalog, health, ledger, policy, updates, stats, tasks)
         self._watcher = Watcher(
-            store, catalog, self._indexes, health, ledger, pages, changes, space, disk, clock, tasks
+            store, catalog, self._indexes, health, ledger, pages, updates, space, disk, clock, tasks
         )
         self._saving, self._listing = disk.queue(1), disk.queue(1)
         self.objects_path = store.objects
@@ -93,7 +93,7 @@ class Cache:
         `lock` is the folder's, if that has been taken already.
         """
         self._store.adopt(lock)
-        self._health.keeps_found = temporary
+        self._health.keeps_initial_size = temporary
         await self._watcher.open(share=temporary)
 
     async def release(self) -> None:
@@ -135,7 +135,7 @@ class Cache:
     @property
     def is_temporary(self) -> bool:
         """Whether this daemon only stands in for the usual one, whose limits may be larger."""
-        return self._health.keeps_found
+        return self._health.keeps_initial_size
 
     @property
     def generation(self) -> int:
@@ -152,24 +152,26 @@ class Cache:
 
     async def lookup(self, key: str, *, with_older: bool = False, mirrored: bool = False) -> list[Record]:
         """The current version of an object, if one is on record, and perhaps the others that have pages after it."""
-        if not self._health.has_pages:
+        if not self._has_pages():
             return []
         current, others = None, list[Record | None]()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(4 * PATIENCE):
+            async with asyncio.timeout(4 * DISK_TIMEOUT):
                 current = await self._catalog.get_record(key)
-                if (current is None or with_older) and not self._changes.queue_for(key).stuck:
-                    await self._changes.scan(key[:2])
+                if (current is None or with_older) and not self._updates.queue_for(key).stuck:
+                    await self._updates.scan(key[:2])
                 for version in self._ledger.versions_of(key) if current is None or with_older else ():
                     if version.allocated and (with_older or not version.superseded):
-                        etag = version.etag
-                        others.append(await self._pages.queue.soon(self._files.record, etag, self._segments(etag)))
+                        version_id = version.version_id
+                        others.append(
+                            await self._pages.queue.soon(self._files.record, version_id, self._segments(version_id))
+                        )
                 if current is None and not any(others) and mirrored:
                     current = await self._indexes.get_record(key)
         older = sorted((one for one in others if one and one.facts), key=lambda one: -one.checked)
         if current := current or next(iter(older), None):
-            self._ledger.make_current(key, current.etag)
-        found = [current, *(one for one in older if with_older and current and one.etag != current.etag)]
+            self._ledger.make_current(key, current.version_id)
+        found = [current, *(one for one in older if with_older and current and one.version_id != current.version_id)]
         return [record for record in found if record and record.facts]
 
     def remember(self, record: Record, *, mirrored: bool = False) -> None:
@@ -180,26 +182,26 @@ class Cache:
         """
         if mirrored:
             self._indexes.put_record(record)
-        has_pages = self._ledger.make_current(record.key, record.etag)
-        if has_pages or not record.size or self._space.has_room or self._changes.unscanned:
+        has_pages = self._ledger.make_current(record.key, record.version_id)
+        if has_pages or not record.size or self._space.has_room or self._updates.unscanned:
             self._catalog.put_record(record)
 
     def supersede(self, record: Record) -> None:
         """The origin has replaced or removed this version. Its pages stay, and are the first to go for room."""
         self._indexes.drop_record(record)
-        if self._ledger.make_current(record.key, "") or self._changes.unscanned:
+        if self._ledger.make_current(record.key, "") or self._updates.unscanned:
             self._catalog.put_record(Record(record.key, 0, "", ""))  # So that its headers do not bring it back.
         else:
             self._catalog.drop_record(record)
-        for number in self._segments(record.etag):
-            self._policy.spend(record, number * SEGMENT, number * SEGMENT + SEGMENT)
+        for number in self._segments(record.version_id):
+            self._policy.mark_consumed(record, number * SEGMENT, number * SEGMENT + SEGMENT)
 
     def is_superseded(self, record: Record) -> bool:
-        return (version := self._ledger.version(record.etag)) is not None and version.superseded
+        return (version := self._ledger.version(record.version_id)) is not None and version.superseded
 
     async def sort_out_pinned(self) -> None:
         """After a start, find which version of each pinned object is current. The pin holds only that one."""
-        await self._changes.scan_all()
+        await self._updates.scan_all()
         for key in filter(self.is_held, self._ledger.take_keys_with_several_versions()):
             await self.lookup(key)
 
@@ -210,17 +212,17 @@ class Cache:
             self._indexes.drop_record(record)
             self._ledger.make_current(record.key, "")
 
-    async def get_index(self, etag: str) -> bytes | None:
+    async def get_index(self, version_id: str) -> bytes | None:
         """One that an earlier release left among the records is moved."""
-        name = f"index:{etag}"
+        name = f"index:{version_id}"
         index = await self._indexes.get(name)
         if index is None and (index := await self._catalog.get(name)) and await self._indexes.put(name, index):
             self._catalog.put_soon(name, None)
         return index
 
-    async def put_index(self, etag: str, index: bytes | None) -> None:
+    async def put_index(self, version_id: str, index: bytes | None) -> None:
         """None deletes it."""
-        await self._indexes.put(f"index:{etag}", index)
+        await self._indexes.put(f"index:{version_id}", index)
 
     def saved_folder(self, name: str) -> SavedFolder:
         return SavedFolder(self._store.root / name, self._health, self._saving)
@@ -229,28 +231,28 @@ class Cache:
 
     def may_have(self, record: Record, offset: int) -> bool:
         """Whether the segment with this offset has a file, or may have one that has not been counted yet."""
-        if not self._health.has_pages:
+        if not self._has_pages():
             return False
-        part = self._ledger.find(record.etag, offset // SEGMENT)
-        return bool(part and part.allocated) or record.etag[:2] in self._changes.unscanned
+        part = self._ledger.find(record.version_id, offset // SEGMENT)
+        return bool(part and part.allocated) or record.version_id[:2] in self._updates.unscanned
 
     def read_now(self, record: Record, start: int, end: int) -> memoryview | None:
         """As `read`, but None where that would have to wait."""
         return None if self._health.state == "sick" else self._pages.read_now(record, start, end)
 
-    async def read(self, record: Record, start: int, end: int, *, insist: bool = False) -> memoryview:
+    async def read(self, record: Record, start: int, end: int, *, even_if_slow: bool = False) -> memoryview:
         """Verified pages from the boundary `start` on, at most up to `end` and within one segment. Empty is a miss.
 
-        A sick disk is left alone, unless the caller insists because the origin is no better.
+        A sick disk is left alone, unless `even_if_slow` says that the origin is no better.
         """
-        if not self.may_have(record, start) or not (insist or self._is_readable()):
+        if not self.may_have(record, start) or not (even_if_slow or self._is_readable()):
             return _NOTHING
         if (data := self._pages.read_now(record, start, end)) is not None:
             return data
         try:
-            data, suspect = await self._pages.read(record, start, end, insist)
+            data, suspect = await self._pages.read(record, start, end, even_if_slow)
             if suspect:
-                async with asyncio.timeout(2 * PATIENCE):
+                async with asyncio.timeout(2 * DISK_TIMEOUT):
                     await self.inspect(record, start, end)
             return data
         except OSError as error:
@@ -280,6 +282,9 @@ class Cache:
             return True
         return not await self.read(record, page, min(page + PAGE, record.size)) and self._is_readable()
 
+    def _has_pages(self) -> bool:
+        return self._health.state != "off" or self._health.released
+
     def _is_readable(self) -> bool:
         return self._health.state != "sick" and not self._pages.queue.stuck
 
@@ -289,55 +294,55 @@ class Cache:
 
     async def inspect(self, record: Record, start: int, end: int) -> bool:
         """Verify a span within one segment, and drop and count what is damaged. True if anything was."""
-        return await self._changes.inspect(record, start, end)
+        return await self._updates.inspect(record, start, end)
 
     async def next_damage(self) -> tuple[Record, list[Span]]:
         """Wait until pages have been dropped as damaged, and say which."""
-        return await self._changes.damage.get()
+        return await self._updates.damage.get()
 
     async def remove(self, record: Record, start: int = 0, end: int = MAX_OFFSET) -> None:
         """Delete a version's pages, from a page boundary on."""
         for number in await self.segments(record):
             if (first := max(start, number * SEGMENT)) < (last := min(end, number * SEGMENT + SEGMENT)):
-                await self._changes.evict(record, first, last, 2 * SEGMENT)
+                await self._updates.evict(record, first, last, 2 * SEGMENT)
 
     # What it holds
 
     async def count_all(self) -> None:
         """After a start, the files are counted in the background. This waits for the rest."""
-        await self._changes.scan_all()
+        await self._updates.scan_all()
 
     async def contents(self) -> AsyncIterator[CachedVersion]:
         """Every version that has pages."""
-        etags = (version.etag for version in self._ledger.versions() if version.allocated)
-        while some := list(islice(etags, _LISTED_AT_ONCE)):
+        version_ids = (version.version_id for version in self._ledger.versions() if version.allocated)
+        while some := list(islice(version_ids, _LISTED_AT_ONCE)):
             for found in await self.describe(some):
                 yield found
 
-    async def describe(self, etags: Sequence[str]) -> list[CachedVersion]:
+    async def describe(self, version_ids: Sequence[str]) -> list[CachedVersion]:
         """Those of these versions that have pages. One whose record is lost everywhere has no URL and no facts."""
-        segments = {etag: sizes for etag in etags if (sizes := self._segments(etag))}
+        segments = {version_id: sizes for version_id in version_ids if (sizes := self._segments(version_id))}
         records = await self._listing.run(lambda: [self._files.record(*item) for item in segments.items()])
         found = []
-        for (etag, sizes), record in zip(segments.items(), records, strict=True):
+        for (version_id, sizes), record in zip(segments.items(), records, strict=True):
             if record is None or not record.facts:
-                record = await self._catalog.get_record(etag[:KEY_LENGTH])
-            if record is None or record.etag != etag:
-                if not self._segments(etag):  # It has been evicted meanwhile.
+                record = await self._catalog.get_record(version_id[:KEY_LENGTH])
+            if record is None or record.version_id != version_id:
+                if not self._segments(version_id):  # It has been evicted meanwhile.
                     continue
-                record = Record(etag, 0, "", "")
+                record = Record(version_id, 0, "", "")
             found.append(CachedVersion(record, sizes, sum(sizes.values()), self.is_needed(record)))
         return found
 
-    def _segments(self, etag: str) -> dict[int, int]:
-        version = self._ledger.version(etag)
+    def _segments(self, version_id: str) -> dict[int, int]:
+        version = self._ledger.version(version_id)
         parts = self._ledger.segments(version) if version else []
         return {part.number: part.allocated for part in reversed(parts) if part.allocated}
 
     async def segments(self, record: Record) -> list[int]:
         """The numbers of a version's segments that have pages, in order."""
-        await self._changes.scan(record.etag[:2])
-        return sorted(self._segments(record.etag))
+        await self._updates.scan(record.version_id[:2])
+        return sorted(self._segments(record.version_id))
 
     def size_of(self, key: str) -> int:
         """The bytes that an object's current version takes on disk."""
@@ -349,13 +354,13 @@ class Cache:
         """A reader got this many bytes of a segment."""
         self._policy.touch(self._ledger.segment(record, number), record.size, count)
 
-    def touch_by_etag(self, etag: str, number: int, count: int) -> None:
-        if part := self._ledger.find(etag, number):
+    def touch_by_id(self, version_id: str, number: int, count: int) -> None:
+        if part := self._ledger.find(version_id, number):
             self._policy.touch(part, self._ledger.owner(part).size, count)
 
-    def spend(self, record: Record, start: int, end: int) -> None:
+    def mark_consumed(self, record: Record, start: int, end: int) -> None:
         """These whole pages, within one segment, will not be read again soon."""
-        self._policy.spend(record, start, end)
+        self._policy.mark_consumed(record, start, end)
 
     def hold(self, key: str, change: int) -> None:
         """Add 1 to keep an object from eviction, and -1 to end that."""
@@ -366,17 +371,19 @@ class Cache:
 
     def is_needed(self, record: Record) -> bool:
         """Whether the version, or any page of it, is held."""
-        return (self.is_held(record.key) and not self.is_superseded(record)) or record.etag in self._ledger.holds.etags
+        return (
+            self.is_held(record.key) and not self.is_superseded(record)
+        ) or record.version_id in self._ledger.holds.version_ids
 
-    def hold_pages(self, etag: str, number: int, pages: int, change: int) -> None:
+    def hold_pages(self, version_id: str, number: int, pages: int, change: int) -> None:
         """As `hold`, for a `page_set` of one segment."""
-        self._ledger.hold_pages((etag, number), pages, change)
+        self._ledger.hold_pages((version_id, number), pages, change)
 
-    def space_to_hold(self, etag: str, number: int, pages: int) -> int:
+    def space_to_hold(self, version_id: str, number: int, pages: int) -> int:
         """What `hold_pages` would add to the held space."""
-        return self._ledger.holds.space_to_hold((etag, number), pages)
+        return self._ledger.holds.space_to_hold((version_id, number), pages)
 
-    def spare(self, wanted: Callable[[str, int, int], bool]) -> Callable[[], None]:
+    def evict_last(self, wanted: Callable[[str, int, int], bool]) -> Callable[[], None]:
         """Evict last what `wanted(key, start, end)` says is about to be read. Call the result to end that."""
         self._policy.wanted.append(wanted)
         return lambda: self._policy.wanted.remove(wanted)

@@ -101,7 +101,7 @@ class Catalog:
 
     def drop_record(self, record: Record) -> None:
         self.put_soon(f"object:{record.key}", None)
-        self.put_soon(f"index:{record.etag}", None)  # An earlier release kept it here.
+        self.put_soon(f"index:{record.version_id}", None)  # An earlier release kept it here.
 
     def put_soon(self, name: str, value: bytes | None) -> None:
         """Records change often and can be learnt again, so they are written in batches, in the background."""

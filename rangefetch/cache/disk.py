@@ -15,7 +15,7 @@ from rangefetch.tasks import Signal
 
 T = TypeVar("T")
 
-PATIENCE = 1.0
+DISK_TIMEOUT = 1.0
 """How long a reader waits for the disk before it does without."""
 
 
@@ -81,18 +81,18 @@ class DiskQueue:
 
     @property
     def stuck(self) -> bool:
-        return self.busy_for > PATIENCE
+        return self.busy_for > DISK_TIMEOUT
 
-    async def soon(self, function: Callable[..., T], *arguments: Any, insist: bool = False) -> T:
+    async def soon(self, function: Callable[..., T], *arguments: Any, even_if_slow: bool = False) -> T:
         """Raises TimeoutError if the disk is stuck. A call that only waits for its turn gets more time."""
         future, ended = self.run(function, *arguments), Signal()
         future.add_done_callback(ended.announce)
         try:
-            for _ in range(10 if insist else 5):
-                await ended.wait(PATIENCE)
+            for _ in range(10 if even_if_slow else 5):
+                await ended.wait(DISK_TIMEOUT)
                 if future.done():
                     return future.result()
-                if self.stuck and not insist:
+                if self.stuck and not even_if_slow:
                     break
         finally:
             future.cancel()

@@ -22,6 +22,7 @@ from rangefetch.protocol import segment
 from rangefetch.protocol.segment import DATA_AT, PAGES, TABLE_AT
 from rangefetch.ranges import PAGE, SEGMENT, Span, merge, page_floor
 
+_ID_WITHIN = 64  # A record begins with its version's id.
 _FLAGS = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
 _IN_THE_WAY = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES, errno.ENXIO)
 _ETAG = re.compile(r"[0-9a-f]{40}")
@@ -119,7 +120,7 @@ class SegmentFiles:
         self._store = store
 
     def path(self, record: Record, number: int) -> str:
-        return segment.path(self._store.objects, record.etag, number)
+        return segment.path(self._store.objects, record.version_id, number)
 
     @contextlib.contextmanager
     def _open(self, record: Record, number: int) -> Iterator[int | None]:
@@ -197,8 +198,8 @@ class SegmentFiles:
     def _restore_layout(self, descriptor: int, record: Record, number: int, change: SegmentChange) -> None:
         """Give a file its proper header and length back."""
         length, proper = os.fstat(descriptor).st_size, segment.length(record.size, number)
-        stored = Record.decode(segment.parse_header(os.pread(descriptor, TABLE_AT, 0)))
-        if stored is None or stored.etag != record.etag:
+        stored = segment.parse_header(os.pread(descriptor, TABLE_AT, 0))
+        if stored is None or record.version_id.encode() not in stored[:_ID_WITHIN]:
             change.damaged = change.unknown_loss = True
             _write_all(descriptor, record.header(), 0)
         if length != proper:
@@ -213,7 +214,7 @@ class SegmentFiles:
 
     def inspect(self, record: Record, start: int, end: int, expected: bool) -> SegmentChange:
         """Check the pages of a span within one segment, and drop those that do not match their sums."""
-        number, change, seed = start // SEGMENT, SegmentChange(), segment.seed(record.etag)
+        number, change, seed = start // SEGMENT, SegmentChange(), segment.seed(record.version_id)
         with self._open(record, number) as descriptor:
             if descriptor is None:
                 return SegmentChange(damaged=expected, unknown_loss=expected)
@@ -287,7 +288,7 @@ class SegmentFiles:
         return os.pread(descriptor, DATA_AT - TABLE_AT, TABLE_AT) != bytes(DATA_AT - TABLE_AT)
 
     def _remove_leftovers(self, record: Record) -> None:
-        folder = segment.folder(self._store.objects, record.etag)
+        folder = segment.folder(self._store.objects, record.version_id)
         with contextlib.suppress(OSError):
             os.unlink(f"{folder}/new")
         with contextlib.suppress(OSError):  # They may hold other segments, or something of the user's.
@@ -307,7 +308,7 @@ class SegmentFiles:
                     found.append(self._scan_version(folder.path, folder.name))
         return [version for version in found if version.allocated]
 
-    def _scan_version(self, folder: str, etag: str) -> ScannedVersion:
+    def _scan_version(self, folder: str, version_id: str) -> ScannedVersion:
         allocated, modified = {}, 0.0
         for entry in list(os.scandir(folder)):
             if (name := _NAME.fullmatch(entry.name)) and entry.is_file(follow_symlinks=False):
@@ -315,14 +316,14 @@ class SegmentFiles:
                 allocated[int(name[1])] = status.st_blocks * 512 + _FOLDER_COST
                 modified = max(modified, status.st_mtime)
         # Without a header only its space is known, until the catalog says more.
-        return ScannedVersion(self.record(etag, allocated) or Record(etag, 0, "", ""), allocated, modified)
+        return ScannedVersion(self.record(version_id, allocated) or Record(version_id, 0, "", ""), allocated, modified)
 
-    def record(self, etag: str, numbers: Iterable[int]) -> Record | None:
+    def record(self, version_id: str, numbers: Iterable[int]) -> Record | None:
         """The record in the first sound header of these segments. Safe on any thread."""
         for number in numbers:
             with contextlib.suppress(OSError):
-                file = segment.Descriptor(segment.path(self._store.objects, etag, number), etag)
+                file = segment.Descriptor(segment.path(self._store.objects, version_id, number), version_id)
                 record = Record.decode(segment.parse_header(os.pread(file.number, TABLE_AT, 0)))
-                if record is not None and record.etag == etag:
+                if record is not None and record.version_id == version_id:
                     return record
         return None

@@ -27,7 +27,7 @@ class Health:
     def __init__(self, max_size: int, floor: Floor, clock: Clock, stats: Stats) -> None:
         self.state: CacheState = "off"
         self.reason = "not opened yet"
-        self.max_size = max_size
+        self.max_size = self.capacity = max_size
         self.free = 0
         self.floor = 0
         self.overhead = 0
@@ -40,9 +40,9 @@ class Health:
         self.refused_by_quota = False
         """Whether a write has failed for a quota since the disk was measured."""
         self.inodes_short = 0
-        self.found = 0
+        self.initial_size = 0
         """What the folder held when it was opened, as far as that has been counted."""
-        self.keeps_found = False
+        self.keeps_initial_size = False
         """Whether that much may stay, whatever the limits are."""
         self.released = False
         """Whether the next daemon has the folder. It is then off, but its pages may still be read."""
@@ -53,16 +53,17 @@ class Health:
         self._stats = stats
         self._errors: deque[float] = deque(maxlen=3)
 
-    @property
-    def capacity(self) -> int:
-        return max(min(self.max_size - self.overhead, self.disk_limit), self.found if self.keeps_found else 0)
+    def counted(self, initial_size: int) -> None:
+        self.initial_size = initial_size
+        self._set_capacity()
 
-    @property
-    def has_pages(self) -> bool:
-        return self.state != "off" or self.released
+    def _set_capacity(self) -> None:
+        limit = min(self.max_size - self.overhead, self.disk_limit)
+        self.capacity = max(limit, self.initial_size if self.keeps_initial_size else 0)
 
     def set_limits(self, max_size: int, floor: Floor) -> None:
         self.max_size, self._floor = max_size, floor
+        self._set_capacity()
 
     def set(self, state: CacheState, reason: str = "") -> None:
         if state != self.state or (state == "off" and reason != self.reason):
@@ -90,6 +91,7 @@ class Health:
         self.pin_limit = allocated + writable - last_floor if total else self.max_size
         # A file system that reports no inodes at all does not count them.
         self.inodes_short = max(min(disk.f_files // 100 + 4, 10_000) - disk.f_favail, 0) if disk.f_files else 0
+        self._set_capacity()
         self.changed.announce()
 
     def shortage(self) -> str | None:

@@ -9,7 +9,7 @@ from rangefetch.protocol.segment import PAGES
 from rangefetch.ranges import PAGE, Span
 
 SegmentName = tuple[str, int]
-"""A version's ETag, and the segment's number."""
+"""A version's id, and the segment's number."""
 
 _BLOCK = 4096
 _PAGES_PER_TABLE_BLOCK = _BLOCK // 8
@@ -40,7 +40,7 @@ def _count(counter: Counter[str], name: str, change: int) -> None:
 class Holds:
     def __init__(self) -> None:
         self.keys: Counter[str] = Counter()
-        self.etags: Counter[str] = Counter()
+        self.version_ids: Counter[str] = Counter()
         """The versions that have held pages."""
         self.page_space = 0
         """What the held pages take, or will once they are fetched."""
@@ -58,7 +58,7 @@ class Holds:
         return _space(held | pages) - _space(held)
 
     def hold_pages(self, name: SegmentName, pages: int, change: int) -> None:
-        _count(self.etags, name[0], change)
+        _count(self.version_ids, name[0], change)
         if change > 0:
             self.page_space += self.space_to_hold(name, pages)
             self._pages.setdefault(name, []).append(pages)

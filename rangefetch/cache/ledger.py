@@ -62,7 +62,7 @@ class VersionRow(Row):
     )
 
     @property
-    def etag(self) -> str:
+    def version_id(self) -> str:
         return bytes(self.digits).hex()
 
 
@@ -123,11 +123,11 @@ class Ledger:
 
     def versions_of(self, key: str) -> list[VersionRow]:
         """Newest first."""
-        return [version for version in self._versions.bucket(hash(key)) if version.etag.startswith(key)]
+        return [version for version in self._versions.bucket(hash(key)) if version.version_id.startswith(key)]
 
-    def version(self, etag: str) -> VersionRow | None:
-        for version in self._versions.bucket(hash(etag[:KEY_LENGTH])):
-            if version.etag == etag:
+    def version(self, version_id: str) -> VersionRow | None:
+        for version in self._versions.bucket(hash(version_id[:KEY_LENGTH])):
+            if version.version_id == version_id:
                 return version
         return None
 
@@ -147,22 +147,22 @@ class Ledger:
     def oldest(self, queue: int) -> SegmentRow | None:
         return self._queues[queue].oldest
 
-    def find(self, etag: str, number: int) -> SegmentRow | None:
-        if (part := self._found.get((etag, number))) is not None:
+    def find(self, version_id: str, number: int) -> SegmentRow | None:
+        if (part := self._found.get((version_id, number))) is not None:
             return part
-        if (version := self.version(etag)) is None:
+        if (version := self.version(version_id)) is None:
             return None
         for part in self._segments.bucket(hash((version.id, number))):
             if part.version == version.id and part.number == number:
                 if len(self._found) >= _MAX_FOUND:
                     self._found.clear()
-                self._found[etag, number] = part
+                self._found[version_id, number] = part
                 return part
         return None
 
     def segment(self, record: Record, number: int) -> SegmentRow:
         """Its row, which is made if there is none."""
-        return self.find(record.etag, number) or self._add_segment(record, number)
+        return self.find(record.version_id, number) or self._add_segment(record, number)
 
     def resize(self, record: Record, number: int, allocated: int) -> None:
         """This is no use of the segment, so it keeps its place."""
@@ -183,7 +183,7 @@ class Ledger:
     def clear(self) -> None:
         """Take every file to be gone."""
         for version in self._versions:
-            record = Record(version.etag, version.size, "", "")
+            record = Record(version.version_id, version.size, "", "")
             for number in [part.number for part in self.segments(version) if part.allocated]:
                 self.resize(record, number, 0)
 
@@ -192,10 +192,10 @@ class Ledger:
         for version in self.versions_of(key):
             self._hold(version, key)
 
-    def make_current(self, key: str, etag: str) -> bool:
+    def make_current(self, key: str, version_id: str) -> bool:
         """The object's other versions are superseded. True if any version of the object has pages."""
         for version in (versions := self.versions_of(key)):
-            version.superseded = version.etag != etag
+            version.superseded = version.version_id != version_id
             self._hold(version, key)
         return any(version.allocated for version in versions)
 
@@ -239,7 +239,7 @@ class Ledger:
         if self._with_several is not None and self.versions_of(record.key):
             self._with_several.add(record.key)
         version = self._versions.add(hash(record.key))
-        version.digits[:] = list(bytes.fromhex(record.etag))
+        version.digits[:] = list(bytes.fromhex(record.version_id))
         version.size, version.held = record.size, record.key in self.holds.keys
         # A corpus is only a hint, so two may share their entry.
         version.corpus = zlib.crc32(corpus_of(record.url).encode(errors="replace")) % _CORPORA
@@ -252,7 +252,7 @@ class Ledger:
         for _ in range(2):  # What a bulk removal leaves is discarded little by little.
             if absent.length >= _MAX_ABSENT and (oldest := absent.oldest):
                 self._discard(oldest)
-        version = self.version(record.etag) or self._add_version(record)
+        version = self.version(record.version_id) or self._add_version(record)
         part = self._segments.add(hash((version.id, number)))
         part.version, part.number, part.following = version.id, number, version.first_segment
         if part.following:
@@ -263,7 +263,7 @@ class Ledger:
 
     def _discard(self, part: SegmentRow) -> None:
         version = self.owner(part)
-        self._found.pop((version.etag, part.number), None)
+        self._found.pop((version.version_id, part.number), None)
         self._queues[part.queue].remove(part)
         if part.following:
             self._segments[part.following].previous = part.previous
@@ -273,4 +273,4 @@ class Ledger:
             version.first_segment = part.following
         self._segments.remove(part, hash((version.id, part.number)))
         if not version.first_segment:
-            self._versions.remove(version, hash(version.etag[:KEY_LENGTH]))
+            self._versions.remove(version, hash(version.version_id[:KEY_LENGTH]))

@@ -29,8 +29,8 @@ class Pages:
         self._link_checked_at = 0.0
         self._blocking_until = 0.0 if disk.reads_without_waiting else float("inf")
 
-    def forget(self, etag: str, number: int) -> None:
-        self._open.pop((etag, number), None)
+    def forget(self, version_id: str, number: int) -> None:
+        self._open.pop((version_id, number), None)
 
     def forget_all(self) -> None:
         self._open.clear()
@@ -44,7 +44,7 @@ class Pages:
 
     def read_now(self, record: Record, start: int, end: int) -> memoryview | None:
         """Pages from `start` up to `end`, within one segment, without blocking. None if `read` must be used."""
-        descriptor = self._open.get((record.etag, start // SEGMENT))
+        descriptor = self._open.get((record.version_id, start // SEGMENT))
         began = self._now()
         if descriptor is None or began < self._blocking_until:
             return None
@@ -73,20 +73,20 @@ class Pages:
         count = segment.sound(table, data, descriptor.seed + page)
         return memoryview(data)[: count * PAGE] if count else None
 
-    async def read(self, record: Record, start: int, end: int, insist: bool) -> tuple[memoryview, bool]:
+    async def read(self, record: Record, start: int, end: int, even_if_slow: bool) -> tuple[memoryview, bool]:
         """The sound pages from `start` on, which may be none, and whether the file looks damaged."""
-        data, suspect, descriptor = await self.queue.soon(self._read, record, start, end, insist=insist)
+        data, suspect, descriptor = await self.queue.soon(self._read, record, start, end, even_if_slow=even_if_slow)
         if descriptor is not None:
             if len(self._open) >= self._most_open:
                 self._open.popitem(last=False)
-            self._open[record.etag, start // SEGMENT] = descriptor
+            self._open[record.version_id, start // SEGMENT] = descriptor
         return data, suspect
 
     def _read(self, record: Record, start: int, end: int) -> tuple[memoryview, bool, Descriptor | None]:
         """The file is opened anew, in case it was replaced or removed."""
         page, number = start // PAGE, start // SEGMENT
         try:
-            descriptor = Descriptor(segment.path(self._objects, record.etag, number), record.etag)
+            descriptor = Descriptor(segment.path(self._objects, record.version_id, number), record.version_id)
             if os.fstat(descriptor.number).st_size != segment.length(record.size, number):
                 return _NOTHING, True, None
             table = os.pread(descriptor.number, -((start - end) // PAGE) * 8, segment.table_offset(page))

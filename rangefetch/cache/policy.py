@@ -50,7 +50,7 @@ class Claim(Enum):
 
 
 class Victim(NamedTuple):
-    etag: str
+    version_id: str
     start: int
     end: int
     most: int
@@ -66,7 +66,7 @@ class Policy:
         self._capacity = capacity
         self._now = now
         self._clock = 1.0
-        self._spent: deque[Victim] = deque(maxlen=_MAX_EXTENTS)
+        self._consumed: deque[Victim] = deque(maxlen=_MAX_EXTENTS)
         self._recent: deque[Victim] = deque()
         self._recent_bytes = 0
         self._refused: tuple[dict[int, float], dict[int, float]] = ({}, {})
@@ -99,27 +99,27 @@ class Policy:
         corpus = self._ledger.corpus(part)
         part.used = corpus.used = self._clock
         corpus.used_at = self._now()
-        if part.only_held and page_set([(start, end)]) & ~self._ledger.holds.pages((record.etag, part.number)):
+        if part.only_held and page_set([(start, end)]) & ~self._ledger.holds.pages((record.version_id, part.number)):
             part.only_held = False
         if claim is Claim.AHEAD:
             part.ahead = True
         else:
-            self._recent.append(Victim(record.etag, start, end, end - start))
+            self._recent.append(Victim(record.version_id, start, end, end - start))
             self._recent_bytes += end - start
             most = self._capacity() * _SOON
             while len(self._recent) > _MAX_EXTENTS or self._recent_bytes - self._recent[0].most > most:
                 self._recent_bytes -= self._recent.popleft().most
         self._ledger.place(part, as_newest=True)
 
-    def spend(self, record: Record, start: int, end: int) -> None:
-        self._spent.append(Victim(record.etag, start, end, end - start))
+    def mark_consumed(self, record: Record, start: int, end: int) -> None:
+        self._consumed.append(Victim(record.version_id, start, end, end - start))
 
     def admit(self, record: Record, start: int, end: int) -> Claim | None:
         """The claim of pages that a reader has fetched while the cache is full. None if they are not to be written."""
-        if self._spent or self._stale(self._ledger.segment(record, start // SEGMENT)):
+        if self._consumed or self._stale(self._ledger.segment(record, start // SEGMENT)):
             return Claim.READ
         window = self._capacity() * _SOON
-        if self._was_refused(record.etag, start, end, self._clock - window):
+        if self._was_refused(record.version_id, start, end, self._clock - window):
             self._credit = min(self._credit + _CREDIT * (end - start), _CREDIT * window)
             return Claim.REPEAT
         if self._credit >= end - start:
@@ -127,12 +127,12 @@ class Policy:
             return Claim.REPEAT
         return None
 
-    def _was_refused(self, etag: str, start: int, end: int, since: float) -> bool:
+    def _was_refused(self, version_id: str, start: int, end: int, since: float) -> bool:
         """Whether some of a span was offered since then. It is noted as offered now."""
         newer, older = self._refused
         found = False
         for offset in range(start + -start % _REFUSAL_GRID, end, _REFUSAL_GRID) or (start,):
-            name = hash((etag, offset))
+            name = hash((version_id, offset))
             found |= (newer.get(name) or older.get(name, since)) > since
             newer[name] = self._clock
         if len(newer) > _MAX_REFUSED:
@@ -142,8 +142,8 @@ class Policy:
     def victim(self, needed: int, wanted: SegmentRow | None, claim: Claim, *, floor: bool = False) -> Victim | None:
         """What to evict to free `needed` bytes, which are for `wanted`. One victim may not be enough."""
         ledger = self._ledger
-        while self._spent:
-            if extent := self._unless_wanted(self._spent.popleft()):
+        while self._consumed:
+            if extent := self._unless_wanted(self._consumed.popleft()):
                 return extent
         oldest = ledger.oldest(EVICTABLE)
         part = self._stale(wanted) if wanted else oldest
@@ -159,20 +159,20 @@ class Policy:
             part = part or ledger.oldest(PARTLY_HELD) or ledger.oldest(HELD)
         if part is None:
             return None
-        etag, start = ledger.owner(part).etag, part.number * SEGMENT
-        keep = ledger.holds.pages((etag, part.number)) if spared else 0
-        return Victim(etag, start, start + SEGMENT, max(needed, self._capacity() // 64), keep)
+        version_id, start = ledger.owner(part).version_id, part.number * SEGMENT
+        keep = ledger.holds.pages((version_id, part.number)) if spared else 0
+        return Victim(version_id, start, start + SEGMENT, max(needed, self._capacity() // 64), keep)
 
     def _recent_is_long(self) -> bool:
         return self._recent_bytes > self._capacity() * _SOON / 2 or len(self._recent) > _MAX_EXTENTS / 2
 
     def _unless_wanted(self, extent: Victim) -> Victim | None:
-        part = self._ledger.find(extent.etag, extent.start // SEGMENT)
+        part = self._ledger.find(extent.version_id, extent.start // SEGMENT)
         if part is None or part.queue not in (EVICTABLE, AHEAD):
             return None
-        if any(wants(extent.etag[:KEY_LENGTH], extent.start, extent.end) for wants in self.wanted):
+        if any(wants(extent.version_id[:KEY_LENGTH], extent.start, extent.end) for wants in self.wanted):
             return None
-        return extent._replace(keep=self._ledger.holds.pages((extent.etag, part.number)))
+        return extent._replace(keep=self._ledger.holds.pages((extent.version_id, part.number)))
 
     def _stale(self, wanted: SegmentRow) -> SegmentRow | None:
         """A segment that has stopped being read, judged against one that is being read."""

@@ -11,7 +11,7 @@ KEY_LENGTH = 24
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    etag: str
+    version_id: str
     """The object's key, then the version's fingerprint: 40 hex digits."""
     size: int
     url: str
@@ -23,15 +23,15 @@ class Record:
 
     @property
     def key(self) -> str:
-        return self.etag[:KEY_LENGTH]
+        return self.version_id[:KEY_LENGTH]
 
     def encode(self) -> bytes:
-        return json.dumps([self.etag, self.size, self.url, self.facts, self.checked]).encode()
+        return json.dumps([self.version_id, self.size, self.url, self.facts, self.checked]).encode()
 
     def header(self) -> bytes:
         """The start of each of its segment files."""
         for url, facts in ((self.url, self.facts), (self.url[:200], self.facts), ("", "")):
-            encoded = Record(self.etag, self.size, url, facts).encode()
+            encoded = Record(self.version_id, self.size, url, facts).encode()
             if len(encoded) <= segment.MAX_RECORD:
                 break
         return segment.header(encoded)

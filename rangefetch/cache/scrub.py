@@ -51,6 +51,6 @@ async def scrub(cache: Cache, clock: Clock, stats: Stats) -> None:
         async for version in cache.contents():
             if cache.state != "ok":
                 break
-            for current in await cache.describe([version.record.etag]):  # The listing may be hours old.
+            for current in await cache.describe([version.record.version_id]):  # The listing may be hours old.
                 await verify(cache, stats, current, _RATE)
         took = clock.now() - began

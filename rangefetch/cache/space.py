@@ -5,12 +5,12 @@ import logging
 from dataclasses import dataclass
 
 from rangefetch.cache.catalog import Catalog
-from rangefetch.cache.changes import Changes
 from rangefetch.cache.files import SegmentFiles
 from rangefetch.cache.health import Health
 from rangefetch.cache.ledger import Ledger
 from rangefetch.cache.policy import Claim, Policy, Victim
 from rangefetch.cache.record import Record
+from rangefetch.cache.updates import SegmentUpdates
 from rangefetch.ranges import PAGE, SEGMENT, segment_end
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
@@ -31,7 +31,7 @@ class Space:
     _health: Health
     _ledger: Ledger
     _policy: Policy
-    _changes: Changes
+    _updates: SegmentUpdates
     _stats: Stats
     _tasks: Tasks
 
@@ -60,14 +60,14 @@ class Space:
             return None
         if claim is not Claim.AHEAD:
             # A reader waits for its write, so that must not wait for a count, for a bulk eviction or for a backlog.
-            if self._changes.unscanned or self._shrinking or self._unwritten > _MAX_UNWRITTEN * self._changes.writers:
+            if self._updates.unscanned or self._shrinking or self._unwritten > _MAX_UNWRITTEN * self._updates.writers:
                 return None
             if claim is Claim.READ and (self._excess() + cost > 0 or self._lacks_file(record, start // SEGMENT)):
                 if (admitted := self._policy.admit(record, start, end)) is None:
                     self._stats.not_admitted += len(data)
                     return None
                 claim = admitted
-            if self._changes.queue_for(record.etag).stuck:
+            if self._updates.queue_for(record.version_id).stuck:
                 return None
             self._unwritten += len(data)
         self._reserved += cost
@@ -76,8 +76,8 @@ class Space:
     async def _write(self, record: Record, start: int, data: bytes | memoryview, claim: Claim) -> bool:
         cost = len(data) + _WRITE_COST
         try:
-            if self._changes.unscanned:
-                await self._changes.scan_all()
+            if self._updates.unscanned:
+                await self._updates.scan_all()
             if not await self._make_room(cost, record, start // SEGMENT, claim):
                 return False
             version = self._ledger.owner(self._ledger.segment(record, start // SEGMENT))
@@ -85,7 +85,7 @@ class Space:
                 self._catalog.put_record(record)
             self._writing += 1
             try:
-                if written := await self._changes.write(record, start, data):
+                if written := await self._updates.write(record, start, data):
                     self._policy.wrote(record, start, start + len(data), claim)
             finally:
                 self._writing -= 1
@@ -139,14 +139,16 @@ class Space:
     async def evict(self, victim: Victim) -> int | None:
         """Returns the bytes that were freed, or None if the disk failed."""
         ledger, number = self._ledger, victim.start // SEGMENT
-        if (version := ledger.version(victim.etag)) is None:
+        if (version := ledger.version(victim.version_id)) is None:
             return 0
-        record = Record(victim.etag, version.size, "", "")
-        if version.held or (not victim.keep and ledger.holds.pages((victim.etag, number))):
-            named = await self._changes.queue_for(victim.etag).run(self._files.record, victim.etag, [number])
+        record = Record(victim.version_id, version.size, "", "")
+        if version.held or (not victim.keep and ledger.holds.pages((victim.version_id, number))):
+            named = await self._updates.queue_for(victim.version_id).run(
+                self._files.record, victim.version_id, [number]
+            )
             message = "%s is pinned or being prefetched, but gives way to a disk that is about to fill"
-            log.warning(message, named.url if named else victim.etag, extra={"event": "pin_evicted"})
-        if (freed := await self._changes.evict(record, *victim[1:])) is None:
+            log.warning(message, named.url if named else victim.version_id, extra={"event": "pin_evicted"})
+        if (freed := await self._updates.evict(record, *victim[1:])) is None:
             return None
         self._stats.evicted += freed
         if not any(version.allocated for version in ledger.versions_of(record.key)):

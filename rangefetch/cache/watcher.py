@@ -8,14 +8,14 @@ import os
 from dataclasses import dataclass
 
 from rangefetch.cache.catalog import Catalog
-from rangefetch.cache.changes import PREFIXES, Changes
-from rangefetch.cache.disk import PATIENCE, Disk
+from rangefetch.cache.disk import DISK_TIMEOUT, Disk
 from rangefetch.cache.health import Health
 from rangefetch.cache.ledger import Ledger
 from rangefetch.cache.pages import Pages
 from rangefetch.cache.quota import LearntQuota, Quota
 from rangefetch.cache.space import Space
 from rangefetch.cache.store import InUse, StoreFolder
+from rangefetch.cache.updates import PREFIXES, SegmentUpdates
 from rangefetch.clock import Clock
 from rangefetch.ranges import SEGMENT
 from rangefetch.tasks import Tasks
@@ -26,10 +26,10 @@ log = logging.getLogger(__name__)
 _LOGGED_EXCESS = 256 * 1024
 _INTERVAL = 0.25
 _SWEEP_EVERY = 30.0
-_QUOTA_PATIENCE = 5.0
+_QUOTA_TIMEOUT = 5.0
 _QUOTA_LAG = 60.0  # Some file systems take a while to count the space that was given back.
 _LEAST_QUOTA = 16 << 20  # A smaller cache is not what has filled one.
-_RELEASE_PATIENCE = 0.75
+_RELEASE_TIMEOUT = 0.75
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Watcher:
     _health: Health
     _ledger: Ledger
     _pages: Pages
-    _changes: Changes
+    _updates: SegmentUpdates
     _space: Space
     _disk: Disk
     _clock: Clock
@@ -54,7 +54,8 @@ class Watcher:
         self._learnt_at = -math.inf
 
     async def open(self, *, share: bool = False) -> None:
-        self._health.state, self._health.found = "off", 0
+        self._health.state = "off"
+        self._health.counted(0)
         self._enable_catalogs(False)
         self._pages.forget_all()
         self._ledger.clear()
@@ -62,7 +63,7 @@ class Watcher:
             await self._queue.run(self._store.open)
             await self._queue.run(self._quota.load)
             folders = await self._queue.run(os.listdir, self._store.objects)
-            if self._health.keeps_found:
+            if self._health.keeps_initial_size:
                 await self._indexes.keep_size()
             self._enable_catalogs(True)
             self._tasks.spawn("disk", self._indexes.trim())
@@ -73,10 +74,10 @@ class Watcher:
             if isinstance(error, InUse) and not share:
                 raise
             return self._health.set("off", f"{self._store.root} cannot be used: {error.strerror or error}")
-        self._changes.unscanned = set(PREFIXES).intersection(folders)
+        self._updates.unscanned = set(PREFIXES).intersection(folders)
         self._health.set("ok")
         self._note_shortage()
-        self._scanning = self._tasks.spawn("disk", self._changes.scan_all())
+        self._scanning = self._tasks.spawn("disk", self._updates.scan_all())
         await asyncio.wait([self._scanning], timeout=0.2)  # A large cache serves while it is still being counted.
 
     async def release(self) -> None:
@@ -84,11 +85,11 @@ class Watcher:
         health = self._health
         health.released, health.state, health.reason = health.state != "off", "off", "the next daemon has the cache"
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_RELEASE_PATIENCE):
+            async with asyncio.timeout(_RELEASE_TIMEOUT):
                 await self._catalog.flush()
                 await self._indexes.flush()
         self._enable_catalogs(False)
-        await self._tasks.stop(["disk"], _RELEASE_PATIENCE)
+        await self._tasks.stop(["disk"], _RELEASE_TIMEOUT)
         self._store.close()
 
     def _enable_catalogs(self, enabled: bool) -> None:
@@ -113,9 +114,9 @@ class Watcher:
             await self.open(share=True)
             self._catalog.generation += health.state != "off"
             return
-        if self._changes.unscanned and self._scanning.done():
-            self._scanning = self._tasks.spawn("disk", self._changes.scan_all())
-        if max(self._pages.queue.busy_for, self._changes.busy_for) > 3 * PATIENCE:
+        if self._updates.unscanned and self._scanning.done():
+            self._scanning = self._tasks.spawn("disk", self._updates.scan_all())
+        if max(self._pages.queue.busy_for, self._updates.busy_for) > 3 * DISK_TIMEOUT:
             raise TimeoutError  # Even a busy disk does not take this long over one call.
         await self._measure()
         held = min(self._ledger.held_space, health.pin_limit)
@@ -127,19 +128,19 @@ class Watcher:
             self._ok_at = self._clock.now()
         if self._note_shortage() or health.state == "ok":
             return
-        if health.state == "full" and not self._gave_back and self._clock.now() - self._ok_at > _QUOTA_PATIENCE:
+        if health.state == "full" and not self._gave_back and self._clock.now() - self._ok_at > _QUOTA_TIMEOUT:
             # A disk can refuse writes while it shows room. Give a little back, but only once each time.
             self._gave_back = True
             await self._space.evict_oldest(self._ledger.allocated // 16)
         began = self._clock.now()
         await self._queue.run(self._store.test_write)
-        if self._clock.now() - began < PATIENCE and not self._pages.queue.stuck:
+        if self._clock.now() - began < DISK_TIMEOUT and not self._pages.queue.stuck:
             self._gave_back = False
             health.set("ok")
 
     async def settle(self) -> None:
         with contextlib.suppress(OSError):  # A timeout too. The next check deals with a disk in trouble.
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(DISK_TIMEOUT):
                 await self._catalog.flush()
                 await self._measure()
                 await self._space.shrink()

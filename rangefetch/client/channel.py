@@ -15,7 +15,13 @@ from typing import Any
 
 from rangefetch import protocol, schemes, urls
 from rangefetch.client import notices
-from rangefetch.client.connection import PATIENCE, BadReply, DaemonConnection, is_socket_timeout, require_our_protocol
+from rangefetch.client.connection import (
+    NOTICE_AFTER,
+    BadReply,
+    DaemonConnection,
+    is_socket_timeout,
+    require_our_protocol,
+)
 from rangefetch.errors import Denied, Error, Unavailable
 from rangefetch.protocol import header, routes, sockets
 from rangefetch.protocol.messages import Hello
@@ -52,7 +58,7 @@ class Channel:
             timeout = max(self.deadline, _LEAST_TIMEOUT) if self.hello else _FIRST_CONTACT
             if (waited > timeout or self._timeout) and not attempt.stale:
                 break
-            if waited > PATIENCE and not attempt.stale:
+            if waited > NOTICE_AFTER and not attempt.stale:
                 notices.daemon_is_away(self.path, attempt.why, waited, timeout - waited)
             began = time.monotonic()
             time.sleep(pause := min(waited / 4, 0.25))

@@ -46,7 +46,7 @@ class IsBucket(Invalid, NotFound):
 @dataclass(slots=True)
 class _SeenVersion:
     route: str
-    etag: str
+    version_id: str
     size: int
     fresh_until: float = 0.0
     most_direct: int = 0
@@ -110,7 +110,7 @@ class Client:
             and length <= _ONE_READ
             and monotonic() < seen.fresh_until
         ):
-            data = self._direct.read(seen.etag, offset, length)
+            data = self._direct.read(seen.version_id, offset, length)
             if data is not None:
                 return data
         offset, length = _checked_span(url, offset, length)
@@ -158,7 +158,7 @@ class Client:
 
     def version(self, url: str) -> str:
         """The name of the version that this client reads. It is safe as a file name."""
-        return self._seen_or_ask(url).etag
+        return self._seen_or_ask(url).version_id
 
     def modified(self, url: str) -> datetime:
         """When that version was stored, in UTC. It is the start of 1970 if the origin does not say."""
@@ -167,7 +167,7 @@ class Client:
         seen = self._seen_or_ask(url)
         for attempt in self._channel.tries():
             with attempt:
-                reply = attempt.send("HEAD", seen.route, f'If-Match: "{seen.etag}"\r\n').expect(200)
+                reply = attempt.send("HEAD", seen.route, f'If-Match: "{seen.version_id}"\r\n').expect(200)
                 return parsedate_to_datetime(reply.headers["last-modified"])
         raise AssertionError
 
@@ -255,7 +255,7 @@ class Client:
         return f"rangefetch.Client({self._channel.path!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        versions = {url: (seen.etag, seen.size) for url, seen in self._seen.copy().items()}
+        versions = {url: (seen.version_id, seen.size) for url, seen in self._seen.copy().items()}
         return {"socket": self._channel.path, "hello": self._channel.hello or {}, "versions": versions}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -269,7 +269,7 @@ class Client:
         seen = self._seen.get(url)
         if seen is None or offset + length > seen.size or length > seen.most_direct or monotonic() >= seen.fresh_until:
             return None
-        return self._direct.read(seen.etag, offset, length) if length else b""
+        return self._direct.read(seen.version_id, offset, length) if length else b""
 
     def _seen_or_ask(self, url: str) -> _SeenVersion:
         if (seen := self._seen.get(url)) is not None:
@@ -290,11 +290,17 @@ class Client:
         raise AssertionError
 
     def _remember(
-        self, url: str, etag: str, size: int, fresh_for: float | str, unverified: int | str, known: _Seen | None = None
+        self,
+        url: str,
+        version_id: str,
+        size: int,
+        fresh_for: float | str,
+        unverified: int | str,
+        known: _Seen | None = None,
     ) -> _SeenVersion:
-        etag, known = etag.strip('"'), self._seen if known is None else known
-        seen = known.get(url) or known.setdefault(url, _SeenVersion(self._channel.route(url), etag, size))
-        if seen.etag != etag:
+        version_id, known = version_id.strip('"'), self._seen if known is None else known
+        seen = known.get(url) or known.setdefault(url, _SeenVersion(self._channel.route(url), version_id, size))
+        if seen.version_id != version_id:
             raise ObjectChanged(f"{urls.redact(url)}: it has changed since this client first saw it.")
         seen.fresh_until, seen.most_direct = monotonic() + float(fresh_for), size - int(unverified)
         return seen
@@ -315,7 +321,9 @@ class Client:
         for attempt in self._channel.tries() if length else ():
             with attempt:
                 seen = self._seen.get(url)
-                headers = f"Range: bytes={offset}-{end - 1}\r\n" + (f'If-Match: "{seen.etag}"\r\n' if seen else "")
+                headers = f"Range: bytes={offset}-{end - 1}\r\n" + (
+                    f'If-Match: "{seen.version_id}"\r\n' if seen else ""
+                )
                 if not verify:
                     headers += f"{header.COMPARES}: 1\r\n"
                 if cut_after >= self._channel.deadline * 0.9 > 0:
@@ -339,7 +347,7 @@ class Client:
                         cut_after = max(cut_after, monotonic() - began) if reply.left else 0.0
                     offset += len(data)
                     attempt.progressed()
-                    if in_parts and offset == end and self.control.require_digests(url, seen.etag, again=True):
+                    if in_parts and offset == end and self.control.require_digests(url, seen.version_id, again=True):
                         raise Unavailable(f"{urls.redact(url)}: it failed its digest. Read it again.").because(
                             "checksum"
                         )
@@ -379,6 +387,8 @@ class Client:
                 break
             seen = known.get(url)
             rows.append(
-                (seen.route, offset, length, seen.etag) if seen else (self._channel.route(url), offset, length, None)
+                (seen.route, offset, length, seen.version_id)
+                if seen
+                else (self._channel.route(url), offset, length, None)
             )
         return json.dumps({"ranges": rows}).encode()

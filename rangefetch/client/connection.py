@@ -16,7 +16,7 @@ from rangefetch.protocol import codes, header, sockets
 if TYPE_CHECKING:
     from typing import Self
 
-PATIENCE = 3.0
+NOTICE_AFTER = 3.0
 """How long a wait may go unexplained."""
 
 OnWait = Callable[[float, float], None]
@@ -42,7 +42,7 @@ class _Receiver(io.RawIOBase):
             try:
                 return self._source.recv_into(buffer)
             except TimeoutError as error:
-                waited += PATIENCE
+                waited += NOTICE_AFTER
                 if waited >= self.timeout or not is_socket_timeout(error):
                     raise
             if self._on_wait is not None:
@@ -89,7 +89,7 @@ class DaemonConnection:
 
     def set_timeout(self, seconds: float) -> None:
         self._receiver.timeout = seconds
-        self.socket.settimeout(min(seconds, PATIENCE))
+        self.socket.settimeout(min(seconds, NOTICE_AFTER))
 
     def send(self, method: str, target: str, headers: str = "", body: bytes = b"") -> Self:
         """Send a request, and read its reply's headers. Their names are lower-cased."""

@@ -92,18 +92,20 @@ class DirectReader:
         self._highest = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
         """All clients together leave the program half of its descriptors."""
 
-    def read(self, etag: str, offset: int, length: int, may_wait: bool = False, at_once: bool = False) -> bytes | None:
+    def read(
+        self, version_id: str, offset: int, length: int, may_wait: bool = False, at_once: bool = False
+    ) -> bytes | None:
         """The bytes, if all their pages are cached and sound, and the disk answers. The span must lie in the object.
 
         With `at_once`, they must be in memory.
         """
         page, skip = offset // PAGE, offset % PAGE
-        key, slot = (etag, page // PAGES), page % PAGES
+        key, slot = (version_id, page // PAGES), page % PAGES
         count = 1 if skip + length <= PAGE else (skip + length + PAGE - 1) // PAGE
         if slot + count > PAGES:
             border = (key[1] + 1) * SEGMENT
-            head = self.read(etag, offset, border - offset, at_once=at_once)
-            tail = head and self.read(etag, border, offset + length - border, at_once=at_once)
+            head = self.read(version_id, offset, border - offset, at_once=at_once)
+            tail = head and self.read(version_id, border, offset + length - border, at_once=at_once)
             return head + tail if head and tail else None
         flags = 0 if may_wait else self._nowait
         try:
@@ -127,12 +129,12 @@ class DirectReader:
             sound, partly = False, isinstance(error, BlockingIOError) or error.errno in disk.UNSUPPORTED
         if not sound:
             if partly and not may_wait:
-                return None if at_once else self._threads.call(partial(self.read, etag, offset, length, True))
+                return None if at_once else self._threads.call(partial(self.read, version_id, offset, length, True))
             self._open.pop(key, None)  # The daemon may be about to replace the file.
             return None
         hits = self._hits
         hits[key] = hits.get(key, 0) + length
-        self._latest.append((etag, offset, offset + length))
+        self._latest.append((version_id, offset, offset + length))
         return data if len(data) == length else data[skip : skip + length]
 
     def _open_file(self, key: tuple[str, int], may_wait: bool) -> _OpenSegment:

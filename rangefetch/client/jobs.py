@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 
 from rangefetch.client import notices
-from rangefetch.client.connection import PATIENCE
+from rangefetch.client.connection import NOTICE_AFTER
 from rangefetch.client.control import ControlClient, NoSuchJob
 from rangefetch.client.plans import Expected, Plan, Read, pack
 from rangefetch.protocol.messages import JobInfo, JobRequest
@@ -23,7 +23,7 @@ def updates(control: ControlClient, id: str) -> Iterator[JobInfo]:
     pause = 0.01
     while (job := control.job(id))["state"] == "running":
         for wait in job.get("waits", ()):
-            if wait["stalled_seconds"] >= PATIENCE:
+            if wait["stalled_seconds"] >= NOTICE_AFTER:
                 notices.warn(notices.in_words(wait))
         yield job
         time.sleep(pause := min(pause * 1.5, 0.2))

@@ -172,7 +172,7 @@ class CurrentVersions:
     def _retire(self, handle: ObjectHandle) -> None:
         if not handle.state.gone:
             handle.state.retire()
-            self._left_at.setdefault(handle.record.etag, []).append(self._clock.now())
+            self._left_at.setdefault(handle.record.version_id, []).append(self._clock.now())
             self.fetches.forget(handle)
             if self.handles.get(handle.target.key) is handle:
                 del self.handles[handle.target.key]

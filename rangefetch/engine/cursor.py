@@ -53,7 +53,7 @@ class Cursor:
     async def next(self, most: int) -> memoryview:
         """The next verified bytes: at least one, and up to `most`."""
         handle, start, end = self.handle, self.position, min(self.position + most, self.end)
-        page, since, insist = page_floor(start), self._now(), self._context.origins.offline
+        page, since, even_if_slow = page_floor(start), self._now(), self._context.origins.offline
         while self._leases and self._leases[0].end <= start:
             self._fetches.release(self._leases.popleft())
         for leased in self._leases:
@@ -66,9 +66,11 @@ class Cursor:
                 data = self._fetches.take(fetch, start, end)
                 self._stats.from_origin += len(data) if self._counted else 0
                 break
-            if fetch is None or insist:
+            if fetch is None or even_if_slow:
                 stop = min(page_ceil(end), self._last, segment_end(page))
-                data = (await self._cache.read(handle.record, page, stop, insist=insist))[start - page : end - page]
+                data = (await self._cache.read(handle.record, page, stop, even_if_slow=even_if_slow))[
+                    start - page : end - page
+                ]
                 if data:
                     self._stats.from_cache += len(data) if self._counted else 0
                     break
@@ -79,7 +81,7 @@ class Cursor:
                 self._lease(fetch)  # Lease it first: it may finish during `plan`.
             await self.plan(missed=page)
             if (fetch := self._fetches.at(handle, start)) is not None and not self._has(fetch):
-                insist = not await self._wait(fetch, since) or self._context.origins.offline
+                even_if_slow = not await self._wait(fetch, since) or self._context.origins.offline
         self.position += len(data)
         if self._counted:
             self._cache.touch(handle.record, start // SEGMENT, len(data))

@@ -13,7 +13,7 @@ from functools import partial
 from operator import attrgetter
 
 from rangefetch.cache.cache import Claim
-from rangefetch.cache.disk import PATIENCE, PageWriter
+from rangefetch.cache.disk import DISK_TIMEOUT, PageWriter
 from rangefetch.digests import PieceSums
 from rangefetch.engine.context import EngineContext
 from rangefetch.engine.evidence import known_spans
@@ -54,7 +54,7 @@ class Fetches:
         self.streams = 0
         """How many long reads share the budget."""
         self.piece_sums: dict[str, PieceSums] = {}
-        """By ETag, for the objects whose CRC a job will compare."""
+        """By version id, for the objects whose CRC a job will compare."""
         self.freed = Signal()
         """Announced when the budget gains room."""
         self._context = context
@@ -85,14 +85,14 @@ class Fetches:
         return min(4 * LARGE if self._workers.running else LARGE, self._origins.largest)
 
     def at(self, handle: ObjectHandle, offset: int) -> Fetch | None:
-        fetches = self._by_version.get(handle.record.etag)
+        fetches = self._by_version.get(handle.record.version_id)
         if fetches and (index := bisect_right(fetches, offset, key=_START)) and offset < fetches[index - 1].end:
             return fetches[index - 1]
         return None
 
     async def gaps(self, handle: ObjectHandle, start: int, end: int) -> list[Span]:
         """What the cache lacks of a span. A fetch that ends while its tables are read may not show in them."""
-        fetches = self._by_version.get(handle.record.etag, [])
+        fetches = self._by_version.get(handle.record.version_id, [])
         first = max(bisect_right(fetches, start, key=_START) - 1, 0)
         under_way = fetches[first : bisect_left(fetches, end, key=_START)]
         gaps = await self._cache.gaps(handle.record, start, end)
@@ -131,7 +131,7 @@ class Fetches:
     ) -> Fetch | None:
         """Fetch from a page that no fetch has, towards `end`. None if it is optional and memory is short."""
         if end - start > PAGE:
-            fetches = self._by_version.get(handle.record.etag, [])
+            fetches = self._by_version.get(handle.record.version_id, [])
             index = bisect_right(fetches, start, key=_START)
             following = fetches[index].start if index < len(fetches) else end
             end = min(end, start + self.largest, segment_end(start), following)
@@ -145,7 +145,7 @@ class Fetches:
         # A child's siblings will soon ask for the same bytes.
         claim = Claim.AHEAD if ahead else Claim.REPEAT if reader.via else Claim.READ
         fetch = Fetch(self._context, handle, start, end, reader, claim, self._settle)
-        insort(self._by_version.setdefault(handle.record.etag, []), fetch, key=_START)
+        insort(self._by_version.setdefault(handle.record.version_id, []), fetch, key=_START)
         self.bytes += end - start
         return fetch.launch("fetch", self._run(fetch, data))
 
@@ -184,13 +184,13 @@ class Fetches:
 
     def forget(self, handle: ObjectHandle) -> None:
         """Drop what is in memory of a version and is not being read."""
-        for fetch in list(self._by_version.get(handle.record.etag, ())):
+        for fetch in list(self._by_version.get(handle.record.version_id, ())):
             if fetch.ended and not fetch.leases:
                 self._drop(fetch)
 
     async def discard(self, handle: ObjectHandle, start: int, end: int) -> None:
         """Drop the bytes that have arrived of a span, from memory and from the cache."""
-        fetches = self._by_version.get(handle.record.etag, ())
+        fetches = self._by_version.get(handle.record.version_id, ())
         arrived = [one for one in fetches if one.received == one.end and one.start < end and start < one.end]
         if arrived:  # Their writes must not come after the removal.
             await asyncio.wait([fetch.task for fetch in arrived])
@@ -215,7 +215,7 @@ class Fetches:
         if (version.validators, version.uncompared) != labels:
             handle.save(self._cache)
         if fetch.writes and (writes := [write for _, write in fetch.writes if write is not None]):
-            await asyncio.wait(writes, timeout=None if fetch.ahead else PATIENCE)
+            await asyncio.wait(writes, timeout=None if fetch.ahead else DISK_TIMEOUT)
 
     def _transfer(self, fetch: Fetch) -> Transfer:
         handle, sink = fetch.handle, partial(self._receive, fetch)
@@ -255,7 +255,7 @@ class Fetches:
         """Offer the cache the whole pages that have been received."""
         if (piece := fetch.assemble()) is None:
             return
-        if sums := self.piece_sums.get(fetch.handle.record.etag):
+        if sums := self.piece_sums.get(fetch.handle.record.version_id):
             sums.add(*piece)
         if not _is_vouched_for(fetch.handle, fetch.target) and (last := page_floor(len(piece[1]) - 1)) + piece[0]:
             fetch.handle.latest_page = KnownSpan(piece[0] + last, fetch.assembled, sample_of(piece[1][last:]))
@@ -302,10 +302,10 @@ class Fetches:
             self._finished.pop(fetch, None)
             self.bytes -= fetch.end - fetch.start
             self.freed.announce()
-        fetches = self._by_version[fetch.handle.record.etag]
+        fetches = self._by_version[fetch.handle.record.version_id]
         del fetches[bisect_left(fetches, fetch.start, key=_START)]
         if not fetches:
-            del self._by_version[fetch.handle.record.etag]
+            del self._by_version[fetch.handle.record.version_id]
 
 
 def _is_vouched_for(handle: ObjectHandle, target: Target) -> bool:

@@ -92,10 +92,12 @@ class ObjectHandle:
     def is_same(self, version: Version) -> bool:
         return self.version.size == version.size if self.target.immutable else self.version.admits(version)
 
-    def is_called(self, etag: str) -> bool:
+    def is_called(self, version_id: str) -> bool:
         """Whether readers may know it by this ETag. Its name depends on which replica answered first."""
         key = self.target.key
-        return etag == self.record.etag or (etag.startswith(key) and etag[len(key) :] in self.version.fingerprints)
+        return version_id == self.record.version_id or (
+            version_id.startswith(key) and version_id[len(key) :] in self.version.fingerprints
+        )
 
     def __str__(self) -> str:
         return str(self.target)

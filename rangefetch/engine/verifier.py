@@ -76,7 +76,7 @@ class Verifier:
             work = Work[None](self._context, handle.target, demand)
             return work.launch("probe", self._ask_for_digests(handle, work))
 
-        work, health = self._describing.join(handle.record.etag, start), origins.health(handle.target)
+        work, health = self._describing.join(handle.record.version_id, start), origins.health(handle.target)
         until = now() + (0.0 if health.slow else min(BRIEF_WAIT, reader.deadline / 2))
         # A mirror can serve the read in the origin's place. A child daemon decides for itself how long it waits.
         must_wait = reader.via or (needs_origin and not handle.target.has_mirrors)
@@ -125,7 +125,7 @@ class Verifier:
         """As `verify`, unless the version has ever matched these digests. That is kept with the tar indexes."""
         if not (expected := sorted({*handle.digests, *listed})):
             return False
-        name = f"{handle.record.etag}-matches-{xxhash.xxh3_128_hexdigest(ascii(expected).encode())}"
+        name = f"{handle.record.version_id}-matches-{xxhash.xxh3_128_hexdigest(ascii(expected).encode())}"
         if handle.damage is None and await self._cache.get_index(name):
             return False
         refetched = await self.verify(handle, reader, listed)
@@ -145,7 +145,7 @@ class Verifier:
         def start() -> asyncio.Task[bool]:
             return self._context.tasks.spawn("fetch", work(), expected=(Error,))
 
-        return await shared(self._verifying.join((handle.record.etag, *listed), start))
+        return await shared(self._verifying.join((handle.record.version_id, *listed), start))
 
     # For jobs
 
@@ -153,17 +153,17 @@ class Verifier:
         """If a CRC is all that `compare` will need, take it of the bytes as they arrive. `forget_pieces` ends that."""
         algorithms = {algorithm for algorithm, _ in (*handle.digests, *listed)}
         if len(algorithms) == 1 and is_crc(algorithm := algorithms.pop()) and handle.record.size > _PIECE:
-            self._fetches.piece_sums.setdefault(handle.record.etag, PieceSums(algorithm))
+            self._fetches.piece_sums.setdefault(handle.record.version_id, PieceSums(algorithm))
 
-    def forget_pieces(self, etag: str) -> None:
-        self._fetches.piece_sums.pop(etag, None)
+    def forget_pieces(self, version_id: str) -> None:
+        self._fetches.piece_sums.pop(version_id, None)
 
     async def compare(self, handle: ObjectHandle, reader: Reader, listed: Sequence[Digest] = ()) -> Error | None:
         """One try at the version's own digests and the `listed` ones, from the cache as far as it has the bytes."""
         size, at, copy = handle.record.size, 0, handle.copy
         digests = Digests((one for one in (*handle.digests, *listed) if one not in handle.matched), size)
         if digests:
-            sums = self._fetches.piece_sums.pop(handle.record.etag, None)
+            sums = self._fetches.piece_sums.pop(handle.record.version_id, None)
             for start, end, crc in sums.in_order() if sums and digests.algorithms == {sums.algorithm} else ():
                 await self.feed(digests, handle, reader, at, start)
                 digests.skip(end - start, crc)
@@ -220,7 +220,7 @@ class Verifier:
         handle.damage = handle.damage or Damage()
         handle.damage.distrusted_until = self._clock.now() + _DISTRUSTED_FOR
         await self._fetches.discard(handle, 0, MAX_OFFSET)
-        await self._cache.put_index(handle.record.etag, None)
+        await self._cache.put_index(handle.record.version_id, None)
         handle.copy += 1
 
     async def distrust_for_child(self, handle: ObjectHandle, start: int, end: int) -> None:

@@ -34,11 +34,11 @@ class Versions(CurrentVersions):
         self._checks = SingleFlight[Check]()
 
     async def open(
-        self, target: Target, reader: Reader, start: int, end: int, *, reads: bool = False, name: str = ""
+        self, target: Target, reader: Reader, start: int, end: int, *, will_read: bool = False, name: str = ""
     ) -> ObjectHandle:
         """The current version. For a new object, the request that learns it fetches the start of this span.
 
-        A caller that `reads` from `start` before it uses anything else may get a version that is due for a check.
+        A caller that `will_read` from `start` before it uses anything else may get a version that is due for a check.
         That read then has to fetch, and fails with ObjectChanged if the version is not current. A reader that has
         read the version `name` gets another only once the origin has been believed.
         """
@@ -53,7 +53,7 @@ class Versions(CurrentVersions):
                 handle.target = target  # What is fetched ahead of any reader uses the latest signature.
             self.handles.move_to_end(target.key)
             if not handle.state.may_serve(self._clock.elapsed()):
-                handle = await self._revalidate(handle, reader, start if reads and start < end else None)
+                handle = await self._revalidate(handle, reader, start if will_read and start < end else None)
         return await self._find_named(handle, reader, name) if name and not handle.is_called(name) else handle
 
     async def _learn(self, target: Target, reader: Reader, span: Span, name: str) -> ObjectHandle:
@@ -178,7 +178,7 @@ class Versions(CurrentVersions):
         demand = demand.joined_by(Demand(False, reader.pays, reader.via))
         demand = demand._replace(privileged=handle.version.private, refetches=False)
         expected, conclude = Expected(handle.state, handle.is_same, handle.version), partial(self._conclude, handle, "")
-        return self._check(target, demand, handle.record.etag, expected, _FIRST_PAGE, conclude)
+        return self._check(target, demand, handle.record.version_id, expected, _FIRST_PAGE, conclude)
 
     def _check(
         self, target: Target, demand: Demand, subject: object, expected: Expected | None, span: Span, conclude: Conclude

@@ -63,7 +63,7 @@ class Comparisons:
             if error is not None:
                 comparison.mismatches += 1
                 if self._leave_out_of_pin and item.key in versions.pinned and not versions.offline:
-                    await self._context.engine.probe(target, reader)  # The pin may have the only copy.
+                    await self._context.reads.probe(target, reader)  # The pin may have the only copy.
                     await self._leave_out_of_pin({item.key})
                     await verifier.distrust(handle)
                 if comparison.mismatches >= TRIES or item.key in versions.pinned or versions.offline:
@@ -74,4 +74,4 @@ class Comparisons:
 
     def close(self) -> None:
         for item in self._work.items.values():
-            self._context.verifier.forget_pieces(item.etag)
+            self._context.verifier.forget_pieces(item.version_id)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
-from rangefetch.engine.engine import Engine
+from rangefetch.engine.reads import Reads
 from rangefetch.engine.verifier import Verifier
 from rangefetch.engine.versions import Versions
 from rangefetch.origin.resolver import TargetResolver
@@ -15,7 +15,7 @@ from rangefetch.tasks import Tasks
 class PrefetchContext(NamedTuple):
     cache: Cache
     versions: Versions
-    engine: Engine
+    reads: Reads
     verifier: Verifier
     resolver: TargetResolver
     clock: Clock

@@ -300,7 +300,10 @@ class Job:
             job._restore_reads(reads)
             if "held_pages" in fields:  # Without that key, "held" also names objects of which few pages are wanted.
                 page_sets = io.BytesIO(saved.data and zlib.decompress(saved.data))
-                pages = {(etag, n): int.from_bytes(page_sets.read(_PAGE_SET_BYTES)) for etag, n in fields["held_pages"]}
+                pages = {
+                    (version_id, n): int.from_bytes(page_sets.read(_PAGE_SET_BYTES))
+                    for version_id, n in fields["held_pages"]
+                }
                 job._hold(set(fields["held"]), pages)
         return job
 

@@ -60,8 +60,8 @@ class FollowedPlan:
         self._fetched = self._failures = 0
         self._wake = Signal()
         self._receiving = asyncio.Lock()
-        self._stop_observing = context.engine.observe(self._note_read)
-        self._stop_sparing = context.cache.spare(self._window.covers)
+        self._stop_observing = context.reads.observe(self._note_read)
+        self._stop_protecting = context.cache.evict_last(self._window.covers)
         self.task = context.tasks.spawn("plan", self._run())
         self.task.add_done_callback(self._ended)
 
@@ -134,7 +134,7 @@ class FollowedPlan:
         while True:
             room = max(cache.capacity - cache.usage().held, 0)
             window.reach = min(room // 2, _MOST_REACH) // max(self._count_plans(), 1)
-            self._spend()
+            self._mark_consumed()
             if self._now() >= self._search_at():
                 await self._search()
             if not window.has_room or (step := await self._next_step()) is None:
@@ -195,7 +195,7 @@ class FollowedPlan:
             return
         self._lost = found is None
         if found is not None:
-            self._spend(everything=True)
+            self._mark_consumed(everything=True)
             self._next = self._window.position = found
             self._steps = self._cut(strays[-1][1])
             self.followed_at = now
@@ -210,10 +210,12 @@ class FollowedPlan:
         try:
             if self._window.wants(step):
                 target = context.resolver.resolve(self.read_list.urls[step.number])
-                handle = await context.versions.open(target, self._reader.of(target), step.start, step.end, reads=True)
+                handle = await context.versions.open(
+                    target, self._reader.of(target), step.start, step.end, will_read=True
+                )
                 self._limits[step.number] = handle.record.size
                 if step.unread < min(step.end, handle.record.size):
-                    fetched = await context.engine.fill(handle, self._reader, step.unread, step.end)
+                    fetched = await context.reads.fill(handle, self._reader, step.unread, step.end)
                     self._fetched += fetched
         except Error as error:
             if isinstance(error, NotFound | Denied | Invalid):
@@ -222,17 +224,17 @@ class FollowedPlan:
             if self._failures == 1:
                 log.warning("plan %s could not fetch ahead: %s", self.id, error, extra={"event": "plan"})
 
-    def _spend(self, *, everything: bool = False) -> None:
+    def _mark_consumed(self, *, everything: bool = False) -> None:
         for key, start, end in self._window.retire(everything=everything):
             if handle := self._context.versions.known(key):
-                self._context.cache.spend(handle.record, start, end)
+                self._context.cache.mark_consumed(handle.record, start, end)
 
     def _ended(self, _: object) -> None:
         self._stop_observing()
-        self._stop_sparing()
+        self._stop_protecting()
         if self.live:
             self.state = "cancelled"
-        self._spend(everything=True)
+        self._mark_consumed(everything=True)
         self.read_list.forget_before(self.read_list.count)
         self.read_list.urls, self._keys, self._numbers, self._limits = [], [], {}, {}
         self._steps = iter(())

@@ -1,6 +1,6 @@
 """The steps of a job: size it, count what is missing, see that it fits, and fetch.
 
-Each step tries each object once. `Engine.fill` waits for the origin and for room, and `Job` repeats the steps.
+Each step tries each object once. `Reads.fill` waits for the origin and for room, and `Job` repeats the steps.
 """
 
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -63,7 +63,7 @@ class Comparison:
 class SizedObject:
     """What sizing found out about an object."""
 
-    etag: str
+    version_id: str
     key: str
     size: int
     probed: int
@@ -127,8 +127,8 @@ class JobWork:
 
     def pool(self) -> Pool:
         """For requests to origins."""
-        waits, engine = self._context.stats.waits, self._context.engine
-        return Pool(_REQUESTS, self._context.clock, lambda: waits.of_readers, lambda: engine.fill_limits[1])
+        waits, reads = self._context.stats.waits, self._context.reads
+        return Pool(_REQUESTS, self._context.clock, lambda: waits.of_readers, lambda: reads.fill_limits[1])
 
     async def await_cache(self, ready: Callable[[], bool]) -> None:
         """Wait for changes of the cache until `ready()`, but no longer than a fetch would wait for room."""
@@ -160,8 +160,8 @@ class JobWork:
                 )
             probed = 0 if known else min(max(record.size - start, 0), PAGE)
             self.progress.fetched_bytes += probed
-            item = SizedObject(record.etag, target.key, record.size, probed)
-            if (earlier := self.items.get(number)) and earlier.etag == item.etag:
+            item = SizedObject(record.version_id, target.key, record.size, probed)
+            if (earlier := self.items.get(number)) and earlier.version_id == item.version_id:
                 item.comparison = earlier.comparison
             self.items[number] = item
         except Error as error:
@@ -183,7 +183,7 @@ class JobWork:
 
     async def _absent(self, item: SizedObject, spans: list[Span]) -> list[Span]:
         extent = spans[0][0], spans[-1][1]
-        gaps = await self._cache.gaps(Record(item.etag, item.size, "", ""), *extent)
+        gaps = await self._cache.gaps(Record(item.version_id, item.size, "", ""), *extent)
         return without(spans, without([extent], gaps))
 
     async def count(self, *, first: bool = False) -> int:
@@ -229,11 +229,11 @@ class JobWork:
         return item.space * item.missing // max(item.total, 1) if self._cache.is_held(item.key) else item.space
 
     def pages_outside(self, whole: Container[str]) -> dict[tuple[str, int], int]:
-        """The wanted pages of the objects whose keys are not in `whole`, by ETag and segment."""
+        """The wanted pages of the objects whose keys are not in `whole`, by version id and segment."""
         held: dict[tuple[str, int], int] = {}
         for item in self.items.values():
             for number, pages in item.pages.items() if item.pages and item.key not in whole else ():
-                held[item.etag, number] = held.get((item.etag, number), 0) | pages
+                held[item.version_id, number] = held.get((item.version_id, number), 0) | pages
         return held
 
     async def fetch(self, *, verify: bool) -> None:
@@ -251,7 +251,7 @@ class JobWork:
     def _chunks(self, spans: list[Span]) -> Iterator[Span]:
         for start, end in spans:
             while start < end:
-                stop = min(start + min(self._chunk, self._context.engine.fill_limits[0]), end)
+                stop = min(start + min(self._chunk, self._context.reads.fill_limits[0]), end)
                 yield start, stop
                 start = stop
 
@@ -259,7 +259,7 @@ class JobWork:
         """The version that was sized, unless it has been replaced."""
         item = self.items[number]
         handle = self._versions.known(item.key) or await self._versions.stored(self.target(number))
-        return handle if handle and handle.record.etag == item.etag else None
+        return handle if handle and handle.record.version_id == item.version_id else None
 
     async def _fetch(self, number: int, start: int, end: int, verify: bool) -> None:
         item = self.items[number]
@@ -275,7 +275,7 @@ class JobWork:
                 raise CacheRefused(f"{handle}: it cannot be cached, because {why}.")
             if number not in self.progress.failures:
                 reader = self.reader(self.target(number) if handle.target.is_signed else handle.target)
-                fetched = await self._context.engine.fill(handle, reader, start, end)
+                fetched = await self._context.reads.fill(handle, reader, start, end)
                 item.missing = max(item.missing - fetched, 0)
                 self.progress.fetched_bytes += fetched
                 self.progress.done_bytes += end - start if verify else 0

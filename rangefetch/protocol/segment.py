@@ -4,7 +4,7 @@
     4096    32 KiB  table: a little-endian 64-bit sum for each of 4096 pages; 0 means absent
     36864   64 MiB  pages, as a sparse file
 
-A page's sum is its xxh3, seeded with the version's ETag and the page's number in the object. A page is present only
+A page's sum is its xxh3, seeded with the version's id and the page's number in the object. A page is present only
 if it matches, so torn writes, truncation, bit rot and misplaced data are all just misses.
 """
 
@@ -26,17 +26,17 @@ _PREFIX = struct.Struct("<8sQI")
 MAX_RECORD = TABLE_AT - _PREFIX.size
 
 
-def folder(objects: str, etag: str) -> str:
-    return f"{objects}/{etag[:2]}/{etag}"
+def folder(objects: str, version_id: str) -> str:
+    return f"{objects}/{version_id[:2]}/{version_id}"
 
 
-def path(objects: str, etag: str, number: int) -> str:
-    return f"{objects}/{etag[:2]}/{etag}/{number}.seg"
+def path(objects: str, version_id: str, number: int) -> str:
+    return f"{objects}/{version_id[:2]}/{version_id}/{number}.seg"
 
 
-def seed(etag: str) -> int:
+def seed(version_id: str) -> int:
     """Adding a page's number to this gives the page's seed, with no overflow."""
-    return xxh3_64_intdigest(etag.encode()) >> 1
+    return xxh3_64_intdigest(version_id.encode()) >> 1
 
 
 def length(size: int, number: int) -> int:
@@ -98,10 +98,10 @@ class Descriptor:
 
     __slots__ = ("number", "seed")
 
-    def __init__(self, path: str, etag: str, opener: Callable[[str, int], int] | None = None) -> None:
+    def __init__(self, path: str, version_id: str, opener: Callable[[str, int], int] | None = None) -> None:
         self.number = -1
         self.number = (opener or os.open)(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        self.seed = seed(etag)
+        self.seed = seed(version_id)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.number >= 0:

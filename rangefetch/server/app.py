@@ -60,7 +60,7 @@ class App:
         key: str = "",
     ) -> None:
         """`peers.address_key` explains `key`."""
-        settings, engine, versions, cache = core.settings, core.engine, core.versions, core.cache
+        settings, reads, versions, cache = core.settings, core.reads, core.versions, core.cache
         resolver, verifier, clock, stats = core.resolver, core.verifier, core.clock, core.stats
         self._deadline, self._identity = settings.deadline, core.identity
         self._versions, self._fetches, self._stats = versions, core.fetches, stats
@@ -69,18 +69,18 @@ class App:
         self._ports = {address.port for address in addresses}
         self._resolver = resolver
         self._access = access = Access(settings, resolver, key)
-        self._objects = data.ObjectRoutes(engine, clock, stats)
-        listings, hub = Listings(engine, versions, resolver, core.backends, access), core.backends.of("hf://")
+        self._objects = data.ObjectRoutes(reads, clock, stats)
+        listings, hub = Listings(reads, versions, resolver, core.backends, access), core.backends.of("hf://")
         assert isinstance(hub, HubBackend)
         self._buckets = s3.BucketRoutes(listings, resolver, access)
-        self._gcs = gcs.GcsRoutes(engine, versions, self._objects, listings, resolver, access)
-        self._hub = HubRoutes(hub, engine, versions, cache, self._objects, resolver, access, clock, settings.revalidate)
-        self._children = ChildRoutes(engine, versions, resolver, access)
+        self._gcs = gcs.GcsRoutes(reads, versions, self._objects, listings, resolver, access)
+        self._hub = HubRoutes(hub, reads, versions, cache, self._objects, resolver, access, clock, settings.revalidate)
+        self._children = ChildRoutes(reads, versions, resolver, access)
         waits = WaitReports(stats.waits, clock)
         digest = lock.digest(resolver.lock) if settings.locked else None
         status = Status(settings, cache, core.origins, core.jobs, clock, stats, waits, listen, digest, self._load)
         self._metrics = metrics.Metrics(status, cache, core.jobs, stats)
-        clients = ClientRoutes(settings, engine, cache, resolver, access, clock, stats, listings, key)
+        clients = ClientRoutes(settings, reads, cache, resolver, access, clock, stats, listings, key)
         contents, jobs = (
             CacheRoutes(cache, verifier, versions, resolver, core.jobs.pins, stats),
             JobRoutes(core.jobs, waits),
@@ -93,7 +93,7 @@ class App:
             routes.DIFFERENCES: {"POST": self._serve_differences},
             routes.WAITS: {"GET": waits.serve},
             routes.RELOAD: {"POST": self._serve_reload},
-            routes.VERSIONS: {"POST": VersionRoutes(engine, versions, resolver, access).serve},
+            routes.VERSIONS: {"POST": VersionRoutes(reads, versions, resolver, access).serve},
             routes.DISCARD: {"POST": contents.discard},
             routes.VERIFY: {"POST": clients.verify},
             routes.HITS: {"POST": clients.hits},
@@ -301,7 +301,7 @@ class App:
         plain = plain and len(headers.getall("Range", ())) == 1 and not any(name in headers for name in _NOT_REPLAYED)
         if reply.status == 206 and plain and connection.head and reloads == self._reloads:
             handle = self._versions.known(target.key)
-            if handle is not None and handle.record.etag in reply.headers["ETag"]:
+            if handle is not None and handle.record.version_id in reply.headers["ETag"]:
                 connection.shortcut.approve(connection.head, handle, reader)
         return reply
 

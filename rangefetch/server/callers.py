@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _CREDENTIALS = struct.Struct("iII")
 _USERINFO = re.compile(r"^(/?https?(?::/)?/|)[^/]*(?:@|%40)", re.IGNORECASE)
-_NAME_PATIENCE = 0.5  # A user database on the network can hang.
+_NAME_TIMEOUT = 0.5  # A user database on the network can hang.
 _RULES_BY_STATUS = {405: "write", 413: "size", 414: "size", 431: "size"}
 RULES = (*get_args(Rule), "link_local", "write", "size")
 
@@ -50,7 +50,7 @@ async def user_of(caller: Caller) -> str:
     if caller.uid is None:
         return caller.address.rpartition(":")[0] or "a local user"
     if not (name := _look_up(caller.uid)).done():
-        await asyncio.wait([name], timeout=_NAME_PATIENCE)
+        await asyncio.wait([name], timeout=_NAME_TIMEOUT)
     return printable(name.result()) if name.done() and not name.exception() else f"uid {caller.uid}"
 
 

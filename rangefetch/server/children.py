@@ -10,9 +10,9 @@ import msgspec
 from aiohttp import web
 
 from rangefetch import protocol, urls
-from rangefetch.engine.engine import Condition, Engine, gather
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import GaveUp, Reader
+from rangefetch.engine.reads import Condition, Reads, gather
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Invalid
 from rangefetch.forbidden import Forbidden
@@ -39,8 +39,8 @@ class _Options(msgspec.Struct):
 
 
 class ChildRoutes:
-    def __init__(self, engine: Engine, versions: Versions, resolver: TargetResolver, access: Access) -> None:
-        self._engine = engine
+    def __init__(self, reads: Reads, versions: Versions, resolver: TargetResolver, access: Access) -> None:
+        self._reads = reads
         self._versions = versions
         self._resolver = resolver
         self._access = access
@@ -75,7 +75,7 @@ class ChildRoutes:
             raise Forbidden(f"{target} needs credentials. List it with --allow on the node to read it over TCP there.")
         reader = call.reader(privileged, not options.background).of(target)
         reader = reader._replace(via=reader.via or frozenset({"child"}), wants_verified=False)
-        start, end, verifier = wanted.start, wanted.end, self._engine.verifier
+        start, end, verifier = wanted.start, wanted.end, self._reads.verifier
 
         async def respond(handle: ObjectHandle) -> web.StreamResponse:
             await verifier.require_sound(handle, reader, 0, 0)
@@ -86,16 +86,16 @@ class ChildRoutes:
             return await self._reply(call, handle, reader, start, end)
 
         if options.doubting:
-            await self._versions.await_verdict(await self._engine.open(target, reader, (start, end)), reader)
+            await self._versions.await_verdict(await self._reads.open(target, reader, (start, end)), reader)
         condition = Condition(lambda handle: known.admits(handle.version), asks_origin=True) if known else None
-        return await self._engine.serve(target, reader, (start, end), condition, respond)
+        return await self._reads.serve(target, reader, (start, end), condition, respond)
 
     async def _reply(
         self, call: Call, handle: ObjectHandle, reader: Reader, start: int, end: int
     ) -> web.StreamResponse:
         request, size = call.request, handle.record.size
         end = max(min(end, size), start)
-        with contextlib.closing(self._engine.verifier.plain_cursor(handle, reader, start, end)) as cursor:
+        with contextlib.closing(self._reads.verifier.plain_cursor(handle, reader, start, end)) as cursor:
             async with self._turn(reader.deadline / 2) if end - start > 256 * 1024 else contextlib.nullcontext():
                 pieces = await gather(cursor)
                 claim = json.dumps(handle.version.to_json())

@@ -14,9 +14,9 @@ from rangefetch.cache.cache import Cache
 from rangefetch.cache.record import KEY_LENGTH
 from rangefetch.clock import Clock
 from rangefetch.config import Settings
-from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
+from rangefetch.engine.reads import Reads
 from rangefetch.errors import Error, Invalid, OutOfRange
 from rangefetch.origin.backend import ListQuery
 from rangefetch.origin.resolver import TargetResolver
@@ -59,7 +59,7 @@ class _Batch(msgspec.Struct):
 @dataclass
 class ClientRoutes:
     _settings: Settings
-    _engine: Engine
+    _reads: Reads
     _cache: Cache
     _resolver: TargetResolver
     _access: Access
@@ -89,9 +89,9 @@ class ClientRoutes:
             if not done % _HITS_AT_ONCE:
                 await asyncio.sleep(0)
             self._stats.direct += count
-            self._cache.touch_by_etag(etag, number, min(count, SEGMENT))
+            self._cache.touch_by_id(etag, number, min(count, SEGMENT))
         for etag, start, end in body.latest:
-            self._engine.report_read(etag[:KEY_LENGTH], start, end)
+            self._reads.report_read(etag[:KEY_LENGTH], start, end)
         return {}
 
     async def listing(self, call: Call) -> dict[str, Any]:
@@ -116,10 +116,10 @@ class ClientRoutes:
 
     async def verify(self, call: Call) -> dict[str, bool]:
         """Compare a version with its own digests and the listed ones."""
-        body, verifier = await call.parse(_Verification), self._engine.verifier
+        body, verifier = await call.parse(_Verification), self._reads.verifier
         target = self._resolver.from_route(body.route)
         reader = call.reader(self._access.privilege(call.listener, target)).of(target)
-        handle = await self._engine.open(target, reader, (0, PAGE), data.if_match(target, body.etag))
+        handle = await self._reads.open(target, reader, (0, PAGE), data.if_match(target, body.etag))
         if body.if_cached and 2 * self._cache.size_of(target.key) < handle.record.size:
             return {"refetched": False}
         await verifier.describe(handle, reader)
@@ -149,14 +149,14 @@ class ClientRoutes:
                     reader = call.reader().of(target)
                     self._access.privilege(call.listener, target)
                     first, lone = spans[0] if spans else (0, 0), len(wanted[route, etag]) == 1
-                    handle = await self._engine.open(target, reader, first, data.if_match(target, etag), reads=lone)
+                    handle = await self._reads.open(target, reader, first, data.if_match(target, etag), will_read=lone)
                     if handle.damage is not None:
                         return handle, reader  # Each range is judged before anything is fetched for it.
                 except Error as error:
                     return error
                 for start, end in spans:
                     if start < handle.record.size:
-                        cursor = self._engine.verifier.plain_cursor(handle, reader, start, min(end, handle.record.size))
+                        cursor = self._reads.verifier.plain_cursor(handle, reader, start, min(end, handle.record.size))
                         await cleanup.enter_context(contextlib.closing(cursor)).plan(optional=True)
                 return handle, reader
 
@@ -185,8 +185,8 @@ class ClientRoutes:
         record = handle.record
         if offset + length > record.size:
             raise OutOfRange(f"{handle} bytes {offset}-{offset + length - 1}: the object has only {record.size} bytes")
-        self._engine.report_read(record.key, offset, offset + length)
-        pieces = await self._engine.read(handle, reader, offset, offset + length)
-        name = etag if etag and handle.is_called(etag) else record.etag
+        self._reads.report_read(record.key, offset, offset + length)
+        pieces = await self._reads.read(handle, reader, offset, offset + length)
+        name = etag if etag and handle.is_called(etag) else record.version_id
         fresh = handle.fresh_for(self._clock.elapsed())
         return {"etag": name, "size": record.size, "fresh": fresh, "unverified": handle.unverified}, pieces

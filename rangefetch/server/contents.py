@@ -64,7 +64,13 @@ class CacheRoutes:
                 await reply.write(_entries(run) + b", ")
                 run = []
             run.append(
-                {"url": record.url, "etag": record.etag, "size": record.size, "on_disk": allocated, "pinned": held}
+                {
+                    "url": record.url,
+                    "etag": record.version_id,
+                    "size": record.size,
+                    "on_disk": allocated,
+                    "pinned": held,
+                }
             )
         await reply.write(_entries(run) + b"]}")
         return reply

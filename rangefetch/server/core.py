@@ -11,7 +11,7 @@ from rangefetch.cache.scrub import scrub
 from rangefetch.clock import Clock
 from rangefetch.config import Settings
 from rangefetch.engine.context import EngineContext
-from rangefetch.engine.engine import Engine
+from rangefetch.engine.reads import Reads
 from rangefetch.engine.repair import repair_damage
 from rangefetch.engine.state import Timing
 from rangefetch.engine.versions import Versions
@@ -30,7 +30,7 @@ from rangefetch.tasks import Tasks
 
 _MOST_OPEN = 65536  # The segments of 4 TiB.
 _OTHER_DESCRIPTORS = 8192  # For readers' connections and those to origins.
-_RELEASE_PATIENCE = 0.75
+_RELEASE_TIMEOUT = 0.75
 
 
 class Core:
@@ -63,11 +63,11 @@ class Core:
         context = EngineContext(origins, cache, clock, stats, tasks, Timing(settings.revalidate, settings.deadline))
         self.versions = versions = Versions(context, workers)
         self.fetches = versions.fetches
-        self.engine = engine = Engine(context, versions, disk)
-        self.verifier = verifier = engine.verifier
+        self.reads = reads = Reads(context, versions, disk)
+        self.verifier = verifier = reads.verifier
         resolver, deadline = self.resolver, settings.deadline
-        self.jobs = Jobs(PrefetchContext(cache, versions, engine, verifier, resolver, clock, stats, tasks, deadline))
-        self._repair = partial(repair_damage, cache, versions, engine, self.resolver, tasks, deadline)
+        self.jobs = Jobs(PrefetchContext(cache, versions, reads, verifier, resolver, clock, stats, tasks, deadline))
+        self._repair = partial(repair_damage, cache, versions, reads, self.resolver, tasks, deadline)
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -91,7 +91,7 @@ class Core:
 
     async def release(self) -> None:
         """Leave the cache and the jobs to the next daemon. Reads go on."""
-        await self.tasks.stop(("upkeep", "watcher", "scrub", "repair", "job", "plan"), _RELEASE_PATIENCE)
+        await self.tasks.stop(("upkeep", "watcher", "scrub", "repair", "job", "plan"), _RELEASE_TIMEOUT)
         await self.cache.release()
 
     async def stop(self) -> None:

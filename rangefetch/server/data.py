@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from aiohttp import web
 
 from rangefetch.clock import Clock
-from rangefetch.engine.engine import PIECE, SMALL_PIECE, Condition, Engine, gather, next_piece
 from rangefetch.engine.fetches import LARGE
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
+from rangefetch.engine.reads import PIECE, SMALL_PIECE, Condition, Reads, gather, next_piece
 from rangefetch.errors import ObjectChanged, OutOfRange
 from rangefetch.origin.http.responses import http_time
 from rangefetch.origin.target import Target
@@ -33,10 +33,10 @@ class FailedAfterHeaders(Exception):
 
 
 class ObjectRoutes:
-    def __init__(self, engine: Engine, clock: Clock, stats: Stats) -> None:
+    def __init__(self, reads: Reads, clock: Clock, stats: Stats) -> None:
         self.sending = 0
         """The memory in replies on their way out."""
-        self._engine = engine
+        self._reads = reads
         self._clock = clock
         self._stats = stats
 
@@ -46,10 +46,10 @@ class ObjectRoutes:
         """`respond` takes the place of `reply`, for a front end that has more to say of the version."""
         headers = call.request.headers
         wanted = parse_range(headers["Range"]) if "Range" in headers else None
-        start, end, reads = 0, PAGE, False
+        start, end, will_read = 0, PAGE, False
         if call.request.method == "GET" and (wanted is None or 0 <= wanted.start < MAX_OFFSET // 2):
             start, end = (wanted.start, wanted.end or MAX_OFFSET) if wanted else (0, MAX_OFFSET)
-            reads = "If-None-Match" not in headers and "If-Range" not in headers
+            will_read = "If-None-Match" not in headers and "If-Range" not in headers
         condition = if_match(target, ", ".join(headers.getall("If-Match", ())))
 
         async def answer(handle: ObjectHandle) -> web.StreamResponse:
@@ -59,17 +59,17 @@ class ObjectRoutes:
                     raise ObjectChanged(f"{target}: it was changed on {modified}, which is after If-Unmodified-Since.")
             return await (respond(handle) if respond else self.reply(call, handle, reader, {}))
 
-        return await self._engine.serve(target, reader, (start, end), condition, answer, reads=reads)
+        return await self._reads.serve(target, reader, (start, end), condition, answer, will_read=will_read)
 
     async def reply(
         self, call: Call, handle: ObjectHandle, reader: Reader, label: dict[str, str]
     ) -> web.StreamResponse:
         """With this version. Raises ObjectChanged if it turns out to be gone before anything is sent."""
-        request, engine, size, began = call.request, self._engine, handle.record.size, self._clock.now()
+        request, reads, size, began = call.request, self._reads, handle.record.size, self._clock.now()
         headers = describe(handle) | label | self._for_clients(handle)
         if handle.is_called(name := request.headers.get("If-Match", "").strip('"')):
             headers["ETag"] = f'"{name}"'
-        if matches(request.headers.get("If-None-Match", ""), handle.record.etag, weak=True):
+        if matches(request.headers.get("If-None-Match", ""), handle.record.version_id, weak=True):
             return web.Response(status=304, headers=headers)
         span = _span(handle, request.headers) or ((0, size) if call.as_part and size else None)
         start, end = span or (0, size)
@@ -79,8 +79,8 @@ class ObjectRoutes:
         reply = web.StreamResponse(status=206 if span else 200, headers=headers)
         if request.method == "HEAD" or start == end:
             return reply
-        with contextlib.closing(await engine.cursor(handle, reader, start, end)) as cursor:
-            engine.note_request(handle, start, end, reader.pays)
+        with contextlib.closing(await reads.cursor(handle, reader, start, end)) as cursor:
+            reads.note_request(handle, start, end, reader.pays)
             with self._room(end - start) as room:
                 # A small reply is complete before it begins, so that its failure can have a status and a cause.
                 pieces = await gather(cursor) if end - start <= room else [await next_piece(cursor, room)]
@@ -97,7 +97,7 @@ class ObjectRoutes:
                         await reply.write(await next_piece(cursor, room))
                         await request.writer.drain()
                     if before - start >= LARGE:  # A plan takes only the start of a long read as consumed.
-                        engine.report_read(handle.target.key, before, cursor.position)
+                        reads.report_read(handle.target.key, before, cursor.position)
                     await asyncio.sleep(0)  # A fast reader of cached pages would otherwise never let others in.
             except ConnectionError:
                 raise
@@ -126,7 +126,7 @@ def if_match(target: Target, header: str | None) -> Condition | None:
     name = header.strip('"')
     is_ours = name.startswith(target.key) and name.isalnum()
     return Condition(
-        lambda handle: handle.is_called(name) or matches(header, handle.record.etag), name if is_ours else ""
+        lambda handle: handle.is_called(name) or matches(header, handle.record.version_id), name if is_ours else ""
     )
 
 
@@ -141,14 +141,17 @@ def describe(handle: ObjectHandle) -> dict[str, str]:
         "Content-Type": "application/octet-stream",
         "X-Content-Type-Options": "nosniff",
         "Accept-Ranges": "bytes",
-        "ETag": f'"{handle.record.etag}"',
+        "ETag": f'"{handle.record.version_id}"',
         "Last-Modified": modified if modified.endswith(" GMT") and http_time(modified) else _NO_DATE,
     }
 
 
 def _span(handle: ObjectHandle, headers: Mapping[str, str]) -> tuple[int, int] | None:
     wanted = parse_range(headers["Range"]) if "Range" in headers else None
-    if wanted is None or headers.get("If-Range", f'"{handle.record.etag}"').strip() != f'"{handle.record.etag}"':
+    if (
+        wanted is None
+        or headers.get("If-Range", f'"{handle.record.version_id}"').strip() != f'"{handle.record.version_id}"'
+    ):
         return None
     try:
         return wanted.clip(handle.record.size)

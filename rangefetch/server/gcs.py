@@ -14,9 +14,9 @@ from functools import partial
 from aiohttp import web
 
 from rangefetch import urls
-from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
+from rangefetch.engine.reads import Reads
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Error, Invalid, NotFound, Unavailable, printable
 from rangefetch.origin.backend import ListQuery
@@ -64,7 +64,7 @@ def is_download(call: Call) -> bool:
 
 @dataclass
 class GcsRoutes:
-    _engine: Engine
+    _reads: Reads
     _versions: Versions
     _objects: data.ObjectRoutes
     _listings: Listings
@@ -101,7 +101,7 @@ class GcsRoutes:
                 raise _OtherGeneration(handle)
             if required not in (None, wanted):
                 raise _not_met(handle, required)
-            await self._engine.verifier.describe(handle, reader)
+            await self._reads.verifier.describe(handle, reader)
             return await answer(handle)
 
         async def serve(target: Target) -> web.StreamResponse:
@@ -145,7 +145,7 @@ class GcsRoutes:
             return reply
         unpacker = zlib.decompressobj(wbits=31)
         try:
-            with contextlib.closing(await self._engine.cursor(handle, reader, 0, handle.record.size)) as cursor:
+            with contextlib.closing(await self._reads.cursor(handle, reader, 0, handle.record.size)) as cursor:
                 while cursor.position < cursor.end:
                     packed = bytes(await cursor.next(_PIECE))
                     text = b"?"
@@ -183,7 +183,7 @@ def _named(etag: str, label: str) -> list[int]:
 
 def _generations(handle: ObjectHandle) -> list[int]:
     """A store that does not say which generation it has sent is trusted to have sent the one that was asked for."""
-    return _named(handle.record.etag, handle.version.identity or handle.target.replicas[0].revision)
+    return _named(handle.record.version_id, handle.version.identity or handle.target.replicas[0].revision)
 
 
 def _at_generation(target: Target, generation: str) -> Target:
@@ -199,7 +199,7 @@ def _not_met(handle: ObjectHandle, wanted: int | None) -> Error:
 
 async def _metadata(bucket: str, key: str, handle: ObjectHandle) -> web.StreamResponse:
     version, modified = handle.version, http_time(data.describe(handle)["Last-Modified"]) or 0.0
-    entry = Entry(key, version.size, modified, handle.record.etag, str(_generations(handle)[0]), version.encoding)
+    entry = Entry(key, version.size, modified, handle.record.version_id, str(_generations(handle)[0]), version.encoding)
     hashes = {_HASHES[name]: as_base64(value) for name, value in (version.digests or {}).items() if name in _HASHES}
     return web.json_response(_resource(bucket, entry) | hashes)
 

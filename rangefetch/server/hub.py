@@ -18,9 +18,9 @@ from cachetools import TTLCache
 from rangefetch import urls
 from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
-from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
+from rangefetch.engine.reads import Reads
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Denied, NotFound, ObjectChanged
 from rangefetch.forbidden import Forbidden
@@ -34,6 +34,7 @@ from rangefetch.ranges import PAGE
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
 from rangefetch.server.data import ObjectRoutes, matches
+from rangefetch.server.hub_trees import locked_tree
 from rangefetch.server.replies import Refusal
 from rangefetch.sources import Site
 
@@ -45,7 +46,7 @@ _MAX_BODY = 1024 * 1024
 @dataclass(eq=False)
 class HubRoutes:
     _hub: HubBackend
-    _engine: Engine
+    _reads: Reads
     _versions: Versions
     _cache: Cache
     _objects: ObjectRoutes
@@ -112,7 +113,7 @@ class HubRoutes:
         if handle.version.private and not reader.privileged:
             handle = await self._versions.open(main, reader, 0, PAGE)
         if not (
-            matches(condition, handle.record.etag)
+            matches(condition, handle.record.version_id)
             if condition
             else self._cache.size_of(main.key) >= self._cache.size_of(own.key)
         ):
@@ -134,6 +135,10 @@ class HubRoutes:
         except Denied:  # A part of it may be allowed. What anybody can learn of the rest is no secret.
             self._access.require_some_of(call.listener, self._resolver.resolve(f"{self._hub.web_prefix}{repository}/"))
             reader = call.reader(await self._has_our_token(call))
+        if entries := locked_tree(self._resolver, self._hub.web_prefix, repository, path):
+            if not reader.privileged:  # The lock may name the files of a private repository.
+                await self._answer(f"{File(repository, '', '').api}/tree/main", reader)
+            return web.json_response(entries)
         body = await call.body(_MAX_BODY) if call.request.method == "POST" else None
         answer = await self._answer(path, reader, body, call.request.headers.get("Content-Type", ""))
         following = f'<{_base(call)}/{path.partition("?")[0]}{answer.next_query}>; rel="next"'
@@ -147,9 +152,7 @@ class HubRoutes:
         ) is None:
             replica = Replica(urls.normalize(self._hub.web_prefix + path), Site())
             once = partial(self._hub.call, body=body, content_type=content_type)
-            answer = await self._engine.start_call(replica, reader, once, name).outcome(
-                reader, urls.redact(replica.url)
-            )
+            answer = await self._reads.start_call(replica, reader, once, name).outcome(reader, urls.redact(replica.url))
             with contextlib.suppress(ValueError):  # It is too large to keep.
                 self._answers[name] = answer
         return answer
@@ -164,7 +167,7 @@ def _label(call: Call, file: File, commit: str, handle: ObjectHandle) -> dict[st
     validator = handle.version.validator
     name = validator.identity or validator.etag
     headers = {
-        "X-Linked-ETag": f'"{name if name.isalnum() else handle.record.etag}"',
+        "X-Linked-ETag": f'"{name if name.isalnum() else handle.record.version_id}"',
         "X-Linked-Size": str(handle.record.size),
     }
     if hub_urls.is_commit(commit := commit if hub_urls.is_commit(file.revision) else handle.version.commit or commit):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import xxhash
 
 from rangefetch import schemes, urls
-from rangefetch.engine.engine import Engine
+from rangefetch.engine.reads import Reads
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import SHOWN_PATH, Denied, Error, Invalid, Unavailable, printable
 from rangefetch.forbidden import Forbidden
@@ -86,7 +86,7 @@ class Position(NamedTuple):
 
 @dataclass
 class Listings:
-    _engine: Engine
+    _reads: Reads
     _versions: Versions
     _resolver: TargetResolver
     _backends: Backends
@@ -122,7 +122,7 @@ class Listings:
         )
 
         async def ask_store(query: ListQuery) -> ListPage:
-            return await self._engine.call(replica, reader, f"listing {target}", partial(backend.list, query=query))
+            return await self._reads.call(replica, reader, f"listing {target}", partial(backend.list, query=query))
 
         locked = locked_listing(self._resolver, (replica, *target.replicas[1:]), asked.prefix)
         if locked and not reader.privileged:  # The lock may name the files of a private repository.
@@ -178,7 +178,10 @@ class Listings:
             if handle := await self._versions.stored(target):
                 version = handle.version
                 return entry._replace(
-                    size=version.size, etag=handle.record.etag, identity=version.identity, encoding=version.encoding
+                    size=version.size,
+                    etag=handle.record.version_id,
+                    identity=version.identity,
+                    encoding=version.encoding,
                 )
         return entry._replace(size=locked.size, identity=locked.identity) if (locked := target.locked) else entry
 

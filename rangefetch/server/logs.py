@@ -23,7 +23,7 @@ WINDOW = 10.0
 _UNLIMITED = {"unpin", "pin_changed", "remove", "cancel"}  # Each is the only record of who did it.
 _MAX_QUEUED = 1000
 _MAX_MESSAGE = 4000
-_FLUSH_PATIENCE = 1.0
+_FLUSH_TIMEOUT = 1.0
 _USERINFO = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"\?(?!\.\.\.)\S+")
 # What a peer can cause by sending nonsense or hanging up. Their texts quote the request.
@@ -98,7 +98,7 @@ class Lines(logging.Handler):
         with self._changed:
             self._count_suppressed()
             self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._queue, _FLUSH_PATIENCE)
+            self._changed.wait_for(lambda: not self._queue, _FLUSH_TIMEOUT)
 
     def _line(self, level: str, kind: Kind, message: str, suppressed: int = 0) -> bytes:
         now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")

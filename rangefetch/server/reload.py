@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _RELOADED = ("tokens", "token_file", "open_reads", "allow", "sources", "max_size", "min_free", "ca_file")
 _OF_TLS = ("tls_cert", "tls_key")
-_PATIENCE = 10.0
+_TIMEOUT = 10.0
 
 
 class Loaded(NamedTuple):
@@ -61,9 +61,9 @@ class Reloader:
         return {"changed": changed, "needs_restart": loaded.needs_restart}
 
     async def _checked(self, before: Settings) -> Loaded:
-        await asyncio.wait([loading := unobserved(on_thread(lambda: self._load(before)))], timeout=_PATIENCE)
+        await asyncio.wait([loading := unobserved(on_thread(lambda: self._load(before)))], timeout=_TIMEOUT)
         if not loading.done():
-            raise Unavailable(f"the files with the settings could not be read within {_PATIENCE:.0f}s")
+            raise Unavailable(f"the files with the settings could not be read within {_TIMEOUT:.0f}s")
         settings = loading.result().settings
         for address in self._listening:  # The listeners stay, whatever the new settings say of them.
             check_exposure(settings, address)

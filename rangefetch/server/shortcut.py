@@ -8,9 +8,9 @@ import re
 from hashlib import blake2b
 from typing import NamedTuple
 
-from rangefetch.engine.engine import gather
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
+from rangefetch.engine.reads import gather
 from rangefetch.errors import ObjectChanged
 from rangefetch.protocol import header
 from rangefetch.server.core import Core
@@ -26,7 +26,7 @@ _FOR_CLIENTS = f"{header.FRESH}: %.2f\r\n{header.UNVERIFIED}: %d\r\n".encode()
 
 class _Approved(NamedTuple):
     key: str
-    etag: str
+    version_id: str
     reader: Reader
 
 
@@ -39,8 +39,8 @@ class Shortcut:
     def __init__(self, core: Core, for_clients: bool) -> None:
         self._for_clients = for_clients
         self.tasks = core.tasks
-        self._engine, self._handles, self._clock, self._stats = (
-            core.engine,
+        self._reads, self._handles, self._clock, self._stats = (
+            core.reads,
             core.versions.handles,
             core.clock,
             core.stats,
@@ -53,7 +53,7 @@ class Shortcut:
             if len(self._approved) >= _MAX_APPROVED:
                 self._approved.clear()
             name = blake2b(head[: match.start()] + head[match.end(2) :], digest_size=16).digest()
-            self._approved[name] = _Approved(handle.target.key, handle.record.etag, reader)
+            self._approved[name] = _Approved(handle.target.key, handle.record.version_id, reader)
 
     def forget(self) -> None:
         """The rules have changed."""
@@ -66,9 +66,9 @@ class Shortcut:
         approved = self._approved.get(blake2b(head[: match.start()] + head[match.end(2) :], digest_size=16).digest())
         if approved is None:
             return None
-        key, etag, reader = approved
+        key, version_id, reader = approved
         handle, start, end = self._handles.get(key), int(match[1]), int(match[2]) + 1
-        if handle is None or handle.record.etag != etag or not start < end <= handle.record.size:
+        if handle is None or handle.record.version_id != version_id or not start < end <= handle.record.size:
             return None
         if handle.damage is not None or (end - start == handle.record.size and handle.unverified):
             return None
@@ -78,10 +78,10 @@ class Shortcut:
     def answer(self, read: Read) -> bytes | None:
         """The whole reply, if its pages are in memory."""
         handle, reader, start, end = read
-        engine, began = self._engine, self._clock.now()
-        if not engine.is_ready(handle, reader, start, end) or (data := engine.read_now(handle, start, end)) is None:
+        reads, began = self._reads, self._clock.now()
+        if not reads.is_ready(handle, reader, start, end) or (data := reads.read_now(handle, start, end)) is None:
             return None
-        engine.note_request(handle, start, end, reader.pays)
+        reads.note_request(handle, start, end, reader.pays)
         reply = self._head(handle, start, end) + data
         self._stats.hit_latency.observe(self._clock.now() - began)
         return reply
@@ -89,14 +89,14 @@ class Shortcut:
     async def answer_later(self, read: Read, caller: Caller) -> bytes | None:
         """The whole reply, or None if the object has changed. It fails as a read does."""
         handle, reader, start, end = read
-        engine, began = self._engine, self._clock.now()
+        reads, began = self._reads, self._clock.now()
         if reader.caller != caller:
             reader = reader._replace(caller=caller)
-        is_ready = engine.is_ready(handle, reader, start, end)
-        if not is_ready and await engine.open(handle.target, reader, (start, end), reads=True) is not handle:
+        is_ready = reads.is_ready(handle, reader, start, end)
+        if not is_ready and await reads.open(handle.target, reader, (start, end), will_read=True) is not handle:
             return None
-        engine.note_request(handle, start, end, reader.pays)
-        cursor = await engine.cursor(handle, reader, start, end)
+        reads.note_request(handle, start, end, reader.pays)
+        cursor = await reads.cursor(handle, reader, start, end)
         try:
             pieces = await gather(cursor)
         except ObjectChanged:

@@ -15,9 +15,9 @@ import msgspec
 
 from rangefetch import urls
 from rangefetch.engine import locked
-from rangefetch.engine.engine import Engine
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
+from rangefetch.engine.reads import Reads
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Error, Invalid
 from rangefetch.origin.resolver import TargetResolver
@@ -42,7 +42,7 @@ class _Questions(msgspec.Struct):
 
 @dataclass
 class VersionRoutes:
-    _engine: Engine
+    _reads: Reads
     _versions: Versions
     _resolver: TargetResolver
     _access: Access
@@ -60,7 +60,7 @@ class VersionRoutes:
                 if ask == "confirm":
                     return {"confirmed": await self._versions.check_if_older(target, reader, body.max_age)}
                 if ask == "digests":
-                    await self._engine.verifier.describe(
+                    await self._reads.verifier.describe(
                         handle := await self._versions.open(target, reader, 0, PAGE), reader
                     )
                     return {"digests": handle.digests, "names": _names(handle)}
@@ -79,7 +79,7 @@ class VersionRoutes:
         return {"names": _names(handle)}
 
     async def _at_origin(self, target: Target, reader: Reader, file: LockedFile | None) -> VersionInfo:
-        result = await self._engine.probe(target.only(target.replicas[0], through_parent=True), reader)
+        result = await self._reads.probe(target.only(target.replicas[0], through_parent=True), reader)
         version = result.version
         version.sample = sample_of(result.data)
         if file is not None and not locked.is_locked_version(file, target, version):
@@ -96,4 +96,4 @@ class VersionRoutes:
 
 
 def _names(handle: ObjectHandle) -> list[str]:
-    return [handle.record.etag, *(handle.target.key + fingerprint for fingerprint in handle.version.fingerprints)]
+    return [handle.record.version_id, *(handle.target.key + fingerprint for fingerprint in handle.version.fingerprints)]

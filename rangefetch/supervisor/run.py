@@ -14,7 +14,7 @@ from typing import Any
 from rangefetch.client import notices
 from rangefetch.client.channel import Channel
 from rangefetch.client.client import Client
-from rangefetch.client.connection import PATIENCE
+from rangefetch.client.connection import NOTICE_AFTER
 from rangefetch.client.control import ControlClient, NoDaemon, hello, poll_status
 from rangefetch.config import Settings
 from rangefetch.errors import Error, Invalid, printable
@@ -127,7 +127,7 @@ class SupervisedRun:
                     self._warn_of_other_stores(status)
                 for wait in status["waits"]:
                     # A loader that reads by URL cannot say so itself, as a Client does.
-                    if not (wait["pid"] or wait["job"]) and wait["stalled_seconds"] >= PATIENCE:
+                    if not (wait["pid"] or wait["job"]) and wait["stalled_seconds"] >= NOTICE_AFTER:
                         notices.warn(f"{wait['reader']} is {notices.in_words(wait)}")
             except NoDaemon:
                 try:
@@ -139,7 +139,7 @@ class SupervisedRun:
                         self._say(complaint := f"the daemon has gone, and so far cannot be replaced: {error}")
                     self._ended.wait(2.0)
             except Error as error:
-                if (away := time.monotonic() - seen_at) > PATIENCE:
+                if (away := time.monotonic() - seen_at) > NOTICE_AFTER:
                     failure = self._lease.failure()
                     why = f"the daemon does not start, and is tried again: {failure}" if failure else error
                     notices.warn(f"reads have had to wait for {format_duration(round(away))}, because {why}")

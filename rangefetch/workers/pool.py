@@ -77,7 +77,7 @@ class WorkerPool:
         return self._now() - self._wrote_at if self._writes else 0.0
 
     def has(self, data: bytes | memoryview) -> bool:
-        return buffers.arena_of(data) in self._workers
+        return bool(self._workers) and buffers.arena_of(data) in self._workers
 
     def write(self, order: PageWrite, data: bytes | memoryview) -> asyncio.Future[int]:
         arena = buffers.arena_of(data)

@@ -85,9 +85,9 @@ def test_the_ledger_counts_as_a_dict_does_while_it_reuses_its_rows(changes):
         book, records, model = ledger.Ledger(float), shards(6, GIB, ONE_FOLDER), {}
         for index, number, allocated in changes:
             book.resize(records[index], number, allocated)
-            model[records[index].etag, number] = allocated
+            model[records[index].version_id, number] = allocated
     model = {name: allocated for name, allocated in model.items() if allocated}
-    parts = {(one.etag, part.number): part.allocated for one in book.versions() for part in book.segments(one)}
+    parts = {(one.version_id, part.number): part.allocated for one in book.versions() for part in book.segments(one)}
     assert {name: allocated for name, allocated in parts.items() if allocated} == model
     assert all(book.find(*name).allocated == allocated for name, allocated in model.items())
     assert (book.allocated, book.files) == (sum(model.values()), len(model))

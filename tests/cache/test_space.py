@@ -104,7 +104,7 @@ async def test_tar_indexes_outlive_their_pages_within_a_sixteenth_of_the_cache(w
     cache, index, etags = node.core.cache, random.Random(0).randbytes(50_000), []
     for shard in corpus(origin, "tars", 40, PAGE):
         await node.read(shard, 0)
-        etags.append((await node.open(shard.url)).record.etag)
+        etags.append((await node.open(shard.url)).record.version_id)
         await cache.put_index(etags[-1], index)
     node.disk.free = 0
     await until(lambda: node.on_disk() == 0)
@@ -159,7 +159,7 @@ async def test_what_is_evicted_while_it_is_listed_is_left_out(world):
     node.disk.latency = 0.1
     await asyncio.sleep(0.05)
     cache.forget(record)
-    assert await cache.describe([record.etag]) == []
+    assert await cache.describe([record.version_id]) == []
     await removing
 
 

@@ -120,7 +120,7 @@ async def test_a_reply_under_way_ends_with_the_version_that_it_began_with(world)
     shard, node = Shard(world.origin(), 3 * MIB), await world.node()
     await read_whole(node, shard)
     handle = await node.open(shard.url)
-    with contextlib.closing(await node.core.engine.cursor(handle, node._reader, 0, shard.size)) as cursor:
+    with contextlib.closing(await node.core.reads.cursor(handle, node._reader, 0, shard.size)) as cursor:
         pieces = [bytes(await cursor.next(MIB))]
         old = await replace_and_read(node, shard)
         while cursor.position < cursor.end:

@@ -135,13 +135,13 @@ async def test_a_node_with_no_way_to_the_origin_learns_from_its_parent_that_a_ve
     shard, server = Shard(world.origin()), world.network.add_daemon()
     server.start((await world.node(revalidate="1s")).core)
     node = await world.node(parent=server.base, revalidate="1s")
-    etag = (await node.open(shard.url)).record.etag
+    etag = (await node.open(shard.url)).record.version_id
     shard.replace()
     node = await world.restart(node, away=2, cache_dir=str(world.folder / "empty"))
     world.network.cut_off(node)
     began, target = now(), node.core.resolver.resolve(shard.url)
     handle = await node.core.versions.open(target, Reader(600), 0, PAGE, name=etag)
-    assert handle.record.etag != etag and now() - began < 15
+    assert handle.record.version_id != etag and now() - began < 15
 
 
 @pytest.mark.parametrize(("kind", "seconds"), [("403", 1.5), ("no such name", 25)])

@@ -16,7 +16,7 @@ async def test_the_window_follows_the_origins_distance(world, monkeypatch, laten
     node, shard = await world.node(max_size="1MiB"), Shard(world.origin(), 1024 * MIB)
     shard.origin.latency = latency
     handle = await node.open(shard.url)
-    with contextlib.closing(await node.core.engine.cursor(handle, node._reader, 0, shard.size)) as cursor:
+    with contextlib.closing(await node.core.reads.cursor(handle, node._reader, 0, shard.size)) as cursor:
         while cursor.position < MIB:
             await cursor.next(MIB)
         await asyncio.sleep(0.5)

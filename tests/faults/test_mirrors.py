@@ -151,10 +151,10 @@ async def test_a_readers_version_is_recognised_by_a_new_cache_that_another_repli
     main, mirror = world.origin(), world.origin(fault=own_etag)
     shard, file = Shard(main), {"sources": {"data": {"url": f"{main.base}/", "mirrors": [f"{mirror.base}/"]}}}
     mirror.add(shard.key, shard.content)
-    etag = (await (await world.node(file=file)).open(shard.url)).record.etag
+    etag = (await (await world.node(file=file)).open(shard.url)).record.version_id
     node = await world.node(file=file)
     main.stop()
-    assert (await node.open(shard.url)).record.etag != etag
+    assert (await node.open(shard.url)).record.version_id != etag
     main.start()
     main.fault = for_a_while(50, fault)
     target = node.core.resolver.resolve(shard.url)

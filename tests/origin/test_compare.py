@@ -83,7 +83,7 @@ async def test_the_origin_is_compared_with_what_a_stale_mirror_gave_and_then_win
     mirror.add(shard.key, stale := with_other_byte(shard.content, MIB, 3 * MIB))
     shard.origin.stop()
     assert_same(await node.fetch(shard.url, 0, 2 * MIB), stale[: 2 * MIB])
-    name = (await node.open(shard.url)).record.etag
+    name = (await node.open(shard.url)).record.version_id
     shard.origin.start()
     await asyncio.sleep(5)
     with pytest.raises(rangefetch.ObjectChanged):
@@ -98,7 +98,7 @@ async def test_the_origin_is_compared_with_what_a_stale_mirror_gave_and_then_win
 async def test_an_origin_with_no_validator_is_compared_for_each_fetch(world, changed_from, restarted):
     shard, node = Shard(world.origin(fault=NO_VALIDATOR), 2 * MIB), await world.node(revalidate="1h")
     await node.read(shard, 0, MIB)
-    name = (await node.open(shard.url)).record.etag
+    name = (await node.open(shard.url)).record.version_id
     node = await world.restart(node) if restarted else node
     shard.content = with_other_byte(shard.content, *range(changed_from, shard.size, PAGE))
     shard.origin.add(shard.key, shard.content)

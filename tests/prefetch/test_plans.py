@@ -94,7 +94,7 @@ def test_a_spent_page_that_repeats_in_the_plan_is_not_the_next_to_go():
     for position, page in enumerate((0, 2)):
         window.add(Step(position, 0, record.key, page * PAGE, page * PAGE + PAGE))
     for _, start, end in window.retire(everything=True):
-        policy.spend(record, start, end)
+        policy.mark_consumed(record, start, end)
     window.add(Step(2, 0, record.key, 10, 20))
     assert policy.victim(PAGE, None, Claim.AHEAD)[1:3] == (2 * PAGE, 3 * PAGE)
 

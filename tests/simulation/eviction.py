@@ -48,7 +48,7 @@ class ModelCache:
         return self.read_bytes / 2**30
 
     def _set(self, record, number, pages):
-        self._pages[record.etag, number], self._records[record.etag] = pages, record
+        self._pages[record.version_id, number], self._records[record.version_id] = pages, record
         self.ledger.resize(record, number, pages.bit_count() * PAGE)
 
     def offer(self, record, start, end, claim=Claim.READ):
@@ -60,24 +60,24 @@ class ModelCache:
                 return
             self._evict(victim)
         if claim:
-            self._set(record, number, self._pages.get((record.etag, number), 0) | page_set([(start, end)]))
+            self._set(record, number, self._pages.get((record.version_id, number), 0) | page_set([(start, end)]))
             self.policy.wrote(record, start, end, claim)
             self.written_bytes += end - start
 
     def _evict(self, victim):
         number = victim.start // SEGMENT
-        pages = self._pages[victim.etag, number]
+        pages = self._pages[victim.version_id, number]
         gone = pages & page_set([(victim.start, victim.end)])
         while gone.bit_count() * PAGE > victim.most + PAGE:
             gone &= gone - 1
-        self._set(self._records[victim.etag], number, pages & ~gone)
+        self._set(self._records[victim.version_id], number, pages & ~gone)
 
     def read(self, record, start, end):
         """Whole pages."""
         for at in range(start, end, _FETCH):
             stop = min(at + _FETCH, end)
             wanted = page_set([(at, stop)])
-            found = self._pages.get((record.etag, at // SEGMENT), 0) & wanted
+            found = self._pages.get((record.version_id, at // SEGMENT), 0) & wanted
             if found != wanted:
                 self.offer(record, at, stop)
             self.hit_bytes += found.bit_count() * PAGE

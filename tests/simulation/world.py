@@ -79,14 +79,14 @@ class Node:
     async def open(self, url, start=0, end=PAGE, name=None):
         """A reader that has read a version gives its `name`."""
         target = self.core.resolver.resolve(url)
-        return await self.core.engine.open(target, self._reader, (start, end), if_match(target, name))
+        return await self.core.reads.open(target, self._reader, (start, end), if_match(target, name))
 
     async def fetch(self, url, offset, length, name=None):
         """As a route reads, but once: it does not begin again with a new version."""
-        engine, target, span = self.core.engine, self.core.resolver.resolve(url), (offset, offset + length)
-        handle = await engine.open(target, self._reader, span, if_match(target, name), reads=True)
-        engine.note_request(handle, *span)
-        return b"".join(await engine.read(handle, self._reader, *span))
+        reads, target, span = self.core.reads, self.core.resolver.resolve(url), (offset, offset + length)
+        handle = await reads.open(target, self._reader, span, if_match(target, name), will_read=True)
+        reads.note_request(handle, *span)
+        return b"".join(await reads.read(handle, self._reader, *span))
 
     async def read(self, shard, offset=5 * PAGE, length=PAGE):
         assert_same(await self.fetch(shard.url, offset, length), shard.content[offset : offset + length])
@@ -121,7 +121,7 @@ class Node:
 
     async def lock(self, url):
         """What `rangefetch lock` would record of the object now."""
-        version = (await self.core.engine.probe(self.core.resolver.resolve(url), self._reader)).version
+        version = (await self.core.reads.probe(self.core.resolver.resolve(url), self._reader)).version
         return LockedFile(url, version.size, *version.validators[""], first_page=version.sample)
 
     async def pin(self, url, name="run"):

@@ -40,7 +40,7 @@ class _UnderWay:
     futures: set[asyncio.Future[Any]] = field(default_factory=set)
 
 
-class Changes:
+class SegmentUpdates:
     def __init__(
         self,
         files: SegmentFiles,
@@ -73,9 +73,9 @@ class Changes:
         """The processes that write pages."""
         return 1 + self._workers.running
 
-    def queue_for(self, etag: str) -> DiskQueue:
-        """An object's key or a prefix gives the same queue as its ETags."""
-        return self.queues[int(etag[:2], 16) % len(self.queues)]
+    def queue_for(self, version_id: str) -> DiskQueue:
+        """An object's key or a prefix gives the same queue as its version ids."""
+        return self.queues[int(version_id[:2], 16) % len(self.queues)]
 
     async def scan(self, prefix: str) -> None:
         if prefix in self.unscanned and prefix not in self._scans and not self._health.released:
@@ -95,7 +95,7 @@ class Changes:
             for version in sorted(found, key=lambda version: version.modified):
                 for number, allocated in version.allocated.items():
                     self._ledger.resize(version.record, number, allocated)
-                    self._health.found += allocated
+                    self._health.counted(self._health.initial_size + allocated)
 
     async def scan_all(self) -> None:
         for prefix in PREFIXES:
@@ -112,40 +112,40 @@ class Changes:
         if (change := await self._change(record, number, lambda _: action())) is None:
             return None
         if change.only_kept:
-            self._ledger.note_only_held((record.etag, number), keep)
+            self._ledger.note_only_held((record.version_id, number), keep)
         return max(before - change.allocated, 0)
 
     async def write(self, record: Record, start: int, data: bytes | memoryview) -> bool:
         """A worker writes what it has received. Whatever stops it is found out by writing here instead."""
         if self._workers.has(data) and await self._write_by_worker(record, start, data):
             return True
-        sums = segment.sums(data, segment.seed(record.etag) + start // PAGE)
+        sums = segment.sums(data, segment.seed(record.version_id) + start // PAGE)
         return await self._change(record, start // SEGMENT, self._files.write, record, start, data, sums) is not None
 
     async def _write_by_worker(self, record: Record, start: int, data: bytes | memoryview) -> bool:
         number, page = start // SEGMENT, start // PAGE
-        if not self._allocated(record, number) and (record.etag, number) not in self._under_way:
+        if not self._allocated(record, number) and (record.version_id, number) not in self._under_way:
             await self._change(record, number, self._files.write, record, start, b"", b"")
         under_way = await self._turn(record, number, by_workers=True)
         if not under_way.exists or not self._workers.has(data):
             return False
         path, length = self._files.path(record, number), segment.length(record.size, number)
-        future = self._workers.write(PageWrite(path, length, page, segment.seed(record.etag) + page), data)
+        future = self._workers.write(PageWrite(path, length, page, segment.seed(record.version_id) + page), data)
 
         def written(_: object) -> None:
             if future.result() > self._allocated(record, number):
                 self._ledger.resize(record, number, future.result())
 
         future.add_done_callback(written)
-        await self._await((record.etag, number), under_way, future)
+        await self._await((record.version_id, number), under_way, future)
         return future.result() > 0
 
     def _allocated(self, record: Record, number: int) -> int:
-        part = self._ledger.find(record.etag, number)
+        part = self._ledger.find(record.version_id, number)
         return part.allocated if part else 0
 
     async def _turn(self, record: Record, number: int, *, by_workers: bool) -> _UnderWay:
-        while (under_way := self._under_way.get((record.etag, number))) and under_way.by_workers != by_workers:
+        while (under_way := self._under_way.get((record.version_id, number))) and under_way.by_workers != by_workers:
             await asyncio.wait(under_way.futures)
         return under_way or _UnderWay(bool(self._allocated(record, number)), by_workers)
 
@@ -176,9 +176,9 @@ class Changes:
             under_way.exists = bool(change.allocated)
             return change
 
-        future = self.queue_for(record.etag).run(act)
+        future = self.queue_for(record.version_id).run(act)
         future.add_done_callback(partial(self._changed, record, number))
-        await self._await((record.etag, number), under_way, future)
+        await self._await((record.version_id, number), under_way, future)
         return None if future.exception() or future.result().error else future.result()
 
     def _changed(self, record: Record, number: int, future: asyncio.Future[SegmentChange]) -> None:
@@ -191,7 +191,7 @@ class Changes:
         if change.error is not None:
             self._health.failed(change.error)
         if change.damaged or not change.allocated:
-            self._pages.forget(record.etag, number)
+            self._pages.forget(record.version_id, number)
         if change.damaged:
             self._stats.corruptions += 1
             message = "%s: damaged pages in segment %d of its cache were dropped"

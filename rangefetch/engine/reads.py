@@ -46,7 +46,7 @@ class Condition(NamedTuple):
     """Whether the reader may know of a newer version than the daemon does, so that the origin's verdict is awaited."""
 
 
-class Engine:
+class Reads:
     def __init__(self, context: EngineContext, versions: Versions, disk: Disk) -> None:
         self.verifier = Verifier(context, versions, disk)
         self.fill = partial(fill, context, versions)
@@ -56,11 +56,13 @@ class Engine:
         self._calls = SingleFlight[Work[Any]]()
 
     async def open(
-        self, target: Target, reader: Reader, span: Span, condition: Condition | None = None, *, reads: bool = False
+        self, target: Target, reader: Reader, span: Span, condition: Condition | None = None, *, will_read: bool = False
     ) -> ObjectHandle:
-        """The current version, or ObjectChanged if that does not fit. `Versions.open` explains `span` and `reads`."""
+        """The current version, or ObjectChanged if that does not fit. `Versions.open` explains the rest."""
         versions = self._versions
-        handle = await versions.open(target, reader, *span, reads=reads, name=condition.name if condition else "")
+        handle = await versions.open(
+            target, reader, *span, will_read=will_read, name=condition.name if condition else ""
+        )
         if condition is None or condition.fits(handle):
             return handle
         if condition.asks_origin:
@@ -81,14 +83,14 @@ class Engine:
         condition: Condition | None,
         respond: Callable[[ObjectHandle], Awaitable[T]],
         *,
-        reads: bool = False,
+        will_read: bool = False,
     ) -> T:
         """`respond` with a version. If reading shows it to be gone, a reader with no condition gets the next."""
         for _ in range(0 if condition else _VERSIONS - 1):
-            handle = await self.open(target, reader, span, reads=reads)
+            handle = await self.open(target, reader, span, will_read=will_read)
             with contextlib.suppress(ObjectChanged):
                 return await respond(handle)
-        return await respond(await self.open(target, reader, span, condition, reads=reads))
+        return await respond(await self.open(target, reader, span, condition, will_read=will_read))
 
     async def cursor(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> Cursor | WholeCursor:
         """Over a span that lies inside the object. If that is all of it, its last bytes come once its digests match."""
