@@ -275,6 +275,12 @@ class Cache:
             start = stop
         return merge(gaps)
 
+    def lacks_now(self, record: Record, start: int, end: int) -> bool:
+        """Whether it is known at once that no page is cached of a span, as far as that lies in its first segment."""
+        return not self.may_have(record, start) or (
+            self._health.state != "sick" and self._pages.lacks_now(record, start, end)
+        )
+
     async def lacks(self, record: Record, offset: int) -> bool:
         """Whether the page with this offset is certainly not cached."""
         page = page_floor(offset)

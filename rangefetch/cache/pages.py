@@ -73,6 +73,17 @@ class Pages:
         count = segment.sound(table, data, descriptor.seed + page)
         return memoryview(data)[: count * PAGE] if count else None
 
+    def lacks_now(self, record: Record, start: int, end: int) -> bool:
+        """Whether the table shows at once that no page of this span is there."""
+        descriptor = self._open.get((record.version_id, start // SEGMENT))
+        if descriptor is None or self._now() < self._blocking_until:
+            return False
+        table = bytearray(-((start - end) // PAGE) * 8)
+        with contextlib.suppress(OSError):
+            count = os.preadv(descriptor.number, [table], TABLE_AT + start // PAGE % PAGES * 8, _NOWAIT)
+            return count == len(table) and not any(table)
+        return False
+
     async def read(self, record: Record, start: int, end: int, even_if_slow: bool) -> tuple[memoryview, bool]:
         """The sound pages from `start` on, which may be none, and whether the file looks damaged."""
         data, suspect, descriptor = await self.queue.soon(self._read, record, start, end, even_if_slow=even_if_slow)

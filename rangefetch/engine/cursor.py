@@ -25,6 +25,8 @@ class Cursor:
 
     waited = False
     """Whether any of its bytes came from the origin."""
+    waiting_since = 0.0
+    """When the reader began to wait for the next bytes, if that was before it asked this cursor."""
     _planned = 0
     _window = _LEAST_WINDOW
     """How far to fetch ahead. It grows whenever the reader waits, so a near origin costs little memory."""
@@ -53,7 +55,8 @@ class Cursor:
     async def next(self, most: int) -> memoryview:
         """The next verified bytes: at least one, and up to `most`."""
         handle, start, end = self.handle, self.position, min(self.position + most, self.end)
-        page, since, even_if_slow = page_floor(start), self._now(), self._context.origins.offline
+        page, even_if_slow = page_floor(start), self._context.origins.offline
+        since, self.waiting_since = self.waiting_since or self._now(), 0.0
         while self._leases and self._leases[0].end <= start:
             self._fetches.release(self._leases.popleft())
         for leased in self._leases:
@@ -68,10 +71,8 @@ class Cursor:
                 break
             if fetch is None or even_if_slow:
                 stop = min(page_ceil(end), self._last, segment_end(page))
-                data = (await self._cache.read(handle.record, page, stop, even_if_slow=even_if_slow))[
-                    start - page : end - page
-                ]
-                if data:
+                pages = await self._cache.read(handle.record, page, stop, even_if_slow=even_if_slow)
+                if data := pages[start - page : end - page]:
                     self._stats.from_cache += len(data) if self._counted else 0
                     break
             if handle.state.gone and fetch is None:
@@ -123,9 +124,8 @@ class Cursor:
         if not self._streaming and self._last - first > LARGE:
             self._streaming = True
             self._fetches.streams += 1
-            self._window = max(
-                self._window, int(self._context.origins.health(handle.target).pace.round_trip * _WINDOW_RATE)
-            )
+            round_trip = self._context.origins.health(handle.target).pace.round_trip
+            self._window = max(self._window, int(round_trip * _WINDOW_RATE))
         window = self._fetches.share if optional else min(self._window, self._fetches.share)
         if missed is None and not optional and self._planned + min(LARGE, window // 2) > first + window:
             return

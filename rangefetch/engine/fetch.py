@@ -16,6 +16,8 @@ from rangefetch.origin.transfer import Transfer
 from rangefetch.ranges import page_floor
 from rangefetch.stats import WaitState
 
+_SOON = 1.0
+
 Piece = tuple[int, bytes | memoryview]
 """Whole pages, with their offset."""
 
@@ -45,6 +47,10 @@ class Fetch(Work[None]):
             demand = demand._replace(refetches=True)
         super().__init__(context, handle.target_for(reader) if reader.own else handle.target, demand)
         self._settle = settle
+        version, target = handle.version, self.target
+        is_labelled = target.immutable or any(version.validators.get("", ()))
+        self.is_vouched_for = is_labelled and not (target.has_mirrors or version.uncompared)
+        """Whether each reply's labels are enough to show that it is of this version."""
         self.start = start
         self.end = end
         self.claim = claim
@@ -80,6 +86,14 @@ class Fetch(Work[None]):
     def describe(self, reader: Reader, since: float) -> WaitState:
         wait = super().describe(reader, since)
         return wait._replace(cause="complete, and the cache's disk is slow") if self.received == self.end else wait
+
+    async def arrives_soon(self, reader: Reader, since: float) -> bool:
+        """Whether all of the fetch is soon ready in one piece, with no fault on the way."""
+        while self.ready < self.end and not (self.ended or self.progress.faults):
+            if not await self.wait(reader, since, _SOON):
+                break
+        may_read = reader.privileged or not self.handle.version.private
+        return self.ready == self.end and len(self.pieces) == 1 and may_read
 
     def receive(self, data: memoryview) -> None:
         self._pending.append(data)

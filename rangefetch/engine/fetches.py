@@ -150,6 +150,8 @@ class Fetches:
         return fetch.launch("fetch", self._run(fetch, data))
 
     def _afford(self, count: int, optional: bool) -> bool:
+        if self.bytes + count <= _BUDGET - _RESERVE:
+            return True
         room = self.room_ahead + (0 if optional else _RESERVE)
         while self.bytes + count > room and self._finished:
             now = self._clock.now()
@@ -211,7 +213,8 @@ class Fetches:
         except Error as error:
             fetch.error = error
         finally:
-            self._offer(fetch)
+            if fetch.received > fetch.assembled:
+                self._offer(fetch)
         if (version.validators, version.uncompared) != labels:
             handle.save(self._cache)
         if fetch.writes and (writes := [write for _, write in fetch.writes if write is not None]):
@@ -220,7 +223,7 @@ class Fetches:
     def _transfer(self, fetch: Fetch) -> Transfer:
         handle, sink = fetch.handle, partial(self._receive, fetch)
         parts = self._origins.registry, fetch.target, handle.version, fetch.start, fetch.end, sink
-        if _is_vouched_for(handle, fetch.target):
+        if fetch.is_vouched_for:
             return Transfer(*parts)
         return ComparingTransfer(*parts, partial(known_spans, self._cache, handle))
 
@@ -257,7 +260,7 @@ class Fetches:
             return
         if sums := self.piece_sums.get(fetch.handle.record.version_id):
             sums.add(*piece)
-        if not _is_vouched_for(fetch.handle, fetch.target) and (last := page_floor(len(piece[1]) - 1)) + piece[0]:
+        if not fetch.is_vouched_for and (last := page_floor(len(piece[1]) - 1)) + piece[0]:
             fetch.handle.latest_page = KnownSpan(piece[0] + last, fetch.assembled, sample_of(piece[1][last:]))
         write = None if fetch.handle.state.gone else self._cache.write(fetch.handle.record, *piece, fetch.claim)
         fetch.writes.append((fetch.assembled, write))
@@ -306,10 +309,3 @@ class Fetches:
         del fetches[bisect_left(fetches, fetch.start, key=_START)]
         if not fetches:
             del self._by_version[fetch.handle.record.version_id]
-
-
-def _is_vouched_for(handle: ObjectHandle, target: Target) -> bool:
-    """Whether each reply's labels are enough to show that it is of this version."""
-    version = handle.version
-    labelled = target.immutable or any(version.validators.get("", ()))
-    return labelled and not (target.has_mirrors or version.uncompared)

@@ -30,6 +30,7 @@ ReadObserver = Callable[[str, int, int], None]
 
 PIECE = 1024 * 1024
 SMALL_PIECE = 32 * 1024
+SMALL_READ = 128 * 1024
 
 _READAHEAD = 32 * 1024 * 1024
 _READAHEAD_SHARE = 1 / 40  # Of the cache: eviction leaves that much of what was fetched last.
@@ -102,12 +103,39 @@ class Reads:
         return Cursor(self._context, self._versions, handle, reader, (start, end), True)
 
     async def read(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> list[bytes | memoryview]:
-        """A span that may be whole in memory."""
-        cursor = await self.cursor(handle, reader, start, end)
+        """A span that may be whole in memory. A small miss needs no cursor, unless its fetch is late or fails."""
+        since, fetch = self._clock.now(), self._fetch_small_miss(handle, reader, start, end)
         try:
-            return await gather(cursor)
+            if fetch is not None and fetch.end >= end and await fetch.arrives_soon(reader, since):
+                self._stats.from_origin += end - start
+                self._stats.wait.observe(fetch.wanted_at - since)
+                self._cache.touch(handle.record, start // SEGMENT, end - start)
+                return [fetch.take(start, end)]
+            if fetch is not None and fetch.error is not None:
+                raise self._versions.pinned.explain(handle, fetch.error)
+            with contextlib.closing(await self.cursor(handle, reader, start, end)) as cursor:
+                if isinstance(cursor, Cursor):
+                    cursor.waiting_since = since
+                pieces = await gather(cursor)
+            if not (fetch or cursor.waited):
+                self._stats.hit_latency.observe(self._clock.now() - since)
+            return pieces
         finally:
-            cursor.close()
+            if fetch is not None:
+                self._fetches.release(fetch)
+
+    def _fetch_small_miss(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> Fetch | None:
+        """A leased fetch, if no page of a small span is cached, and nothing but fetching is needed."""
+        record, first = handle.record, start - start % PAGE
+        last = min(end + -end % PAGE, record.size)
+        is_plain = 0 < end - start <= SMALL_READ and handle.damage is None and not handle.state.gone
+        if not is_plain or (end - start == record.size) or (handle.version.private and not reader.privileged):
+            return None
+        if self._fetches.at(handle, first) or not self._cache.lacks_now(record, first, last):
+            return None
+        if fetch := self._fetches.launch(handle, first, last, reader):
+            fetch.leases += 1
+        return fetch
 
     def is_ready(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> bool:
         """Whether `open` would return this handle at once, and the span needs no comparing with a digest."""

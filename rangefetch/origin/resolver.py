@@ -27,14 +27,14 @@ class TargetResolver:
         self._own = own
         self.lock = lock
         self.lock_index: LockIndex | None = None
-        self._generation = 0
+        self.generation = 0
         self._former_keys: Container[str] = ()
         self._is_pinned: Callable[[str], bool] = bool
         self.from_route = lru_cache(maxsize=2048)(self._from_route)
         self.configure(sources)
 
     def configure(self, sources: Iterable[Source]) -> None:
-        self._generation += 1
+        self.generation += 1
         self.from_route.cache_clear()
         self.sources = {
             source.name: replace(source, sites=tuple(replace(s, prefix=self.expand(s.prefix)) for s in source.sites))
@@ -88,7 +88,7 @@ class TargetResolver:
 
     def latest(self, target: Target) -> Target:
         """The same object with its source's present credentials and mirrors, for work that began before a reload."""
-        if target.generation != self._generation and not target.replicas[0].revision:
+        if target.generation != self.generation and not target.replicas[0].revision:
             with contextlib.suppress(Error):
                 source = self.sources.get(target.source.name) if target.source else None
                 fits = source is not None and urls.is_under(target.url, source.sites[0].prefix)
@@ -112,7 +112,7 @@ class TargetResolver:
             key = key if self._is_pinned(key) else former
         endpoint, has_digests = backend.endpoint(site), backend.has_digests(url)
         locked = self.lock_index.find(replicas, endpoint) if self.lock_index else None
-        return Target(key, tuple(replicas), source, endpoint, self._generation, locked, has_digests)
+        return Target(key, tuple(replicas), source, endpoint, self.generation, locked, has_digests)
 
     def use_former_keys(self, keys: Container[str], is_pinned: Callable[[str], bool]) -> None:
         """An object that a pin holds under its former key keeps that key, unless a pin has its usual one too."""

@@ -56,7 +56,8 @@ class Progress:
     last_try_took = 0.0
     behind: "Progress | None" = None
     """The work that this work is waiting for."""
-    _queued: tuple[OriginHealth, asyncio.Future[None]] | None = None
+    queued: tuple[OriginHealth, asyncio.Future[None]] | None = None
+    """The slot that the work is waiting for."""
 
     def __init__(self, demand: Demand, now: float) -> None:
         self.demand = demand
@@ -75,23 +76,23 @@ class Progress:
 
     def widen(self, demand: Demand) -> None:
         if demand != self.demand:
-            if demand.urgent and not self.demand.urgent and self._queued is not None:
-                self._queued[0].enqueue(self._queued[1], FIRST_TRY)
+            if demand.urgent and not self.demand.urgent and self.queued is not None:
+                self.queued[0].enqueue(self.queued[1], FIRST_TRY)
             self.demand = self.demand.joined_by(demand)
             if self.behind is not None:
                 self.behind.widen(demand)
 
     def alive_at(self) -> float:
         """When the work last made progress. Waiting behind requests that succeed counts as progress."""
-        if self._queued is not None and not self.faults:
-            return max(self.renewed_at, self._queued[0].answered_at)
+        if self.queued is not None and not self.faults:
+            return max(self.renewed_at, self.queued[0].answered_at)
         return self.renewed_at
 
     def last_faults(self) -> dict[str, Fault]:
         """Those of the work that it waits for, or else its own, or else that of the requests ahead of it."""
         if self.behind is not None and (faults := self.behind.last_faults()):
             return faults
-        if not self.faults and self._queued is not None and (fault := self._queued[0].last_fault):
+        if not self.faults and self.queued is not None and (fault := self.queued[0].last_fault):
             return {"": fault}
         return self.faults
 
@@ -196,32 +197,39 @@ class RetryLoop:
         self._streaks.clear()
         self._refusals.clear()
 
-    async def _round(self) -> bool:
+    def _round(self) -> Awaitable[bool]:
         registry = self._registry
-        if self._target.generation not in (0, registry.resolver._generation):
+        if self._target.generation not in (0, registry.resolver.generation):
             self._target = registry.resolver.latest(self._target)  # With the mirrors and credentials of a reload.
         if (way := self.choose(())).is_parent:
-            return await self._race_with_hedges(way)
+            return self._race_with_hedges(way)
         if rangeless := registry.rangeless.get(self._target.key):
-            async with rangeless.turn:
-                return await self._in_slot(way)
-        return await self._in_slot(way)
+            return self._in_turn(way, rangeless.turn)
+        return self._in_slot(way)
 
-    async def _in_slot(self, way: Way) -> bool:
-        progress, health = self._progress, way.health
+    async def _in_turn(self, way: Way, turn: asyncio.Lock) -> bool:
+        async with turn:
+            return await self._in_slot(way)
+
+    def _in_slot(self, way: Way) -> Awaitable[bool]:
+        progress = self._progress
         rank = PREFETCH if not progress.demand.urgent else RETRY if progress.faults else FIRST_TRY
-        slot = health.take_slot(rank, self._now())
+        slot = way.health.take_slot(rank, self._now())
+        return self._race_with_hedges(way) if slot is None else self._after_waiting(way, slot)
+
+    async def _after_waiting(self, way: Way, slot: asyncio.Future[None]) -> bool:
+        progress, has_choice = self._progress, self._target.has_mirrors or self._registry.parent is not None
+        progress.queued = way.health, slot
         try:
-            if slot is not None and not slot.done():
-                has_choice = len(self._target.replicas) > 1 or self._registry.parent is not None
-                progress._queued = health, slot
-                await asyncio.wait([slot], timeout=_CHOICE_KEPT if has_choice else None)
-                progress.renewed_at, progress._queued = progress.alive_at(), None
-            return (slot is None or slot.done()) and await self._race_with_hedges(way)
+            await asyncio.wait([slot], timeout=_CHOICE_KEPT if has_choice else None)
+            progress.renewed_at = progress.alive_at()
+        except asyncio.CancelledError:
+            if not slot.cancel():
+                way.health.leave_slot()
+            raise
         finally:
-            progress._queued = None
-            if slot is None or not slot.cancel():
-                health.leave_slot()
+            progress.queued = None
+        return not slot.cancel() and await self._race_with_hedges(way)
 
     def choose(self, running: Sequence[Attempt]) -> Way:
         """The parent while it is up, and now and then while it is down.
@@ -244,6 +252,7 @@ class RetryLoop:
         return min(willing or ways, key=lambda way: (not way.health.ready, tried_at.get(way.replica, 0)))
 
     async def _race_with_hedges(self, way: Way) -> bool:
+        """The slot that has been taken is left at the end."""
         first, owner = self.begin(way, hedge=False), asyncio.current_task()
         assert owner is not None
         timer = owner.get_loop().call_later(way.health.pace.delay, self._start_race, first, owner)
@@ -259,6 +268,8 @@ class RetryLoop:
             return self._race.outcome.result()
         finally:
             timer.cancel()
+            if not way.is_parent:
+                way.health.leave_slot()
             if self._race is not None:
                 self._race.close()
                 self._race = None

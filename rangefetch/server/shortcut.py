@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
-from rangefetch.engine.reads import gather
+from rangefetch.engine.reads import SMALL_READ
 from rangefetch.errors import ObjectChanged
 from rangefetch.protocol import header
 from rangefetch.server.core import Core
@@ -18,7 +18,6 @@ from rangefetch.server.data import describe
 from rangefetch.stats import Caller
 
 _RANGE = re.compile(rb"\r\n[Rr]ange: bytes=([0-9]{1,18})-([0-9]{1,18})\r\n")
-_MOST = 128 * 1024
 _MAX_APPROVED = 65536
 _HEAD = b"HTTP/1.1 206 Partial Content\r\n%b%bContent-Range: bytes %d-%d/%d\r\nContent-Length: %d\r\n\r\n"
 _FOR_CLIENTS = f"{header.FRESH}: %.2f\r\n{header.UNVERIFIED}: %d\r\n".encode()
@@ -73,7 +72,7 @@ class Shortcut:
         if handle.damage is not None or (end - start == handle.record.size and handle.unverified):
             return None
         self._handles.move_to_end(key)
-        return (handle, reader, start, end) if end - start <= _MOST else None
+        return (handle, reader, start, end) if end - start <= SMALL_READ else None
 
     def answer(self, read: Read) -> bytes | None:
         """The whole reply, if its pages are in memory."""
@@ -89,24 +88,17 @@ class Shortcut:
     async def answer_later(self, read: Read, caller: Caller) -> bytes | None:
         """The whole reply, or None if the object has changed. It fails as a read does."""
         handle, reader, start, end = read
-        reads, began = self._reads, self._clock.now()
-        if reader.caller != caller:
-            reader = reader._replace(caller=caller)
+        reads, reader = self._reads, reader if reader.caller == caller else reader._replace(caller=caller)
         is_ready = reads.is_ready(handle, reader, start, end)
         if not is_ready and await reads.open(handle.target, reader, (start, end), will_read=True) is not handle:
             return None
         reads.note_request(handle, start, end, reader.pays)
-        cursor = await reads.cursor(handle, reader, start, end)
         try:
-            pieces = await gather(cursor)
+            pieces = await reads.read(handle, reader, start, end)
         except ObjectChanged:
             if handle.state.gone:
                 return None
             raise
-        finally:
-            cursor.close()
-        if not cursor.waited:
-            self._stats.hit_latency.observe(self._clock.now() - began)
         return b"".join([self._head(handle, start, end), *pieces])
 
     def _head(self, handle: ObjectHandle, start: int, end: int) -> bytes:

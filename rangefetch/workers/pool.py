@@ -6,6 +6,7 @@ whenever they are full, the main process does their work.
 
 import asyncio
 import logging
+from collections.abc import Awaitable
 from pathlib import Path
 
 from rangefetch import buffers
@@ -59,7 +60,7 @@ class WorkerPool:
         for worker in self._workers.values():
             worker.trust(ca_file)
 
-    async def get(self, request: Outgoing, *, fresh: bool = False, expected: int = 0) -> Response:
+    def get(self, request: Outgoing, *, fresh: bool = False, expected: int = 0) -> Awaitable[Response]:
         memory = None
         if expected >= _BULK:
             self._note_demand(expected)
@@ -67,10 +68,10 @@ class WorkerPool:
             ready = [] if fresh else [worker for worker in self._workers.values() if worker.ready]
             worker = min(ready, key=lambda worker: worker.load, default=None)
             if worker is not None and (memory := worker.arena.take(expected)):
-                return await worker.get(request, memory)
+                return worker.get(request, memory)
             self._arena = self._arena or buffers.Arena(ARENA)
             memory = self._arena.take(expected)
-        return await self._http.get(request, fresh=fresh, into=memory)
+        return self._http.get(request, fresh=fresh, into=memory)
 
     @property
     def busy_for(self) -> float:

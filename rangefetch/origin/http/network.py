@@ -1,6 +1,6 @@
 """The network that backends are given. Every failure is a Fault."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import NamedTuple, Protocol
 
 from rangefetch.origin.backend import Body
@@ -23,7 +23,7 @@ class Outgoing(NamedTuple):
 
 
 class Network(Protocol):
-    async def get(self, request: Outgoing, *, fresh: bool = False, expected: int = 0) -> Response:
+    def get(self, request: Outgoing, *, fresh: bool = False, expected: int = 0) -> Awaitable[Response]:
         """Send one request, once and byte for byte. The caller must close the response.
 
         `fresh` asks for a connection of its own. `expected` is the length of the body, if all goes well.
