@@ -102,4 +102,4 @@ def test_pages_that_two_jobs_hold_count_once_and_stay_held_until_both_end():
     holds.hold_pages(name, first, -1)
     assert holds.pages(name) == 0b111100
     holds.hold_pages(name, second, -1)
-    assert (holds.page_space, holds.pages(name), holds.etags) == (0, 0, {})
+    assert (holds.page_space, holds.pages(name), holds.version_ids) == (0, 0, {})

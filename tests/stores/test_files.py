@@ -222,7 +222,7 @@ def test_an_empty_mount_point_is_an_outage(monkeypatch, tmp_path):
     with pytest.raises(Fault, match="no longer mounted") as caught:
         backend.read_piece(site, "file", 0, 9)
     (tmp_path / "file").write_bytes(b"back")
-    assert caught.value.patience is None and backend.read_piece(site, "file", 0, 9)[1] == b"back"
+    assert caught.value.believed_after is None and backend.read_piece(site, "file", 0, 9)[1] == b"back"
 
 
 def test_an_archive_that_is_rewritten_is_another_version(start_daemon, tmp_path):
