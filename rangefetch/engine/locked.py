@@ -1,6 +1,6 @@
 """Comparing a version with all that a lock records of it. No I/O."""
 
-from rangefetch.errors import ObjectChanged
+from rangefetch.errors import Error, ObjectChanged, Unavailable
 from rangefetch.origin.target import Target
 from rangefetch.origin.version import Validator, Version
 from rangefetch.protocol.lock import LockedFile
@@ -13,7 +13,7 @@ def version_of(file: LockedFile) -> Version:
 
 def is_locked_version(file: LockedFile, target: Target, version: Version) -> bool:
     """More than the size must agree, unless the source says that its files never change."""
-    if file.size != version.size or _other_contents(file, version):
+    if file.size != version.size or _other_first_page(file, version) or _other_digest(file, version):
         return False
     if target.immutable or not file.size:
         return True
@@ -22,14 +22,19 @@ def is_locked_version(file: LockedFile, target: Target, version: Version) -> boo
     return bool(shows_more) and wanted.admits(version)
 
 
-def _other_contents(file: LockedFile, version: Version) -> str:
-    if file.first_page and version.sample and file.first_page != version.sample:
-        return "other first bytes"
-    differing = (name for name, value in (version.digests or {}).items() if file.digests.get(name, value) != value)
-    return next((f"another {name}" for name in differing), "")
+def _other_first_page(file: LockedFile, version: Version) -> bool:
+    return bool(file.first_page and version.sample) and file.first_page != version.sample
 
 
-def difference(file: LockedFile, target: Target, found: Version) -> ObjectChanged:
+def _other_digest(file: LockedFile, version: Version) -> str:
+    """The algorithm by which the store and the lock disagree, if any."""
+    return next((name for name, value in (version.digests or {}).items() if file.digests.get(name, value) != value), "")
+
+
+def difference(file: LockedFile, target: Target, found: Version) -> Error:
     wanted = version_of(file)
-    other = f" and {how}" if (how := _other_contents(file, found)) and wanted.size == found.size else ""
+    if (name := _other_digest(file, found)) and found.digests and wanted.admits(found):
+        detail = f"its store says that its {name} is {found.digests[name]}, but the lock says {file.digests[name]}"
+        return Unavailable(f"{target}: {detail}.").because("checksum")
+    other = " and other first bytes" if str(wanted) == str(found) else ""
     return ObjectChanged(f"{target}: the lock has {wanted}, and it is now {found}{other}.").because("changed")

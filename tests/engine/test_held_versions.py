@@ -178,4 +178,4 @@ async def test_a_lock_s_digest_is_compared_with_the_one_that_the_origin_sends(wo
     locked = await (await world.node()).lock(shard.url)
     await (await world.node(lock=[replace(locked, digests={"crc32c": "00000001"})])).read(shard)
     node = await world.node(lock=[replace(locked, digests={"crc32c": "00000002"})])
-    assert "another crc32c" in await node.fails(shard, rangefetch.ObjectChanged)
+    assert "crc32c is 00000001, but the lock says 00000002" in await node.fails(shard)
