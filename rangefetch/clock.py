@@ -17,24 +17,20 @@ class Clock(NamedTuple):
     elapsed: Callable[[], float] = time.monotonic
     """It goes on during a pause. For the age of what an origin has said."""
 
-    def paused(self) -> float:
-        """The seconds that pauses have taken so far."""
-        return self.elapsed() - self.now()
-
 
 def without_pauses(clock: Clock, loop: asyncio.AbstractEventLoop) -> Clock:
     """A clock whose `now` leaves out the time in which the loop did not run."""
     elapsed = clock.elapsed
-    latest = (elapsed() + _LONGEST_TICK, 0.0)  # One value, since other threads read it too.
+    stops_at, paused = elapsed() + _LONGEST_TICK, 0.0
 
     def now() -> float:
-        (stops_at, paused), real = latest, elapsed()
+        real = elapsed()
         return (real if real < stops_at else stops_at) - paused
 
     def tick() -> None:
-        nonlocal latest
-        (stops_at, paused), real = latest, elapsed()
-        latest = real + _LONGEST_TICK, paused + max(real - stops_at, 0.0)
+        nonlocal stops_at, paused
+        real = elapsed()
+        stops_at, paused = real + _LONGEST_TICK, paused + max(real - stops_at, 0.0)
         loop.call_later(_TICK, tick)
 
     tick()

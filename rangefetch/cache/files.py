@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import itertools
 import os
 import re
 import stat
@@ -87,9 +88,8 @@ def runs(table: bytes, first_page: int, size: int) -> list[Span]:
     entries = memoryview(table[: len(table) // 8 * 8]).cast("Q")
     if entries and segment.present(table) == len(entries):
         return merge([(first_page * PAGE, min((first_page + len(entries)) * PAGE, size))])
-    return merge(
-        (page * PAGE, min(page * PAGE + PAGE, size)) for page, entry in enumerate(entries, first_page) if entry
-    )
+    pages = itertools.compress(itertools.count(first_page), entries)
+    return merge((page * PAGE, min(page * PAGE + PAGE, size)) for page in pages)
 
 
 def write_pages(order: PageWrite, data: memoryview, sums: bytes, direct: Callable[[], bool]) -> int:

@@ -14,9 +14,7 @@ from rangefetch.errors import Error, Unavailable
 from rangefetch.origin.backend import Demand
 from rangefetch.origin.transfer import Transfer
 from rangefetch.ranges import page_floor
-from rangefetch.stats import WaitState
-
-_SOON = 1.0
+from rangefetch.stats import Caller, Wait, WaitState
 
 Piece = tuple[int, bytes | memoryview]
 """Whole pages, with their offset."""
@@ -29,6 +27,7 @@ class Fetch(Work[None]):
     dropped = False
     awaits_reader = False
     """Whether the fetch was started by readahead, and its reader has not come to its end yet."""
+    _first_reader: tuple[Wait, Callable[[], None]] | None = None
 
     def __init__(
         self,
@@ -87,13 +86,20 @@ class Fetch(Work[None]):
         wait = super().describe(reader, since)
         return wait._replace(cause="complete, and the cache's disk is slow") if self.received == self.end else wait
 
-    async def arrives_soon(self, reader: Reader, since: float) -> bool:
-        """Whether all of the fetch is soon ready in one piece, with no fault on the way."""
-        while self.ready < self.end and not (self.ended or self.progress.faults):
-            if not await self.wait(reader, since, _SOON):
-                break
-        may_read = reader.privileged or not self.handle.version.private
-        return self.ready == self.end and len(self.pieces) == 1 and may_read
+    def await_with(self, callback: Callable[[], None], reader: Reader, caller: Caller) -> None:
+        """The reader that has launched the fetch waits until it is ready, has ended or is late."""
+        self._first_reader = self.begin_wait(reader, caller, self.began, self.began), callback
+
+    def dismiss_first_reader(self, *, call: bool = True) -> None:
+        if self._first_reader is not None:
+            (wait, callback), self._first_reader = self._first_reader, None
+            self.end_wait(wait)
+            if call:
+                callback()
+
+    def _linger(self) -> None:
+        self.dismiss_first_reader()
+        super()._linger()
 
     def receive(self, data: memoryview) -> None:
         self._pending.append(data)
@@ -110,21 +116,27 @@ class Fetch(Work[None]):
             view = memoryview(data)
             data, self._pending = view[: end - self.assembled], [view[end - self.assembled :]]
         self.pieces.append((self.assembled, data))
-        self.assembled, self.assembled_at = end, self._now()
+        self.assembled = end
         return self.pieces[-1]
 
     def publish(self, _: object = None) -> None:
         """Readers get a piece once the cache has it, so that what has been read is there for the next reader."""
-        while self.writes and ((write := self.writes[0][1]) is None or write.done()):
-            self.ready = max(self.ready, self.writes.pop(0)[0])
+        writes = self.writes
+        while writes and ((write := writes[0][1]) is None or write.done()):
+            self.ready = max(self.ready, writes.pop(0)[0])
             self.cached &= write is not None and not write.cancelled() and write.result()
-        self.progress.news.announce()
+        if self.ready == self.end:
+            self.dismiss_first_reader()
+        if self.progress.waiters:
+            self.progress.news.announce()
 
     def _ended(self) -> None:
-        self.publish()
+        if self.writes:
+            self.publish()
         self.ready, self.ended, self.transfer = self.assembled, True, None
         if not self.task.cancelled() and (bug := self.task.exception()) is not None:
             self.error = Unavailable(f"{self.handle}: internal error ({type(bug).__name__}); see the daemon's log")
+        self.dismiss_first_reader()
         self._settle(self)
         super()._ended()
 

@@ -202,7 +202,7 @@ class Fetches:
 
     async def _run(self, fetch: Fetch, data: bytes | None) -> None:
         handle, version = fetch.handle, fetch.handle.version
-        labels = dict(version.validators), version.uncompared
+        labels = version.validators.copy(), version.uncompared
         try:
             if data is None:
                 fetch.transfer = self._transfer(fetch)
@@ -236,13 +236,13 @@ class Fetches:
         if fetch.received == fetch.start:
             self._note_confirmation(fetch)
         fetch.receive(data)
-        awaited = fetch.progress.waiters and fetch.progress.demand.urgent
-        if (  # Each piece costs a trip to the disk.
-            fetch.received == fetch.end
-            or (awaited and fetch.received - fetch.assembled >= _PIECE)
-            or self._clock.now() - fetch.assembled_at > (_PIECE_AGE if awaited else _UNAWAITED_PIECE_AGE)
-        ):
-            self._offer(fetch)
+        if fetch.received < fetch.end:  # Each piece costs a trip to the disk, so a piece is large or old.
+            awaited, now = fetch.progress.waiters and fetch.progress.demand.urgent, self._clock.now()
+            is_old = now - fetch.assembled_at > (_PIECE_AGE if awaited else _UNAWAITED_PIECE_AGE)
+            if not (is_old or (awaited and fetch.received - fetch.assembled >= _PIECE)):
+                return
+            fetch.assembled_at = now
+        self._offer(fetch)
 
     def _note_confirmation(self, fetch: Fetch) -> None:
         """A reply of the version does what a revalidation would. The catalog hears of it once in each period."""
@@ -258,7 +258,7 @@ class Fetches:
         """Offer the cache the whole pages that have been received."""
         if (piece := fetch.assemble()) is None:
             return
-        if sums := self.piece_sums.get(fetch.handle.record.version_id):
+        if self.piece_sums and (sums := self.piece_sums.get(fetch.handle.record.version_id)):
             sums.add(*piece)
         if not fetch.is_vouched_for and (last := page_floor(len(piece[1]) - 1)) + piece[0]:
             fetch.handle.latest_page = KnownSpan(piece[0] + last, fetch.assembled, sample_of(piece[1][last:]))

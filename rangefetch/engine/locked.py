@@ -36,5 +36,5 @@ def difference(file: LockedFile, target: Target, found: Version) -> Error:
     if (name := _other_digest(file, found)) and found.digests and wanted.admits(found):
         detail = f"its store says that its {name} is {found.digests[name]}, but the lock says {file.digests[name]}"
         return Unavailable(f"{target}: {detail}.").because("checksum")
-    other = " and other first bytes" if str(wanted) == str(found) else ""
+    other = " and other first bytes" if wanted.size == found.size and _other_first_page(file, found) else ""
     return ObjectChanged(f"{target}: the lock has {wanted}, and it is now {found}{other}.").because("changed")

@@ -16,12 +16,13 @@ from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
 from rangefetch.engine.verifier import Verifier, WholeCursor
 from rangefetch.engine.versions import Versions
-from rangefetch.engine.work import Work
+from rangefetch.engine.work import LINGER, Work
 from rangefetch.errors import ObjectChanged
 from rangefetch.origin.backend import Demand, Request
 from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.version import ProbeResult
 from rangefetch.ranges import PAGE, SEGMENT, Span, page_ceil
+from rangefetch.stats import Caller
 from rangefetch.tasks import SingleFlight
 
 T = TypeVar("T")
@@ -102,39 +103,51 @@ class Reads:
             return whole
         return Cursor(self._context, self._versions, handle, reader, (start, end), True)
 
-    async def read(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> list[bytes | memoryview]:
-        """A span that may be whole in memory. A small miss needs no cursor, unless its fetch is late or fails."""
-        since, fetch = self._clock.now(), self._fetch_small_miss(handle, reader, start, end)
-        try:
-            if fetch is not None and fetch.end >= end and await fetch.arrives_soon(reader, since):
-                self._stats.from_origin += end - start
-                self._stats.wait.observe(fetch.wanted_at - since)
-                self._cache.touch(handle.record, start // SEGMENT, end - start)
-                return [fetch.take(start, end)]
-            if fetch is not None and fetch.error is not None:
-                raise self._versions.pinned.explain(handle, fetch.error)
-            with contextlib.closing(await self.cursor(handle, reader, start, end)) as cursor:
-                if isinstance(cursor, Cursor):
-                    cursor.waiting_since = since
-                pieces = await gather(cursor)
-            if not (fetch or cursor.waited):
-                self._stats.hit_latency.observe(self._clock.now() - since)
-            return pieces
-        finally:
-            if fetch is not None:
-                self._fetches.release(fetch)
+    async def read(
+        self, handle: ObjectHandle, reader: Reader, start: int, end: int, waiting_since: float = 0.0
+    ) -> list[bytes | memoryview]:
+        """A span that may be whole in memory."""
+        began = self._clock.now()
+        with contextlib.closing(await self.cursor(handle, reader, start, end)) as cursor:
+            if isinstance(cursor, Cursor):
+                cursor.waiting_since = waiting_since
+            pieces = await gather(cursor)
+        if not (cursor.waited or waiting_since):
+            self._stats.hit_latency.observe(self._clock.now() - began)
+        return pieces
 
-    def _fetch_small_miss(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> Fetch | None:
-        """A leased fetch, if no page of a small span is cached, and nothing but fetching is needed."""
-        record, first = handle.record, start - start % PAGE
+    def read_soon(
+        self,
+        handle: ObjectHandle,
+        reader: Reader,
+        caller: Caller,
+        start: int,
+        end: int,
+        done: Callable[[memoryview | None], None],
+    ) -> Fetch | None:
+        """Fetch a small span that `is_ready` and has no cached page, with no task for its reader. None if it is not so.
+
+        `done` gets the bytes, or None if the fetch is late or has failed. The reader then goes on with `read`.
+        """
+        record, first, fetches = handle.record, start - start % PAGE, self._fetches
         last = min(end + -end % PAGE, record.size)
-        is_plain = 0 < end - start <= SMALL_READ and handle.damage is None and not handle.state.gone
-        if not is_plain or (end - start == record.size) or (handle.version.private and not reader.privileged):
+        if reader.deadline < LINGER or end - start == record.size or fetches.at(handle, first):
             return None
-        if self._fetches.at(handle, first) or not self._cache.lacks_now(record, first, last):
+        fetch = fetches.launch(handle, first, last, reader) if self._cache.lacks_now(record, first, last) else None
+        if fetch is None or fetch.end < end:
             return None
-        if fetch := self._fetches.launch(handle, first, last, reader):
-            fetch.leases += 1
+        stats = self._stats
+
+        def deliver() -> None:
+            may_read = reader.privileged or not handle.version.private
+            if fetch.ready < end or len(fetch.pieces) != 1 or not may_read:
+                return done(None)
+            stats.from_origin += end - start
+            stats.wait.observe(fetch.wanted_at - fetch.began)
+            self._cache.touch(record, start // SEGMENT, end - start)
+            done(memoryview(fetch.pieces[0][1])[start - first : end - first])
+
+        fetch.await_with(deliver, reader, caller)
         return fetch
 
     def is_ready(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> bool:

@@ -12,7 +12,7 @@ from rangefetch.errors import Denied, Error, Unavailable
 from rangefetch.origin.backend import Demand
 from rangefetch.origin.retry import Progress
 from rangefetch.origin.target import Target
-from rangefetch.stats import Wait, WaitState
+from rangefetch.stats import Caller, Wait, WaitState
 from rangefetch.tasks import TaskName
 from rangefetch.units import format_duration
 
@@ -34,20 +34,21 @@ class Work(Generic[T]):
 
     def __init__(self, context: EngineContext, target: Target, demand: Demand) -> None:
         self.target = target
-        self.wanted_at = now = context.clock.now()
+        self.began = self.wanted_at = now = context.clock.now()
         self.progress = Progress(demand, now)
         self._context = context
         self._now = context.clock.now
 
     def launch(self, name: TaskName, work: Coroutine[Any, Any, T]) -> Self:
         self.task = task = self._context.tasks.spawn(name, work, expected=(Error,), ended=self._ended)
-        self._timer = task.get_loop().call_later(LINGER, self._abandon_if_unwanted)
+        self._timer = task.get_loop().call_later(LINGER, self._linger)
         return self
 
     def _ended(self) -> None:
         self.ended = True
         self._timer.cancel()
-        self.progress.news.announce()
+        if self.progress.waiters:
+            self.progress.news.announce()
 
     def done(self) -> bool:
         return self._abandoned or self.task.done()
@@ -63,9 +64,10 @@ class Work(Generic[T]):
         idle_for = self._now() - max(self.wanted_at, self.progress.alive_at())
         return bool(self.progress.waiters or self.leases) or idle_for < LINGER
 
-    def _abandon_if_unwanted(self) -> None:
+    def _linger(self) -> None:
+        """Go on only while the work is wanted."""
         if self.is_wanted():
-            self._timer = self.task.get_loop().call_later(LINGER / 4, self._abandon_if_unwanted)
+            self._timer = self.task.get_loop().call_later(LINGER / 4, self._linger)
         else:
             self.abandon()
 
@@ -74,16 +76,23 @@ class Work(Generic[T]):
 
     async def wait(self, reader: Reader, since: float, most: float = math.inf) -> bool:
         """Wait up to `most` seconds for news. False if there was none. The reader's deadline began at `since`."""
-        waits, progress, now = self._context.stats.waits, self.progress, self._now()
-        wait = Wait(reader.caller, self.target.origin, since, now, partial(self.describe, reader, since))
-        waits.begin(wait, reader.urgent)
-        progress.join(self.demand_of(reader))
+        wait = self.begin_wait(reader, reader.caller, since, now := self._now())
+        self.progress.widen(self.demand_of(reader))
         try:
-            return await progress.news.wait(min(self.time_left(reader, since, now), most))
+            return await self.progress.news.wait(min(self.time_left(reader, since, now), most))
         finally:
-            progress.waiters -= 1
-            self.wanted_at = self._now()
-            waits.end(wait, self.wanted_at)
+            self.end_wait(wait)
+
+    def begin_wait(self, reader: Reader, caller: Caller, since: float, now: float) -> Wait:
+        wait = Wait(caller, self.target.origin, since, now, partial(self.describe, reader, since))
+        self._context.stats.waits.begin(wait, reader.urgent)
+        self.progress.add_waiter()
+        return wait
+
+    def end_wait(self, wait: Wait) -> None:
+        self.progress.waiters -= 1
+        self.wanted_at = self._now()
+        self._context.stats.waits.end(wait, self.wanted_at)
 
     async def finish(self, reader: Reader, what: object, gives_way: Callable[[], float] | None = None) -> bool:
         """Wait for the work to end, or raise GaveUp.
@@ -106,7 +115,8 @@ class Work(Generic[T]):
     async def outcome_for(self, other: Progress) -> T:
         """As `outcome`, for other work that cannot go on without this. Its readers bring their own deadlines."""
         other.behind = self.progress
-        self.progress.join(other.demand)
+        self.progress.add_waiter()
+        self.progress.widen(other.demand)
         try:
             await asyncio.wait([self.task])
         finally:

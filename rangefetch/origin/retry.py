@@ -67,12 +67,11 @@ class Progress:
         """The last one from each replica."""
         self.news = Signal()
 
-    def join(self, demand: Demand) -> None:
+    def add_waiter(self) -> None:
         """Somebody begins to wait, and later takes 1 from `waiters`."""
         if not self.waiters and self.faults:
             self.news.announce()  # This ends a long pause.
         self.waiters += 1
-        self.widen(demand)
 
     def widen(self, demand: Demand) -> None:
         if demand != self.demand:

@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import cast
 
+from rangefetch.engine.fetch import Fetch
 from rangefetch.errors import Error
 from rangefetch.server.access import ListenerInfo, Peer
 from rangefetch.server.callers import caller_of
 from rangefetch.server.peers import Peers
-from rangefetch.server.shortcut import Shortcut
+from rangefetch.server.shortcut import Read, Shortcut
 from rangefetch.stats import Caller
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ class Connection(asyncio.Protocol):
     """Offers each request to the shortcut, and hands the others to aiohttp."""
 
     transport: asyncio.Transport
+    _read: Read
 
     def __init__(self, owner: "Connections", listener: Listener, peer: Peer, uid: int | None, unsent: bytes) -> None:
         self.listener = ListenerInfo(listener.info.kind, listener.info.loopback, peer)
@@ -82,7 +84,8 @@ class Connection(asyncio.Protocol):
         self._given = 0.0
         """The bytes that aiohttp has been given, and has not answered."""
         self._paused = False
-        self._reading: asyncio.Task[bytes | None] | None = None
+        self._reading: Fetch | asyncio.Task[bytes | None] | None = None
+        """What the shortcut's reply to `_read` is waiting for."""
 
     @cached_property
     def caller(self) -> Caller:
@@ -107,15 +110,25 @@ class Connection(asyncio.Protocol):
         elif reply := shortcut.answer(read):
             self._owner.send(self.transport, reply)
         else:
-            work = shortcut.answer_later(read, self.caller)
-            self.head, self._reading = (
-                data,
-                shortcut.tasks.spawn("fetch", work, expected=(Error,), ended=self._read_ended),
-            )
+            self.head, self._read = data, read
             self.requests += 1
+            self._reading = shortcut.answer_soon(read, self.caller, self._fetched) or self._read_by_task(0.0)
+
+    def _read_by_task(self, waiting_since: float) -> asyncio.Task[bytes | None]:
+        work = self.shortcut.answer_later(self._read, self.caller, waiting_since)
+        return self.shortcut.tasks.spawn("fetch", work, expected=(Error,), ended=self._read_ended)
+
+    def _fetched(self, reply: bytes | None) -> None:
+        assert isinstance(self._reading, Fetch)
+        if reply is None:
+            self._reading = self._read_by_task(self._reading.began)
+        else:
+            self._reading = self.head = None
+            self.requests, self.active_at = self.requests - 1, time.monotonic()
+            self._owner.send(self.transport, reply)
 
     def _read_ended(self) -> None:
-        if (task := self._reading) is None or not task.done():
+        if not isinstance(task := self._reading, asyncio.Task) or not task.done():
             return
         head, self.active_at = self.head or b"", time.monotonic()
         self._stop_reading()
@@ -130,7 +143,10 @@ class Connection(asyncio.Protocol):
 
     def _stop_reading(self) -> None:
         if self._reading is not None:
-            self._reading.cancel()
+            if isinstance(self._reading, Fetch):
+                self._reading.dismiss_first_reader(call=False)
+            else:
+                self._reading.cancel()
             self._reading = self.head = None
             self.requests -= 1
 

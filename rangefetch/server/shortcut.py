@@ -5,9 +5,11 @@ request, a byte-identical one from the same kind of peer needs no second check. 
 """
 
 import re
+from collections.abc import Callable
 from hashlib import blake2b
 from typing import NamedTuple
 
+from rangefetch.engine.fetch import Fetch
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
 from rangefetch.engine.reads import SMALL_READ
@@ -38,12 +40,8 @@ class Shortcut:
     def __init__(self, core: Core, for_clients: bool) -> None:
         self._for_clients = for_clients
         self.tasks = core.tasks
-        self._reads, self._handles, self._clock, self._stats = (
-            core.reads,
-            core.versions.handles,
-            core.clock,
-            core.stats,
-        )
+        self._reads, self._handles = core.reads, core.versions.handles
+        self._clock, self._stats = core.clock, core.stats
         self._approved: dict[bytes, _Approved] = {}
 
     def approve(self, head: bytes, handle: ObjectHandle, reader: Reader) -> None:
@@ -85,16 +83,30 @@ class Shortcut:
         self._stats.hit_latency.observe(self._clock.now() - began)
         return reply
 
-    async def answer_later(self, read: Read, caller: Caller) -> bytes | None:
+    def answer_soon(self, read: Read, caller: Caller, done: Callable[[bytes | None], None]) -> Fetch | None:
+        """As `Reads.read_soon`, with the whole reply."""
+        handle, reader, start, end = read
+
+        def reply(data: memoryview | None) -> None:
+            done(None if data is None else self._head(handle, start, end) + data)
+
+        reads = self._reads
+        if reads.is_ready(*read) and (fetch := reads.read_soon(handle, reader, caller, start, end, reply)):
+            reads.note_request(handle, start, end, reader.pays)
+            return fetch
+        return None
+
+    async def answer_later(self, read: Read, caller: Caller, waiting_since: float) -> bytes | None:
         """The whole reply, or None if the object has changed. It fails as a read does."""
         handle, reader, start, end = read
-        reads, reader = self._reads, reader if reader.caller == caller else reader._replace(caller=caller)
+        reads, reader = self._reads, reader._replace(caller=caller)
         is_ready = reads.is_ready(handle, reader, start, end)
         if not is_ready and await reads.open(handle.target, reader, (start, end), will_read=True) is not handle:
             return None
-        reads.note_request(handle, start, end, reader.pays)
+        if not waiting_since:
+            reads.note_request(handle, start, end, reader.pays)
         try:
-            pieces = await reads.read(handle, reader, start, end)
+            pieces = await reads.read(handle, reader, start, end, waiting_since)
         except ObjectChanged:
             if handle.state.gone:
                 return None

@@ -59,6 +59,7 @@ class Destination(NamedTuple):
 class _Direct:
     """The request for a replica that has not redirected."""
 
+    replica: Replica
     prepared: Prepared
     pays: bool
     until: float
@@ -76,14 +77,16 @@ class HttpBackend(Backend):
         self._clock, self._environ = setup.clock, setup.environ
         self._network, self._identity = setup.network, setup.identity
         self._follower = Follower(self._send, setup.clock, self.label)
-        self._direct: dict[Replica, _Direct] = {}
+        self._direct: dict[str, _Direct] = {}
         self._redirects = LRUCache[Replica, Destination | None](self.most_redirects)
         """None where a replica redirects, but its location has to be found again."""
         self._resolving = SingleFlight[asyncio.Future[None]]()
 
     async def read(self, request: Request) -> Reply:
         replica = request.replica
-        direct = self._direct.get(replica)
+        direct = self._direct.get(replica.url)
+        if direct is not None and direct.replica is not replica and direct.replica != replica:
+            direct = None
         if direct is None and (self.rations_redirects or replica in self._redirects):
             return self._reply(request, await self._open(request))
         if direct is None or direct.pays != request.demand.pays or self._clock.elapsed() >= direct.until:
@@ -91,7 +94,7 @@ class HttpBackend(Backend):
         prepared = direct.prepared
         response = await self._send(request, prepared, prepared.url, prepared.headers, request.span)
         if response.status not in responses.WITH_DATA:
-            self._direct.pop(replica, None)
+            self._direct.pop(replica.url, None)
             followed = await self._follow_renewing(request, prepared, received=response)
             self._learn(replica, followed)
             return self._reply(request, followed)
@@ -112,8 +115,8 @@ class HttpBackend(Backend):
         prepared = await self.prepare(request, "")
         if len(self._direct) >= _MOST_DIRECT:
             self._direct.clear()
-        direct = _Direct(prepared, pays, began + prepared.lasts, self.is_store(request.replica.url))
-        self._direct[request.replica] = direct
+        direct = _Direct(request.replica, prepared, pays, began + prepared.lasts, self.is_store(request.replica.url))
+        self._direct[request.replica.url] = direct
         return direct
 
     def _send(

@@ -46,8 +46,8 @@ class HttpClient:
         request += b"\r\n" if body is None else b"Content-Length: %d\r\n\r\n%b" % (len(body), body)
         connection = (None if fresh else self._take(route)) or await self._dialer.connect(route)
         try:
-            if not connection.ended:
-                connection.transport.write(request)
+            # Requests leave together after this turn of the loop, so that waking a peer does not interrupt the turn.
+            self._loop.call_soon(connection.send, request)
             head = await connection.read_head()
             return HttpResponse(connection, head, into, None if fresh else keep, head_only)
         except BaseException:

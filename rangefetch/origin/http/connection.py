@@ -19,12 +19,14 @@ SCRATCH = 512 * 1024
 """uvloop drops what it has not decrypted when a connection ends, so one call must take all that it can have read."""
 PLAIN_SCRATCH = 64 * 1024
 
+_NOWHERE = memoryview(b"")
 _MAX_HEAD = 256 * 1024
 _MAX_LINE = 4096
 _STEP_SECONDS = 0.05  # A slow body is handed over this often, so that its progress is seen.
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
 _STATUS = re.compile(r"HTTP/1\.([01]) +([1-9][0-9]{2})(?:[ \t].*)?\r?")
 _FIELD = re.compile(r"^([-!#$%&'*+.^_`|~0-9A-Za-z]+)[ \t]*+:[ \t]*+([^\r\n\0]*+)\r?$", re.MULTILINE)
+_PADDED = re.compile(r"[ \t]\r?$", re.MULTILINE)
 _FOLD = re.compile(r"\r?\n[ \t]+")
 _LENGTH = re.compile(r"[0-9]{1,19}")
 _CHUNK = re.compile(rb"([0-9A-Fa-f]{1,15})[ \t]*(?:;.*)?")
@@ -50,7 +52,9 @@ def parse_head(head: bytes | bytearray) -> tuple[int, CIMultiDict[str], bool]:
     status, fields = _STATUS.fullmatch(line), _FIELD.findall(rest)
     if status is None or len(fields) != rest.count("\n") + bool(rest):
         raise _malformed()
-    headers = CIMultiDict([(name, value.rstrip(" \t")) for name, value in fields])
+    if _PADDED.search(rest):
+        fields = [(name, value.rstrip(" \t")) for name, value in fields]
+    headers = CIMultiDict(fields)
     connection = headers.get("Connection", "").lower()
     return int(status[2]), headers, "close" not in connection if status[1] == "1" else "keep-alive" in connection
 
@@ -100,6 +104,10 @@ class Connection(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.ended, self.error, self._target = True, self.error or exc, None
         self._wake()
+
+    def send(self, request: bytes) -> None:
+        if not self.ended:
+            self.transport.write(request)
 
     def abort(self) -> None:
         self.connection_lost(None)
@@ -153,6 +161,8 @@ class Connection(asyncio.BufferedProtocol):
     async def read_head(self) -> tuple[int, CIMultiDict[str], bool]:
         """As `parse_head`, of the first reply that is not an interim one."""
         searched = 0
+        if not (self.buffered or self.ended):
+            await self.more()
         while True:
             if end := _END_OF_HEAD.search(self.buffered, searched):
                 head, searched = parse_head(self.take(end.end())[: end.start()]), 0
@@ -190,7 +200,8 @@ class HttpResponse:
         """Whether the body goes to `into`, so that `receive` returns views of that, from its start on."""
         self._connection: Connection | None = connection
         self._release = release if keep_alive else None
-        self._chunked = "chunked" in ",".join(headers.getall("Transfer-Encoding", ())).lower()
+        framing = headers.getall("Transfer-Encoding", None)
+        self._chunked = framing is not None and "chunked" in ",".join(framing).lower()
         self._in_chunks = False
         lengths = set(headers.getall("Content-Length", ()))
         if lengths and self._chunked:  # The chunks count, but something on the way is confused.
@@ -201,7 +212,7 @@ class HttpResponse:
         """Of the body, or of the chunk. -1 if the body ends with the connection."""
         if head_only or self.status in (204, 304):
             self._left, self._chunked = 0, False
-        self._into = memoryview(b"")
+        self._into = _NOWHERE
         if into is not None and 0 < self._left <= len(into):
             self.in_place, self._into = True, into[: self._left]
             connection.fill(self._into)
@@ -257,4 +268,4 @@ class HttpResponse:
     def close(self) -> None:
         if self._connection is not None:
             self._connection.abort()
-        self._connection, self._into = None, memoryview(b"")
+        self._connection, self._into = None, _NOWHERE
