@@ -37,9 +37,9 @@ class Holds:
             await host.up.wait()
             history, offset, life = chance.choice(self.objects), chance.randrange(_SIZE), host.life
             is_held = self._pin_holds if history is self._pinned else bool(host.node.flags["lock"])
-            if is_held:  # It must be given the patience of an object that has been read.
+            if is_held:  # A held object must outlast the same faults as an object that has been read.
                 host.known.add(history)
-            etag = await self._reader.read(history, offset, 100)
+            etag = await self._reader.read(history, offset, 100, is_held)
             if not is_held or host.life != life:
                 continue
             what = f"{history.url} at {offset}, {scenario.now():.1f}"

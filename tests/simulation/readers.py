@@ -55,8 +55,8 @@ class HttpReader:
             self._etags[history] = response.headers["ETag"]
         return response.headers["ETag"]
 
-    async def read(self, history, offset, length):
-        """The reply's ETag, or None if there were no bytes."""
+    async def read(self, history, offset, length, is_held=False):
+        """The reply's ETag, or None if there were no bytes. A lock or a pin may hold the object's first version."""
         scenario, host = self._scenario, self._host
         while True:
             began, life = self._now(), host.life
@@ -70,7 +70,7 @@ class HttpReader:
                 await asyncio.sleep(0.1)
             except rangefetch.Error as error:
                 if host.life == life:
-                    self._judge(history, error, began, known)
+                    self._judge(history, error, began, known, is_held)
                     return None
             else:
                 if host.life == life:
@@ -78,7 +78,7 @@ class HttpReader:
                 scenario.counts["reads"] += 1
                 return etag
 
-    def _judge(self, history, error, began, known):
+    def _judge(self, history, error, began, known, is_held):
         scenario, now, etag = self._scenario, self._now(), self._etags.get(history)
         outages = scenario.outages
         misled = outages.misled(0, now)
@@ -91,7 +91,8 @@ class HttpReader:
             rangefetch.Unavailable: now - began >= scenario.deadline * 0.99
             and (outages.longest_run(began, now) >= scenario.deadline * 0.99 or history.has_vanished(began)),
         }
-        if etag and history.is_outdated(etag) and outages.between(began, now):  # It could only have failed otherwise.
+        wants_old_version = (etag or is_held) and history.is_outdated(etag)
+        if wants_old_version and outages.between(began, now):  # Without the outage, the read would have failed too.
             excuses[rangefetch.Unavailable] |= now - began >= scenario.deadline * 0.99
         excuses[rangefetch.Denied] = excuses[rangefetch.Unavailable]
         excuses[_BodyCut] = any(excuses.values())
