@@ -19,7 +19,8 @@ from tests.support import damage, faults
 from tests.support.content import Virtual
 
 _SIZES = (0, 100, PAGE, PAGE + 1, 5 * PAGE - 1, 300_000, 300_000, 1_000_000, 3_000_000)
-_SECONDS = 200.0
+_SECONDS, _BRIEF_SECONDS = 200, 60
+_BETWEEN_CHECKS = 10
 _MOST_REQUESTS = 100  # A second, from one node to a failing origin.
 _DISK_FAULTS = {
     "slow": ("latency", 0.2),
@@ -64,8 +65,8 @@ class Host:
 class Scenario:
     MOST_PAUSED = 5000.0
 
-    def __init__(self, world, seed, only=None):
-        self._world = world
+    def __init__(self, world, seed, only=None, brief=False):
+        self._world, self._brief = world, brief
         self._chance = chance = random.Random(seed)
         self.now = world.clock.now
         self.deadline = chance.choice([30, 60, 120])
@@ -93,7 +94,8 @@ class Scenario:
         cached = [self._add(f"cached-{number}", 5 * PAGE) for number in range(3)]
         self.objects = [self._add(f"part-{number}", chance.choice(_SIZES)) for number in range(5)]
         large = chance.random() < 0.2 and not (self._dialects & {"digests", "no ranges"})  # They would take long.
-        self.objects.append(self._add("large", SEGMENT + 100_000 if large else 6_000_000))
+        if not self._brief:
+            self.objects.append(self._add("large", SEGMENT + 100_000 if large else 6_000_000))
         if chance.random() < 0.5:
             self._holds = Holds(self, self._hosts[0], self._add, not self._harms_disks)
             await self._holds.prepare()
@@ -101,7 +103,7 @@ class Scenario:
             self._begin(self._holds.read)
         readers = []
         for host in self._hosts:
-            for keeps in (True, True, False):
+            for keeps in (True, False) if self._brief else (True, True, False):
                 readers.append(HttpReader(self, host, keeps))
                 self._begin(readers[-1].read_at_random)
             self._begin(lambda chance, host=host: run_jobs(self, host, chance))
@@ -111,20 +113,19 @@ class Scenario:
                     await readers[-1].read(history, 0, len(history.current))
                 self._begin(readers[-1].read_cached, cached)
         await asyncio.sleep(1)
-        fetched = self._requests_past_the_first_page(cached)
-        launched = sum(host.fetches[history.key] for host in self._hosts for history in cached)
+        fetched = self._fetches_of(cached)
         self._begin_faults()
-        await asyncio.wait(self._tasks, timeout=_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
+        for _ in range((_BRIEF_SECONDS if self._brief else _SECONDS) // _BETWEEN_CHECKS):
+            failed, _ = await asyncio.wait(self._tasks, timeout=_BETWEEN_CHECKS, return_when=asyncio.FIRST_EXCEPTION)
+            if failed:
+                break
+            self._check_still_cached(cached, fetched)
         await self._finish()
         for reader in readers:
             reader.close()
         if self._holds:
             await self._holds.end()
-        again = self._requests_past_the_first_page(cached) - fetched
-        if self._parent and self._parent.small:  # It loses first pages, and compares other pages to fetch them again.
-            again = 0
-        again += sum(host.fetches[history.key] for host in self._hosts for history in cached) - launched
-        require(not again or self.outages.misled(0, self.now()), "a passing fault dropped cached bytes")
+        self._check_still_cached(cached, fetched)
         await self._check_recovery()
         await self._check_gauges()
 
@@ -167,11 +168,19 @@ class Scenario:
         for origin in self._origins:
             origin.add(history.key, history.current)
 
-    def _requests_past_the_first_page(self, histories):
+    def _fetches_of(self, histories):
+        """Those that the nodes have launched, and the requests to origins that go past the first page."""
         keys = {history.key for history in histories}
+        launched = sum(host.fetches[key] for host in self._hosts for key in keys)
+        if self._parent and self._parent.small:  # It loses first pages, and compares other pages to fetch them again.
+            return launched
         requests = [request for origin in self._origins for request in origin.requests if request.key in keys]
         spans = [request.span(5 * PAGE) for request in requests if request.status == 206]
-        return sum(end > PAGE and end - start > 1 for start, end in spans)
+        return launched + sum(end > PAGE and end - start > 1 for start, end in spans)
+
+    def _check_still_cached(self, histories, fetched):
+        kept = self._fetches_of(histories) == fetched
+        require(kept or self.outages.misled(0, self.now()), f"a passing fault dropped cached bytes by {self.now():.1f}")
 
     # Faults
 
@@ -288,7 +297,7 @@ class Scenario:
 
     async def _restart(self, chance, host):
         loses_cache = self._harms_disks and chance.random() < 0.5
-        self.note(f"{host.server.port} restarts{', with an empty cache' * loses_cache}")
+        self.note(f"{host.server.port} restarts{', with an empty cache' if loses_cache else ''}")
         host.stop()
         changes = {"cache_dir": f"{host.node.flags['cache_dir']}+"} if loses_cache else {}
         if self._holds and host is self._holds.host:
@@ -355,13 +364,14 @@ class _Log(logging.Handler):
             self._scenario.note(f"  {record.getMessage()}")
 
 
-def run_scenario(seed, folder, verbose=False, only=None):
+def run_scenario(seed, folder, verbose=False, only=None, brief=False):
     """Any failure says how to repeat it. With `verbose`, it also has the faults and the nodes' logs.
 
-    `only` names the one kind of fault that origins then have.
+    `only` names the one kind of fault that origins then have. A `brief` scenario is shorter, and has fewer
+    readers and no large object.
     """
     world = World(folder)
-    scenario = Scenario(world, seed, only)
+    scenario = Scenario(world, seed, only, brief)
     logging.getLogger().addHandler(log := _Log(scenario, verbose))
     try:
         with mock.patch.object(pages, "_NOWAIT", 0):  # What the kernel has in memory would differ between runs.
@@ -369,7 +379,8 @@ def run_scenario(seed, folder, verbose=False, only=None):
         require(not log.crashes, f"a traceback in the log: {log.crashes[:1]}")
     except Exception as failure:
         failure.add_note("\n".join([*(scenario.events if verbose else ()), *log.crashes[:1]]))
-        failure.add_note(f"Repeat it with: python -m tests.simulation --seed {seed}" + f" --only {only!r}" * bool(only))
+        flags = (f" --only {only!r}" if only else "") + (" --brief" if brief else "")
+        failure.add_note(f"Repeat it with: python -m tests.simulation --seed {seed}{flags}")
         raise
     finally:
         logging.getLogger().removeHandler(log)
