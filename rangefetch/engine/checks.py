@@ -94,9 +94,10 @@ class Check(Work[ObjectHandle]):
     async def _review(self, answer: ProbeResult | Error) -> None:
         assert self._expected is not None
         state, progress, now = self._expected.state, self.progress, self._now()
-        self._note_speed(answer, now)
-        if self.target.locked is not None and isinstance(answer, ProbeResult):  # A lock compares the first page too.
-            answer.version.sample = sample_of(answer.data)
+        if isinstance(answer, ProbeResult):
+            self._note_speed(answer, now)
+            if self.target.locked is not None:  # A lock compares the first page too.
+                answer.version.sample = sample_of(answer.data)
         heard, fault = _classify(self._expected, answer, self.target)
         if heard not in (Answer.SAME, Answer.UNCLEAR) and (old := await self._old_revision()):
             self.target = old
@@ -126,12 +127,12 @@ class Check(Work[ObjectHandle]):
                     return old
         return None
 
-    def _note_speed(self, answer: ProbeResult | Error, now: float) -> None:
+    def _note_speed(self, answer: ProbeResult, now: float) -> None:
         health, progress = self._context.origins.health(self.target), self.progress
-        from_mirror = isinstance(answer, ProbeResult) and min(answer.version.validators)
+        from_mirror = min(answer.version.validators)
         if from_mirror and now - progress.asked_at > _FAILOVER:
             health.slow_at = now
-        elif progress.last_try_took < BRIEF_WAIT and not isinstance(answer, Unavailable):
+        elif progress.last_try_took < BRIEF_WAIT and answer.data:  # An origin may send headers, and stall each body.
             health.slow_at = -math.inf
 
     def is_wanted(self) -> bool:

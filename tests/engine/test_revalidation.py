@@ -7,6 +7,7 @@ import pytest
 import rangefetch
 from rangefetch.ranges import PAGE
 from tests.faults.shards import Shard
+from tests.simulation.loop import now
 from tests.support import faults
 
 
@@ -48,3 +49,22 @@ async def test_a_reply_without_a_validator_is_not_used_until_the_first_page_has_
     shard, node = await due_for_a_check(world, faults.with_headers({"ETag": None}))
     await node.read(shard, 9 * PAGE)
     assert asked(shard) == [0, 9]
+
+
+@pytest.mark.parametrize("fate", ["removed", "empty"])
+async def test_an_answer_with_no_bytes_does_not_make_cached_reads_wait_for_a_stalling_origin_again(world, fate):
+    origin, node = world.origin(), await world.node(revalidate="0s")
+    first, second, other = Shard(origin), Shard(origin), Shard(origin, 0 if fate == "empty" else PAGE)
+    for shard in (first, second):
+        await node.read(shard)
+    await node.open(other.url)
+    if fate == "removed":
+        del origin.objects[other.key]
+    origin.fault = faults.cut(0, "stall")
+    await node.read(first)
+    await asyncio.sleep(3)
+    await node.open(other.url)
+    await asyncio.sleep(1)
+    began = now()
+    await node.read(second)
+    assert now() - began < 0.1

@@ -19,8 +19,8 @@ from tests.support import damage, faults
 from tests.support.content import Virtual
 
 _SIZES = (0, 100, PAGE, PAGE + 1, 5 * PAGE - 1, 300_000, 300_000, 1_000_000, 3_000_000)
-_SECONDS, _BRIEF_SECONDS = 200, 60
-_BETWEEN_CHECKS = 10
+_SECONDS, _BETWEEN_CHECKS = 200, 10
+_BRIEF = 0.3  # A brief scenario's share of the time, and of the gaps between faults.
 _MOST_REQUESTS = 100  # A second, from one node to a failing origin.
 _DISK_FAULTS = {
     "slow": ("latency", 0.2),
@@ -66,7 +66,7 @@ class Scenario:
     MOST_PAUSED = 5000.0
 
     def __init__(self, world, seed, only=None, brief=False):
-        self._world, self._brief = world, brief
+        self._world, self._brief, self._share = world, brief, _BRIEF if brief else 1
         self._chance = chance = random.Random(seed)
         self.now = world.clock.now
         self.deadline = chance.choice([30, 60, 120])
@@ -115,7 +115,7 @@ class Scenario:
         await asyncio.sleep(1)
         fetched = self._fetches_of(cached)
         self._begin_faults()
-        for _ in range((_BRIEF_SECONDS if self._brief else _SECONDS) // _BETWEEN_CHECKS):
+        for _ in range(round(self._share * _SECONDS / _BETWEEN_CHECKS)):
             failed, _ = await asyncio.wait(self._tasks, timeout=_BETWEEN_CHECKS, return_when=asyncio.FIRST_EXCEPTION)
             if failed:
                 break
@@ -208,7 +208,7 @@ class Scenario:
 
     async def _repeat(self, chance, gap, fault, *arguments):
         while True:
-            await self._pass(RECOVERY + chance.uniform(0, gap))
+            await self._pass(RECOVERY + chance.uniform(0, self._share * gap))
             if not self.running:
                 return
             await fault(chance, *arguments)

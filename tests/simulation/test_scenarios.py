@@ -19,7 +19,7 @@ def test_the_invariants_hold(tmp_path, seed):
 
 
 def test_a_seed_repeats_its_scenario(tmp_path):
-    first, second = (run_scenario(3, tmp_path / name) for name in "ab")
+    first, second = (run_scenario(3, tmp_path / name, brief=True) for name in "ab")
     assert (first.events, first.counts) == (second.events, second.counts)
 
 
@@ -64,25 +64,30 @@ def delete_replaced_versions(patch):
     patch.setattr(Cache, "supersede", supersede)
 
 
+def ignore_holds(patch):
+    patch.setattr(state.ObjectState, "hold", lambda *_: None)
+
+
+# Each has the only kind of fault that origins then have, and a seed that shows it. If a change of timing means that
+# the seed no longer does, the search goes on from there, and prints the seed to put here.
 FAULTS = {
-    "a newer version deletes the locked one": (delete_replaced_versions, "slow"),
-    "a pin does not fix its version": (lambda patch: patch.setattr(state.ObjectState, "hold", lambda *_: None), "slow"),
-    "a cut reply with a digest is kept": (keep_cut_replies, "flipped bit, cut"),
-    "a change of mirror is a change of version": (name_versions_by_one_replica, "refused"),
-    "each cached read waits for a dead origin": (wait_for_every_check, "silent"),
-    "a 404 is believed at once": (lambda patch: patch.setattr(state, "_MINUTE", 0.0), "404"),
-    "another ETag is believed at once": (lambda patch: patch.setattr(state, "_CHANGE", 0.0), "another ETag"),
-    "a 403 ends a read": (give_up_on_refusals, "403"),
+    "a newer version deletes the locked one": (delete_replaced_versions, "slow", 74),
+    "a pin does not fix its version": (ignore_holds, "slow", 32),
+    "a cut reply with a digest is kept": (keep_cut_replies, "flipped bit, cut", 313),
+    "a change of mirror is a change of version": (name_versions_by_one_replica, "refused", 107),
+    "each cached read waits for a dead origin": (wait_for_every_check, "silent", 43),
+    "a 404 is believed at once": (lambda patch: patch.setattr(state, "_MINUTE", 0.0), "404", 0),
+    "another ETag is believed at once": (lambda patch: patch.setattr(state, "_CHANGE", 0.0), "another ETag", 7),
+    "a 403 ends a read": (give_up_on_refusals, "403", 0),
 }
 
 
-@each(("put_back", "kind"), FAULTS)
-def test_a_fault_that_is_put_back_fails_a_scenario_that_passes_without_it(tmp_path, monkeypatch, put_back, kind):
-    """Origins have only the kind of fault that shows it, which keeps the search short."""
+@each(("put_back", "kind", "first"), FAULTS)
+def test_a_fault_that_is_put_back_fails_a_scenario_that_passes_without_it(tmp_path, monkeypatch, put_back, kind, first):
     with monkeypatch.context() as patch, pytest.raises(Violation) as caught:
         put_back(patch)
-        for seed in range(200):
-            run_scenario(seed, tmp_path / str(seed), only=kind)
+        for seed in range(first, first + 400):
+            run_scenario(seed, tmp_path / str(seed), only=kind, brief=True)
     print(f"caught by seed {seed}: {caught.value}")
-    assert f"--seed {seed}" in caught.value.__notes__[-1]
-    run_scenario(seed, tmp_path / "without", only=kind)
+    assert f"--seed {seed} --only {kind!r} --brief" in caught.value.__notes__[-1]
+    run_scenario(seed, tmp_path / "without", only=kind, brief=True)
