@@ -164,7 +164,8 @@ class Transfer:
                 self._ignored += 1
                 if self._ignored > 1:
                     self._registry.mark_rangeless(self.target)
-                raise Fault("range_ignored", "200 with the whole object, where a range was asked for")
+                if self._ignored <= 2:  # After that, a mirror's 206 has removed the mark, and would do so each time.
+                    raise Fault("range_ignored", "200 with the whole object, where a range was asked for")
 
     async def _stream(self, reply: Reply, at: int, data: bytes | memoryview, attempt: Attempt) -> int:
         """Pass on a body of declared length as it comes. Returns how far it was read."""

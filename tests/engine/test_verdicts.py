@@ -236,3 +236,15 @@ async def test_an_origin_that_has_sent_only_garbage_since_a_restart_holds_up_one
         waited += now() - began
         await asyncio.sleep(0.5)
     assert waited < 2.5
+
+
+async def test_an_origin_that_ignores_ranges_is_read_although_a_mirror_that_serves_them_has_another_version(world):
+    shard, mirror = Shard(world.origin(fault=faults.ignore_range(), latency=0.15)), world.origin()
+    mirror.add(shard.key, b"0" * (shard.size + 1))
+    source = {"url": f"{shard.origin.base}/", "mirrors": [f"{mirror.base}/"]}
+    node = await world.node(file={"sources": {"data": source}})
+    await node.read(shard, 0)
+    node = await world.restart(node)
+    outage = for_a_while(20, faults.status(503))  # The pauses grow until the mirror is asked in every other round.
+    shard.origin.fault = faults.chain(faults.ignore_range(), outage)
+    await node.read(shard, 40 * PAGE)
