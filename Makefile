@@ -11,7 +11,7 @@ run: $(VENV)/installed  ## Start the daemon. Pass flags in ARGS.
 
 # Many tests wait on timers, so more workers than cores pay. A file stays with one worker, which starts its daemons once.
 test: $(VENV)/installed-dev  ## Everything but the real loaders.
-	$(BIN)/pytest tests --ignore tests/loaders -n 10 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest tests --ignore tests/loaders -p tests.support.forked_workers -n 10 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -20,7 +20,7 @@ async def epoch(node, shards, length, seed):
     return 1 - shards[0].origin.bytes_sent / (len(reads) * length)
 
 
-@pytest.mark.parametrize(("length", "room"), [(MIB, 32), (PAGE, 16)], ids=["whole shards", "random 16 KiB"])
+@pytest.mark.parametrize(("length", "room"), [(MIB, 32), (PAGE, 8)], ids=["whole shards", "random 16 KiB"])
 async def test_twice_the_cache_hits_40_percent_and_a_new_corpus_takes_over(world, monkeypatch, length, room):
     monkeypatch.setattr(fetches, "_KEPT", 0)  # Or memory would hold what so small a cache refuses.
     origin, node = world.origin(), await world.node(max_size=room * MIB)

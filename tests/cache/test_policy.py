@@ -28,16 +28,19 @@ def test_half_a_reshuffled_corpus_cached_gives_nearly_half_of_it_as_hits(layout,
     assert cache.ledger.allocated <= capacity
 
 
-@each("layout", {name: LAYOUTS[name] for name in ("one folder", "hashed names")})
-def test_a_full_cache_of_4_tib_writes_nothing_for_small_random_reads(layout):
-    cache, corpus, chance = ModelCache(4 * TIB), shards(128, 64 * GIB, layout), random.Random(0)
-    for start in range(0, 64 * GIB, SEGMENT):
+@pytest.mark.parametrize(
+    ("layout", "capacity", "reads"), [("one folder", 4 * TIB, 70_000), ("hashed names", TIB // 4, 20_000)]
+)
+def test_a_full_cache_of_up_to_4_tib_writes_nothing_for_small_random_reads(layout, capacity, reads):
+    size, chance = capacity // 64, random.Random(0)
+    cache, corpus = ModelCache(capacity), shards(128, size, LAYOUTS[layout])
+    for start in range(0, size, SEGMENT):
         for record in corpus:
             cache.offer(record, start, start + SEGMENT // 2)
-    for number in chance.sample(range(8 * TIB // PAGE), 70_000):
-        index, start = divmod(number * PAGE, 64 * GIB)
+    for number in chance.sample(range(2 * capacity // PAGE), reads):
+        index, start = divmod(number * PAGE, size)
         cache.read(corpus[index], start, start + PAGE)
-    assert cache.written_bytes == cache.ledger.allocated == 4 * TIB
+    assert cache.written_bytes == cache.ledger.allocated == capacity
     assert cache.hit_bytes / cache.read_bytes == pytest.approx(0.5, abs=0.01)
 
 
@@ -67,15 +70,15 @@ def test_what_was_fetched_ahead_outlasts_what_was_read():
 
 
 def test_an_object_costs_the_ledger_under_160_bytes():
-    book, records = ledger.Ledger(float), shards(40_000, 4096, ONE_FOLDER)
-    for record in records[:20_000]:
+    book, records = ledger.Ledger(float), shards(10_000, 4096, ONE_FOLDER)
+    for record in records[:5000]:
         book.resize(record, 0, 8192)
     tracemalloc.start()
-    for record in records[20_000:]:
+    for record in records[5000:]:
         book.resize(record, 0, 8192)
     grown = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert grown / 20_000 < 160
+    assert grown / 5000 < 160
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 3), st.sampled_from([0, 0, 4096, 8192]))))

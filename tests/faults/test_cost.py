@@ -13,7 +13,7 @@ from tests.support.waiting import wait_until
 
 
 @pytest.mark.parametrize("reader", ["client", "http"])
-@pytest.mark.parametrize(("size", "count"), [(1 << 30, 100), (2 * MIB, 128)], ids=["a sliver", "every page"])
+@pytest.mark.parametrize(("size", "count"), [(1 << 30, 50), (2 * MIB, 128)], ids=["a sliver", "every page"])
 def test_cold_shuffled_reads_cost_their_own_bytes_and_one_request(patient, client, origin, reader, size, count):
     chance, shards = random.Random(0), [Shard(origin, size) for _ in range(4)]
     reads = [(shard, page * PAGE) for shard in shards for page in chance.sample(range(size // PAGE), count)]

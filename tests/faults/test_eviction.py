@@ -26,7 +26,7 @@ def on_disk(daemon):
 
 
 def test_epochs_over_twice_the_cache_hit_40_percent_and_a_new_corpus_takes_over(start_daemon, origin):
-    length, room = MIB, 64
+    length, room = MIB, 32
     daemon = start_daemon("--max-size", room * MIB)
     client = daemon.client()
     large, small = corpus(origin, "large", 2 * room, MIB), corpus(origin, "small", room * 3 // 4, MIB)

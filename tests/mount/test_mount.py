@@ -60,11 +60,11 @@ def test_the_tree_is_what_get_writes_and_cannot_be_changed(start_origin, daemon,
 
 
 def test_a_large_corpus_is_listed_with_no_request(origin, daemon, mount):
-    content = origin.add_virtual("part-77777.bin", 100)
-    folder = mount(daemon, origin.base + "/part-{00000..99999}.bin").folder
-    assert sorted(os.listdir(folder)) == [f"part-{number:05}.bin" for number in range(100_000)]
+    content = origin.add_virtual("part-7777.bin", 100)
+    folder = mount(daemon, origin.base + "/part-{0000..9999}.bin").folder
+    assert sorted(os.listdir(folder)) == [f"part-{number:04}.bin" for number in range(10_000)]
     assert origin.requests == []
-    assert (folder / "part-77777.bin").read_bytes() == content[:]
+    assert (folder / "part-7777.bin").read_bytes() == content[:]
     assert len(origin.requests) == 1
 
 

@@ -169,9 +169,10 @@ def test_a_profile_s_ca_bundle_is_trusted_by_workers_too(start_daemon, start_ori
     def openssl(line):
         subprocess.run([require("openssl"), *line.split()], check=True, capture_output=True, cwd=tmp_path)
 
+    key = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1"
     (tmp_path / "names").write_text("subjectAltName=IP:127.0.0.1\n")
-    openssl("req -x509 -newkey rsa:2048 -nodes -keyout ca.key -out ca.pem -subj /CN=site")
-    openssl("req -newkey rsa:2048 -nodes -keyout store.key -out store.csr -subj /CN=store")
+    openssl(f"req -x509 {key} -nodes -keyout ca.key -out ca.pem -subj /CN=site")
+    openssl(f"req {key} -nodes -keyout store.key -out store.csr -subj /CN=store")
     openssl("x509 -req -in store.csr -CA ca.pem -CAkey ca.key -CAcreateserial -extfile names -out store.pem")
     (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "store.pem", tmp_path / "store.key")
     (tmp_path / "config").write_text(f"[default]\nca_bundle = {tmp_path}/ca.pem\n")

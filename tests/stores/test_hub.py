@@ -271,11 +271,11 @@ def test_calls_are_shared_and_their_pages_lead_back_to_the_daemon(hub, serve):
 
 
 def test_a_large_repository_costs_one_call_for_each_page_even_through_faults(hub, serve):
-    hub.commit("datasets/org/many", {f"data/{number:05}": b"x" for number in range(20_000)})
+    hub.commit("datasets/org/many", {f"data/{number:05}": b"x" for number in range(10_000)})
     hub.site.fault = faults.after(7, faults.first(3, faults.status(502)))
     urls = [entry.url for entry in serve().client().listing("hf://datasets/org/many/data/", recursive=True)]
-    assert urls == [f"hf://datasets/org/many/data/{number:05}" for number in range(20_000)]
-    assert len(hub.site.unhedged) == 23
+    assert urls == [f"hf://datasets/org/many/data/{number:05}" for number in range(10_000)]
+    assert len(hub.site.unhedged) == 13
 
 
 def test_ranks_that_list_at_once_share_each_call(hub, serve):

@@ -40,7 +40,7 @@ def _prepare_botocore():
     client.get_paginator("list_objects_v2")
 
 
-def _import_everything():
+def import_everything():
     on_demand = [
         module.name
         for folder in ("rangefetch/cli", "rangefetch/origin/stores")
@@ -54,7 +54,7 @@ def _import_everything():
 
 
 def _serve():
-    """Returns only in a new process, with what it must run."""
+    """Returns what to run in each new process, and None in the server once it is closed."""
     with socket.socket(fileno=os.dup(0)) as requests:
         while descriptors := socket.recv_fds(requests, 1, 4)[1]:
             first, *streams = descriptors
@@ -68,10 +68,11 @@ def _serve():
                 channel.sendall(pickle.dumps(answer))
             for stream in streams:
                 os.close(stream)
-    os._exit(0)
+    return None
 
 
-def _run(streams, arguments, env, cwd, new_session):
+def settle(streams, env, cwd, new_session):
+    """Give a new process the surroundings that were asked for."""
     if new_session:
         os.setsid()
     for number, stream in enumerate(streams):
@@ -80,6 +81,10 @@ def _run(streams, arguments, env, cwd, new_session):
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
+
+
+def _run(streams, arguments, env, cwd, new_session):
+    settle(streams, env, cwd, new_session)
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         return runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
@@ -106,12 +111,20 @@ def _exit(status):
     os._exit(status)
 
 
-if __name__ == "__main__":
-    _import_everything()
+def serve(run):
+    """Each new process calls `run`, and then exits. Only the server returns."""
+    if (order := _serve()) is None:
+        return
     try:
-        _run(*_serve())
+        run(*order)
     except SystemExit as ending:
         if not isinstance(ending.code, int | None):
             raise
         _exit(ending.code or 0)
     _exit(0)
+
+
+if __name__ == "__main__":
+    import_everything()
+    serve(_run)
+    os._exit(0)

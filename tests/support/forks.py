@@ -21,34 +21,39 @@ from tests.support.environment import REPOSITORY
 
 # Only these may differ from the server's variables, since Python and some libraries read others as they load.
 _READ_LATER = ("RANGEFETCH_", "AWS_", "HF_", "XDG_", "PYTEST_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
-_READ_LATER += ("AZURE_", "GOOGLE_", "CLOUDSDK_", "STORAGE_EMULATOR_", "SLURM_")
+_READ_LATER += ("AZURE_", "GOOGLE_", "CLOUDSDK_", "STORAGE_EMULATOR_", "SLURM_", "HOME")
 _STREAMS = ("stdin", "stdout", "stderr")
 _OPTIONS = {*_STREAMS, "text", "start_new_session"}
 _WORTH_A_SERVER = 3  # Commands with one PYTHONPATH. A server takes as long to start as about three of them.
 
 _servers = None
 """By PYTHONPATH."""
+_shared = None
 
 
 def _read_at_start(env):
     return {name: value for name, value in env.items() if not name.upper().startswith(_READ_LATER)}
 
 
-class _Server:
+class Server:
     """It starts at the first request."""
 
-    def __init__(self, env):
+    def __init__(self, env, module_and_arguments=("tests.support.fork_server",)):
         self.env, self.wanted = env, 0
+        self._command = [sys.executable, "-m", *module_and_arguments]
         self._requests = self._process = None
         self._lock = threading.Lock()
 
-    def ask(self, question, streams=()):
+    def start(self):
         with self._lock:
             if self._process is None:
                 self._requests, theirs = socket.socketpair()
                 with theirs:  # Also as output, or Python would take every fork's output for a file that can seek.
-                    command = [sys.executable, "-m", "tests.support.fork_server"]
-                    self._process = subprocess.Popen(command, env=self.env, cwd=REPOSITORY, stdin=theirs, stdout=theirs)
+                    streams = {"stdin": theirs, "stdout": theirs}
+                    self._process = subprocess.Popen(self._command, env=self.env, cwd=REPOSITORY, **streams)
+
+    def ask(self, question, streams=()):
+        self.start()
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("rb") as incoming:
             with theirs:
@@ -92,15 +97,25 @@ class Fork(subprocess.Popen):
         return self.returncode
 
 
+def share():
+    """Start and return a server that all forks of this process will use. The caller closes it."""
+    global _shared
+    _shared = Server(dict(os.environ))
+    _shared.start()
+    return _shared
+
+
 @contextmanager
 def enabled():
     global _servers
-    _servers = {None: _Server(dict(os.environ))}
+    _servers = {None: _shared or Server(None)}
+    _servers[None].env = dict(os.environ)
     try:
         yield
     finally:
         for server in _servers.values():
-            server.close()
+            if server is not _shared:
+                server.close()
         _servers = None
 
 
@@ -113,7 +128,7 @@ def _server_for(command, env):
     with_path = usual.env | {"PYTHONPATH": path}
     if command[1:3] != ["-m", "rangefetch"] or _read_at_start(env) != _read_at_start(with_path):
         return None
-    server = _servers.setdefault(path, _Server(with_path))
+    server = _servers.setdefault(path, Server(with_path))
     server.wanted += 1
     return server if server.wanted >= _WORTH_A_SERVER else None
 
