@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from rangefetch.protocol.routes import MAX_BATCH_RANGES
 from rangefetch.ranges import PAGE
 from rangefetch.urls import to_route
 from rangefetch.workers.link import ARENA
@@ -130,6 +131,6 @@ def test_a_request_past_a_limit_is_refused_and_the_next_reader_is_served(patient
 
 
 def test_a_very_large_batch_is_read_in_order(client, shard):
-    offsets = [random.Random(number).randrange(shard.size - 8) for number in range(20_000)]
+    offsets = [random.Random(number).randrange(shard.size - 8) for number in range(5 * MAX_BATCH_RANGES + 1)]
     whole = shard.content[:]
     assert client.read_many([(shard.url, at, 8) for at in offsets]) == [whole[at : at + 8] for at in offsets]

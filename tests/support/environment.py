@@ -9,6 +9,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 
 _CLEARED = ("RANGEFETCH_", "AWS_", "HF_", "HUGGING_FACE_", "HUGGINGFACE_", "FSSPEC_", "S3_", "PROMETHEUS_")
 _CLEARED += ("AZURE_", "GOOGLE_", "GCE_", "CLOUDSDK_", "STORAGE_EMULATOR_", "IDENTITY_", "MSI_", "R2_", "WEKA_")
+_CLEARED += ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _NOWHERE = "http://127.0.0.1:1"
 
 

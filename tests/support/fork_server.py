@@ -22,6 +22,7 @@ _LIBRARIES = ("numpy", "anycrc", "s3fs", "encodings.idna")
 
 def _prepare_botocore():
     """Each session would search for and parse S3's models again, which takes longer than all else in most tests."""
+    import botocore.endpoint_provider
     import botocore.hooks
     import botocore.session
 
@@ -33,7 +34,16 @@ def _prepare_botocore():
             loader._cache = models
         return loader
 
+    rule_sets, parse_rules = {}, botocore.endpoint_provider.RuleSet
+
+    def rule_set(**model):
+        if (key := id(model["rules"])) not in rule_sets:
+            rule_sets[key] = model, parse_rules(**model)  # Keeping the model keeps its id unique.
+        return rule_sets[key][1]
+
     botocore.session.create_loader = create_loader
+    botocore.hooks.EventAliaser._alias_event_name = staticmethod(botocore.hooks.EventAliaser(None)._alias_event_name)
+    botocore.endpoint_provider.RuleSet = rule_set
     botocore.hooks.accepts_kwargs = functools.cache(botocore.hooks.accepts_kwargs)
     client = botocore.session.Session().create_client("s3")  # The tests' variables give it dummy keys and an endpoint.
     client.generate_presigned_url("get_object", {"Bucket": "bucket", "Key": "key"})
