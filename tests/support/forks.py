@@ -21,7 +21,7 @@ from tests.support.environment import REPOSITORY
 
 # Only these may differ from the server's variables, since Python and some libraries read others as they load.
 _READ_LATER = ("RANGEFETCH_", "AWS_", "HF_", "XDG_", "PYTEST_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY")
-_READ_LATER += ("AZURE_", "GOOGLE_", "CLOUDSDK_", "STORAGE_EMULATOR_", "SLURM_", "HOME")
+_READ_LATER += ("AZURE_", "GOOGLE_", "CLOUDSDK_", "STORAGE_EMULATOR_", "SLURM_")
 _STREAMS = ("stdin", "stdout", "stderr")
 _OPTIONS = {*_STREAMS, "text", "start_new_session"}
 _WORTH_A_SERVER = 3  # Commands with one PYTHONPATH. A server takes as long to start as about three of them.
