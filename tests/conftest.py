@@ -3,6 +3,7 @@
 import gc
 import inspect
 import os
+import re
 import shutil
 import signal
 import ssl
@@ -92,12 +93,18 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
-    """With `--dist loadfile`, scenarios are dealt out one by one: they share no daemon, and each takes seconds."""
+    """With `--dist loadfile`, the longest files are dealt out in parts that share no daemon."""
     from xdist.scheduler import LoadFileScheduling
 
     class Scheduling(LoadFileScheduling):
         def _split_scope(self, nodeid):
-            return nodeid if nodeid.startswith("tests/simulation/") else super()._split_scope(nodeid)
+            if nodeid.startswith("tests/simulation/"):
+                return nodeid
+            if nodeid.startswith("tests/faults/test_minio.py") or "[minio" in nodeid:
+                return "minio"  # Each worker would start its own.
+            if store := re.match(r"tests/stores/test_contract.py::\w+\[(\w+)", nodeid):
+                return store[1]
+            return super()._split_scope(nodeid)
 
     return Scheduling(config, log) if config.getvalue("dist") == "loadfile" else None
 
