@@ -89,6 +89,15 @@ class Scenario:
         self._tasks.append(asyncio.create_task(work(random.Random(self._chance.random()), *arguments)))
 
     async def run(self):
+        try:
+            await self._run()
+        finally:  # A reader that is left would start fetches again as fast as its stopping node cancels them.
+            for task in self._tasks:
+                task.cancel()
+            for host in self._all_hosts:
+                host.stop()
+
+    async def _run(self):
         await self._build()
         chance = self._chance
         cached = [self._add(f"cached-{number}", 5 * PAGE) for number in range(3)]
