@@ -48,6 +48,11 @@ class Timeline(list):
         """Whether an origin kept up a falsehood for long enough to be believed."""
         return any(min(one.end, end) - one.start >= one.believed_after for one in self.between(start, end))
 
+    def changed_etags(self, by):
+        """How often an origin has kept up false ETags for long enough to be believed."""
+        relabelled = (one for one in self if one.name.endswith("another ETag"))
+        return sum(min(one.end, by) - one.start >= one.believed_after for one in relabelled)
+
 
 @dataclass(eq=False)
 class History:

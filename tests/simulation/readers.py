@@ -6,6 +6,7 @@ from collections import Counter
 
 import rangefetch
 from rangefetch import urls
+from rangefetch.engine.checks import FLAPPING
 from rangefetch.origin.backend import receive_all
 from rangefetch.origin.faults import Fault
 from rangefetch.origin.http.network import Outgoing
@@ -94,6 +95,8 @@ class HttpReader:
         wants_old_version = (etag or is_held) and history.is_outdated(etag)
         if wants_old_version and outages.between(began, now):  # Without the outage, the read would have failed too.
             excuses[rangefetch.Unavailable] |= now - began >= scenario.deadline * 0.99
+        if FLAPPING in str(error):
+            excuses[rangefetch.Unavailable] |= outages.changed_etags(now) >= 2
         excuses[rangefetch.Denied] = excuses[rangefetch.Unavailable]
         excuses[_BodyCut] = any(excuses.values())
         # Once the daemon has believed that an object is gone, it treats it as new.

@@ -13,9 +13,9 @@ from tests.simulation.model import Violation
 from tests.simulation.scenario import run_scenario
 
 
-@pytest.mark.parametrize("seed", range(1, 5))
-def test_the_invariants_hold(tmp_path, seed):
-    assert run_scenario(seed, tmp_path).counts["reads"] > 100
+@pytest.mark.parametrize(("seed", "brief"), [(1, True), (2, False), (3, True), (4, False)])
+def test_the_invariants_hold(tmp_path, seed, brief):
+    assert run_scenario(seed, tmp_path, brief=brief).counts["reads"] > 100
 
 
 def test_a_seed_repeats_its_scenario(tmp_path):
