@@ -248,3 +248,15 @@ async def test_an_origin_that_ignores_ranges_is_read_although_a_mirror_that_serv
     outage = for_a_while(20, faults.status(503))  # The pauses grow until the mirror is asked in every other round.
     shard.origin.fault = faults.chain(faults.ignore_range(), outage)
     await node.read(shard, 40 * PAGE)
+
+
+async def test_a_parent_s_answer_from_a_mirror_does_not_disprove_a_name_that_came_from_the_origin(world):
+    shard, server = Shard(world.origin()), world.network.add_daemon()
+    mirror = world.origin(fault=faults.with_headers({"ETag": '"mirror"'}))
+    mirror.add(shard.key, shard.content)
+    file = {"sources": {"data": {"url": f"{shard.origin.base}/", "mirrors": [f"{mirror.base}/"]}}}
+    name = (await (await world.node(file=file)).open(shard.url)).record.version_id
+    server.start((await world.node(file=file)).core)
+    node = await world.node(file=file, parent=server.base, deadline="30s")
+    shard.origin.fault = for_a_while(15, faults.status(503))
+    assert await node.fetch(shard.url, 0, PAGE, name) == shard.content[:PAGE]
