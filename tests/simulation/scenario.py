@@ -327,6 +327,8 @@ class Scenario:
     async def _check_recovery(self):
         """With every fault gone, a new reader gets the current version."""
         await self._pass(2 * self.revalidate + RECOVERY + 30)  # For that long an origin may count as silent.
+        if self.outages.changed_etags(self.now()) >= 2:
+            await self._pass(600)  # For that long a version that keeps coming back is refused.
         for host in self._hosts:
             reader = HttpReader(self, host, False)
             for history in filter(lambda history: len(history.current), self.objects):
