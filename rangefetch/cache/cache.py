@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -68,6 +69,7 @@ class Cache:
     ) -> None:
         self._stats = stats
         self._tasks = tasks
+        self._wall = clock.wall
         self._store = store = StoreFolder(settings.cache_dir, group)
         self._catalog = catalog = Catalog(store.root / "catalog", disk.queue(1), tasks)
         self._indexes = Catalog(store.root / "indexes", disk.queue(1), tasks, settings.max_size // _INDEX_SHARE)
@@ -168,7 +170,8 @@ class Cache:
                         )
                 if current is None and not any(others) and mirrored:
                     current = await self._indexes.get_record(key)
-        older = sorted((one for one in others if one and one.facts), key=lambda one: -one.checked)
+        in_headers = sorted((one for one in others if one and one.facts), key=lambda one: -one.checked)
+        older = [replace(one, checked=0.0) for one in in_headers]
         if current := current or next(iter(older), None):
             self._ledger.make_current(key, current.version_id)
         found = [current, *(one for one in older if with_older and current and one.version_id != current.version_id)]
@@ -182,6 +185,8 @@ class Cache:
         """
         if mirrored:
             self._indexes.put_record(record)
+        if self.is_superseded(record):
+            self.rewrite_headers(record)
         has_pages = self._ledger.make_current(record.key, record.version_id)
         if has_pages or not record.size or self._space.has_room or self._updates.unscanned:
             self._catalog.put_record(record)
@@ -196,13 +201,23 @@ class Cache:
         for number in self._segments(record.version_id):
             self._policy.mark_consumed(record, number * SEGMENT, number * SEGMENT + SEGMENT)
 
+    def rewrite_headers(self, record: Record) -> asyncio.Task[None]:
+        """A version's headers stand in for its record once the catalog is lost, or has another version."""
+
+        async def rewrite() -> None:
+            stamped = replace(record, checked=self._wall())
+            for number in await self.segments(record):
+                await self._updates.rewrite_header(stamped, number)
+
+        return self._tasks.spawn("disk", rewrite(), must_finish=True)
+
     def is_superseded(self, record: Record) -> bool:
         return (version := self._ledger.version(record.version_id)) is not None and version.superseded
 
-    async def sort_out_pinned(self) -> None:
-        """After a start, find which version of each pinned object is current. The pin holds only that one."""
+    async def find_superseded(self) -> None:
+        """After a start, find which versions are not current. No pin holds those."""
         await self._updates.scan_all()
-        for key in filter(self.is_held, self._ledger.take_keys_with_several_versions()):
+        for key in self._ledger.take_keys_with_several_versions():
             await self.lookup(key)
 
     def forget(self, record: Record) -> None:

@@ -239,6 +239,13 @@ class SegmentFiles:
             table = b"".join(bytes(8) if but >> n & 1 else table[n * 8 : n * 8 + 8] for n in range(len(table) // 8))
         return runs(table, page, record.size)
 
+    def rewrite_header(self, record: Record, number: int, _expected: bool) -> SegmentChange:
+        with self._open(record, number) as descriptor:
+            if descriptor is None:
+                return SegmentChange()
+            _write_all(descriptor, record.header(), 0)
+            return SegmentChange(_allocated(descriptor))
+
     def claimed(self, record: Record, start: int, end: int) -> list[Span]:
         """The pages of a span within one segment that have sums. Safe on any thread."""
         with self._open(record, start // SEGMENT) as descriptor:

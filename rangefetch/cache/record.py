@@ -29,9 +29,9 @@ class Record:
         return json.dumps([self.version_id, self.size, self.url, self.facts, self.checked]).encode()
 
     def header(self) -> bytes:
-        """The start of each of its segment files."""
+        """The start of each of its segment files. Its time tells which of an object's versions is the latest."""
         for url, facts in ((self.url, self.facts), (self.url[:200], self.facts), ("", "")):
-            encoded = Record(self.version_id, self.size, url, facts).encode()
+            encoded = Record(self.version_id, self.size, url, facts, self.checked).encode()
             if len(encoded) <= segment.MAX_RECORD:
                 break
         return segment.header(encoded)

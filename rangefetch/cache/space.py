@@ -13,7 +13,7 @@ from rangefetch.cache.record import Record
 from rangefetch.cache.updates import SegmentUpdates
 from rangefetch.ranges import PAGE, SEGMENT, segment_end
 from rangefetch.stats import Stats
-from rangefetch.tasks import Tasks
+from rangefetch.tasks import Signal, Tasks
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ class Space:
         self._shrinking = 0
         self._reserved = 0
         self._writing = 0
+        self._written = Signal()
         self._unwritten = 0
 
     def _excess(self) -> int:
@@ -60,7 +61,8 @@ class Space:
             return None
         if claim is not Claim.AHEAD:
             # A reader waits for its write, so that must not wait for a count, for a bulk eviction or for a backlog.
-            if self._updates.unscanned or self._shrinking or self._unwritten > _MAX_UNWRITTEN * self._updates.writers:
+            backlog = self._unwritten and self._unwritten > _MAX_UNWRITTEN * self._updates.writers
+            if self._updates.unscanned or self._shrinking or backlog:
                 return None
             if claim is Claim.READ and (self._excess() + cost > 0 or self._lacks_file(record, start // SEGMENT)):
                 if (admitted := self._policy.admit(record, start, end)) is None:
@@ -89,6 +91,7 @@ class Space:
                     self._policy.wrote(record, start, start + len(data), claim)
             finally:
                 self._writing -= 1
+                self._written.announce()
             return written
         finally:
             self._reserved -= cost
@@ -110,7 +113,7 @@ class Space:
             if freed is not None:
                 needed -= freed
             elif victim is None and self._writing and claim is not Claim.READ:
-                await asyncio.sleep(0.005)  # Other writes are about to finish, and can then be evicted.
+                await self._written.wait()  # Other writes are about to finish, and can then be evicted.
             else:
                 return False
         return True

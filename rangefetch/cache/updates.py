@@ -21,6 +21,7 @@ from rangefetch.cache.record import Record
 from rangefetch.protocol import segment
 from rangefetch.ranges import PAGE, SEGMENT, Span, merge
 from rangefetch.stats import Stats
+from rangefetch.tasks import SingleFlight
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,7 @@ class SegmentUpdates:
         self._workers = workers
         self._stats = stats
         self._under_way: dict[SegmentName, _UnderWay] = {}
-        self._scans: dict[str, asyncio.Future[list[ScannedVersion]]] = {}
+        self._scans = SingleFlight[asyncio.Future[list[ScannedVersion]]]()
 
     @property
     def busy_for(self) -> float:
@@ -78,14 +79,15 @@ class SegmentUpdates:
         return self.queues[int(version_id[:2], 16) % len(self.queues)]
 
     async def scan(self, prefix: str) -> None:
-        if prefix in self.unscanned and prefix not in self._scans and not self._health.released:
-            self._scans[prefix] = self.queue_for(prefix).run(self._files.scan, prefix)
-            self._scans[prefix].add_done_callback(partial(self._scanned, prefix))
-        if prefix in self._scans:
-            await asyncio.wait([self._scans[prefix]])
+        def start() -> asyncio.Future[list[ScannedVersion]]:
+            scan = self.queue_for(prefix).run(self._files.scan, prefix)
+            scan.add_done_callback(partial(self._scanned, prefix))
+            return scan
+
+        if prefix in self.unscanned and not self._health.released:
+            await asyncio.wait([self._scans.join(prefix, start)])
 
     def _scanned(self, prefix: str, scan: asyncio.Future[list[ScannedVersion]]) -> None:
-        del self._scans[prefix]
         try:
             found = scan.result()
         except OSError as error:
@@ -104,6 +106,9 @@ class SegmentUpdates:
     async def inspect(self, record: Record, start: int, end: int) -> bool:
         change = await self._change(record, start // SEGMENT, self._files.inspect, record, start, end)
         return change is not None and change.damaged
+
+    async def rewrite_header(self, record: Record, number: int) -> None:
+        await self._change(record, number, self._files.rewrite_header, record, number)
 
     async def evict(self, record: Record, start: int, end: int, most: int, keep: int = 0) -> int | None:
         """Returns the bytes that were freed, or None if the disk failed."""

@@ -249,7 +249,7 @@ class Fetches:
         handle, transfer = fetch.handle, fetch.transfer
         handle.state.deliver()
         handle.fetches_confirm = transfer.confirms if transfer else handle.fetches_confirm
-        if transfer and transfer.confirms and not fetch.target.replicas[0].revision:
+        if transfer and transfer.confirms and handle.target.locked is None:  # A lock may lead to an old revision.
             handle.state.confirm(fetch.launched_at)
             if (now := self._clock.wall()) - handle.record.checked > max(self._context.timing.revalidate, 60.0):
                 handle.save(self._cache, now)

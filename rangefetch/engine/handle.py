@@ -37,6 +37,8 @@ class ObjectHandle:
     record: Record
     version: Version
     state: ObjectState
+    forgotten: bool = False
+    """Whether only its readers still have it. The cache's record may be of a later version by now."""
     fetches_confirm: bool = False
     """Whether its latest reply was of the kind that shows which version is current."""
     latest_page: KnownSpan | None = None
@@ -73,7 +75,7 @@ class ObjectHandle:
 
     def save(self, cache: Cache, checked: float | None = None) -> None:
         """Store what is known of the version. `checked` is when the origin confirmed it, if it just did."""
-        if self.state.gone:
+        if self.state.gone or self.forgotten:
             return
         endpoint = {"endpoint": self.target.endpoint_digest} if self.target.replicas[0].site.profile else {}
         matched = {"matched": sorted(self.matched)} if self.matched else {}

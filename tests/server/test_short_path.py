@@ -8,3 +8,4 @@ def test_a_later_cold_read_runs_code_in_few_files():
     print(describe(files))
     assert "cache/files.py" in files[STORED], "the disk's threads are not counted"
     assert "origin/http/connection.py" in files[FULL]
+    assert len(files[FULL]) <= 30 and len(files[STORED]) <= 30
