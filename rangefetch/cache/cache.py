@@ -1,9 +1,7 @@
 """The cache, as all other code sees it. A disk that fails causes misses and skipped writes, never an exception."""
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -18,6 +16,7 @@ from rangefetch.cache.pages import Pages
 from rangefetch.cache.policy import Claim as Claim
 from rangefetch.cache.policy import Policy
 from rangefetch.cache.record import KEY_LENGTH, Record
+from rangefetch.cache.records import Records
 from rangefetch.cache.saved import SavedFolder
 from rangefetch.cache.space import Space
 from rangefetch.cache.store import StoreFolder
@@ -69,7 +68,6 @@ class Cache:
     ) -> None:
         self._stats = stats
         self._tasks = tasks
-        self._wall = clock.wall
         self._store = store = StoreFolder(settings.cache_dir, group)
         self._catalog = catalog = Catalog(store.root / "catalog", disk.queue(1), tasks)
         self._indexes = Catalog(store.root / "indexes", disk.queue(1), tasks, settings.max_size // _INDEX_SHARE)
@@ -82,6 +80,9 @@ class Cache:
         self._space = space = Space(files, catalog, health, ledger, policy, updates, stats, tasks)
         self._watcher = Watcher(
             store, catalog, self._indexes, health, ledger, pages, updates, space, disk, clock, tasks
+        )
+        self.records = Records(
+            catalog, self._indexes, files, health, ledger, pages, policy, space, updates, clock, tasks
         )
         self._saving, self._listing = disk.queue(1), disk.queue(1)
         self.objects_path = store.objects
@@ -149,95 +150,6 @@ class Cache:
         by_disk = health.disk_limit < health.max_size - health.overhead
         sizes = ledger.allocated, ledger.held_space, ledger.files, health.max_size, health.free, health.floor
         return CacheUsage(*sizes, by_disk, health.under_quota)
-
-    # Records, tar indexes and saved files
-
-    async def lookup(self, key: str, *, with_older: bool = False, mirrored: bool = False) -> list[Record]:
-        """The current version of an object, if one is on record, and perhaps the others that have pages after it."""
-        if not self._has_pages():
-            return []
-        current, others = None, list[Record | None]()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(4 * DISK_TIMEOUT):
-                current = await self._catalog.get_record(key)
-                if (current is None or with_older) and not self._updates.queue_for(key).stuck:
-                    await self._updates.scan(key[:2])
-                for version in self._ledger.versions_of(key) if current is None or with_older else ():
-                    if version.allocated and (with_older or not version.superseded):
-                        version_id = version.version_id
-                        others.append(
-                            await self._pages.queue.soon(self._files.record, version_id, self._segments(version_id))
-                        )
-                if current is None and not any(others) and mirrored:
-                    current = await self._indexes.get_record(key)
-        in_headers = sorted((one for one in others if one and one.facts), key=lambda one: -one.checked)
-        older = [replace(one, checked=0.0) for one in in_headers]
-        if current := current or next(iter(older), None):
-            self._ledger.make_current(key, current.version_id)
-        found = [current, *(one for one in older if with_older and current and one.version_id != current.version_id)]
-        return [record for record in found if record and record.facts]
-
-    def remember(self, record: Record, *, mirrored: bool = False) -> None:
-        """Make this the object's current version.
-
-        A record that gets no page is not stored, or a full cache would collect one for every object read. That of a
-        `mirrored` object is also kept with the tar indexes, within their budget, since it names the version.
-        """
-        if mirrored:
-            self._indexes.put_record(record)
-        if self.is_superseded(record):
-            self.rewrite_headers(record)
-        has_pages = self._ledger.make_current(record.key, record.version_id)
-        if has_pages or not record.size or self._space.has_room or self._updates.unscanned:
-            self._catalog.put_record(record)
-
-    def supersede(self, record: Record) -> None:
-        """The origin has replaced or removed this version. Its pages stay, and are the first to go for room."""
-        self._indexes.drop_record(record)
-        if self._ledger.make_current(record.key, "") or self._updates.unscanned:
-            self._catalog.put_record(Record(record.key, 0, "", ""))  # So that its headers do not bring it back.
-        else:
-            self._catalog.drop_record(record)
-        for number in self._segments(record.version_id):
-            self._policy.mark_consumed(record, number * SEGMENT, number * SEGMENT + SEGMENT)
-
-    def rewrite_headers(self, record: Record) -> asyncio.Task[None]:
-        """A version's headers stand in for its record once the catalog is lost, or has another version."""
-
-        async def rewrite() -> None:
-            stamped = replace(record, checked=self._wall())
-            for number in await self.segments(record):
-                await self._updates.rewrite_header(stamped, number)
-
-        return self._tasks.spawn("disk", rewrite(), must_finish=True)
-
-    def is_superseded(self, record: Record) -> bool:
-        return (version := self._ledger.version(record.version_id)) is not None and version.superseded
-
-    async def find_superseded(self) -> None:
-        """After a start, find which versions are not current. No pin holds those."""
-        await self._updates.scan_all()
-        for key in self._ledger.take_keys_with_several_versions():
-            await self.lookup(key)
-
-    def forget(self, record: Record) -> None:
-        """Delete a version's record and tar index. `remove` deletes its pages."""
-        if not self.is_superseded(record):
-            self._catalog.drop_record(record)
-            self._indexes.drop_record(record)
-            self._ledger.make_current(record.key, "")
-
-    async def get_index(self, version_id: str) -> bytes | None:
-        """One that an earlier release left among the records is moved."""
-        name = f"index:{version_id}"
-        index = await self._indexes.get(name)
-        if index is None and (index := await self._catalog.get(name)) and await self._indexes.put(name, index):
-            self._catalog.put_soon(name, None)
-        return index
-
-    async def put_index(self, version_id: str, index: bytes | None) -> None:
-        """None deletes it."""
-        await self._indexes.put(f"index:{version_id}", index)
 
     def saved_folder(self, name: str) -> SavedFolder:
         return SavedFolder(self._store.root / name, self._health, self._saving)
@@ -342,28 +254,23 @@ class Cache:
 
     async def describe(self, version_ids: Sequence[str]) -> list[CachedVersion]:
         """Those of these versions that have pages. One whose record is lost everywhere has no URL and no facts."""
-        segments = {version_id: sizes for version_id in version_ids if (sizes := self._segments(version_id))}
+        segments = {version_id: sizes for version_id in version_ids if (sizes := self._ledger.sizes(version_id))}
         records = await self._listing.run(lambda: [self._files.record(*item) for item in segments.items()])
         found = []
         for (version_id, sizes), record in zip(segments.items(), records, strict=True):
             if record is None or not record.facts:
                 record = await self._catalog.get_record(version_id[:KEY_LENGTH])
             if record is None or record.version_id != version_id:
-                if not self._segments(version_id):  # It has been evicted meanwhile.
+                if not self._ledger.sizes(version_id):  # It has been evicted meanwhile.
                     continue
                 record = Record(version_id, 0, "", "")
             found.append(CachedVersion(record, sizes, sum(sizes.values()), self.is_needed(record)))
         return found
 
-    def _segments(self, version_id: str) -> dict[int, int]:
-        version = self._ledger.version(version_id)
-        parts = self._ledger.segments(version) if version else []
-        return {part.number: part.allocated for part in reversed(parts) if part.allocated}
-
     async def segments(self, record: Record) -> list[int]:
         """The numbers of a version's segments that have pages, in order."""
         await self._updates.scan(record.version_id[:2])
-        return sorted(self._segments(record.version_id))
+        return sorted(self._ledger.sizes(record.version_id))
 
     def size_of(self, key: str) -> int:
         """The bytes that an object's current version takes on disk."""
@@ -393,7 +300,7 @@ class Cache:
     def is_needed(self, record: Record) -> bool:
         """Whether the version, or any page of it, is held."""
         return (
-            self.is_held(record.key) and not self.is_superseded(record)
+            self.is_held(record.key) and not self.records.is_superseded(record)
         ) or record.version_id in self._ledger.holds.version_ids
 
     def hold_pages(self, version_id: str, number: int, pages: int, change: int) -> None:

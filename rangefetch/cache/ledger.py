@@ -138,6 +138,12 @@ class Ledger:
             id = part.following
         return found
 
+    def sizes(self, version_id: str) -> dict[int, int]:
+        """The bytes that each of a version's segments takes on disk, by its number."""
+        version = self.version(version_id)
+        parts = self.segments(version) if version else []
+        return {part.number: part.allocated for part in reversed(parts) if part.allocated}
+
     def owner(self, part: SegmentRow) -> VersionRow:
         return self._versions[part.version]
 

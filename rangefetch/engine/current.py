@@ -3,6 +3,7 @@
 A version that is replaced or removed keeps its pages until their room is needed, so a lock still finds it.
 """
 
+import asyncio
 import json
 import logging
 from collections import OrderedDict
@@ -11,6 +12,7 @@ from dataclasses import replace
 
 from cachetools import FIFOCache
 
+from rangefetch.cache.disk import DISK_TIMEOUT
 from rangefetch.cache.record import Record
 from rangefetch.engine import locked
 from rangefetch.engine.checks import FLAPPING, Finding
@@ -64,7 +66,9 @@ class CurrentVersions:
     async def stored(self, target: Target) -> ObjectHandle | None:
         """The version on record, however old. Under a lock, the locked version."""
         if target.key not in self.handles:
-            records = await self._cache.lookup(target.key, with_older=bool(target.locked), mirrored=target.has_mirrors)
+            records = await self._cache.records.lookup(
+                target.key, with_older=bool(target.locked), mirrored=target.has_mirrors
+            )
             if records and target.key not in self.handles:
                 return await self._load(target, records)
         handle = self.handles.get(target.key)
@@ -79,7 +83,7 @@ class CurrentVersions:
         for record in records:
             facts = json.loads(record.facts)
             if facts.get("endpoint", target.endpoint_digest) != target.endpoint_digest:  # The profile leads elsewhere.
-                self._cache.forget(record)
+                self._cache.records.forget(record)
                 await self._cache.remove(record)
                 break
             handle = ObjectHandle(target, record, version := Version.from_json(facts), self._new_state(target))
@@ -108,6 +112,8 @@ class CurrentVersions:
     async def _conclude(self, handle: ObjectHandle | None, name: str, finding: Finding, demand: Demand) -> ObjectHandle:
         """`handle` is the version that was checked, or else `name` may be a reader's name for one."""
         target, answer, verdict = finding
+        if handle is not None and verdict is Verdict.SUCCEED and target.key in self.pinned:
+            verdict = Verdict.REFUSE  # A forgotten handle has not heard of the pin.
         if name and verdict is Verdict.SUCCEED:
             self._left_at.setdefault(name, [])
         if isinstance(answer, NotFound):
@@ -122,8 +128,12 @@ class CurrentVersions:
             return await self._conclude_learning(target, answer, demand)
         if verdict is Verdict.CONFIRM:
             handle.target = target if target.replicas[0].revision else handle.target
-            handle.version.private |= demand.privileged and answer.version.private
-            return self._confirm(handle, answer)
+            now_gated = demand.privileged and answer.version.private and not handle.version.private
+            handle.version.private |= now_gated
+            self._confirm(handle, answer)
+            if now_gated:  # Private pages must not be added under a header that calls them public.
+                await _briefly(self._cache.records.rewrite_headers(handle.record))
+            return handle
         change = f"{target}: it was {handle.version}, and is now {answer.version}."
         if verdict is Verdict.REFUSE:
             raise ObjectChanged(change).because("changed")
@@ -140,8 +150,6 @@ class CurrentVersions:
         if old.version.admits(answer.version):  # A reader with no privilege has shown that it is public.
             old.version.private &= answer.version.private
             return self._confirm(old, answer)
-        if target.key in self.pinned:
-            raise self.pinned.explain(old, ObjectChanged(f"{target}: the origin now has {answer.version}."))
         return await self._adopt(target, answer, demand)
 
     def _confirm(self, handle: ObjectHandle, result: ProbeResult) -> ObjectHandle:
@@ -155,10 +163,14 @@ class CurrentVersions:
 
     async def _adopt(self, target: Target, result: ProbeResult, demand: Demand) -> ObjectHandle:
         version = result.version
-        named = Version(version.size) if target.immutable else version
+        named = Version(version.size, distinction=version.distinction) if target.immutable else version
         record = Record(target.key + named.fingerprint, version.size, target.stored_url, "")
-        if not (version.validator or target.locked) and self._cache.is_superseded(record):
-            await self._cache.remove(record)  # With no validator, a name that comes back need not mean the same bytes.
+        old = self.handles.get(target.key)
+        if target.key in self.pinned and old is not None and not old.version.admits(version):
+            raise self.pinned.explain(old, ObjectChanged(f"{target}: the origin now has {version}."))
+        may_share_its_id = target.locked or not version.validator
+        if may_share_its_id and target.key not in self.pinned and not (old and old.version.admits(version)):
+            await _briefly(self._context.tasks.spawn("disk", self._remove_namesake(record), must_finish=True))
         if (old := self.handles.get(target.key)) is not None:
             if old.version.admits(version):
                 return old
@@ -169,6 +181,12 @@ class CurrentVersions:
         self.fetches.keep_probed(handle, result, demand.urgent)
         return handle
 
+    async def _remove_namesake(self, record: Record) -> None:
+        """An earlier version with the same id may have had other bytes. Under a lock, it was found to."""
+        if await self._cache.segments(record):
+            await self._cache.remove(record)
+            await self._cache.records.put_index(record.version_id, None)
+
     def _retire(self, handle: ObjectHandle) -> None:
         if not handle.state.gone:
             handle.state.retire()
@@ -176,17 +194,18 @@ class CurrentVersions:
             self.fetches.forget(handle)
             if self.handles.get(handle.target.key) is handle:
                 del self.handles[handle.target.key]
-                self._cache.supersede(handle.record)
+                self._cache.records.supersede(handle.record)
 
     def _admit(self, handle: ObjectHandle) -> ObjectHandle:
         self.handles[handle.target.key] = handle
         if len(self.handles) > _MAX_OPEN:
-            self.handles.popitem(last=False)
+            self.handles.popitem(last=False)[1].forgotten = True
         return handle
 
     def forget(self, key: str) -> None:
         """The next reader learns the object anew. Readers under way are not disturbed."""
         if handle := self.handles.pop(key, None):
+            handle.forgotten = True
             self.fetches.forget(handle)
 
     def forget_failures(self, is_named: Callable[[Record], bool]) -> None:
@@ -194,3 +213,8 @@ class CurrentVersions:
         for handle in self.handles.values():
             if handle.damage is not None and is_named(handle.record):
                 handle.damage.failures = 0
+
+
+async def _briefly(disk_work: asyncio.Task[None]) -> None:
+    """A disk that takes longer is bypassed until it has caught up."""
+    await asyncio.wait([disk_work], timeout=4 * DISK_TIMEOUT)

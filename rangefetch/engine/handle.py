@@ -81,7 +81,7 @@ class ObjectHandle:
         matched = {"matched": sorted(self.matched)} if self.matched else {}
         facts = json.dumps(self.version.to_json() | endpoint | matched)
         self.record = replace(self.record, facts=facts, checked=checked or self.record.checked)
-        cache.remember(self.record, mirrored=self.target.has_mirrors)
+        cache.records.remember(self.record, mirrored=self.target.has_mirrors)
 
     def fresh_for(self, now: float) -> float:
         """How long a Client may read it from the cache's files."""

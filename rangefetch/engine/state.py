@@ -105,9 +105,9 @@ class ObjectState:
     def phase(self, now: float) -> Phase:
         if self.gone:
             return Phase.GONE
-        if self.doubt is not None:
-            return Phase.SUSPECT
-        return Phase.FRESH if self.may_serve(now) else Phase.UNKNOWN if self._fresh_until == -math.inf else Phase.DUE
+        if self.may_serve(now):
+            return Phase.FRESH
+        return Phase.SUSPECT if self.doubt else Phase.UNKNOWN if self._fresh_until == -math.inf else Phase.DUE
 
     def may_serve(self, now: float) -> bool:
         """Whether a new reader gets the version without a check."""

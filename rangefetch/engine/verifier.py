@@ -126,10 +126,10 @@ class Verifier:
         if not (expected := sorted({*handle.digests, *listed})):
             return False
         name = f"{handle.record.version_id}-matches-{xxhash.xxh3_128_hexdigest(ascii(expected).encode())}"
-        if handle.damage is None and await self._cache.get_index(name):
+        if handle.damage is None and await self._cache.records.get_index(name):
             return False
         refetched = await self.verify(handle, reader, listed)
-        await self._cache.put_index(name, b"yes")
+        await self._cache.records.put_index(name, b"yes")
         return refetched
 
     async def verify(self, handle: ObjectHandle, reader: Reader, listed: Sequence[Digest] = ()) -> bool:
@@ -220,7 +220,7 @@ class Verifier:
         handle.damage = handle.damage or Damage()
         handle.damage.distrusted_until = self._clock.now() + _DISTRUSTED_FOR
         await self._fetches.discard(handle, 0, MAX_OFFSET)
-        await self._cache.put_index(handle.record.version_id, None)
+        await self._cache.records.put_index(handle.record.version_id, None)
         handle.copy += 1
 
     async def distrust_for_child(self, handle: ObjectHandle, start: int, end: int) -> None:

@@ -12,7 +12,7 @@ from rangefetch.engine.fetches import Fetches
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.names import learn_names
 from rangefetch.engine.reader import Reader
-from rangefetch.engine.state import Hold, ObjectState, Verdict
+from rangefetch.engine.state import Hold, ObjectState, Phase, Verdict
 from rangefetch.errors import Denied, Error, NotFound, ObjectChanged
 from rangefetch.origin.attempt import Again
 from rangefetch.origin.backend import Demand
@@ -81,7 +81,7 @@ class Versions(CurrentVersions):
         state.confirm(elapsed() - self._origins.confirmed_ago(handle.target, handle.version))
         if reads_at is not None and await self._fetch_would_confirm(handle, reads_at):
             return handle
-        if not state.may_serve(elapsed()) and not state.gone:
+        if state.phase(elapsed()) not in (Phase.FRESH, Phase.GONE):
             if checked := await self._verdict_if_quick(handle, reader, None):
                 return checked
             state.postpone(elapsed())

@@ -86,7 +86,7 @@ class Origins:
 
     def at_revision(self, target: Target, revision: str) -> Target:
         own = self.registry.ways(target)[0]
-        return target.only(own.backend.at_revision(own.replica, revision))
+        return replace(target, replicas=(own.backend.at_revision(own.replica, revision),))
 
     def has_token_for(self, target: Target) -> bool:
         return self.registry.ways(target)[0].backend.has_token

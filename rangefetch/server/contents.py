@@ -90,9 +90,9 @@ class CacheRoutes:
         return {"removed": removed, "freed": freed, "pinned": pinned}
 
     async def _remove(self, record: Record) -> None:
-        if not self._cache.is_superseded(record):
+        if not self._cache.records.is_superseded(record):
             self._versions.forget(record.key)
-        self._cache.forget(record)
+        self._cache.records.forget(record)
         await self._cache.remove(record)
 
     async def discard(self, call: Call) -> dict[str, object]:

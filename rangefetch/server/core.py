@@ -83,7 +83,7 @@ class Core:
         """`Cache.open` explains the arguments."""
         await self.cache.open(temporary=temporary, lock=lock)
         await self.jobs.load()
-        self.tasks.spawn("upkeep", self.cache.find_superseded())
+        self.tasks.spawn("upkeep", self.cache.records.find_superseded())
         self.tasks.keep_running("upkeep", self.jobs.keep_up)
         self.tasks.keep_running("watcher", self.cache.watch)
         self.tasks.keep_running("scrub", partial(scrub, self.cache, self.clock, self.stats))

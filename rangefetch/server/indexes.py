@@ -46,7 +46,7 @@ class IndexRoutes:
         if method == "PATCH":
             self._lease(etag, _seconds(body))
         elif method == "PUT":
-            await self._cache.put_index(etag, body)
+            await self._cache.records.put_index(etag, body)
             self._end(etag, body)
         else:
             self._end(etag, None)
@@ -58,7 +58,7 @@ class IndexRoutes:
             # The lease comes before the look-up. The other way round, a whole build could begin and end while
             # the catalog is asked, and this caller would make a second one.
             self._lease(etag, seconds)
-            if (index := await self._cache.get_index(etag)) is None:
+            if (index := await self._cache.records.get_index(etag)) is None:
                 return HTTPStatus.CREATED, b""
             self._end(etag, index)
             return HTTPStatus.OK, index

@@ -105,10 +105,10 @@ async def test_tar_indexes_outlive_their_pages_within_a_sixteenth_of_the_cache(w
     for shard in corpus(origin, "tars", 40, PAGE):
         await node.read(shard, 0)
         etags.append((await node.open(shard.url)).record.version_id)
-        await cache.put_index(etags[-1], index)
+        await cache.records.put_index(etags[-1], index)
     node.disk.free = 0
     await until(lambda: node.on_disk() == 0)
-    kept = [await cache.get_index(etag) == index for etag in etags]
+    kept = [await cache.records.get_index(etag) == index for etag in etags]
     assert all(kept[-10:]) and sum(kept) * len(index) <= MIB
 
 
@@ -116,7 +116,7 @@ async def test_a_smaller_limit_costs_tar_indexes_their_excess_and_leaves_the_pag
     origin, first = world.origin(), await world.node(max_size="256MiB")
     await read_all(first, shards := corpus(origin, "tars", 4, MIB // 4))
     for number in range(80):
-        await first.core.cache.put_index(f"{number:040x}", bytes(100_000))
+        await first.core.cache.records.put_index(f"{number:040x}", bytes(100_000))
     node = await world.restart(first, max_size="4MiB", disk_latency=0.1)
     await asyncio.sleep(10)
     origin.clear_log()
@@ -158,7 +158,7 @@ async def test_what_is_evicted_while_it_is_listed_is_left_out(world):
     removing = asyncio.create_task(cache.remove(record))
     node.disk.latency = 0.1
     await asyncio.sleep(0.05)
-    cache.forget(record)
+    cache.records.forget(record)
     assert await cache.describe([record.version_id]) == []
     await removing
 

@@ -83,7 +83,7 @@ async def test_a_reader_from_before_cache_rm_does_not_end_a_later_pin(world, act
     shard, node = Shard(world.origin(), MIB), await world.node()
     stale = await node.open(shard.url)
     node.core.versions.forget(stale.target.key)
-    node.core.cache.forget(stale.record)
+    node.core.cache.records.forget(stale.record)
     shard.replace()
     await node.pin(shard.url)
     pinned = shard.content

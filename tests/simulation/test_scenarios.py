@@ -4,10 +4,11 @@ import sys
 
 import pytest
 
-from rangefetch.cache.cache import Cache
+from rangefetch.cache.records import Records
 from rangefetch.engine import state, versions
 from rangefetch.origin import health, transfer, version
 from rangefetch.origin.faults import Fault
+from rangefetch.ranges import SEGMENT
 from tests.faults.shards import each
 from tests.simulation.model import Violation
 from tests.simulation.scenario import run_scenario
@@ -58,10 +59,10 @@ def name_versions_by_one_replica(patch):
 def delete_replaced_versions(patch):
     def supersede(self, record):
         real(self, record)
-        self._tasks.spawn("disk", self.remove(record))
+        self._tasks.spawn("disk", self._updates.evict(record, 0, SEGMENT, SEGMENT))
 
-    real = Cache.supersede
-    patch.setattr(Cache, "supersede", supersede)
+    real = Records.supersede
+    patch.setattr(Records, "supersede", supersede)
 
 
 def ignore_holds(patch):

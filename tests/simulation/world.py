@@ -68,6 +68,7 @@ class World:
             finally:
                 for node in self._nodes:
                     runner.run(node.core.stop())
+                    node.core.cache._store.close()
         assert not any(node.stats.task_failures for node in self._nodes)
 
 

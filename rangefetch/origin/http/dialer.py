@@ -120,7 +120,8 @@ class Dialer:
         context = ssl.create_default_context()
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # It refuses the CA that a plain `openssl req -x509` makes.
         bundles = {"the CA bundle": ca_bundle, "--ca-file": str(self._ca_file or "")}
-        for name, path in ({variable: os.environ.get(variable, "") for variable in _CA_VARIABLES} | bundles).items():
+        bundles |= {variable: os.environ.get(variable, "") for variable in _CA_VARIABLES}
+        for path, name in {path: name for name, path in bundles.items()}.items():  # Each file is loaded once.
             try:
                 if path:
                     context.load_verify_locations(**{"capath" if os.path.isdir(path) else "cafile": path})
