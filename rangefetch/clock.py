@@ -3,13 +3,14 @@
 import asyncio
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 _TICK = 0.25
 _LONGEST_TICK = 0.75
 
 
-class Clock(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Clock:
     now: Callable[[], float] = time.monotonic
     """For deadlines and timeouts. In the daemon it stands still while the process or its host is paused."""
     wall: Callable[[], float] = time.time
@@ -34,4 +35,4 @@ def without_pauses(clock: Clock, loop: asyncio.AbstractEventLoop) -> Clock:
         loop.call_later(_TICK, tick)
 
     tick()
-    return clock._replace(now=now)
+    return replace(clock, now=now)

@@ -1,6 +1,6 @@
 """What every part of the engine works with."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
@@ -10,7 +10,8 @@ from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
 
-class EngineContext(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class EngineContext:
     origins: Origins
     cache: Cache
     clock: Clock

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from rangefetch.origin.backend import Backend, Demand
 from rangefetch.origin.faults import Fault
@@ -11,7 +11,8 @@ from rangefetch.origin.target import Replica, Target
 from rangefetch.ranges import PAGE
 
 
-class Way(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Way:
     """A replica, with the backend that reaches it and the health of its origin."""
 
     replica: Replica

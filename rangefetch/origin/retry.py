@@ -49,8 +49,6 @@ Review = Callable[[Target, Error | None], Awaitable[None]]
 class Progress:
     """How work at an origin is going. It never gives up by itself: each reader watches this until its deadline."""
 
-    tries = 0
-    waiters = 0
     believed_at = math.inf
     """When the latest faults will be believed, if they go on."""
     last_try_took = 0.0
@@ -61,6 +59,7 @@ class Progress:
 
     def __init__(self, demand: Demand, now: float) -> None:
         self.demand = demand
+        self.tries = self.waiters = 0
         self.renewed_at = self.asked_at = now
         """`asked_at` is when the work began, or began again after a review."""
         self.faults: dict[str, Fault] = {}

@@ -30,8 +30,6 @@ _READ = 1024 * 1024
 
 
 class Transfer:
-    confirms = False
-    """Whether the latest reply showed which version is current. A mirror, a parent or a redirect's target may lag."""
     _skipped = _ignored = 0
 
     def __init__(
@@ -43,6 +41,8 @@ class Transfer:
         """None while the version is being learnt."""
         self.position = self._reached = self._held_to = start
         self.end = end
+        self.confirms = False
+        """Whether the latest reply showed which version is current. A mirror, a parent or a redirect may lag."""
         self._registry = registry
         self._now = registry.clock.now
         self._sink = sink
@@ -67,10 +67,11 @@ class Transfer:
             raise Fault("truncated", f"200 with {size} bytes, where the object has {self.version.size}")
 
     async def attempt(self, attempt: Attempt) -> bool:
-        (replica, backend, health, is_parent), asked = attempt.way, self.position
+        way, asked = attempt.way, self.position
+        replica, backend, health = way.replica, way.backend, way.health
         if asked >= self.end:
             return True
-        if is_parent:
+        if way.is_parent:
             result = await self._registry.ask_parent(attempt, self.target, (asked, self.end), self.version)
             self.confirms = False
             self._accept(attempt, asked, result.data)

@@ -17,7 +17,7 @@ from rangefetch.errors import Error
 from rangefetch.server.access import ListenerInfo, Peer
 from rangefetch.server.callers import caller_of
 from rangefetch.server.peers import Peers
-from rangefetch.server.shortcut import Read, Shortcut
+from rangefetch.server.shortcut import Read, Reply, Shortcut
 from rangefetch.stats import Caller
 
 log = logging.getLogger(__name__)
@@ -118,14 +118,14 @@ class Connection(asyncio.Protocol):
         work = self.shortcut.answer_later(self._read, self.caller, waiting_since)
         return self.shortcut.tasks.spawn("fetch", work, expected=(Error,), ended=self._read_ended)
 
-    def _fetched(self, reply: bytes | None) -> None:
+    def _fetched(self, reply: Reply | None) -> None:
         assert isinstance(self._reading, Fetch)
         if reply is None:
             self._reading = self._read_by_task(self._reading.began)
         else:
             self._reading = self.head = None
             self.requests, self.active_at = self.requests - 1, time.monotonic()
-            self._owner.send(self.transport, reply)
+            self._owner.send(self.transport, *reply)
 
     def _read_ended(self) -> None:
         if not isinstance(task := self._reading, asyncio.Task) or not task.done():
@@ -196,7 +196,7 @@ class Connections:
         self._limit = min(max(descriptors // 2 - 8, 4), MAX_CONNECTIONS)
         self._listeners: list[Listener] = []
         self._arriving: set[asyncio.Task[None]] = set()
-        self._outgoing: list[tuple[asyncio.Transport, bytes]] = []
+        self._outgoing: list[tuple[asyncio.Transport, tuple[bytes | memoryview, ...]]] = []
         self._stopping = False
         self.handed_over = False
         self._loop = asyncio.get_running_loop()
@@ -213,7 +213,7 @@ class Connections:
                 shortcut.forget()
             listener.tls = listener.tls and (tls or listener.tls)
 
-    def send(self, transport: asyncio.Transport, reply: bytes) -> None:
+    def send(self, transport: asyncio.Transport, *reply: bytes | memoryview) -> None:
         """Replies leave together after this turn of the loop. Waking a reader for each costs more than making it."""
         if not self._outgoing:
             self._loop.call_soon(self.flush)
@@ -225,7 +225,7 @@ class Connections:
         outgoing, self._outgoing = self._outgoing, []
         for transport, reply in outgoing:
             if not transport.is_closing():
-                transport.write(reply)
+                transport.writelines(reply)
 
     def _accept(self, listener: Listener) -> None:
         """Takes many at a time: a busy turn of the loop is long, and else each new connection would wait one more."""

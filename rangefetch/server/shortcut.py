@@ -32,6 +32,8 @@ class _Approved(NamedTuple):
 
 
 Read = tuple[ObjectHandle, Reader, int, int]
+Reply = tuple[bytes, memoryview]
+"""A head and its body, which are not copied together."""
 
 
 class Shortcut:
@@ -83,12 +85,12 @@ class Shortcut:
         self._stats.hit_latency.observe(self._clock.now() - began)
         return reply
 
-    def answer_soon(self, read: Read, caller: Caller, done: Callable[[bytes | None], None]) -> Fetch | None:
-        """As `Reads.read_soon`, with the whole reply."""
+    def answer_soon(self, read: Read, caller: Caller, done: Callable[[Reply | None], None]) -> Fetch | None:
+        """As `Reads.read_soon`, with the reply."""
         handle, reader, start, end = read
 
         def reply(data: memoryview | None) -> None:
-            done(None if data is None else self._head(handle, start, end) + data)
+            done(None if data is None else (self._head(handle, start, end), data))
 
         reads = self._reads
         if reads.is_ready(*read) and (fetch := reads.read_soon(handle, reader, caller, start, end, reply)):

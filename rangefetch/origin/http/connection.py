@@ -128,9 +128,12 @@ class Connection(asyncio.BufferedProtocol):
         self.resume()
         return self._waiter
 
-    def take(self, most: int) -> bytes:
-        data = bytes(self.buffered) if most >= len(self.buffered) else bytes(self.buffered[:most])
-        del self.buffered[:most]
+    def take(self, most: int) -> bytearray:
+        if most >= len(self.buffered):
+            data, self.buffered = self.buffered, bytearray()
+        else:
+            data = self.buffered[:most]
+            del self.buffered[:most]
         return data
 
     def fill(self, target: memoryview) -> None:
@@ -181,7 +184,7 @@ class Connection(asyncio.BufferedProtocol):
             if self.ended or len(self.buffered) > _MAX_LINE:
                 raise _cut()
             await self.more()
-        return self.take(end + 1).rstrip(b"\r\n")
+        return bytes(self.take(end + 1)).rstrip(b"\r\n")
 
 
 class HttpResponse:
@@ -235,7 +238,7 @@ class HttpResponse:
         else:
             while not connection.buffered and not connection.ended:
                 await connection.more()
-            data = connection.take(len(connection.buffered) if most < 0 else most)
+            data = memoryview(connection.take(len(connection.buffered) if most < 0 else most))
         if self._left < 0:
             if not data and connection.error is not None:
                 raise connection.broken()
