@@ -46,6 +46,8 @@ class SegmentChange:
     """The parts of the object that were cached and are not any more."""
     unknown_loss: bool = False
     """Whether the damage took the table too, so that `lost` may be incomplete."""
+    opened: segment.Descriptor | None = None
+    """The new file, open for reading, if its next read is likely to come soon."""
     only_kept: bool = False
     """Whether an eviction left nothing that it may take."""
     error: OSError | None = None

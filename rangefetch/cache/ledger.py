@@ -236,7 +236,8 @@ class Ledger:
             queue = HELD
         else:
             queue = PARTLY_HELD if part.only_held else AHEAD if part.ahead else EVICTABLE
-        if as_newest or queue != part.queue:
+        is_ordered = queue != ABSENT or self._queues[ABSENT].length > _MAX_ABSENT // 2  # Until then none is discarded.
+        if (as_newest and is_ordered) or queue != part.queue:
             self._queues[part.queue].remove(part)
             self._queues[queue].append(part)
             part.queue = queue

@@ -87,11 +87,14 @@ class Pages:
     async def read(self, record: Record, start: int, end: int, even_if_slow: bool) -> tuple[memoryview, bool]:
         """The sound pages from `start` on, which may be none, and whether the file looks damaged."""
         data, suspect, descriptor = await self.queue.soon(self._read, record, start, end, even_if_slow=even_if_slow)
+        self.keep_open(record, start // SEGMENT, descriptor)
+        return data, suspect
+
+    def keep_open(self, record: Record, number: int, descriptor: Descriptor | None) -> None:
         if descriptor is not None:
             if len(self._open) >= self._most_open:
                 self._open.popitem(last=False)
-            self._open[record.version_id, start // SEGMENT] = descriptor
-        return data, suspect
+            self._open[record.version_id, number] = descriptor
 
     def _read(self, record: Record, start: int, end: int) -> tuple[memoryview, bool, Descriptor | None]:
         """The file is opened anew, in case it was replaced or removed."""

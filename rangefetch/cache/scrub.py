@@ -51,6 +51,7 @@ async def scrub(cache: Cache, clock: Clock, stats: Stats) -> None:
         async for version in cache.contents():
             if cache.state != "ok":
                 break
-            for current in await cache.describe([version.record.version_id]):  # The listing may be hours old.
+            # The listing may be hours old. That matters only for a version whose record seemed to be lost.
+            for current in [version] if version.record.size else await cache.describe([version.record.version_id]):
                 await verify(cache, stats, current, _RATE)
         took = clock.now() - began

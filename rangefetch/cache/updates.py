@@ -5,6 +5,7 @@ into a segment side by side, but never while its queue has a change for it.
 """
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 PREFIXES = tuple(f"{number:02x}" for number in range(256))
 """Each is a folder, for the ETags that begin with it."""
 
+_SPARSE = 256 * 1024  # A file that begins with less is being read at random.
 _MAX_DAMAGE = 10_000  # What is lost beyond this is left to its next reader.
 
 
@@ -125,7 +127,16 @@ class SegmentUpdates:
         if self._workers.has(data) and await self._write_by_worker(record, start, data):
             return True
         sums = segment.sums(data, segment.seed(record.version_id) + start // PAGE)
-        return await self._change(record, start // SEGMENT, self._files.write, record, start, data, sums) is not None
+        number = start // SEGMENT
+
+        def write(expected: bool) -> SegmentChange:
+            change = self._files.write(record, start, data, sums, expected)
+            if not expected and len(data) < min(record.size, _SPARSE):  # The next read of the file needs no thread.
+                with contextlib.suppress(OSError):
+                    change.opened = segment.Descriptor(self._files.path(record, number), record.version_id)
+            return change
+
+        return await self._change(record, number, write) is not None
 
     async def _write_by_worker(self, record: Record, start: int, data: bytes | memoryview) -> bool:
         number, page = start // SEGMENT, start // PAGE
@@ -197,6 +208,7 @@ class SegmentUpdates:
             self._health.failed(change.error)
         if change.damaged or not change.allocated:
             self._pages.forget(record.version_id, number)
+        self._pages.keep_open(record, number, change.opened)
         if change.damaged:
             self._stats.corruptions += 1
             message = "%s: damaged pages in segment %d of its cache were dropped"

@@ -93,7 +93,9 @@ class Shortcut:
             done(None if data is None else (self._head(handle, start, end), data))
 
         reads = self._reads
-        if reads.is_ready(*read) and (fetch := reads.read_soon(handle, reader, caller, start, end, reply)):
+        if reads.is_ready(handle, reader, start, end) and (
+            fetch := reads.read_soon(handle, reader, caller, start, end, reply)
+        ):
             reads.note_request(handle, start, end, reader.pays)
             return fetch
         return None
