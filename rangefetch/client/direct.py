@@ -30,6 +30,7 @@ _REPORT_EVERY = 0.25
 _REPORT_TIMEOUT = 1.0
 _NO_TABLE = memoryview(bytes(8 * PAGES)).cast("Q")
 _LOOKUPS_PER_TABLE_READ = 32
+_VAIN_TRIPS = 16
 _MOST_UNREPORTED_BYTES = 512 * 1024
 _SEGMENTS_PER_REPORT = 512  # Hits in more segments than this are reported less often.
 _MOST_TURNS_UNREPORTED = 15
@@ -87,6 +88,7 @@ class DirectReader:
         self._reporting = threading.Lock()
         self._flushing = threading.Lock()
         self._threads = disk.DiskThreads()
+        self._vain_trips = 0
         self._report_from = 0.0
         self._finalized = False
         self._highest = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
@@ -129,13 +131,22 @@ class DirectReader:
             sound, partly = False, isinstance(error, BlockingIOError) or error.errno in disk.UNSUPPORTED
         if not sound:
             if partly and not may_wait:
-                return None if at_once else self._threads.call(partial(self.read, version_id, offset, length, True))
+                return None if at_once else self._read_on_thread(version_id, offset, length)
             self._open.pop(key, None)  # The daemon may be about to replace the file.
             return None
         hits = self._hits
         hits[key] = hits.get(key, 0) + length
         self._latest.append((version_id, offset, offset + length))
         return data if len(data) == length else data[skip : skip + length]
+
+    def _read_on_thread(self, version_id: str, offset: int, length: int) -> bytes | None:
+        """While reads keep missing, most skip this. The daemon serves whatever is cached after all."""
+        self._vain_trips += 1
+        if self._vain_trips > _VAIN_TRIPS and self._vain_trips % _VAIN_TRIPS:
+            return None
+        if data := self._threads.call(partial(self.read, version_id, offset, length, True)):
+            self._vain_trips = 0
+        return data
 
     def _open_file(self, key: tuple[str, int], may_wait: bool) -> _OpenSegment:
         hello = self._channel.hello

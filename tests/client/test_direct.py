@@ -37,3 +37,18 @@ def test_descriptors_are_bounded_and_given_back_and_every_hit_is_reported(daemon
     assert len(opened) == most and sum(number < 1024 for number in opened) <= 129
     wait_until(lambda: not open_segments(daemon), "the idle client to close its files")
     assert daemon.status()["served_bytes"]["direct"] == 600 * PAGE
+
+
+def test_a_client_that_keeps_missing_seldom_waits_for_the_disk_and_a_hit_ends_that(daemon, origin):
+    shard, client, trips = Shard(origin, 100 * SEGMENT), daemon.client(), []
+    shard.read(client, 0)
+    direct, on_thread = client._direct, client._direct._threads.call
+    direct._remote = True  # Every look at the cache's files then needs a thread.
+    direct._threads.call = lambda function: trips.append(found := on_thread(function)) or found
+    for number in range(1, 65):
+        shard.read(client, number * SEGMENT)
+    assert trips == [None] * 19
+    for _ in range(20):
+        shard.read(client, 0)
+    assert trips[19:] == [shard.content[:PAGE]] * 5
+    direct._remote = False
