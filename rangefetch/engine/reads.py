@@ -125,7 +125,7 @@ class Reads:
         end: int,
         done: Callable[[memoryview | None], None],
     ) -> Fetch | None:
-        """Fetch a small span that `is_ready` and has no cached page, with no task for its reader. None if it is not so.
+        """Fetch a small part of an undamaged version, with no task for its reader. None if any of it may be cached.
 
         `done` gets the bytes, or None if the fetch is late or has failed. The reader then goes on with `read`.
         """
@@ -150,16 +150,12 @@ class Reads:
         fetch.await_with(deliver, reader, caller)
         return fetch
 
-    def is_ready(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> bool:
-        """Whether `open` would return this handle at once, and the span needs no comparing with a digest."""
-        if handle.damage is not None or (handle.version.private and not reader.privileged):
-            return False
-        return handle.state.may_serve(self._clock.elapsed()) and not (
-            end - start == handle.record.size and handle.unverified
-        )
+    def is_ready(self, handle: ObjectHandle, reader: Reader) -> bool:
+        """Whether `open` would return this handle at once."""
+        return (reader.privileged or not handle.version.private) and handle.state.may_serve(self._clock.elapsed())
 
     def read_now(self, handle: ObjectHandle, start: int, end: int) -> memoryview | None:
-        """A span that `is_ready`, if its pages are cached and in memory."""
+        """A span that needs no comparing with a digest, if its pages are cached and in memory."""
         record, first = handle.record, start - start % PAGE
         if start // SEGMENT != (end - 1) // SEGMENT:
             return None

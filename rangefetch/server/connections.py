@@ -225,7 +225,10 @@ class Connections:
         outgoing, self._outgoing = self._outgoing, []
         for transport, reply in outgoing:
             if not transport.is_closing():
-                transport.writelines(reply)
+                if len(reply) == 1:
+                    transport.write(reply[0])
+                else:
+                    transport.writelines(reply)
 
     def _accept(self, listener: Listener) -> None:
         """Takes many at a time: a busy turn of the loop is long, and else each new connection would wait one more."""

@@ -78,7 +78,7 @@ class Shortcut:
         """The whole reply, if its pages are in memory."""
         handle, reader, start, end = read
         reads, began = self._reads, self._clock.now()
-        if not reads.is_ready(handle, reader, start, end) or (data := reads.read_now(handle, start, end)) is None:
+        if not reads.is_ready(handle, reader) or (data := reads.read_now(handle, start, end)) is None:
             return None
         reads.note_request(handle, start, end, reader.pays)
         reply = self._head(handle, start, end) + data
@@ -93,9 +93,7 @@ class Shortcut:
             done(None if data is None else (self._head(handle, start, end), data))
 
         reads = self._reads
-        if reads.is_ready(handle, reader, start, end) and (
-            fetch := reads.read_soon(handle, reader, caller, start, end, reply)
-        ):
+        if reads.is_ready(handle, reader) and (fetch := reads.read_soon(handle, reader, caller, start, end, reply)):
             reads.note_request(handle, start, end, reader.pays)
             return fetch
         return None
@@ -104,7 +102,7 @@ class Shortcut:
         """The whole reply, or None if the object has changed. It fails as a read does."""
         handle, reader, start, end = read
         reads, reader = self._reads, reader._replace(caller=caller)
-        is_ready = reads.is_ready(handle, reader, start, end)
+        is_ready = reads.is_ready(handle, reader)
         if not is_ready and await reads.open(handle.target, reader, (start, end), will_read=True) is not handle:
             return None
         if not waiting_since:

@@ -50,5 +50,5 @@ def test_a_client_that_keeps_missing_seldom_waits_for_the_disk_and_a_hit_ends_th
     assert trips == [None] * 19
     for _ in range(20):
         shard.read(client, 0)
-    assert trips[19:] == [shard.content[:PAGE]] * 5
-    direct._remote = False
+    shard.read(client, 70 * SEGMENT)
+    assert set(trips[19:-1]) == {shard.content[:PAGE]} and trips[-1] is None
