@@ -1,6 +1,19 @@
 """How much of the package a later cold read touches. `pytest -s` prints the files."""
 
+import os
+import tempfile
+
 from tests.support.read_path import FULL, STORED, cold_read_files, describe
+
+
+def reads_files_without_waiting():
+    """Conda's Python cannot, nor can every file system."""
+    with tempfile.TemporaryFile(dir="/tmp", buffering=0) as file:
+        file.write(b"x")
+        try:
+            return os.preadv(file.fileno(), [bytearray(1)], 0, os.RWF_NOWAIT) == 1
+        except (AttributeError, OSError):
+            return False
 
 
 def test_a_later_cold_read_runs_code_in_few_files():
@@ -8,4 +21,5 @@ def test_a_later_cold_read_runs_code_in_few_files():
     print(describe(files))
     assert "cache/files.py" in files[STORED], "the disk's threads are not counted"
     assert "origin/http/connection.py" in files[FULL]
-    assert len(files[FULL]) <= 30 and len(files[STORED]) <= 30
+    waits_for_a_thread = set() if reads_files_without_waiting() else {"engine/cursor.py"}
+    assert len(files[FULL]) <= 30 and len(set(files[STORED]) - waits_for_a_thread) <= 30
