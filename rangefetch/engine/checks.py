@@ -6,7 +6,7 @@ asked again until `ObjectState` believes it. Readers of cached bytes wait for a 
 
 import contextlib
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple
 
 from rangefetch.engine.context import EngineContext
@@ -30,6 +30,7 @@ FLAPPING = (
 
 BRIEF_WAIT = 2.0
 _SILENCE = 10.0
+_MOST_UNAWAITED = 256
 _FAILOVER = 0.1  # If a mirror's answer takes longer, every check would wait that long for the origin first.
 _LEAST_PAUSE, _MOST_PAUSE = 0.05, 8.0  # Between two questions.
 _RANGE_FAULTS = {
@@ -70,13 +71,19 @@ class Check(Work[ObjectHandle]):
     _verdict = Verdict.CONFIRM
 
     def __init__(
-        self, context: EngineContext, target: Target, demand: Demand, expected: Expected | None, may_last: bool
+        self,
+        context: EngineContext,
+        target: Target,
+        demand: Demand,
+        expected: Expected | None,
+        others: Collection["Check"],
     ) -> None:
-        """A check that `may_last` goes on for a while when nobody waits for it."""
+        """`others` is a view of the checks under way. Unless they are many, this one outlasts its readers a while."""
         super().__init__(context, target, demand)
         self.started = self.wanted_at
         self._expected = expected
-        self._may_last = may_last
+        self._others = others
+        self._may_last = expected is not None and len(others) < _MOST_UNAWAITED
 
     async def run(self, span: Span, conclude: Conclude) -> ObjectHandle:
         answer: ProbeResult | NotFound
@@ -133,7 +140,13 @@ class Check(Work[ObjectHandle]):
         if from_mirror and now - progress.asked_at > _FAILOVER:
             health.slow_at = now
         elif progress.last_try_took < BRIEF_WAIT and answer.data:  # An origin may send headers, and stall each body.
-            health.slow_at = -math.inf
+            # A parent answers at once from its cache, even while it waits for the origin about other objects.
+            may_hide_an_outage = health.slow and self._context.origins.registry.parent and self._others_are_late(now)
+            health.slow_at = health.slow_at if may_hide_an_outage else -math.inf
+
+    def _others_are_late(self, now: float) -> bool:
+        others = (check for check in self._others if check is not self and check.target.origin == self.target.origin)
+        return any(not check.answers and now - check.started >= BRIEF_WAIT for check in others)
 
     def is_wanted(self) -> bool:
         doubt, now = self._expected and self._expected.state.doubt, self._now()

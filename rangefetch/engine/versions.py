@@ -24,7 +24,6 @@ from rangefetch.ranges import PAGE, Span, page_ceil, page_floor, segment_end
 from rangefetch.tasks import SingleFlight
 
 _MAX_PROBE = 256 * 1024
-_MOST_UNAWAITED = 256
 _FIRST_PAGE = (0, PAGE)
 
 
@@ -184,8 +183,7 @@ class Versions(CurrentVersions):
         self, target: Target, demand: Demand, subject: object, expected: Expected | None, span: Span, conclude: Conclude
     ) -> Check:
         def start() -> Check:
-            may_last = expected is not None and len(self._checks.running) < _MOST_UNAWAITED
-            check = Check(self._context, target, demand, expected, may_last)
+            check = Check(self._context, target, demand, expected, self._checks.running.values())
             return check.launch("probe", check.run(span, conclude))
 
         check = self._checks.join((target.key, target.replicas[0], demand.privileged, demand.pays, subject), start)
