@@ -260,19 +260,3 @@ async def test_a_parent_s_answer_from_a_mirror_does_not_disprove_a_name_that_cam
     node = await world.node(file=file, parent=server.base, deadline="30s")
     shard.origin.fault = for_a_while(15, faults.status(503))
     assert await node.fetch(shard.url, 0, PAGE, name) == shard.content[:PAGE]
-
-
-async def test_a_parent_that_has_only_some_first_pages_holds_up_one_cached_read_in_an_outage(world):
-    origin, server, parent = world.origin(), world.network.add_daemon(), await world.node()
-    server.start(parent.core)
-    kept, lost, node = Shard(origin), Shard(origin), await world.node(parent=server.base, revalidate="0s")
-    for shard in (kept, lost):
-        await node.read(shard, 0)
-    await parent.core.cache.remove((await parent.open(lost.url)).record)
-    origin.fault, waited = faults.status(503), 0
-    for shard in (lost, kept) * 20:
-        began = now()
-        await node.read(shard, 0)
-        waited += now() - began
-        await asyncio.sleep(2.5)
-    assert waited < 2.5

@@ -19,6 +19,10 @@ def test_the_invariants_hold(tmp_path, seed, brief):
     assert run_scenario(seed, tmp_path, brief=brief).counts["reads"] > 100
 
 
+def test_cached_reads_do_not_keep_waiting_behind_a_parent_that_lacks_some_first_pages(tmp_path):
+    assert run_scenario(623757832, tmp_path).counts["reads"] > 100
+
+
 def test_a_seed_repeats_its_scenario(tmp_path):
     first, second = (run_scenario(3, tmp_path / name, brief=True) for name in "ab")
     assert (first.events, first.counts) == (second.events, second.counts)
