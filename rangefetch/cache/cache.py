@@ -172,7 +172,7 @@ class Cache:
 
         A sick disk is left alone, unless `even_if_slow` says that the origin is no better.
         """
-        if not self.may_have(record, start) or not (even_if_slow or self._is_readable()):
+        if not self.may_have(record, start) or not (even_if_slow or self.is_readable()):
             return _NOTHING
         if (data := self._pages.read_now(record, start, end)) is not None:
             return data
@@ -191,7 +191,7 @@ class Cache:
         gaps = []
         while start < end:
             stop, claimed = min(segment_end(start), end), []
-            if self.may_have(record, start) and self._is_readable():
+            if self.may_have(record, start) and self.is_readable():
                 try:
                     claimed = await self._pages.queue.soon(self._files.claimed, record, start, stop)
                 except OSError as error:
@@ -213,12 +213,13 @@ class Cache:
         page = page_floor(offset)
         if not self.may_have(record, page):
             return True
-        return not await self.read(record, page, min(page + PAGE, record.size)) and self._is_readable()
+        return not await self.read(record, page, min(page + PAGE, record.size)) and self.is_readable()
 
     def _has_pages(self) -> bool:
         return self._health.state != "off" or self._health.released
 
-    def _is_readable(self) -> bool:
+    def is_readable(self) -> bool:
+        """While this is false, every page counts as missing."""
         return self._health.state != "sick" and not self._pages.queue.stuck
 
     def write(self, record: Record, start: int, data: bytes | memoryview, claim: Claim) -> asyncio.Task[bool] | None:

@@ -13,6 +13,7 @@ from rangefetch.origin.version import Version
 _MINUTE = 60.0
 _CHANGE = 3.0  # New readers wait for this verdict, so it is short.
 _FLAPPING = 20.0
+_FLAPS = 3  # An object that is replaced again while its first change is in doubt is not flapping.
 _RECHECK_AFTER = 5.0
 _LONGEST_LEASE = 86400.0
 
@@ -85,6 +86,8 @@ class Doubt(NamedTuple):
     heard_at: float
     lasted: float
     found: Version | None
+    flaps: int = 0
+    """How many replies have differed from the one before."""
 
 
 class ObjectState:
@@ -161,12 +164,14 @@ class ObjectState:
             return Verdict.ASK_AGAIN
         # An outage between two answers is no evidence for them.
         lasted = earlier.lasted + max(now - earlier.heard_at - max(took - 1.0, 0.0), 0.0)
-        self.doubt = Doubt(answer, earlier.since, now, lasted, found)
+        agrees = found is None or (earlier.found is not None and earlier.found.admits(found))
+        self.doubt = Doubt(answer, earlier.since, now, lasted, found, earlier.flaps + (not agrees))
         if self.believed_in() > 0:
             return Verdict.ASK_AGAIN
-        if found is None or (earlier.found is not None and earlier.found.admits(found)):
+        if agrees:
             return self._believe(answer)
-        return Verdict.FLAPPING if lasted >= min(_FLAPPING, self._timing.deadline / 2) else Verdict.ASK_AGAIN
+        is_flapping = self.doubt.flaps >= _FLAPS and lasted >= min(_FLAPPING, self._timing.deadline / 2)
+        return Verdict.FLAPPING if is_flapping else Verdict.ASK_AGAIN
 
     def contradict(self, now: float) -> Verdict:
         """The origin has sent other bytes than the version has, under labels that a check has just confirmed."""

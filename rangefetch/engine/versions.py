@@ -150,8 +150,12 @@ class Versions(CurrentVersions):
 
     async def _review_fetch(self, handle: ObjectHandle, target: Target, progress: Progress, error: Error) -> None:
         """A fetch was refused, or met another version. Raises `Again` once a check has confirmed the version."""
-        if handle.state.gone or not isinstance(error, ObjectChanged | NotFound | Denied):
+        if not isinstance(error, ObjectChanged | NotFound | Denied):
             raise error
+        if handle.state.gone and isinstance(error, ObjectChanged):
+            raise error
+        if handle.state.gone:  # A refusal may be a passing one, and says nothing about the current version.
+            raise ObjectChanged(f"{target}: it changed or was removed at the origin while it was being read.")
         check = self._check_of(handle, Reader(0, own=target), progress.demand._replace(suspects_change=True))
         current = await check.outcome_for(progress)
         if error.store_code.startswith(OTHER_BYTES) and current is handle:

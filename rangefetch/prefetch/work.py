@@ -188,7 +188,7 @@ class JobWork:
 
     async def count(self, *, first: bool = False) -> int:
         """Compare what is wanted with what is cached. Returns the bytes that are missing."""
-        await self.await_cache(lambda: self._cache.state in ("ok", "full"))  # Otherwise all would seem to be missing.
+        await self.await_cache(lambda: self._cache.state != "off" and self._cache.is_readable())
         async with Pool(_TABLE_READS, self._context.clock) as pool:
             for number, reads in self._objects():
                 item = self.items[number]

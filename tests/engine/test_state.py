@@ -111,6 +111,12 @@ def test_replies_that_never_agree_are_flapping():
     assert verdict_and_time(confirmed(), Answer.CHANGED, lambda n: version(str(n))) == (Verdict.FLAPPING, 20)
 
 
+def test_a_second_change_at_a_slow_origin_is_not_flapping():
+    state, replies = confirmed(), ((0, "second"), (30, "third"), (31, "third"))
+    verdicts = [state.hear(Answer.CHANGED, now, 0.0, version(name)) for now, name in replies]
+    assert verdicts == [Verdict.ASK_AGAIN, Verdict.ASK_AGAIN, Verdict.SUCCEED]
+
+
 def test_other_bytes_under_the_same_labels_are_believed_unless_sound_bytes_come_between():
     state = confirmed()
     assert state.contradict(0) is Verdict.ASK_AGAIN

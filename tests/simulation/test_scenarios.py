@@ -23,6 +23,17 @@ def test_cached_reads_do_not_keep_waiting_behind_a_parent_that_lacks_some_first_
     assert run_scenario(623757832, tmp_path).counts["reads"] > 100
 
 
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(59499285, id="a job waits for a stuck disk before it counts"),
+        pytest.param(59499308, id="a refusal of a replaced version does not fail a new reader"),
+    ],
+)
+def test_the_invariants_hold_at_a_rare_coincidence(tmp_path, seed):
+    assert run_scenario(seed, tmp_path).counts["reads"] > 100
+
+
 def test_a_seed_repeats_its_scenario(tmp_path):
     first, second = (run_scenario(3, tmp_path / name, brief=True) for name in "ab")
     assert (first.events, first.counts) == (second.events, second.counts)
