@@ -71,6 +71,7 @@ class Parent(_Link):
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)
         self._ready = False
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # `rangefetch run` blocks those that it passes on.
 
     def report_ready(self) -> None:
         self._ready = True

@@ -45,8 +45,16 @@ class Address(NamedTuple):
 
     def is_named_in(self, text: str) -> bool:
         """Whether the text has this address of this machine, under any of the machine's names for itself."""
+        return re.search(rf"(?<![\w-]){self._pattern}", text, re.IGNORECASE) is not None
+
+    def replaced_in(self, text: str, other: str) -> str:
+        """The text, with another address in each plain http URL that has this one."""
+        return re.sub(rf"(http://(?:[^/@\s]*@)?){self._pattern}", rf"\g<1>{other}", text, flags=re.IGNORECASE)
+
+    @property
+    def _pattern(self) -> str:
         hosts = rf"{re.escape(str(self).rpartition(':')[0])}|localhost\.?|127(?:\.[0-9]+){{3}}|0\.0\.0\.0|\[::1?\]"
-        return re.search(rf"(?<![\w-])(?:{hosts}):{self.port}(?![0-9])", text, re.IGNORECASE) is not None
+        return rf"(?:{hosts}):{self.port}(?![0-9])"
 
 
 class Floor(NamedTuple):

@@ -55,6 +55,8 @@ def load_settings(flags: Mapping[str, Any], *, again: bool = False) -> Settings:
 
 def load_lock(settings: Settings) -> list[lock.LockedFile]:
     try:
-        return lock.parse(_read_text(settings.locked, False, lock.MAX_SIZE)) if settings.locked else []
+        return (
+            lock.parse(_read_text(settings.locked, False, lock.MAX_SIZE), with_listed=True) if settings.locked else []
+        )
     except Invalid as error:
         raise Invalid(f"the lock {settings.locked}: {error}") from None

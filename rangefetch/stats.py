@@ -1,10 +1,11 @@
 """Plain counters that every layer of the daemon writes to. `server/metrics.py` exports them."""
 
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from rangefetch.protocol.messages import FailureInfo
 
@@ -26,6 +27,54 @@ class Caller(NamedTuple):
 NOBODY = Caller()
 
 
+@dataclass(eq=False, slots=True)
+class Tally:
+    """What one process of a run has read and caused."""
+
+    program: str = ""
+    rank: int | None = None
+    counts: defaultdict[str, float] = field(default_factory=lambda: defaultdict(int))
+    _waits: int = 0
+    _since: float = 0.0
+
+    def wait(self, change: int, now: float) -> None:
+        """A wait begins (+1) or ends (-1). Waits that overlap count once."""
+        if self._waits:
+            self.counts["wait_seconds"] += now - self._since
+        self._waits, self._since = self._waits + change, now
+
+    def take(self, now: float) -> dict[str, float]:
+        self.wait(0, now)
+        counts = dict(self.counts)
+        self.counts.clear()
+        return counts
+
+
+@dataclass(slots=True)
+class Account:
+    """Of one connection to a run's listener. Its tally changes if its process is found late."""
+
+    tally: Tally
+
+
+ACCOUNT = ContextVar[Account | None]("account", default=None)
+"""Set for each connection. Tasks inherit it, so a fetch, its readahead and a plan count for whoever started them."""
+
+
+def charge(name: str, amount: float = 1) -> None:
+    """Count something for the run that the present task works for, if any.
+
+    The names are read_bytes, hit_bytes, origin_bytes, origin_requests, corruptions, changed, unconfirmed, passed_on,
+    not_passed_on, error:CLASS and fault:REASON.
+    """
+    if (account := ACCOUNT.get()) is not None:
+        account.tally.counts[name] += amount
+
+
+Source = Literal["cache", "direct", "origin"]
+"""Of served bytes. The direct ones are those that a Client read from the cache's files itself."""
+
+
 class WaitState(NamedTuple):
     """How the work that is waited for is going."""
 
@@ -45,6 +94,8 @@ class Wait:
     """When the read began to wait. It wakes now and then, and each sleep is a Wait of its own."""
     began: float
     describe: Callable[[], WaitState]
+    run: object = None
+    tally: Tally | None = None
 
 
 class Waits:
@@ -58,10 +109,15 @@ class Waits:
 
     def begin(self, wait: Wait, urgent: bool) -> None:
         (self.of_readers if urgent else self.of_jobs).add(wait)
+        if urgent and (account := ACCOUNT.get()) is not None:
+            wait.tally = account.tally
+            wait.tally.wait(+1, wait.began)
 
     def end(self, wait: Wait, now: float) -> None:
         if wait in self.of_readers:
             self.of_readers.remove(wait)
+            if wait.tally is not None:
+                wait.tally.wait(-1, now)
             self._ended[self._label(wait.origin)] += now - wait.began
         self.of_jobs.discard(wait)
 
@@ -117,10 +173,7 @@ class OriginStats:
 
 @dataclass
 class Stats:
-    from_cache: int = 0
-    from_origin: int = 0
-    direct: int = 0
-    """Bytes that clients read from the cache's files themselves."""
+    served: dict[Source, int] = field(default_factory=lambda: {"cache": 0, "direct": 0, "origin": 0})
     corruptions: int = 0
     changed: int = 0
     evicted: int = 0
@@ -138,6 +191,18 @@ class Stats:
     refusals: Counter[str] = field(default_factory=Counter)
     origins: dict[str, OriginStats] = field(default_factory=dict)
     latest_failures: deque[FailureInfo] = field(default_factory=lambda: deque(maxlen=20))
+    runs: dict[str, Counter[str]] = field(default_factory=dict)
+    """By name, the counts of the runs that are being served."""
+
+    def serve(self, source: Source, count: int) -> None:
+        self.served[source] += count
+        if ACCOUNT.get() is not None:
+            charge("read_bytes", count)
+            charge("hit_bytes", 0 if source == "origin" else count)
+
+    def fail_read(self, code: str) -> None:
+        self.failed_reads[code] += 1
+        charge(f"error:{code}")
 
     def origin(self, label: str) -> OriginStats:
         if label not in self.origins and len(self.origins) >= MAX_ORIGINS:
@@ -147,4 +212,5 @@ class Stats:
     def fail(self, label: str, time: float, url: str, reason: str, detail: str) -> None:
         """Count one failed request to an origin. `url` must be redacted."""
         self.origin(label).failures[reason] += 1
+        charge(f"fault:{reason}")
         self.latest_failures.append(FailureInfo(time=time, url=url, reason=reason, detail=detail))

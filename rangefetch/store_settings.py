@@ -45,12 +45,15 @@ def of_settings(settings: Settings) -> Digests:
     return found | {"parent": {"--parent": _digest(settings.parent)} if settings.parent else {}}
 
 
-def differences(asked: Digests, own: Digests, *, exactly: bool, ignored: Container[str]) -> list[str]:
-    """The names of the settings that differ. Unless `exactly`, a store for which nothing is asked does not count."""
+def differences(asked: Digests, own: Digests, *, exactly: Container[str], ignored: Container[str]) -> list[str]:
+    """The names of the settings that differ.
+
+    A store for which nothing is asked counts only if `exactly` has its name, or "*".
+    """
     found = []
     for store in asked.keys() | own.keys():
         wanted, had = asked.get(store, {}), own.get(store, {})
-        if exactly or any(name not in ignored for name in wanted):
+        if "*" in exactly or store in exactly or any(name not in ignored for name in wanted):
             found += [name for name in wanted | had if wanted.get(name) != had.get(name) and name not in ignored]
     return sorted(found)
 

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 F = TypeVar("F", bound=asyncio.Future[Any])
 TaskName = Literal[
-    "watcher", "scrub", "repair", "upkeep", "disk", "probe", "fetch", "listing", "job", "plan", "workers"
+    "watcher", "scrub", "repair", "upkeep", "disk", "probe", "fetch", "listing", "job", "plan", "workers", "run"
 ]
 Expected = tuple[type[Exception], ...]
 

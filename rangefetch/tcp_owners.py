@@ -25,18 +25,26 @@ class TcpOwners:
             self._kernel = socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _SOCK_DIAG)
 
     def of_listener(self, address: End) -> int | None:
-        return self._ask(address, ("::" if ":" in address[0] else "0.0.0.0", 0), listening=True)
+        return self._ask(address, ("::" if ":" in address[0] else "0.0.0.0", 0), listening=True)[0]
 
     def of_peer(self, connection: socket.socket) -> int | None:
         """None if the other end has been closed, or lies in another network namespace."""
+        return self._peer(connection)[0]
+
+    def inode_of_peer(self, connection: socket.socket) -> int:
+        """0 where `of_peer` gives None."""
+        return self._peer(connection)[1]
+
+    def _peer(self, connection: socket.socket) -> tuple[int | None, int]:
         try:
             return self._ask(connection.getpeername()[:2], connection.getsockname()[:2], listening=False)
         except OSError:
-            return None
+            return None, 0
 
-    def _ask(self, own: End, other: End, *, listening: bool) -> int | None:
+    def _ask(self, own: End, other: End, *, listening: bool) -> tuple[int | None, int]:
+        """The uid and the inode."""
         if self._kernel is None:
-            return None
+            return None, 0
         family = socket.AF_INET6 if ":" in own[0] else socket.AF_INET
         head = _REQUEST.size, _BY_FAMILY, _IS_REQUEST, 0, 0, family, socket.IPPROTO_TCP, _ALL_STATES
         try:
@@ -44,10 +52,10 @@ class TcpOwners:
             self._kernel.send(_REQUEST.pack(*head, own[1].to_bytes(2), other[1].to_bytes(2), *hosts, 0, _NO_COOKIE))
             kind, state, uid, inode = _ANSWER.unpack_from(self._kernel.recv(4096, socket.MSG_DONTWAIT))
         except (OSError, struct.error):
-            return None
+            return None, 0
         # A closed socket has no inode, and shows as root's. For a connection that has gone, a listener may answer.
         found = kind == _BY_FAMILY and inode and (state == _LISTENING) == listening
-        return uid if found and uid != self._unmapped else None
+        return (uid, inode) if found and uid != self._unmapped else (None, 0)
 
     def close(self) -> None:
         if self._kernel is not None:

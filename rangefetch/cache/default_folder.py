@@ -6,6 +6,7 @@ already has a cache, and no other host is using it. Otherwise it makes its own, 
 
 import contextlib
 import getpass
+import itertools
 import os
 import re
 import shutil
@@ -41,6 +42,19 @@ def claim(usual: Path, group: int | None) -> Claim:
         own.mkdir(0o700, parents=True)
         StoreFolder(own, group).share(own, 0o700)
     return Claim(own if _is_ours(own) else _in_home(usual))
+
+
+def claim_or_beside(folder: Path, group: int | None) -> Claim:
+    """The first of FOLDER, FOLDER/beside-2, FOLDER/beside-3 and so on that no daemon has."""
+    for number in itertools.count(1):
+        candidate = folder / f"beside-{number}" if number > 1 else folder
+        try:
+            return Claim(candidate, take(candidate, group))
+        except InUse:
+            continue
+        except OSError:  # The daemon will say why it has no cache.
+            break
+    return Claim(candidate)
 
 
 def candidates(usual: Path) -> list[Path]:

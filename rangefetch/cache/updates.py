@@ -21,7 +21,7 @@ from rangefetch.cache.pages import Pages
 from rangefetch.cache.record import Record
 from rangefetch.protocol import segment
 from rangefetch.ranges import PAGE, SEGMENT, Span, merge
-from rangefetch.stats import Stats
+from rangefetch.stats import Stats, charge
 from rangefetch.tasks import SingleFlight
 
 log = logging.getLogger(__name__)
@@ -211,6 +211,7 @@ class SegmentUpdates:
         self._pages.keep_open(record, number, change.opened)
         if change.damaged:
             self._stats.corruptions += 1
+            charge("corruptions")
             message = "%s: damaged pages in segment %d of its cache were dropped"
             log.warning(message, record.url, number, extra={"event": "corruption"})
             whole = (number * SEGMENT, min(number * SEGMENT + SEGMENT, record.size))

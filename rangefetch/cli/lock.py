@@ -12,7 +12,7 @@ from rangefetch.cli.progress import Progress
 from rangefetch.corpus import locking
 from rangefetch.corpus.locations import is_remote, show
 from rangefetch.errors import Invalid
-from rangefetch.protocol.lock import sequence
+from rangefetch.protocol.lock import lines, sequence
 from rangefetch.units import format_size
 
 
@@ -51,7 +51,7 @@ def lock(corpus: tuple[str, ...], output: str, checksums: bool, socket: str | No
         click.echo(f"{show(output)} was not written.", err=True)
         raise SystemExit(1)
     files = sorted(locking.in_order(recorded, found), key=lambda file: file.url)
-    locking.write(output, files)
+    locking.write(output, lines(files))
     summary = (
         f"Locked {counted(len(files), 'file')} ({format_size(sum(file.size for file in files))}) in {show(output)}"
     )

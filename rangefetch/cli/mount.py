@@ -1,6 +1,7 @@
 """`rangefetch mount`."""
 
 import contextlib
+from collections.abc import Callable
 from functools import partial
 
 import click
@@ -9,6 +10,7 @@ from rangefetch.child import Parent
 from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, read_showing_progress
 from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import counted
+from rangefetch.client import notices
 from rangefetch.client.client import Client
 from rangefetch.corpus import Store
 from rangefetch.corpus.locations import show
@@ -44,9 +46,8 @@ def mount(
     with contextlib.ExitStack() as cleanup:
         run = cleanup.enter_context(Parent()) if for_run else None
         device.require_fuse()
-        place, lease = device.prepare(folder), DaemonLease(path := socket_path(socket))
-        cleanup.callback(lease.end)
-        lease.begin(SupervisorOrder({"socket": path}, any_port=True))
+        place, path = device.prepare(folder), socket_path(socket)
+        keep_daemon = None if run else _lease(path, cleanup)  # A run keeps its own.
         with Store(lambda: Client(path)) as store:
             require_offline_if_asked(store.client)
             found = read_showing_progress(corpus, store, None, mix_base=mix_base, tokenizer=tokenizer)
@@ -56,4 +57,28 @@ def mount(
             client.control.status()  # A client that has met the daemon waits out its restarts.
         device.warn_of_timeouts()
         announce = partial(print, f"Mounted {counted(len(tree.files), 'file')} on {show(place)}", flush=True)
-        supervise(place, tree, client, run, allow_other=allow_other, mounted=run.report_ready if run else announce)
+        supervise(
+            place,
+            tree,
+            client,
+            run,
+            keep_daemon,
+            allow_other=allow_other,
+            mounted=run.report_ready if run else announce,
+        )
+
+
+def _lease(path: str, cleanup: contextlib.ExitStack) -> Callable[[], None]:
+    """Returns once a daemon serves. The result replaces that daemon if it has been lost."""
+    lease, order = DaemonLease(path), SupervisorOrder({"socket": path}, any_port=True)
+    cleanup.callback(lease.end)
+    lease.begin(order)
+
+    def replace_if_lost() -> None:
+        try:
+            if lease.replace_if_lost(order):
+                notices.say("the daemon had gone, so this mount started one")
+        except OSError as error:
+            notices.warn(f"the daemon has gone, and so far cannot be replaced: {error}")
+
+    return replace_if_lost

@@ -3,15 +3,13 @@
 import contextlib
 import http.client
 import os
-import posixpath
 import threading
 from collections.abc import Callable, Iterator
 
-from rangefetch import schemes, urls
+from rangefetch import urls
 from rangefetch.client.channel import Channel
 from rangefetch.client.client import Client
 from rangefetch.client.jobs import run_plan
-from rangefetch.config import Settings
 from rangefetch.corpus import Store, locations
 from rangefetch.errors import Error
 from rangefetch.formats.olmo.launch import Launch
@@ -27,19 +25,6 @@ def _by_origin(launch: Launch) -> dict[str, list[str]]:
     for url in launch.urls:
         groups.setdefault(urls.origin_of(url), []).append(url)
     return groups
-
-
-def _shared_folder(found: list[str]) -> str:
-    return posixpath.commonpath([urls.split(locations.folder_of(url))[2].lstrip("/") for url in found])
-
-
-def allowed(launch: Launch, settings: Settings) -> tuple[str, ...]:
-    """The allow list with the data's folders added, if TCP would not serve them otherwise."""
-    public = {origin: found for origin, found in _by_origin(launch).items() if not locations.is_source(origin)}
-    if not (settings.allow or settings.sources) and all(schemes.of(origin).anonymous for origin in public):
-        return ()
-    folders = [f"{origin}/{_shared_folder(found)}" for origin, found in public.items()]
-    return (*settings.allow, *folders) if folders else ()
 
 
 def command(launch: Launch, socket: str, base: str, folder: str) -> list[str]:

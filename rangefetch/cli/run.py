@@ -3,40 +3,49 @@
 import contextlib
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import click
 
-from rangefetch import urls
-from rangefetch.cli.phrases import by_count, counted, hit_ratio
+from rangefetch.cli import run_data, run_summary
+from rangefetch.cli.phrases import counted
 from rangefetch.cli.serve import serve_options
+from rangefetch.client.client import Client
+from rangefetch.client.control import poll_status
 from rangefetch.config import Settings
 from rangefetch.config_files import load_settings
-from rangefetch.errors import Invalid, printable
+from rangefetch.errors import Error, Invalid, printable
 from rangefetch.mount.for_run import mounted, parse_mounts
-from rangefetch.supervisor.lease import DaemonLease
-from rangefetch.supervisor.redirects import REDIRECTS
-from rangefetch.supervisor.run import SupervisedRun
-from rangefetch.supervisor.totals import RunTotals
-from rangefetch.units import format_size
+from rangefetch.supervisor import redirects as steering
+from rangefetch.supervisor.addresses import SharedAddress
+from rangefetch.supervisor.daemons import DaemonChoice
+from rangefetch.supervisor.registration import Registration
+from rangefetch.supervisor.run import Command
+
+_SHOWN_SETTINGS = ("locked", "cache_dir", "max_size")
+_EXAMPLES = """\b
+Examples:
+  rangefetch run --data s3://bucket/tokens/ -- torchrun train.py
+  rangefetch run --data hf://datasets/ORG/REPO --report report.json -- python train.py
+  rangefetch run --data shards.txt --write-lock data.lock -- python train.py
+  rangefetch run --data data.lock -- python train.py
+  rangefetch run --mount s3://bucket/tokens/=data -- python train.py
+
+Every option of `rangefetch serve` works too, for a daemon that the run starts. An OLMo-core mix takes --mix-base and
+--tokenizer.
+"""
 
 
-@click.command(context_settings={"allow_interspersed_args": False}, options_metavar="[OPTIONS] --")
+@click.command(context_settings={"allow_interspersed_args": False}, options_metavar="[OPTIONS] --", epilog=_EXAMPLES)
 @click.option(
-    "--redirect",
-    "redirects",
+    "--data",
+    "corpora",
     multiple=True,
-    type=click.Choice(list(REDIRECTS), case_sensitive=False),
-    help="Point unmodified loaders at the daemon through their own variables. Repeatable.",
-)
-@click.option(
-    "--olmo",
-    "for_olmo",
-    is_flag=True,
-    help="The command trains OLMo: read its config's data through the daemon, and fetch that ahead.",
+    metavar="CORPUS",
+    help="What the command reads: a prefix, a pattern, a list, an index or a lock. Repeatable.",
 )
 @click.option(
     "--mount",
@@ -45,59 +54,92 @@ from rangefetch.units import format_size
     metavar="CORPUS=DIR",
     help="Mount a corpus on an empty folder while the command runs. Repeatable.",
 )
-@serve_options
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="COMMAND...")
+@click.option("--olmo", "for_olmo", is_flag=True, help="The command trains OLMo: its config names the data.")
+@click.option("--report", metavar="FILE", help="Write what the run read, and how long it waited, as JSON.")
+@click.option("--write-lock", metavar="FILE", help="Record the version of each file that the run read.")
+@click.option(
+    "--redirect",
+    "redirects",
+    multiple=True,
+    metavar="KIND",
+    type=click.Choice(list(steering.REDIRECTS), case_sensitive=False),
+    help=f"Set a loader's own variables too: {', '.join(steering.REDIRECTS)}. Repeatable.",
+)
+@click.option("--mix-base", hidden=True)
+@click.option("--tokenizer", hidden=True)
+@partial(serve_options, shown=_SHOWN_SETTINGS)
+@click.argument("words", nargs=-1, required=True, type=click.UNPROCESSED, metavar="COMMAND...")
 def run(
-    command: tuple[str, ...], redirects: tuple[str, ...], for_olmo: bool, mounts: tuple[str, ...], **flags: Any
+    words: Sequence[str],
+    corpora: Sequence[str],
+    mounts: Sequence[str],
+    for_olmo: bool,
+    report: str | None,
+    write_lock: str | None,
+    redirects: Sequence[str],
+    mix_base: str | None,
+    tokenizer: str | None,
+    **flags: Any,
 ) -> None:
-    """Run a command with a daemon beside it.
+    """Run a command whose data is read through the daemon.
 
-    It uses the running daemon, or starts one with these options and restarts it if it dies. Runs on one node
-    share a daemon, which stays until the last has ended. The command gets RANGEFETCH_SOCKET and
-    RANGEFETCH_URL, and its exit status becomes this one's.
+    The run gets the version that each file has when it is first read, and keeps to it. Checkpoints and all other
+    requests reach their store untouched. The command's exit status becomes this one's.
     """
-    settings, folders = load_settings(flags), parse_mounts(mounts)
-    if (redirects or for_olmo) and settings.listen is None:
-        raise Invalid(
-            f"--{'olmo' if for_olmo else 'redirect'} needs the daemon's TCP listener, so it cannot go with --no-listen"
-        )
-    if shutil.which(command[0]) is None:
-        found = "/" in command[0] and os.path.exists(command[0])
-        _say(f"{printable(command[0])}: {'not executable' if found else 'command not found'}")
-        raise SystemExit(126 if found else 127)
-    own_settings, launch = any(value for name, value in flags.items() if name != "socket"), None
+    command, folders, data = Command(), parse_mounts(mounts), run_data.prefixes_among(corpora)
+    flags["locked"] = flags["locked"] or run_data.lock_among(corpora)
+    settings, launch = load_settings(flags), None
+    if (flag := "data" if corpora else "olmo" if for_olmo else redirects and "redirect") and settings.listen is None:
+        raise Invalid(f"--{flag} needs a TCP listener, so it cannot go with --no-listen")
+    _require_outputs(report, write_lock)
+    _require_program(words[0])
     if for_olmo:
         from rangefetch.cli import olmo  # It loads NumPy.
         from rangefetch.formats.olmo.launch import Launch
 
-        launch = Launch(command)
-        flags["allow"] = olmo.allowed(launch, settings) or flags["allow"]
-    lease = DaemonLease(settings.socket)
-    try:
-        supervised = SupervisedRun(lease, settings, flags, command, _say)
-        if lease.started:
-            _advise(settings, redirects, supervised.url)
-        elif own_settings:
-            _say(f"a daemon is already running at {printable(settings.socket)}, and keeps its own settings")
-        with contextlib.ExitStack() as cleanup:
-            for folder, corpora in folders.items():
-                cleanup.enter_context(mounted(folder, corpora, settings.socket))
-                supervised.count_from_now()  # Looking for a corpus's index can give a 404, which is no failure.
-            if launch is None:
-                status = supervised.execute(command, redirects)
-            elif supervised.url is None:
-                raise Invalid("--olmo needs the daemon's TCP listener, and this daemon has none")
-            else:
-                folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rangefetch-olmo-"))
-                words = olmo.command(launch, settings.socket, supervised.url, folder)
-                status = supervised.execute(words, redirects, partial(olmo.fetch_ahead, launch, settings.socket, _say))
-        for line in _summary(supervised.final_totals()):
+        launch = Launch(words)
+    shared = SharedAddress(settings, words, os.environ)
+    choice = DaemonChoice(settings, flags, _say, shared.may_move)
+    for prefix in settings.allow if redirects else ():
+        data.kinds.add(prefix.partition("://")[0])
+    choice.stores = data.stores
+    choice.choose()
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(_leave, choice)
+        run_data.add_corpora(
+            data, corpora, choice.lease.socket, settings.locked, mix_base=mix_base, tokenizer=tokenizer
+        )
+        if data.stores != choice.stores:
+            choice.stores = data.stores
+            choice.confirm(choice.status)
+        shared.settle(choice.status, _say)
+        wanted = steering.Steering.of(redirects, data if corpora else None, settings)
+        data.add_files(launch.urls if launch else ())
+        name = f"{os.path.basename(words[0])}-{os.getpid()}"
+        registered = Registration(cleanup, choice, settings, data, name, _say, write_lock is not None)
+        with Client(registered.socket) as client:
+            url = registered.address and f"http://{registered.address}{client.control.secret_step}"
+        _advise(settings, redirects)
+        variables = wanted.variables(registered.socket, url, registered.secret, os.environ, registered.folder)
+        environment = shared.moved_to(registered.address, os.environ) | variables
+        with contextlib.ExitStack() as while_running:
+            for folder, named in folders.items():
+                while_running.enter_context(mounted(folder, named, registered.socket))
+            if launch is not None and url is not None:
+                words = olmo.command(launch, registered.socket, url, str(registered.folder))
+                _beside(while_running, partial(olmo.fetch_ahead, launch, registered.socket, _say))
+            try:
+                words = list(shared.moved_to(registered.address, dict(enumerate(words))).values())
+                command.start(words, environment, (choice.lease.descriptor, registered.link.fileno()))
+            except OSError as error:
+                _say(f"{printable(words[0])}: {error.strerror}")
+                raise SystemExit(126) from None
+            status = command.wait()
+        registered.end()
+        has_data = bool(corpora or folders or for_olmo or (redirects and settings.allow))
+        for line in run_summary.summary(registered.totals, steering.endpoints_among(variables), has_data):
             _say(line)
-    finally:
-        stopped = lease.end()
-    if stopped and (jobs := sum(job["phase"] not in (None, "receiving") for job in supervised.totals.last["jobs"])):
-        _say(f"the daemon stopped with {counted(jobs, 'job')} unfinished, which its next start resumes")
-    raise SystemExit(status)
+        raise SystemExit(_write_outputs(registered, report, write_lock, status))
 
 
 def _say(line: str) -> None:
@@ -105,30 +147,59 @@ def _say(line: str) -> None:
         os.write(2, f"rangefetch: {line}\n".encode(errors="replace"))
 
 
-def _advise(settings: Settings, redirects: tuple[str, ...], url: str | None) -> None:
-    if url and settings.listen and settings.listen.port and not settings.listen.is_named_in(url):
-        _say(f"{settings.listen} is taken, so the daemon is at {urls.origin_of(url)}, which is in RANGEFETCH_URL")
-    if {"s3", "levanter"} & set(redirects) and not (settings.allow or settings.sources):
-        _say("the S3 endpoint will refuse every read until you name a bucket: add --allow s3://BUCKET")
-    if "gs" in redirects and not (settings.allow or settings.sources):
-        _say("every read of gs:// will be refused until you name a bucket: add --allow gs://BUCKET")
-    prefixes = [*settings.allow, *(source.sites[0].prefix for source in settings.sources)]
-    if "hf" in redirects and prefixes and not any(prefix.startswith("hf://") for prefix in prefixes):
-        _say("only what --allow and the sources name is served, so the hub needs --allow hf://datasets/ORG/REPO")
+def _require_program(program: str) -> None:
+    if shutil.which(program) is None:
+        found = "/" in program and os.path.exists(program)
+        _say(f"{printable(program)}: {'not executable' if found else 'command not found'}")
+        raise SystemExit(126 if found else 127)
+
+
+def _require_outputs(report: str | None, write_lock: str | None) -> None:
+    if report is not None:
+        run_summary.require_writable("--report", report)
+    if write_lock is not None:
+        run_summary.require_writable("--write-lock", write_lock)
+        run_summary.require_no_other_file(write_lock)
+        if report is not None and os.path.realpath(report) == os.path.realpath(write_lock):
+            raise Invalid("--report and --write-lock name the same file")
+
+
+def _advise(settings: Settings, redirects: Sequence[str]) -> None:
     for name in sorted({"r2", "weka"}.intersection(redirects) - {source.name for source in settings.sources}):
         _say(
             f'--redirect {name} needs a source called {name} in the --config file, with url = "s3://" and its endpoint'
         )
 
 
-def _summary(totals: RunTotals) -> Iterator[str]:
-    counts, requests, reads = totals.counts, totals.failed_requests, totals.failed_reads
-    yield f"served {format_size(counts['served'])} ({hit_ratio(counts)}), fetched {format_size(counts['fetched'])}"
-    events = [f"{counted(requests.total(), 'failed request')} ({by_count(requests)})"] if requests else []
-    nouns = {"corruptions": "cache corruption", "restarts": "daemon restart"}
-    if events := events + [counted(counts[name], noun) for name, noun in nouns.items() if counts[name]]:
-        yield f"{'met' if reads else 'survived'} {', '.join(events)}"
-    if counts["changed"]:
-        yield f"{counted(counts['changed'], 'object')} changed at the origin"
-    if reads:
-        yield f"{counted(reads.total(), 'read')} ended in an error ({by_count(reads)})"
+def _beside(while_running: contextlib.ExitStack, work: Callable[[threading.Event], None]) -> None:
+    """The work is given the event of the command's end."""
+    thread = threading.Thread(target=work, args=(ended := threading.Event(),), daemon=True)
+    thread.start()
+    while_running.callback(thread.join, 2.0)
+    while_running.callback(ended.set)
+
+
+def _write_outputs(registered: Registration, report: str | None, write_lock: str | None, status: int) -> int:
+    """Returns the exit status. A file that cannot be written turns a success into a failure."""
+    failed = False
+    try:
+        if write_lock is not None and registered.lock_rows is not None:
+            _say(run_summary.write_lock(write_lock, registered.lock_rows))
+    except Error as error:
+        _say(str(error))
+        failed = True
+    try:
+        if report is not None:
+            run_summary.write_report(report, registered.totals, status)
+    except Error as error:
+        _say(str(error))
+        failed = True
+    return status or int(failed)
+
+
+def _leave(choice: DaemonChoice) -> None:
+    jobs = 0
+    with contextlib.suppress(Error):
+        jobs = sum(job["phase"] not in (None, "receiving") for job in poll_status(choice.lease.socket, 2.0)["jobs"])
+    if choice.lease.end() and jobs:
+        _say(f"the daemon stopped with {counted(jobs, 'job')} unfinished, which its next start resumes")

@@ -1,7 +1,7 @@
 """`rangefetch serve`."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,29 +16,33 @@ from rangefetch.supervisor.linger import linger
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def serve_options(command: F) -> F:
-    """The daemon's flags. Their values go to `load_settings`."""
+def serve_options(command: F, shown: Container[str] | None = None) -> F:
+    """The daemon's flags. Their values go to `load_settings`. The help has those that are `shown`, or else all."""
     options = []
+
+    def flag(name: str, **details: Any) -> Callable[[F], F]:
+        return click.option(f"--{name.replace('_', '-')}", hidden=shown is not None and name not in shown, **details)
+
     for name, option in config.OPTIONS.items():
         text = option.help + (f" [default: {option.default}]" if option.default else "")
         kind: dict[str, Any] = {"metavar": option.metavar} if option.metavar else {"is_flag": True, "default": None}
-        options.append(click.option(f"--{name.replace('_', '-')}", help=text, **kind))
-    options[2:2] = [click.option("--no-listen", is_flag=True, help="Serve the Unix socket only.")]
+        options.append(flag(name, help=text, **kind))
+    options[2:2] = [flag("no_listen", is_flag=True, help="Serve the Unix socket only.")]
     options[9:9] = [
-        click.option(
-            "--source",
+        flag(
+            "source",
             multiple=True,
             metavar="NAME=URL",
             help="Serve URL/PATH as /NAME/PATH. The same name again adds a mirror.",
         ),
-        click.option(
-            "--allow",
+        flag(
+            "allow",
             multiple=True,
             metavar="PREFIX",
             help="Serve this prefix over TCP, with the daemon's credentials. "
             "With any --allow or --source, TCP serves nothing else.",
         ),
-        click.option("--config", metavar="FILE.toml", help="Read settings from a file."),
+        flag("config", metavar="FILE.toml", help="Read settings from a file."),
     ]
     for decorate in reversed(options):
         command = decorate(command)
@@ -65,7 +69,7 @@ def serve(lingers: bool, temporary: bool, supervised: bool, **flags: Any) -> Non
     if supervised or temporary:
         with Parent() as parent:
             flags, passed = parent.receive().body if supervised else (flags, ())
-            _serve(flags, listeners.adopt(passed), parent, temporary=temporary)
+            _serve(flags, listeners.adopt(passed), parent, temporary, supervised)
     elif lingers:
         raise SystemExit(linger(partial(_serve, flags, listeners.inherit())))
     else:
@@ -73,9 +77,20 @@ def serve(lingers: bool, temporary: bool, supervised: bool, **flags: Any) -> Non
 
 
 def _serve(
-    flags: dict[str, Any], inherited: listeners.Listeners, parent: Parent | None, *, temporary: bool = False
+    flags: dict[str, Any],
+    inherited: listeners.Listeners,
+    parent: Parent | None,
+    temporary: bool = False,
+    supervised: bool = False,
 ) -> None:
     settings = load_settings(flags)
     from rangefetch.server import daemon  # It is slow to load, and `--help` loads every command.
 
-    daemon.run(settings, partial(load_settings, flags, again=True), inherited, parent, temporary=temporary)
+    daemon.run(
+        settings,
+        partial(load_settings, flags, again=True),
+        inherited,
+        parent,
+        temporary=temporary,
+        shares_node=supervised,
+    )

@@ -3,6 +3,7 @@
 All text goes in as Text, so that none is read as markup.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
@@ -14,7 +15,6 @@ from rich.text import Text
 from rangefetch.cli.phrases import ago, by_count, counted, hit_ratio
 from rangefetch.errors import SHOWN_PATH, printable
 from rangefetch.protocol.messages import DaemonStatus
-from rangefetch.supervisor.totals import counters
 from rangefetch.units import format_duration, format_size
 
 _BAR = 10
@@ -41,6 +41,13 @@ def view(now: DaemonStatus, before: DaemonStatus | None = None, *, brief: bool =
     return Group(*parts)
 
 
+def _counters(status: DaemonStatus) -> Counter[str]:
+    """Bytes since the daemon's start."""
+    served = sum(status["served_bytes"].values())
+    fetched = sum(origin["received_bytes"] for origin in status["origins"].values())
+    return Counter(served=served, hits=served - status["served_bytes"]["origin"], fetched=fetched)
+
+
 def _text(words: object, style: str = "") -> Text:
     return Text(printable(str(words), SHOWN_PATH), style)
 
@@ -54,14 +61,14 @@ def _overview(now: DaemonStatus, before: DaemonStatus | None) -> Table:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold", no_wrap=True)
     grid.add_column(overflow="fold")
-    cache, waiting, total = now["cache"], now["waiting"], counters(now)
+    cache, waiting, total = now["cache"], now["waiting"], _counters(now)
     grid.add_row("Listen", _text("  ".join([*now["listen"], now["socket"]])))
     if now["offline"]:
         grid.add_row("Offline", _text("only what is cached is served", "yellow"))
     if lock := now["locked"]:
         grid.add_row("Locked", _text(lock))
     if before and (seconds := now["uptime_seconds"] - before["uptime_seconds"]) > 0:
-        flow = total - counters(before)
+        flow = total - _counters(before)
         served, fetched = format_size(flow["served"] / seconds), format_size(flow["fetched"] / seconds)
         grid.add_row("Now", _text(f"{served}/s served, {hit_ratio(flow)}, {fetched}/s fetched", "green"))
     totals = f"{format_size(total['served'])} served, {hit_ratio(total)}, {format_size(total['fetched'])} fetched"

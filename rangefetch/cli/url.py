@@ -12,8 +12,7 @@ from rangefetch.client.control import hello
 from rangefetch.config import Address
 from rangefetch.config_files import load_settings
 from rangefetch.errors import Invalid, Unavailable
-from rangefetch.supervisor.redirects import reachable
-from rangefetch.supervisor.sharing import is_taken
+from rangefetch.supervisor.addresses import is_taken
 from rangefetch.tcp_owners import TcpOwners
 from rangefetch.urls import RESERVED, to_route
 
@@ -44,7 +43,12 @@ def url(urls: tuple[str, ...], socket: str | None) -> None:
     for name, route in zip(names, routes, strict=True):
         if schemes.of(name).literal:  # Loaders expand brace ranges themselves.
             route = route.replace("%7B", "{").replace("%7D", "}")
-        click.echo(reachable(listen[0]) + secret_step + route)
+        click.echo(_reachable(listen[0]) + secret_step + route)
+
+
+def _reachable(url: str) -> str:
+    """Where a process on this host reaches a listener, which may be bound to every address."""
+    return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
 
 
 def _require_not_anothers(address: Address) -> None:

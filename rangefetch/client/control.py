@@ -38,7 +38,9 @@ class ControlClient:
     def status(self) -> DaemonStatus:
         return cast(DaemonStatus, self._channel.call("GET", routes.STATUS))
 
-    def differences(self, asked: Mapping[str, Mapping[str, str]], exactly: bool, ignored: Sequence[str]) -> list[str]:
+    def differences(
+        self, asked: Mapping[str, Mapping[str, str]], exactly: Sequence[str], ignored: Sequence[str]
+    ) -> list[str]:
         """As `store_settings.differences`, against the daemon's own."""
         body = {"asked": asked, "exactly": exactly, "ignored": ignored}
         return cast(list[str], self._channel.call("POST", routes.DIFFERENCES, body))

@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +19,6 @@ from rangefetch.corpus.store import Store
 from rangefetch.digests import Digests
 from rangefetch.errors import Error, Invalid, ObjectChanged, Unavailable
 from rangefetch.parsers import npy
-from rangefetch.protocol import lock
 from rangefetch.protocol.lock import LockedFile
 
 _THREADS = 8
@@ -178,12 +177,13 @@ def changes(earlier: Mapping[str, LockedFile], files: list[LockedFile]) -> Itera
             yield "changed", url
 
 
-def write(path: str, files: list[LockedFile]) -> None:
+def write(path: str, lines: Iterable[str]) -> None:
+    """Replace the file in one step."""
     path = os.path.realpath(path)
     draft = f"{path}.{secrets.token_hex(4)}.part"
     try:
         with open(draft, "x", encoding="ascii") as file:
-            file.writelines(lock.lines(files))
+            file.writelines(lines)
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)

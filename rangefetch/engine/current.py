@@ -26,6 +26,7 @@ from rangefetch.origin.backend import Demand
 from rangefetch.origin.target import Target
 from rangefetch.origin.version import ProbeResult, Version, sample_of
 from rangefetch.ranges import PAGE
+from rangefetch.stats import charge
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,8 @@ class CurrentVersions:
         """By key, the current versions that were used last."""
         self._left_at = FIFOCache[str, list[float]](10_000)
         """By name, the versions that are gone. One that keeps coming back means that the origin's nodes disagree."""
+        self._replaced = FIFOCache[str, ObjectHandle](_MAX_OPEN)
+        """By name, the versions that are gone and that runs still read."""
 
     @property
     def offline(self) -> bool:
@@ -104,6 +107,22 @@ class CurrentVersions:
                 unlocked = replace(handle, target=replace(target, locked=None))
                 raise self.pinned.explain(unlocked, locked.difference(file, target, version))
         return self.handles.get(target.key)
+
+    async def replaced(self, target: Target, version_id: str) -> ObjectHandle | None:
+        """A version that is gone, if it still has pages in the cache."""
+        if version_id not in self._replaced:
+            for record in await self._cache.records.lookup(target.key, with_older=True):
+                if record.version_id == version_id and self._cache.records.is_superseded(record):
+                    version = Version.from_json(json.loads(record.facts))
+                    self._replaced[version_id] = ObjectHandle(target, record, version, self._new_state(target))
+                    self._replaced[version_id].state.retire()
+        return self._replaced.get(version_id)
+
+    async def overwritten(self, target: Target) -> None:
+        """The object has been written through this daemon, so there is no need to ask whether it has changed."""
+        if (handle := await self.stored(target)) and handle.state.can_be_replaced():
+            self._retire(handle)
+            self._left_at.pop(handle.record.version_id, None)  # Writing the same bytes again is no flapping.
 
     def _new_state(self, target: Target) -> ObjectState:
         (state := ObjectState(self._context.timing)).hold(self.holds(target))
@@ -176,8 +195,10 @@ class CurrentVersions:
                 return old
             log.warning("%s changed from %s to %s", target, old.version, version, extra={"event": "changed"})
             self._context.stats.changed += 1
+            charge("changed")
             self._retire(old)
         handle = self._confirm(self._admit(ObjectHandle(target, record, version, self._new_state(target))), result)
+        handle.probed = len(result.data) if demand.urgent else 0
         self.fetches.keep_probed(handle, result, demand.urgent)
         return handle
 
@@ -198,6 +219,7 @@ class CurrentVersions:
 
     def _admit(self, handle: ObjectHandle) -> ObjectHandle:
         self.handles[handle.target.key] = handle
+        self._replaced.pop(handle.record.version_id, None)
         if len(self.handles) > _MAX_OPEN:
             self.handles.popitem(last=False)[1].forgotten = True
         return handle

@@ -10,6 +10,7 @@ from rangefetch.engine.reader import Reader
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Denied, ObjectChanged
 from rangefetch.ranges import PAGE, SEGMENT, Span, page_ceil, page_floor, segment_end
+from rangefetch.stats import Source
 
 _LEAST_SPLIT = 1024 * 1024
 _SPLITS = 38  # Requests to a window: more cost CPU, fewer leave a far origin idle.
@@ -67,13 +68,13 @@ class Cursor:
             fetch = self._fetches.at(handle, start)
             if fetch is not None and self._has(fetch):
                 data = self._fetches.take(fetch, start, end)
-                self._stats.from_origin += len(data) if self._counted else 0
+                source: Source = "origin"
                 break
             if fetch is None or even_if_slow:
                 stop = min(page_ceil(end), self._last, segment_end(page))
                 pages = await self._cache.read(handle.record, page, stop, even_if_slow=even_if_slow)
                 if data := pages[start - page : end - page]:
-                    self._stats.from_cache += len(data) if self._counted else 0
+                    source = "cache"
                     break
             if handle.state.gone and fetch is None:
                 raise ObjectChanged(f"{handle}: it changed or was removed at the origin while it was being read.")
@@ -85,6 +86,7 @@ class Cursor:
                 even_if_slow = not await self._wait(fetch, since) or self._context.origins.offline
         self.position += len(data)
         if self._counted:
+            handle.count_served(self._stats, source, len(data))
             self._cache.touch(handle.record, start // SEGMENT, len(data))
         if self.waited and self._planned < self._last:
             await self.plan()

@@ -12,6 +12,7 @@ from rangefetch.engine.state import ObjectState
 from rangefetch.origin.compare import KnownSpan
 from rangefetch.origin.target import Target
 from rangefetch.origin.version import Version
+from rangefetch.stats import Source, Stats
 
 
 @dataclass(slots=True)
@@ -54,6 +55,14 @@ class ObjectHandle:
     """How often its bytes have been dropped for failing a digest."""
     undescribed_until: float = 0.0
     """A store that could not give its digests is not asked again before this time."""
+    probed: int = 0
+    """The bytes that a reader waited for when it learnt the version, and has not read yet. They are no hits."""
+
+    def count_served(self, stats: Stats, source: Source, count: int) -> None:
+        if missed := min(self.probed, count):
+            self.probed -= missed
+            stats.serve("origin", missed)
+        stats.serve(source, count - missed)
 
     @property
     def digests(self) -> list[Digest]:
@@ -83,9 +92,13 @@ class ObjectHandle:
         self.record = replace(self.record, facts=facts, checked=checked or self.record.checked)
         cache.records.remember(self.record, mirrored=self.target.has_mirrors)
 
-    def fresh_for(self, now: float) -> float:
+    def fresh_for(self, now: float, reader: Reader) -> float:
         """How long a Client may read it from the cache's files."""
-        return 0.0 if self.damage is not None and self.damage.failures else self.state.fresh_for(now)
+        return (
+            0.0
+            if self.damage is not None and self.damage.failures
+            else self.state.fresh_for(now, reader.run is not None)
+        )
 
     def target_for(self, reader: Reader) -> Target:
         """With the reader's own signature, unless the version is read at an old revision."""

@@ -11,6 +11,13 @@ def version_of(file: LockedFile) -> Version:
     return Version(file.size, {"": validator} if validator else {}, file.first_page)
 
 
+def file_of(target: Target, version: Version) -> LockedFile:
+    """What a lock records of a version. Its URL may have secrets."""
+    own = version.validators.get("", Validator())
+    revision = version.commit if own else ""
+    return LockedFile(target.unsigned_url, version.size, own.etag, own.modified, own.identity, revision, version.sample)
+
+
 def is_locked_version(file: LockedFile, target: Target, version: Version) -> bool:
     """More than the size must agree, unless the source says that its files never change."""
     if file.size != version.size or _other_first_page(file, version) or _other_digest(file, version):

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from rangefetch.engine.run_versions import RunVersions
 from rangefetch.errors import Denied, Unavailable
 from rangefetch.origin.target import Target
 from rangefetch.stats import NOBODY, Caller
@@ -35,6 +36,8 @@ class Reader(NamedTuple):
     """False if it compares a whole object's digests itself."""
     began: float = math.inf
     """When its request or its job did, by `Clock.wall`."""
+    run: RunVersions | None = None
+    """The versions of the run that it belongs to."""
 
     def of(self, target: Target) -> "Reader":
         return self._replace(own=target) if target.is_signed else self

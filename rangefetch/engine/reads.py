@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from rangefetch.cache.disk import Disk
+from rangefetch.cache.record import KEY_LENGTH
 from rangefetch.engine import readahead
 from rangefetch.engine.context import EngineContext
 from rangefetch.engine.cursor import Cursor
@@ -17,7 +18,7 @@ from rangefetch.engine.reader import Reader
 from rangefetch.engine.verifier import Verifier, WholeCursor
 from rangefetch.engine.versions import Versions
 from rangefetch.engine.work import LINGER, Work
-from rangefetch.errors import ObjectChanged
+from rangefetch.errors import NotFound, ObjectChanged
 from rangefetch.origin.backend import Demand, Request
 from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.version import ProbeResult
@@ -88,6 +89,12 @@ class Reads:
         will_read: bool = False,
     ) -> T:
         """`respond` with a version. If reading shows it to be gone, a reader with no condition gets the next."""
+        if reader.run is not None:
+            handle = await self.open(target, reader, span, condition)
+            try:
+                return await respond(handle)
+            except (NotFound, ObjectChanged) as error:
+                raise self._versions.lost_to_run(target, handle, error) from None
         for _ in range(0 if condition else _VERSIONS - 1):
             handle = await self.open(target, reader, span, will_read=will_read)
             with contextlib.suppress(ObjectChanged):
@@ -142,7 +149,7 @@ class Reads:
             may_read = reader.privileged or not handle.version.private
             if fetch.ready < end or len(fetch.pieces) != 1 or not may_read:
                 return done(None)
-            stats.from_origin += end - start
+            handle.count_served(stats, "origin", end - start)
             stats.wait.observe(fetch.wanted_at - fetch.began)
             self._cache.touch(record, start // SEGMENT, end - start)
             done(memoryview(fetch.pieces[0][1])[start - first : end - first])
@@ -151,8 +158,9 @@ class Reads:
         return fetch
 
     def is_ready(self, handle: ObjectHandle, reader: Reader) -> bool:
-        """Whether `open` would return this handle at once."""
-        return (reader.privileged or not handle.version.private) and handle.state.may_serve(self._clock.elapsed())
+        """Whether `open`, which has given the reader this handle before, would return it again at once."""
+        may_read = reader.privileged or not handle.version.private
+        return may_read and handle.state.may_serve(self._clock.elapsed(), reader.run is not None)
 
     def read_now(self, handle: ObjectHandle, start: int, end: int) -> memoryview | None:
         """A span that needs no comparing with a digest, if its pages are cached and in memory."""
@@ -163,8 +171,15 @@ class Reads:
         if pages is None or len(pages) < end - first:
             return None
         self._cache.touch(record, start // SEGMENT, end - start)
-        self._stats.from_cache += end - start
+        handle.count_served(self._stats, "cache", end - start)
         return pages[start - first : end - first]
+
+    def count_direct(self, version_id: str, count: int) -> None:
+        """A Client has read this many bytes from the cache's files."""
+        if handle := self._versions.known(version_id[:KEY_LENGTH]):
+            handle.count_served(self._stats, "direct", count)
+        else:
+            self._stats.serve("direct", count)
 
     # Fetching ahead
 

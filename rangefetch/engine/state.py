@@ -37,7 +37,6 @@ class Hold(Flag):
     PIN = auto()
     OFFLINE = auto()
     IMMUTABLE = auto()
-    RUN = auto()
 
 
 class Answer(Enum):
@@ -61,8 +60,8 @@ class Verdict(Enum):
     """No two replies in a row have agreed, for long."""
 
 
-# The holds that keep a version current although the origin is believed. A run keeps a version only for its own
-# readers, and the size of an immutable object is still compared.
+# The holds that keep a version current although the origin is believed. The size of an immutable object is
+# still compared. A run is no hold, since it keeps a version only for its own readers.
 _KEEPS = Hold.LOCK | Hold.PIN | Hold.OFFLINE
 _KEPT_BY = {Answer.CHANGED: _KEEPS, Answer.UNLABELLED: _KEEPS, Answer.MISSING: _KEEPS | Hold.IMMUTABLE}
 
@@ -112,15 +111,15 @@ class ObjectState:
             return Phase.FRESH
         return Phase.SUSPECT if self.doubt else Phase.UNKNOWN if self._fresh_until == -math.inf else Phase.DUE
 
-    def may_serve(self, now: float) -> bool:
+    def may_serve(self, now: float, kept_by_run: bool = False) -> bool:
         """Whether a new reader gets the version without a check."""
-        return not self.gone and (self.fixed or now < self._fresh_until)
+        return not self.gone and (self.fixed or kept_by_run or now < self._fresh_until)
 
-    def fresh_for(self, now: float) -> float:
+    def fresh_for(self, now: float, kept_by_run: bool = False) -> float:
         """How long a Client may read the version from the cache's files."""
-        if self.gone or not self.fixed:
+        if not kept_by_run and (self.gone or not self.fixed):
             return 0.0 if self.gone else min(max(self._fresh_until - now, 0.0), _LONGEST_LEASE)
-        may_end = not self.holds & ~(Hold.PIN | Hold.RUN)
+        may_end = not self.holds & ~Hold.PIN
         return max(self._timing.revalidate, _MINUTE) if may_end else _LONGEST_LEASE
 
     def can_be_replaced(self) -> bool:

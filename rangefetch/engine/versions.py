@@ -12,6 +12,7 @@ from rangefetch.engine.fetches import Fetches
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.names import learn_names
 from rangefetch.engine.reader import Reader
+from rangefetch.engine.run_versions import RunVersions
 from rangefetch.engine.state import Hold, ObjectState, Phase, Verdict
 from rangefetch.errors import Denied, Error, NotFound, ObjectChanged
 from rangefetch.origin.attempt import Again
@@ -21,6 +22,7 @@ from rangefetch.origin.retry import Progress
 from rangefetch.origin.target import Target
 from rangefetch.origin.version import ProbeResult, Validator, Version
 from rangefetch.ranges import PAGE, Span, page_ceil, page_floor, segment_end
+from rangefetch.stats import charge
 from rangefetch.tasks import SingleFlight
 
 _MAX_PROBE = 256 * 1024
@@ -41,6 +43,13 @@ class Versions(CurrentVersions):
         That read then has to fetch, and fails with ObjectChanged if the version is not current. A reader that has
         read the version `name` gets another only once the origin has been believed.
         """
+        if reader.run is not None:
+            return await self._open_for_run(target, reader, reader.run, (start, end), name)
+        return await self._open(target, reader, start, end, will_read, name)
+
+    async def _open(
+        self, target: Target, reader: Reader, start: int, end: int, will_read: bool, name: str
+    ) -> ObjectHandle:
         handle = await self.stored(target)
         name = "" if name in self._left_at or self.offline else name
         if handle is None or (handle.version.private and not reader.privileged):
@@ -48,12 +57,60 @@ class Versions(CurrentVersions):
             last = min(max(page_ceil(end), first + PAGE), first + _MAX_PROBE, segment_end(first))
             handle = await self._learn(target, reader, (first, last), "" if handle else name)
         else:
-            if reader.own is not None and not handle.target.replicas[0].revision:
-                handle.target = target  # What is fetched ahead of any reader uses the latest signature.
-            self.handles.move_to_end(target.key)
+            self._note_use(handle, target, reader)
             if not handle.state.may_serve(self._clock.elapsed()):
                 handle = await self._revalidate(handle, reader, start if will_read and start < end else None)
         return await self._find_named(handle, reader, name) if name and not handle.is_called(name) else handle
+
+    def _note_use(self, handle: ObjectHandle, target: Target, reader: Reader) -> None:
+        if reader.own is not None and not handle.target.replicas[0].revision:
+            handle.target = target  # What is fetched ahead of any reader uses the latest signature.
+        self.handles.move_to_end(target.key)
+
+    async def _open_for_run(
+        self, target: Target, reader: Reader, run: RunVersions, span: Span, name: str
+    ) -> ObjectHandle:
+        """The version that the run has read before, or else one that the origin has had since the run began."""
+        while not (kept := run.version_of(target.key)):
+            handle = await self._open_fresh(target, reader, self._clock.wall() - run.began, span, name)
+            if not run.version_of(target.key):
+                if run.writes_lock:
+                    run.record("read", target.key, target.locked or locked.file_of(target, handle.version))
+                run.keep(handle.record.version_id)
+            if handle.is_called(run.version_of(target.key)):
+                return handle
+        current = await self.stored(target)
+        found = current if current and current.is_called(kept) else await self.replaced(target, kept)
+        if found is not None and (reader.privileged or not found.version.private):
+            if found is current:
+                self._note_use(found, target, reader)
+            return found
+        try:
+            current = await self._open(target, reader, *span, False, kept)
+        except NotFound as error:
+            raise self.lost_to_run(target, None, error) from None
+        if not current.is_called(kept):
+            raise self.lost_to_run(target, None, ObjectChanged(f"{target}: it has been replaced."))
+        return current
+
+    async def _open_fresh(self, target: Target, reader: Reader, max_age: float, span: Span, name: str) -> ObjectHandle:
+        has_parent = self._origins.registry.parent is not None  # Its word may be as old as its own --revalidate.
+        confirmed = has_parent or await self.check_if_older(target, reader, max_age)
+        handle = await self._open(target, reader, *span, False, name)
+        if has_parent and not handle.state.fixed:
+            checked = await self._verdict_if_quick(handle, reader, max_age)
+            confirmed, handle = checked is not None, checked or handle
+        if not confirmed and not self.offline:
+            charge("unconfirmed")
+        return handle
+
+    def lost_to_run(self, target: Target, kept: ObjectHandle | None, error: Error) -> Error:
+        """The error for a run whose version is gone. It is no 404, which some loaders take for zeros."""
+        current = self.known(target.key)
+        had = f"read it as {kept.version}" if kept else "has read an earlier version"
+        now = f", and the origin now has {current.version}" if current and current is not kept else ""
+        kind = type(error) if isinstance(error, ObjectChanged) else ObjectChanged
+        return kind(f"{error} This run {had}{now}.").because("changed")
 
     async def _learn(self, target: Target, reader: Reader, span: Span, name: str) -> ObjectHandle:
         """An object that a lock or a reader names has existed, so a refusal must last to be believed."""
@@ -84,7 +141,7 @@ class Versions(CurrentVersions):
             if checked := await self._verdict_if_quick(handle, reader, None):
                 return checked
             state.postpone(elapsed())
-        return await self.open(handle.target, reader, 0, PAGE) if state.gone else handle
+        return await self._open(handle.target, reader, 0, PAGE, False, "") if state.gone else handle
 
     async def _fetch_would_confirm(self, handle: ObjectHandle, offset: int) -> bool:
         if not handle.fetches_confirm or offset >= handle.record.size:

@@ -84,7 +84,7 @@ class Work(Generic[T]):
             self.end_wait(wait)
 
     def begin_wait(self, reader: Reader, caller: Caller, since: float, now: float) -> Wait:
-        wait = Wait(caller, self.target.origin, since, now, partial(self.describe, reader, since))
+        wait = Wait(caller, self.target.origin, since, now, partial(self.describe, reader, since), reader.run)
         self._context.stats.waits.begin(wait, reader.urgent)
         self.progress.add_waiter()
         return wait

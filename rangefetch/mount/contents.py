@@ -19,6 +19,9 @@ class _Window(NamedTuple):
     end: int
     data: Future[bytes]
 
+    def slice(self, start: int, end: int) -> memoryview:
+        return memoryview(self.data.result())[start - self.start : end - self.start]
+
 
 class Contents:
     def __init__(self, client: Client, threads: Executor, advise: Callable[[int, int, int], None]) -> None:
@@ -33,6 +36,8 @@ class Contents:
         """Those that were not cached. They are kept here, since a full cache may not take them."""
 
     def read_now(self, inode: int, version: ObjectVersion, offset: int, end: int) -> bytes | memoryview | None:
+        if (window := self._window_with(inode, offset, end)) and window.data.done() and not window.data.exception():
+            return window.slice(offset, end)  # The daemon has counted these bytes as read.
         start = offset - offset % PAGE
         if end - start > PAGE:
             return self._client.read_cached(version, offset, end - offset)
@@ -42,6 +47,12 @@ class Contents:
             self._keep(inode, start, page)
         return memoryview(page)[offset - start : end - start]
 
+    def _window_with(self, inode: int, offset: int, end: int) -> _Window | None:
+        for window in reversed(self._windows):
+            if window.inode == inode and window.start <= offset and end <= window.end:
+                return window
+        return None
+
     def _keep(self, inode: int, start: int, page: bytes) -> None:
         if len(self._pages) >= _MOST_PAGES:
             self._pages = {}
@@ -49,10 +60,8 @@ class Contents:
 
     def read(self, inode: int, version: ObjectVersion, offset: int, end: int) -> bytes | memoryview:
         """It waits as long as the client does."""
-        for window in self._windows:
-            covers = window.inode == inode and window.start <= offset and end <= window.end
-            if covers and window.data.exception() is None:
-                return memoryview(window.data.result())[offset - window.start : end - window.start]
+        if (window := self._window_with(inode, offset, end)) and not window.data.exception():
+            return window.slice(offset, end)
         start = offset - offset % PAGE
         data = self._client.read_version(version, start, min(page_ceil(end), version.size) - start)
         if len(data) <= PAGE:

@@ -42,9 +42,16 @@ def _stop_request(run: Parent | None) -> int:
 
 
 def supervise(
-    folder: str, tree: Tree, client: Client, run: Parent | None, *, allow_other: bool, mounted: Callable[[], None]
+    folder: str,
+    tree: Tree,
+    client: Client,
+    run: Parent | None,
+    keep_daemon: Callable[[], None] | None,
+    *,
+    allow_other: bool,
+    mounted: Callable[[], None],
 ) -> None:
-    """Until somebody unmounts the folder, or a signal or the run says to stop."""
+    """Until somebody unmounts the folder, or a signal or the run says to stop. `keep_daemon` is called each second."""
     stop_request = _stop_request(run)
     with contextlib.ExitStack() as cleanup:
         children = cleanup.enter_context(contextlib.ExitStack())  # They are killed last, after unmounting.
@@ -69,7 +76,9 @@ def supervise(
         server = Child(child.fork(serve))
         children.callback(lambda: child.stop([server], _LAST_REPORT))
         mounted()
-        while not child.wait([advising, server], [stop_request]) and server.status != 0:
+        while not child.wait([advising, server], [stop_request], keep_daemon and 1.0) and server.status != 0:
+            if keep_daemon:
+                keep_daemon()
             if advising.status is not None:
                 time.sleep(advising.pause)
                 advising = advising.successor()

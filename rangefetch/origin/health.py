@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from rangefetch.clock import Clock
 from rangefetch.origin.faults import Fault
-from rangefetch.stats import OriginStats
+from rangefetch.stats import OriginStats, charge
 
 _DOWN_AFTER = 8  # Failures in a row. With a fifth of all replies bad, that is one run in 400,000.
 _SILENT_AFTER = 10.0
@@ -166,6 +166,7 @@ class OriginHealth:
         """A request that was last heard of at `since` got more bytes. Returns the time."""
         self._unanswered, self._asked_at = 0.0, (now := self._now())
         self.counts.received += count
+        charge("origin_bytes", count)
         self.pace.received(count, now - since, now)
         return now
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -12,10 +13,13 @@ from rangefetch.forbidden import Forbidden
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.lock_index import LockIndex
 from rangefetch.origin.target import Replica, Target, without_signature
+from rangefetch.protocol import runs
 from rangefetch.protocol.lock import LockedFile
 from rangefetch.sources import Site, Source
 
 _NO_SITE = Site()
+# A config that a trainer saved has the address of a run that may have ended.
+_OF_A_RUN = re.compile(rf"http://127\.0\.0\.1:(?:{'|'.join(map(str, runs.PORTS))})/(?:{'|'.join(schemes.PUBLIC)})/")
 
 
 class TargetResolver:
@@ -48,6 +52,16 @@ class TargetResolver:
         except Error as error:
             raise Invalid(f"--locked: {error}") from None
 
+    def add_own_address(self, prefix: str) -> Callable[[], None]:
+        """Call the result to end it."""
+
+        def change(own: tuple[str, ...]) -> None:
+            self._own = own
+            self.from_route.cache_clear()
+
+        change((*self._own, prefix))
+        return lambda: change(tuple(one for one in self._own if one != prefix))
+
     def expand(self, url: str) -> str:
         """The one spelling of a URL or prefix in a built-in scheme."""
         scheme = schemes.of(url)
@@ -71,7 +85,9 @@ class TargetResolver:
 
         Without `by_name`, the URL's scheme and bucket are meant as they are, even if a source has the same name.
         """
-        while url.startswith(self._own):  # A list or a config may hold the address that a loader was given.
+        while url.startswith(self._own) or _OF_A_RUN.match(
+            url
+        ):  # A list or a config may hold the address that a loader was given.
             url = self.url_of(urls.split(url)[2])
         source, url = self._by_name(url) if by_name else (None, url)
         if source is None:

@@ -21,6 +21,7 @@ from rangefetch.origin.health import FIRST_TRY, PREFETCH, RETRY, OriginHealth
 from rangefetch.origin.hedges import Race
 from rangefetch.origin.registry import OriginRegistry
 from rangefetch.origin.target import Replica, Target
+from rangefetch.stats import charge
 from rangefetch.tasks import Signal
 
 log = logging.getLogger(__name__)
@@ -280,6 +281,7 @@ class RetryLoop:
         if self._renewed_before == math.inf:
             self._renewed_before = progress.renewed_at
         counts.requests += 1
+        charge("origin_requests")
         counts.hedges += hedge
         counts.retries += not hedge and bool(self._failed_at or self._parent_strikes)
         progress.tries += 1

@@ -88,14 +88,18 @@ _RULES: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def lines(files: Iterable[LockedFile]) -> Iterator[str]:
-    ordered = sorted(files, key=lambda file: file.url)
-    for row in ({MARK: FORMAT, "files": len(ordered)}, *(file.to_json() for file in ordered)):
-        yield json.dumps(row) + "\n"
+def lines(files: Iterable[LockedFile], listed: Iterable[LockedFile] = ()) -> Iterator[str]:
+    """The `listed` files are those that a run saw in a listing and did not read. They go into the first line."""
+    ordered, beside = (sorted(some, key=lambda file: file.url) for some in (files, listed))
+    head: dict[str, object] = {MARK: FORMAT, "files": len(ordered)}
+    yield json.dumps(head | ({"listed": [file.to_json() for file in beside]} if beside else {})) + "\n"
+    for file in ordered:
+        yield json.dumps(file.to_json()) + "\n"
 
 
-def parse(text: str) -> list[LockedFile]:
+def parse(text: str, *, with_listed: bool = False) -> list[LockedFile]:
     """Raises Invalid, with a message that begins with the line."""
+    listed: dict[str, LockedFile] = {}
     found: dict[str, LockedFile] = {}
     count, number = None, 1
     try:
@@ -103,7 +107,8 @@ def parse(text: str) -> list[LockedFile]:
             if not line.strip():
                 continue
             if count is None:
-                count = _count(_json(line))
+                count = _count(head := _json(line))
+                listed = {file.url: file for file in _listed(head)} if with_listed else {}
             elif found.setdefault((file := LockedFile.from_json(_json(line))).url, file) is not file:
                 raise Invalid(f"{urls.redact(file.url)} is listed twice")
         if count != len(found):
@@ -111,7 +116,14 @@ def parse(text: str) -> list[LockedFile]:
             raise Invalid(said + ("" if count is None else f", and its first line says {count:,}"))
     except Invalid as error:
         raise Invalid(f"line {number}: {error}") from None
+    found = listed | found
     return [found[url] for url in sorted(found)]
+
+
+def _listed(head: Any) -> Iterator[LockedFile]:
+    if not isinstance(rows := head.get("listed", []), list):
+        raise Invalid("its listed files are malformed")
+    return map(LockedFile.from_json, rows)
 
 
 def _json(line: str) -> object:

@@ -169,6 +169,7 @@ class DaemonStatus(TypedDict):
     version: str
     protocol: int
     pid: int
+    uid: int
     uptime_seconds: float
     socket: str
     offline: bool

@@ -13,10 +13,12 @@ from rangefetch.config import Address, Settings
 from rangefetch.forbidden import Forbidden
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.target import Target
+from rangefetch.server.run import Run, RunData
 
 ListenerKind = Literal["socket", "tcp", "metrics"]
-Peer = Literal["trusted", "stranger", "unidentified"]
-"""A peer is unidentified only on a system that cannot tell whose a loopback connection is."""
+Peer = Literal["owner", "trusted", "stranger", "unidentified"]
+"""An owner is the user of the run whose listener it is, or root. A peer is unidentified only on a system that cannot
+tell whose a loopback connection is."""
 
 _HOST = re.compile(r"(?:\[([^\]]*)\]|([^:]*))(?::[0-9]*)?")
 
@@ -28,6 +30,12 @@ class ListenerInfo:
     kind: ListenerKind
     loopback: bool = True
     peer: Peer = "stranger"
+    run: Run | None = None
+
+    @property
+    def data(self) -> RunData | None:
+        """What its run lets this peer read, beside what the daemon's settings do."""
+        return self.run.data if self.run and self.peer == "owner" else None
 
 
 def is_local_name(host: str) -> bool:
@@ -68,9 +76,11 @@ class Access:
     ) -> ListenerInfo:
         """Raises unless the request may read. `in_path` is the secret that its path began with, if any.
 
-        The peer in the result is trusted, or else unidentified.
+        The peer in the result is no stranger.
         """
         tokens = self._settings.tokens
+        if listener.run and listener.peer == "unidentified" and _has_any([listener.run.secret], headers, in_path):
+            return replace(listener, peer="owner")
         if listener.kind != "tcp" or self._settings.open_reads or _has_any(tokens, headers, in_path):
             return _trusted(listener)
         if not listener.loopback or (child and tokens):
@@ -101,28 +111,32 @@ class Access:
         """Whether the daemon's credentials may serve this read. Raises if nothing may."""
         if listener.kind == "socket":
             return True
-        scheme = schemes.of(target.url)
+        scheme, data = schemes.of(target.url), listener.data
+        if data is not None and target in data:
+            return True
         if target.source is not None or not scheme.anonymous:
             self.require_identified(listener, target)
         if target.source is not None or any(urls.is_under(target.url, prefix) for prefix in self._allow):
             return listener.peer != "unidentified"
-        if self._listed:
+        if self._listed if data is None else data.restricted:
             raise Forbidden(f"{target} is not under any --source or --allow prefix, so it is not served over TCP")
         if not scheme.anonymous:
+            advice = "Give the run --data" if listener.run else "Start the daemon with --allow"
             raise Forbidden(
                 f"{target}: a forwarded port would lend it to others, so TCP serves {scheme.name.upper()} only when "
-                f"listed. Start the daemon with --allow {urls.origin_of(target.url)}/, or use the Unix socket."
+                f"listed. {advice} {urls.origin_of(target.url)}/, or use the Unix socket."
             )
         return False
 
     def require_some_of(self, listener: ListenerInfo, folder: Target) -> None:
         """Raises unless something in a bucket or a repository may be read."""
-        if listener.peer == "unidentified" or not any(f"{one}/".startswith(folder.url) for one in self._prefixes):
+        prefixes = (*self._prefixes, *(listener.data.prefixes if listener.data else ()))
+        if listener.peer == "unidentified" or not any(f"{one}/".startswith(folder.url) for one in prefixes):
             self.privilege(listener, folder)
 
 
 def _trusted(listener: ListenerInfo) -> ListenerInfo:
-    return listener if listener.peer == "trusted" else replace(listener, peer="trusted")
+    return listener if listener.peer in ("owner", "trusted") else replace(listener, peer="trusted")
 
 
 def _has_any(secrets: Sequence[str], headers: Mapping[str, str], in_path: str = "") -> bool:

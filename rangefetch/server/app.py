@@ -19,7 +19,7 @@ from rangefetch import protocol, store_settings, urls
 from rangefetch.config import Address, Settings
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import GaveUp, Reader
-from rangefetch.errors import Error, Invalid, Unavailable, printable
+from rangefetch.errors import Error, Invalid, NotFound, Unavailable, printable
 from rangefetch.forbidden import Forbidden
 from rangefetch.origin.stores.hub import HubBackend
 from rangefetch.protocol import codes, header, lock, routes
@@ -36,7 +36,11 @@ from rangefetch.server.hub import HubRoutes
 from rangefetch.server.indexes import IndexRoutes
 from rangefetch.server.jobs import JobRoutes
 from rangefetch.server.listings import Listings
+from rangefetch.server.passing.choice import Passing
+from rangefetch.server.peers import Peers
 from rangefetch.server.replies import Refusal
+from rangefetch.server.run import Run
+from rangefetch.server.runs import Runs
 from rangefetch.server.status import Status
 from rangefetch.server.versions import VersionRoutes
 from rangefetch.server.waits import WaitReports
@@ -57,6 +61,7 @@ class App:
         addresses: list[Address],
         listen: list[str],
         reload: Callable[[str], Awaitable[ReloadInfo]],
+        peers: Peers,
         key: str = "",
     ) -> None:
         """`peers.address_key` explains `key`."""
@@ -66,7 +71,7 @@ class App:
         self._versions, self._fetches, self._stats = versions, core.fetches, stats
         self._reload, self._reloads = reload, 0
         self._core, self._variables = core, store_settings.of_environment(os.environ)
-        self._ports = {address.port for address in addresses}
+        self._ports = {str(address.port) for address in addresses}
         self._resolver = resolver
         self._access = access = Access(settings, resolver, key)
         self._objects = data.ObjectRoutes(reads, clock, stats)
@@ -75,6 +80,7 @@ class App:
         self._buckets = s3.BucketRoutes(listings, resolver, access)
         self._gcs = gcs.GcsRoutes(reads, versions, self._objects, listings, resolver, access)
         self._hub = HubRoutes(hub, reads, versions, cache, self._objects, resolver, access, clock, settings.revalidate)
+        self._passing = Passing(core, access, self._hub.forget_answers)
         self._children = ChildRoutes(reads, versions, resolver, access)
         waits = WaitReports(stats.waits, clock)
         digest = lock.digest(resolver.lock) if settings.locked else None
@@ -117,6 +123,8 @@ class App:
             auto_decompress=False,
         )
         self.connections: Connections = Connections(server)
+        self.runs = Runs(core, self.connections, peers, waits)
+        self._control[routes.RUNS] = {"POST": self.runs.register}
 
     def configure(self, settings: Settings, tls: ssl.SSLContext | None) -> None:
         """The core has taken these settings."""
@@ -130,7 +138,7 @@ class App:
     async def _serve_differences(self, call: Call) -> list[str]:
         """As `store_settings.differences`. A digest of a weak password could be reversed, so none is sent back."""
         match await call.json():
-            case {"asked": dict(asked), "exactly": bool(exactly), "ignored": list(ignored)} if all(
+            case {"asked": dict(asked), "exactly": list(exactly), "ignored": list(ignored)} if all(
                 isinstance(settings, dict) for settings in asked.values()
             ):
                 own = self._variables | store_settings.of_settings(self._core.settings)
@@ -153,7 +161,7 @@ class App:
         connection = self.connections.open.get(request.transport) if request.transport else None
         if connection is None:
             return web.Response(status=502)  # The reader has gone.
-        secret_step, path = urls.split_secret(self._origin_form(request.raw_path))
+        secret_step, path = urls.split_secret(self._origin_form(request.raw_path, connection.listener.run))
         call = Call(
             request, connection.listener, connection.caller, self._deadline, self._core.clock.wall(), path, secret_step
         )
@@ -195,14 +203,18 @@ class App:
             return "s3"
         return "hub" if f"/{step}" == routes.HUB else "plain"
 
-    def _origin_form(self, target: str) -> str:
+    def _origin_form(self, target: str, run: Run | None) -> str:
         """The route that a request to a proxy stands for."""
-        if (proxied := _ABSOLUTE.fullmatch(target)) is None:
+        if (absolute := _ABSOLUTE.fullmatch(target)) is None:
             return target
-        scheme, host, rest = proxied.groups()
-        port = host.rpartition(":")[2]
-        ours = port.isascii() and port.isdigit() and int(port[:6]) in self._ports and is_local_name(host)
-        return rest or "/" if ours else f"/{scheme.lower()}/{host}{rest}"
+        scheme, host, rest = absolute.groups()
+        return f"/{scheme.lower()}/{host}{rest}" if self._is_for_another_host(target, run) else rest or "/"
+
+    def _is_for_another_host(self, target: str, run: Run | None) -> bool:
+        if (absolute := _ABSOLUTE.fullmatch(target)) is None:
+            return False
+        port = absolute[2].rpartition(":")[2]
+        return not ((port in self._ports or (run and run.url.endswith(f":{port}"))) and is_local_name(absolute[2]))
 
     async def _route(self, call: Call, connection: Connection) -> web.StreamResponse:
         request, path, headers = call.request, call.path, call.request.headers
@@ -226,6 +238,11 @@ class App:
                 "a loop: the request came back to a daemon that was waiting for it", 508, {header.BLAME: "loop"}
             )
         self._require_our_protocol(call, connection)
+        if listener.run is not None and header.CHILD not in headers:
+            proxied = self._is_for_another_host(request.raw_path, listener.run)
+            if not isinstance(taken := await self._passing.take(call, listener.run, proxied), Call):
+                return taken
+            call = taken
         if route.startswith(f"{routes.HUB}/"):
             with self._counting_failures(call):
                 return await self._hub.serve(call)
@@ -280,8 +297,12 @@ class App:
         except (Error, data.FailedAfterHeaders) as raised:
             error = raised.__cause__ if isinstance(raised, data.FailedAfterHeaders) else raised
             waiting = isinstance(error, GaveUp) and header.CHILD in call.request.headers
-            if isinstance(error, Error) and not waiting:
-                self._stats.failed_reads[codes.code_of(error)] += 1
+            # With a HEAD, loaders ask whether a name is a folder, and a mount whether there is an index.
+            asking = isinstance(error, NotFound) and call.request.method == "HEAD"
+            if isinstance(error, Error) and not (waiting or (asking and call.listener.run)):
+                self._stats.fail_read(codes.code_of(error))
+                if run := call.listener.run:
+                    run.examples.setdefault("error", str(error))
                 if isinstance(error, Unavailable):
                     log.error("a read failed: %s", error, extra={"event": "read_failed"})
             raise

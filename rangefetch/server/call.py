@@ -33,6 +33,8 @@ class Call:
     """The /~SECRET that came before the path, if any. Addresses in the reply need it too."""
     as_part: bool = False
     """Whether it asks for part 1 of an S3 object, which is all of it."""
+    store_etags: bool = False
+    """Whether the reply has the store's own ETags, because the client also sends the store requests that name them."""
 
     @property
     def parameters(self) -> dict[str, str]:
@@ -55,6 +57,7 @@ class Call:
             pays=pays,
             wants_verified=header.COMPARES not in headers,
             began=self.began,
+            run=self.listener.run.versions if self.listener.run else None,
         )
 
     async def body(self, most: int = routes.MAX_CONTROL_BODY) -> bytes:
@@ -65,10 +68,10 @@ class Call:
             data += chunk
         raise Refusal(f"the request's body is over the limit of {format_size(most)}", 413)
 
-    async def parse(self, kind: type[T]) -> T:
+    async def parse(self, kind: type[T], most: int = routes.MAX_CONTROL_BODY) -> T:
         """The body, which is JSON of this shape."""
         try:
-            return msgspec.convert(await self.json(), kind)
+            return msgspec.convert(await self.json(most), kind)
         except msgspec.ValidationError as error:
             raise Invalid(f"the request's body is malformed: {printable(str(error))}") from None
 

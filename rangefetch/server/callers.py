@@ -30,12 +30,15 @@ RULES = (*get_args(Rule), "link_local", "write", "size")
 
 
 def caller_of(transport: asyncio.BaseTransport, tcp_uid: int | None = None) -> Caller:
-    """Only Linux says who is on a Unix socket. It gives no pid for a process outside the daemon's container."""
     if isinstance(peer := transport.get_extra_info("peername"), tuple):
         return Caller(tcp_uid, address=str(Address(*peer[:2])))
+    return caller_on(transport.get_extra_info("socket"))
+
+
+def caller_on(unix: socket.socket) -> Caller:
+    """Only Linux says who is on a Unix socket. It gives no pid for a process outside the daemon's container."""
     with contextlib.suppress(OSError, AttributeError):
-        packed = transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-        pid, uid, _ = _CREDENTIALS.unpack(packed)
+        pid, uid, _ = _CREDENTIALS.unpack(unix.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
         return Caller(uid, pid or None)
     return Caller()
 

@@ -69,10 +69,11 @@ class ClientRoutes:
     _key: str
 
     async def hello(self, call: Call) -> Hello:
+        run = call.listener.run
         return {
             "version": release.VERSION,
             "protocol": protocol.NUMBER,
-            "key": self._key,
+            "key": self._key if run is None else run.secret if run.needs_secret else "",
             "deadline": self._settings.deadline,
             "offline": self._settings.offline,
             "format": FORMAT,
@@ -88,7 +89,7 @@ class ClientRoutes:
         for done, (etag, number, count) in enumerate(body.segments, 1):
             if not done % _HITS_AT_ONCE:
                 await asyncio.sleep(0)
-            self._stats.direct += count
+            self._reads.count_direct(etag, count)
             self._cache.touch_by_id(etag, number, min(count, SEGMENT))
         for etag, start, end in body.latest:
             self._reads.report_read(etag[:KEY_LENGTH], start, end)
@@ -169,7 +170,7 @@ class ClientRoutes:
                     line, pieces = await self._item(await tasks[route, etag], etag, offset, length)
                 except Error as error:
                     await note_refusal(self._stats, call.caller, "GET", route, error)
-                    self._stats.failed_reads[codes.code_of(error)] += 1
+                    self._stats.fail_read(codes.code_of(error))
                     line, pieces = {"error": codes.code_of(error), "reason": error.reason, "message": str(error)}, []
                 await reply.write(b"".join([json.dumps(line).encode(), b"\n", *pieces]))
                 if "error" in line:
@@ -188,5 +189,5 @@ class ClientRoutes:
         self._reads.report_read(record.key, offset, offset + length)
         pieces = await self._reads.read(handle, reader, offset, offset + length)
         name = etag if etag and handle.is_called(etag) else record.version_id
-        fresh = handle.fresh_for(self._clock.elapsed())
+        fresh = handle.fresh_for(self._clock.elapsed(), reader)
         return {"etag": name, "size": record.size, "fresh": fresh, "unverified": handle.unverified}, pieces

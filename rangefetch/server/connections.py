@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import resource
 import socket
@@ -18,9 +19,11 @@ from rangefetch.server.access import ListenerInfo, Peer
 from rangefetch.server.callers import caller_of
 from rangefetch.server.peers import Peers
 from rangefetch.server.shortcut import Read, Reply, Shortcut
-from rangefetch.stats import Caller
+from rangefetch.stats import ACCOUNT, Account, Caller
 
 log = logging.getLogger(__name__)
+
+AccountFor = Callable[[socket.socket], Account]
 
 MAX_CONNECTIONS = 4096
 _BURST = 16
@@ -39,6 +42,8 @@ class Listener:
     tls: ssl.SSLContext | None = None
     peers: Peers | None = None
     """For a loopback listener whose peers can be identified. Otherwise they are all as `info` says."""
+    account_for: AccountFor | None = None
+    """For a run's listener."""
 
 
 def _is_lone_request(data: bytes) -> bool:
@@ -64,7 +69,7 @@ class Connection(asyncio.Protocol):
     _read: Read
 
     def __init__(self, owner: "Connections", listener: Listener, peer: Peer, uid: int | None, unsent: bytes) -> None:
-        self.listener = ListenerInfo(listener.info.kind, listener.info.loopback, peer)
+        self.listener = ListenerInfo(listener.info.kind, listener.info.loopback, peer, listener.info.run)
         self.shortcut = listener.shortcuts[peer]
         self.head: bytes | None = None
         """The request that aiohttp is answering, if it came in one piece with nothing behind it."""
@@ -204,7 +209,15 @@ class Connections:
     def serve(self, listener: Listener) -> None:
         listener.socket.setblocking(False)
         self._listeners.append(listener)
-        self._loop.add_reader(listener.socket.fileno(), self._accept, listener)
+        if not self.closing:
+            self._loop.add_reader(listener.socket.fileno(), self._accept, listener)
+
+    def end(self, listener: Listener) -> None:
+        """Its run has ended."""
+        self._listeners = [one for one in self._listeners if one is not listener]
+        self._loop.remove_reader(listener.socket.fileno())
+        for connection in [one for one in self.open.values() if one.listener.run is listener.info.run]:
+            connection.transport.abort()
 
     def configure(self, tls: ssl.SSLContext | None) -> None:
         """The settings have changed. Open connections keep their certificate, but not their approvals."""
@@ -244,8 +257,12 @@ class Connections:
                 return self._pause_accepting(str(error.strerror))
             uid = listener.peers.owners.of_peer(accepted) if listener.peers else None
             peer = listener.peers.standing_now(uid) if listener.peers else listener.info.peer
-            unsent = _answer_at_once(accepted, listener.shortcuts[peer]) if peer and not listener.tls else b""
-            task = self._loop.create_task(self._connect(listener, accepted, uid, unsent))
+            context, unsent = contextvars.Context(), b""
+            if listener.account_for is not None:
+                context.run(ACCOUNT.set, listener.account_for(accepted))
+            if peer and not listener.tls:
+                unsent = context.run(_answer_at_once, accepted, listener.shortcuts[peer])
+            task = self._loop.create_task(self._connect(listener, accepted, uid, unsent), context=context)
             self._arriving.add(task)
             task.add_done_callback(self._arriving.discard)
 

@@ -50,7 +50,7 @@ class Core:
     ) -> None:
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self.settings, self.clock, self.identity = settings, clock, secrets.token_hex(8)
-        self.stats, self.tasks = stats, tasks
+        self.stats, self.tasks, self.network = stats, tasks, network
         setup = BackendSetup(network, clock, environ, self.identity)
         self.backends = backends = Backends(setup)
         self._parent = parent = ParentBackend(setup, backends, settings.parent) if settings.parent else None

@@ -52,15 +52,19 @@ def run(
     parent: Parent | None,
     *,
     temporary: bool = False,
+    shares_node: bool = False,
 ) -> None:
-    """Serve until SIGTERM, or until the parent has gone. Under a parent, make way for a successor before stopping."""
+    """Serve until SIGTERM, or until the parent has gone. Under a parent, make way for a successor before stopping.
+
+    A daemon that `shares_node` takes a cache folder beside the usual one if another daemon has that.
+    """
     logs.configure(settings.log_format)
     raise_limit()
     sys.setswitchinterval(_SWITCH_INTERVAL)
     group = sockets.group_id(settings.group)
     wanted = replace(settings, listen=None, tls_listen=None, metrics_listen=None) if temporary else settings
     with contextlib.closing(sockets.bind(wanted, group, inherited)) as listeners:
-        uvloop.run(_serve(settings, read_again, group, listeners, parent, temporary))
+        uvloop.run(_serve(settings, read_again, group, listeners, parent, temporary, shares_node))
 
 
 class _Stop:
@@ -92,6 +96,7 @@ async def _serve(
     listeners: sockets.Listeners,
     parent: Parent | None,
     temporary: bool,
+    shares_node: bool,
 ) -> None:
     loop, stop, hung_up = asyncio.get_running_loop(), _Stop(parent), asyncio.Event()
     loop.add_signal_handler(signal.SIGHUP, hung_up.set)
@@ -115,7 +120,9 @@ async def _serve(
     asked_for, claim = settings.cache_dir, default_folder.Claim(settings.cache_dir)
     if "cache_dir" not in settings.given_by:
         claim = default_folder.claim(asked_for, group)
-        settings = replace(settings, cache_dir=claim.folder)
+    if shares_node and claim.lock is None:
+        claim = default_folder.claim_or_beside(claim.folder, group)
+    settings = replace(settings, cache_dir=claim.folder)
 
     def reread() -> Settings:
         fresh = read_again()
@@ -144,7 +151,7 @@ async def _serve(
         on_loopback = [one for one in (listeners.tcp, listeners.tls) if one and sockets.address_of(one).is_loopback]
         identified = [one for one in on_loopback if peers.can_identify(one)]
         key = address_key(settings.socket) if identified != on_loopback else ""
-        connections = (app := App(core, addresses, listen, reloader.reload, key)).connections
+        connections = (app := App(core, addresses, listen, reloader.reload, peers, key)).connections
         kinds: tuple[ListenerKind, ...] = ("socket", "tcp", "tcp", "metrics")
         for bound, kind in zip((listeners.unix, listeners.tcp, listeners.tls, listeners.metrics), kinds, strict=True):
             if bound is not None:
@@ -162,6 +169,7 @@ async def _serve(
         await stop.asked.wait()
         if parent and not temporary and not stop.soon.is_set():
             connections.hand_over()
+            await app.runs.hand_over()
             await core.release()
             listeners.close()
             message = "the next daemon may start. This one, pid %d, finishes the replies on %d connections"

@@ -15,6 +15,7 @@ from rangefetch.engine.reads import PIECE, SMALL_PIECE, Condition, Reads, gather
 from rangefetch.errors import ObjectChanged, OutOfRange
 from rangefetch.origin.http.responses import http_time
 from rangefetch.origin.target import Target
+from rangefetch.origin.version import Validator
 from rangefetch.protocol import header
 from rangefetch.ranges import MAX_OFFSET, PAGE, parse_range
 from rangefetch.server.call import Call
@@ -50,7 +51,7 @@ class ObjectRoutes:
         if call.request.method == "GET" and (wanted is None or 0 <= wanted.start < MAX_OFFSET // 2):
             start, end = (wanted.start, wanted.end or MAX_OFFSET) if wanted else (0, MAX_OFFSET)
             will_read = "If-None-Match" not in headers and "If-Range" not in headers
-        condition = if_match(target, ", ".join(headers.getall("If-Match", ())))
+        condition = if_match(target, ", ".join(headers.getall("If-Match", ())), call.store_etags)
 
         async def answer(handle: ObjectHandle) -> web.StreamResponse:
             if condition is None and (since := http_time(headers.get("If-Unmodified-Since", ""))):
@@ -66,12 +67,13 @@ class ObjectRoutes:
     ) -> web.StreamResponse:
         """With this version. Raises ObjectChanged if it turns out to be gone before anything is sent."""
         request, reads, size, began = call.request, self._reads, handle.record.size, self._clock.now()
-        headers = describe(handle) | label | self._for_clients(handle)
-        if handle.is_called(name := request.headers.get("If-Match", "").strip('"')):
-            headers["ETag"] = f'"{name}"'
-        if matches(request.headers.get("If-None-Match", ""), handle.record.version_id, weak=True):
+        headers = describe(handle) | label | self._for_clients(handle, reader)
+        etag = (call.store_etags and store_etag(handle)) or handle.record.version_id
+        named = request.headers.get("If-Match", "").strip('"')
+        headers["ETag"] = f'"{named if handle.is_called(named) else etag}"'
+        if matches(request.headers.get("If-None-Match", ""), etag, weak=True):
             return web.Response(status=304, headers=headers)
-        span = _span(handle, request.headers) or ((0, size) if call.as_part and size else None)
+        span = _span(handle, etag, request.headers) or ((0, size) if call.as_part and size else None)
         start, end = span or (0, size)
         if span:
             headers["Content-Range"] = f"bytes {start}-{end - 1}/{size}"
@@ -86,7 +88,9 @@ class ObjectRoutes:
                 pieces = await gather(cursor) if end - start <= room else [await next_piece(cursor, room)]
                 if not cursor.waited:
                     self._stats.hit_latency.observe(self._clock.now() - began)
-                reply.headers.update(self._for_clients(handle))  # Reading may have confirmed or verified the version.
+                reply.headers.update(
+                    self._for_clients(handle, reader)
+                )  # Reading may have confirmed or verified the version.
                 await reply.prepare(request)
                 while pieces:
                     await reply.write(pieces.pop(0))
@@ -105,8 +109,8 @@ class ObjectRoutes:
                 raise FailedAfterHeaders from error
         return reply
 
-    def _for_clients(self, handle: ObjectHandle) -> dict[str, str]:
-        fresh_for = handle.fresh_for(self._clock.elapsed())
+    def _for_clients(self, handle: ObjectHandle, reader: Reader) -> dict[str, str]:
+        fresh_for = handle.fresh_for(self._clock.elapsed(), reader)
         return {header.FRESH: f"{fresh_for:.2f}", header.UNVERIFIED: f"{handle.unverified:d}"}
 
     @contextlib.contextmanager
@@ -120,14 +124,22 @@ class ObjectRoutes:
             self.sending -= count
 
 
-def if_match(target: Target, header: str | None) -> Condition | None:
+def if_match(target: Target, header: str | None, store_etags: bool = False) -> Condition | None:
     if not header:
         return None
     name = header.strip('"')
     is_ours = name.startswith(target.key) and name.isalnum()
-    return Condition(
-        lambda handle: handle.is_called(name) or matches(header, handle.record.version_id), name if is_ours else ""
-    )
+
+    def fits(handle: ObjectHandle) -> bool:
+        etag = (store_etags and store_etag(handle)) or handle.record.version_id
+        return handle.is_called(name) or matches(header, etag)
+
+    return Condition(fits, name if is_ours else "")
+
+
+def store_etag(handle: ObjectHandle) -> str:
+    """Empty if only a mirror has answered."""
+    return handle.version.validators.get("", Validator()).etag
 
 
 def matches(header: str, etag: str, *, weak: bool = False) -> bool:
@@ -146,12 +158,9 @@ def describe(handle: ObjectHandle) -> dict[str, str]:
     }
 
 
-def _span(handle: ObjectHandle, headers: Mapping[str, str]) -> tuple[int, int] | None:
+def _span(handle: ObjectHandle, etag: str, headers: Mapping[str, str]) -> tuple[int, int] | None:
     wanted = parse_range(headers["Range"]) if "Range" in headers else None
-    if (
-        wanted is None
-        or headers.get("If-Range", f'"{handle.record.version_id}"').strip() != f'"{handle.record.version_id}"'
-    ):
+    if wanted is None or headers.get("If-Range", f'"{etag}"').strip() != f'"{etag}"':
         return None
     try:
         return wanted.clip(handle.record.size)

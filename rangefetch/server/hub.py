@@ -60,6 +60,9 @@ class HubRoutes:
             _MOST_KEPT, min(self._revalidate, _ANSWER_KEPT), self._clock.elapsed, lambda answer: len(answer.body) + PAGE
         )
 
+    def forget_answers(self) -> None:
+        self._answers.clear()
+
     async def serve(self, call: Call) -> web.StreamResponse:
         path, method = call.path.removeprefix(f"{routes.HUB}/"), call.request.method
         if method in ("GET", "HEAD") and (file := hub_urls.file_of(path)):
@@ -110,7 +113,7 @@ class HubRoutes:
         own, main = self._target(file), self._target(file.on_main())
         if (handle := await self._versions.stored(main)) is None:
             return None
-        if handle.version.private and not reader.privileged:
+        if reader.run or (handle.version.private and not reader.privileged):
             handle = await self._versions.open(main, reader, 0, PAGE)
         if not (
             matches(condition, handle.record.version_id)
@@ -147,9 +150,8 @@ class HubRoutes:
         )
 
     async def _answer(self, path: str, reader: Reader, body: bytes | None = None, content_type: str = "") -> Answer:
-        if (
-            answer := self._answers.get(name := (path, body and hashlib.sha256(body).digest(), reader.privileged))
-        ) is None:
+        name = path, body and hashlib.sha256(body).digest(), reader.privileged, reader.run and reader.run.began
+        if (answer := self._answers.get(name)) is None:
             replica = Replica(urls.normalize(self._hub.web_prefix + path), Site())
             once = partial(self._hub.call, body=body, content_type=content_type)
             answer = await self._reads.start_call(replica, reader, once, name).outcome(reader, urls.redact(replica.url))

@@ -96,14 +96,14 @@ def bind(settings: Settings, group: int | None, listeners: Listeners | None = No
         for listener in (listeners.tcp, listeners.tls):
             if listener is not None:
                 check_exposure(settings, address_of(listener))
-                _skip_pacing(listener)
+                skip_pacing(listener)
     except BaseException:
         listeners.close()
         raise
     return listeners
 
 
-def _skip_pacing(listener: socket.socket) -> None:
+def skip_pacing(listener: socket.socket) -> None:
     """A host's default of BBR would pace replies with timers, though loopback has no queue to protect.
 
     Linux lets any user choose Reno, and accepted connections inherit the choice.
@@ -159,10 +159,8 @@ def _claim(lock: int, path: str) -> None:
     if os.path.lexists(path):
         if not stat.S_ISSOCK(os.lstat(path).st_mode):
             raise Error(f"{path} exists and is not a socket. Remove it, or choose another --socket.")
-        with socket.socket(socket.AF_UNIX) as probe:
-            probe.setblocking(False)
-            if probe.connect_ex(path) not in (errno.ECONNREFUSED, errno.ENOENT):
-                raise AlreadyRunning(f"a daemon is already running on {path}, or another program is")
+        if sockets.is_live(path):
+            raise AlreadyRunning(f"a daemon is already running on {path}, or another program is")
         os.unlink(path)
     os.ftruncate(lock, 0)
     os.write(lock, f"{os.getpid()}\n".encode())

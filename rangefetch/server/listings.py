@@ -15,6 +15,7 @@ from typing import NamedTuple
 import xxhash
 
 from rangefetch import schemes, urls
+from rangefetch.engine.locked import file_of
 from rangefetch.engine.reads import Reads
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import SHOWN_PATH, Denied, Error, Invalid, Unavailable, printable
@@ -27,6 +28,7 @@ from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.version import Version, sample_of
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
+from rangefetch.server.data import store_etag
 from rangefetch.server.replies import Refusal
 
 log = logging.getLogger(__name__)
@@ -164,22 +166,33 @@ class Listings:
             return None
 
         objects = [
-            await self._as_served(_entry(folder, item, target), target)
+            await self._as_served(call, folder, item, target)
             for item in found.objects
             if (target := allowed(folder + item.key, item.left_out))
         ]
         return Page(objects, [folder + name for name in found.folders if allowed(folder + name)], None, left_out)
 
-    async def _as_served(self, entry: Entry, target: Target) -> Entry:
-        """Readers send a listing's labels back, so a pinned or locked object is listed at the version that they get."""
-        if not self._versions.is_fixed(target):
+    async def _as_served(self, call: Call, folder: str, item: ListedObject, target: Target) -> Entry:
+        """Readers send a listing's labels back, so a fixed object is listed at the version that they get."""
+        entry, run = _entry(folder, item, target), call.listener.run
+        kept = run.versions.version_of(target.key) if run else ""
+        if run and run.versions.writes_lock and not kept:
+            run.versions.record(
+                "listed", target.key, target.locked or file_of(target, Version(item.size, {"": item.validator}))
+            )
+        is_current = kept == entry.etag
+        entry = entry._replace(etag=item.validator.etag) if call.store_etags and item.validator.etag else entry
+        if is_current or not (kept or self._versions.is_fixed(target)):
             return entry
         with contextlib.suppress(Error):  # Its readers will be told.
-            if handle := await self._versions.stored(target):
+            handle = await self._versions.stored(target)
+            if kept and not (handle and handle.is_called(kept)):
+                handle = await self._versions.replaced(target, kept)
+            if handle is not None:
                 version = handle.version
                 return entry._replace(
                     size=version.size,
-                    etag=handle.record.version_id,
+                    etag=(call.store_etags and store_etag(handle)) or handle.record.version_id,
                     identity=version.identity,
                     encoding=version.encoding,
                 )

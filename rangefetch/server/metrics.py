@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -19,6 +19,8 @@ from rangefetch.stats import Histogram, Stats
 from rangefetch.tasks import TaskName
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_MOST_RUNS = 32  # The oldest have series of their own, which end with them.
 
 # These series exist from the start, because increase() cannot see the step from no series to 1.
 _READ_ERRORS = dict.fromkeys(codes.CLASSES, 0)
@@ -68,6 +70,7 @@ class Metrics(Collector):
         yield from self._of_origins()
         yield from self._of_cache()
         yield from self._of_jobs()
+        yield from self._of_runs()
 
     def _of_readers(self) -> Iterator[Metric]:
         stats, load = self._stats, self._status.load()
@@ -129,6 +132,12 @@ class Metrics(Collector):
             ("cache_errors_total", stats.disk_errors, "Errors and timeouts of the cache's disk."),
         ):
             yield _family(name, help, value)
+
+    def _of_runs(self) -> Iterator[Metric]:
+        yield _family("runs", "Runs that the daemon is serving.", len(self._stats.runs))
+        named = dict(islice(self._stats.runs.items(), _MOST_RUNS))
+        for count, help in (("wait_seconds", "A run's waiting for origins."), ("read_bytes", "What a run has read.")):
+            yield _family(f"run_{count}_total", help, {name: counts[count] for name, counts in named.items()}, "run")
 
     def _of_jobs(self) -> Iterator[Metric]:
         jobs = self._jobs.summaries()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import os
 import pwd
 import secrets
@@ -22,14 +23,23 @@ class Peers:
         self.owners = owners
         self._group = group
         self._always = {0, os.geteuid()}
+        self._run_owners: set[int | None] = set()
         self._members: set[int] = set()
         self._lookups: dict[int, tuple[asyncio.Future[bool], float]] = {}
+
+    def with_owner(self, uid: int | None) -> "Peers":
+        """For the listener of this user's run."""
+        peers = copy.copy(self)
+        peers._run_owners = {0, os.geteuid() if uid is None else uid}
+        return peers
 
     def can_identify(self, listener: socket.socket) -> bool:
         return self.owners.of_listener(listener.getsockname()[:2]) is not None
 
     def standing_now(self, uid: int | None) -> Peer | None:
         """None if the user database has to be asked."""
+        if uid in self._run_owners:
+            return "owner"
         if uid in self._always:
             return "trusted"
         if uid is None or self._group is None:

@@ -107,6 +107,8 @@ async def failure(request: web.BaseRequest, error: Error, dialect: Dialect) -> w
     if from_curl and isinstance(error, Unsatisfiable) and wanted == (error.size, None):
         body, from_curl = b"", False  # `curl -C -` learns in this way that its file is complete.
     reply = web.StreamResponse(status=status, headers=headers)
+    if not request.content.at_eof():  # What is left of its body must not pass for the next request.
+        reply.force_close()
     if request.method == "HEAD":
         reply.force_close()  # As after any HEAD: forked workers must not inherit the connection.
     else:

@@ -31,8 +31,8 @@ _NOT_XML_TEXT = re.compile('[&<>"\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]')
 _MOST_MARKERS = 256
 
 READ_ONLY = (
-    "rangefetch is read-only. Checkpoints and other writes need an S3 endpoint of their own: give the writing "
-    "client the real endpoint, rather than setting AWS_ENDPOINT_URL for the whole process."
+    "this address is read-only. To save checkpoints, start the command with `rangefetch run --data PREFIX --`, which "
+    "passes them on to the store, or give the writing client the store's own endpoint."
 )
 
 
@@ -121,11 +121,15 @@ class BucketRoutes:
         return _document(_render(page, fields, keys, parameters.get("encoding-type") == "url"))
 
 
+def _text(text: object) -> str:
+    return _NOT_XML_TEXT.sub(lambda found: f"&#{ord(found[0])};", str(text))
+
+
 def _render(page: Page, fields: Mapping[str, object], keys: Mapping[str, str | None], encoded: bool) -> str:
     """A field or key that is None is left out."""
 
     def element(name: str, text: object) -> str:
-        return f"<{name}>{_NOT_XML_TEXT.sub(lambda found: f'&#{ord(found[0])};', str(text))}</{name}>"
+        return f"<{name}>{_text(text)}</{name}>"
 
     def key(name: str, text: str) -> str:
         return element(name, quote(text, errors="replace") if encoded else text)
@@ -135,7 +139,7 @@ def _render(page: Page, fields: Mapping[str, object], keys: Mapping[str, str | N
     parts += [key(name, text) for name, text in keys.items() if text is not None]
     parts += [
         f"<Contents>{key('Key', item.key)}{element('LastModified', timestamp(item.modified))}"
-        f"<ETag>&quot;{item.etag}&quot;</ETag>{element('Size', item.size)}"
+        f"<ETag>&quot;{_text(item.etag)}&quot;</ETag>{element('Size', item.size)}"
         "<StorageClass>STANDARD</StorageClass></Contents>"
         for item in page.objects
     ]

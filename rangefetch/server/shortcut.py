@@ -81,7 +81,7 @@ class Shortcut:
         if not reads.is_ready(handle, reader) or (data := reads.read_now(handle, start, end)) is None:
             return None
         reads.note_request(handle, start, end, reader.pays)
-        reply = self._head(handle, start, end) + data
+        reply = self._head(handle, reader, start, end) + data
         self._stats.hit_latency.observe(self._clock.now() - began)
         return reply
 
@@ -90,7 +90,7 @@ class Shortcut:
         handle, reader, start, end = read
 
         def reply(data: memoryview | None) -> None:
-            done(None if data is None else (self._head(handle, start, end), data))
+            done(None if data is None else (self._head(handle, reader, start, end), data))
 
         reads = self._reads
         if reads.is_ready(handle, reader) and (fetch := reads.read_soon(handle, reader, caller, start, end, reply)):
@@ -113,12 +113,14 @@ class Shortcut:
             if handle.state.gone:
                 return None
             raise
-        return b"".join([self._head(handle, start, end), *pieces])
+        return b"".join([self._head(handle, reader, start, end), *pieces])
 
-    def _head(self, handle: ObjectHandle, start: int, end: int) -> bytes:
+    def _head(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> bytes:
         if handle.headers is None:
             handle.headers = "".join(f"{name}: {value}\r\n" for name, value in describe(handle).items()).encode()
         fresh = (
-            _FOR_CLIENTS % (handle.fresh_for(self._clock.elapsed()), handle.unverified) if self._for_clients else b""
+            _FOR_CLIENTS % (handle.fresh_for(self._clock.elapsed(), reader), handle.unverified)
+            if self._for_clients
+            else b""
         )
         return _HEAD % (handle.headers, fresh, start, end - 1, handle.record.size, end - start)

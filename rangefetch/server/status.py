@@ -39,12 +39,13 @@ class Status:
             "version": release.VERSION,
             "protocol": protocol.NUMBER,
             "pid": os.getpid(),
+            "uid": os.geteuid(),
             "uptime_seconds": round(self._clock.now() - self._started, 3),
             "socket": self._settings.socket,
             "offline": self._settings.offline,
             "locked": str(self._settings.locked) if self._settings.locked else None,
             "lock_digest": self._lock_digest,
-            "listen": self._listen,
+            "listen": [run.url, *self._listen] if (run := call.listener.run) and run.url else self._listen,
             "load": self.load(),
             "cache": {
                 "dir": str(self._settings.cache_dir),
@@ -83,7 +84,7 @@ class Status:
         }
 
     def served_bytes(self) -> dict[str, int]:
-        return {"cache": self._stats.from_cache, "direct": self._stats.direct, "origin": self._stats.from_origin}
+        return {str(source): count for source, count in self._stats.served.items()}
 
     def longest_wait(self) -> float:
         return max((self._clock.now() - wait.since for wait in self._stats.waits.of_readers), default=0.0)

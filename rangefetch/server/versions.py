@@ -22,7 +22,7 @@ from rangefetch.engine.versions import Versions
 from rangefetch.errors import Error, Invalid
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.target import Target
-from rangefetch.origin.version import Validator, sample_of
+from rangefetch.origin.version import sample_of
 from rangefetch.protocol import codes, routes
 from rangefetch.protocol.lock import LockedFile
 from rangefetch.protocol.messages import VersionInfo, VersionQuestion
@@ -84,14 +84,12 @@ class VersionRoutes:
         version.sample = sample_of(result.data)
         if file is not None and not locked.is_locked_version(file, target, version):
             raise locked.difference(file, target, version)
-        own = version.validators.get("", Validator())
-        if urls.has_secrets(url := target.unsigned_url):
+        if urls.has_secrets(target.unsigned_url):
             raise Invalid(
                 f"{target}: a lock holds no query or password. Put those in a source, or give it ignore_query = true. "
                 "A lock records the current version, so leave out a parameter that chooses another."
             )
-        revision = version.commit if own else ""
-        found = LockedFile(url, version.size, own.etag, own.modified, own.identity, revision, version.sample)
+        found = locked.file_of(target, version)
         return {"file": found.to_json(), "head": base64.b64encode(result.data[:_HEAD]).decode()}
 
 

@@ -28,6 +28,11 @@ class WaitReports:
     async def of_job(self, id: str) -> list[WaitInfo]:
         return await self._describe(self._stalled(wait for wait in self._waits.of_jobs if wait.caller.job == id)[:1])
 
+    async def of_run(self, run: object) -> list[WaitInfo]:
+        """The oldest stalled wait of a reader by URL, which cannot ask as a Client does."""
+        by_url = (wait for wait in self._waits.of_readers if wait.run is run and not wait.caller.pid)
+        return await self._describe(self._stalled(by_url)[:1])
+
     async def serve(self, call: Call) -> dict[str, list[WaitInfo]]:
         """The oldest stalled wait of the process that asks."""
         own = (wait for wait in self._waits.of_readers if wait.caller == call.caller)

@@ -7,6 +7,7 @@ restarted, SOCKET.supervisor has the error's text.
 
 import contextlib
 import fcntl
+import math
 import os
 import signal
 import threading
@@ -26,6 +27,7 @@ FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signa
 _RETRY = 0.05  # Another run's supervisor has its lock, but does not listen yet or any more.
 _START_TIMEOUT = 120.0
 _STOP_TIMEOUT = 10.0
+_OWNER_GRACE = 10.0  # For whoever runs a daemon by hand to restart it, before a run takes its socket.
 
 
 class SupervisorOrder(NamedTuple):
@@ -59,6 +61,8 @@ class DaemonLease:
         """None where the socket's folder is another user's, as with a system service."""
         self._refusal = ""
         self._supervisor: Child | None = None
+        self._lost = (0.0, -math.inf)
+        """When the daemon was first and last found to be missing."""
         try:
             os.makedirs(os.path.dirname(path) or ".", 0o700, exist_ok=True)
             sockets.check_default_folder(path)
@@ -84,6 +88,14 @@ class DaemonLease:
             else:
                 self.supervised = self._has_supervisor()
                 return status
+
+    def replace_if_lost(self, order: SupervisorOrder) -> bool:
+        """Start a supervisor if the daemon and its supervisor have both gone. Call this again and again."""
+        if sockets.is_live(self.socket):
+            return False
+        now, (first, last) = time.monotonic(), self._lost
+        self._lost = first, _ = first if now - last < _OWNER_GRACE / 2 else now, now
+        return (self.supervised or now - first > _OWNER_GRACE) and self.start(order)
 
     def failure(self) -> str:
         """Why the supervisor cannot restart the daemon, if that is so."""

@@ -14,13 +14,15 @@ import signal
 import threading
 import time
 from dataclasses import replace
+from typing import Any
 
 from rangefetch import child
 from rangefetch.child import Child, Parent
-from rangefetch.config import Address, Settings
+from rangefetch.config import Settings
 from rangefetch.config_files import load_settings
 from rangefetch.errors import Error
 from rangefetch.server import listeners, logs
+from rangefetch.supervisor.addresses import is_taken
 from rangefetch.supervisor.lease import FORWARDED, SupervisorOrder, open_private
 
 log = logging.getLogger("rangefetch.supervisor")
@@ -35,9 +37,11 @@ def bind(settings: Settings, any_port: bool) -> listeners.Listeners:
     try:
         return listeners.bind(settings, group)
     except Error:
-        if not any_port or settings.listen is None:
+        if not any_port:
             raise
-        return listeners.bind(replace(settings, listen=Address(settings.listen.host, 0)), group)
+    addresses = {name: getattr(settings, name) for name in ("listen", "metrics_listen")}
+    moved: dict[str, Any] = {name: one._replace(port=0) for name, one in addresses.items() if one and is_taken(one)}
+    return listeners.bind(replace(settings, **moved), group)
 
 
 def _rotate_log(path: str) -> None:
@@ -97,7 +101,6 @@ def main() -> None:
     for number in FORWARDED:
         signal.signal(number, lambda *_: None)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
     with Parent() as parent:
         order = SupervisorOrder(*parent.receive().body)
         settings = load_settings(order.flags)

@@ -1,22 +1,28 @@
 """The variables that `rangefetch run` gives its command."""
 
+import os
+import re
+import shutil
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from rangefetch.errors import Invalid
+from rangefetch import urls
+from rangefetch.config import Settings
 from rangefetch.protocol import routes
+from rangefetch.supervisor.data import Data
 
-# Opt-in, because each one steers every library in the process, and the daemon takes no writes.
+# `store` is the run's address with its secret, without which the daemon passes no request on.
 REDIRECTS = {
-    "s3": {"AWS_ENDPOINT_URL_S3": "{url}/s3", "S3_ENDPOINT_URL": "{url}/s3"},
-    "levanter": {"AWS_ENDPOINT_URL": "{url}/s3"},
-    "gs": {"STORAGE_EMULATOR_HOST": "{url}" + routes.GCS},
-    "r2": {"R2_ENDPOINT_URL": "{url}/r2"},
-    "weka": {"WEKA_ENDPOINT_URL": "{url}/weka"},
+    "s3": {"AWS_ENDPOINT_URL_S3": "{store}/s3", "S3_ENDPOINT_URL": "{store}/s3"},
+    "levanter": {"AWS_ENDPOINT_URL": "{store}/s3"},
+    "gs": {"STORAGE_EMULATOR_HOST": "{store}" + routes.GCS},
+    "r2": {"R2_ENDPOINT_URL": "{store}/r2"},
+    "weka": {"WEKA_ENDPOINT_URL": "{store}/weka"},
     # Xet downloads would bypass the endpoint. The client's own timeouts are shorter than an outage.
     "hf": {
-        "HF_ENDPOINT": "{url}" + routes.HUB,
+        "HF_ENDPOINT": "{store}" + routes.HUB,
         "HF_HUB_DISABLE_XET": "1",
         "HF_HUB_ETAG_TIMEOUT": "86400",
         "HF_HUB_DOWNLOAD_TIMEOUT": "86400",
@@ -25,6 +31,8 @@ REDIRECTS = {
     "webdataset": {"GOPEN_REWRITE": "s3://={url}/s3/;https://={url}/https/;http://(?!{address}/)={url}/http/"},
     "wids": {"CURL_HOME": "{folder}"},
 }
+_OF_STORES = {"s3", "gs", "hf", "http", "r2", "weka"}
+"""The redirects that `--data` makes for the URLs that begin with their names."""
 
 # Where clouds give out a machine's credentials, by plain http. The daemon never contacts them.
 _METADATA_HOSTS = (
@@ -34,36 +42,70 @@ _METADATA_HOSTS = (
 _CREDENTIAL_URLS = ("AWS_EC2_METADATA_SERVICE_ENDPOINT", "AWS_CONTAINER_CREDENTIALS_FULL_URI", "IDENTITY_ENDPOINT")
 
 
-def reachable(url: str) -> str:
-    """Where a process on this host reaches a listener, which may be bound to every address."""
-    return url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+@dataclass(frozen=True)
+class Steering:
+    redirects: Collection[str] = ()
+    web_data: Collection[str] = ()
+    """The prefixes that fsspec and webdataset read through the daemon."""
 
+    @classmethod
+    def of(cls, redirects: Collection[str], data: Data | None, settings: Settings) -> "Steering":
+        """`data` is None without `--data`."""
+        prefixes = [*(data.prefixes if data else ()), *(settings.allow if "http" in redirects else ())]
+        web = [prefix for prefix in prefixes if urls.split(prefix)[0] in urls.WEB]
+        everything = ["http://"] if "http" in redirects and not (data or settings.allow) else []
+        return cls({*redirects, *(data.kinds & _OF_STORES if data else ())}, web + everything)
 
-def variables(
-    socket: str, url: str | None, redirects: Collection[str], environ: Mapping[str, str], folder: Path
-) -> dict[str, str]:
-    """`folder` is for files that must last as long as the command."""
-    values = {"RANGEFETCH_SOCKET": socket}
-    if url is None:
-        if redirects:
-            raise Invalid("--redirect needs the daemon's TCP listener, and this daemon has none")
+    def variables(
+        self, socket: str, url: str | None, secret: str, environ: Mapping[str, str], folder: Path
+    ) -> dict[str, str]:
+        """`folder` is for files that must last as long as the command."""
+        values = {"RANGEFETCH_SOCKET": socket}
+        if url is None:
+            return values
+        values["RANGEFETCH_URL"] = url
+        address, _, needed = url.removeprefix("http://").partition("/~")
+        proxy, store = f"http://x:{needed}@{address}" if needed else url, f"http://{address}/~{secret}"
+        if self.web_data:
+            values |= _steer_web_clients(self.web_data, url, environ, folder)
+        for name in self.redirects:
+            for variable, form in REDIRECTS[name].items():
+                values[variable] = form.format(url=url, store=store, address=address, proxy=proxy, folder=folder)
+        if "http" in self.redirects:
+            # gRPC would ask http_proxy for a tunnel. To it, an empty variable means no proxy.
+            values["grpc_proxy"] = next(filter(None, map(environ.get, ("grpc_proxy", "https_proxy", "http_proxy"))), "")
+            direct = [_METADATA_HOSTS, *(urlsplit(environ[one]).netloc for one in _CREDENTIAL_URLS if environ.get(one))]
+        elif any(name.lower() in ("http_proxy", "all_proxy") for name in environ):
+            direct = [address.rpartition(":")[0]]  # A site's proxy cannot reach this host's loopback.
+        else:
+            direct = []
+        if direct and (exempt := (environ.get("no_proxy") or environ.get("NO_PROXY") or "").strip()) != "*":
+            values["no_proxy"] = values["NO_PROXY"] = ",".join(filter(None, (exempt, *direct)))
+        if "wids" in self.redirects:
+            _write_curlrc(folder, environ)
         return values
-    values["RANGEFETCH_URL"] = url
-    address, _, secret = url.removeprefix("http://").partition("/~")
-    proxy = f"http://x:{secret}@{address}" if secret else url
-    for name in redirects:
-        for variable, form in REDIRECTS[name].items():
-            values[variable] = form.format(url=url, address=address, proxy=proxy, folder=folder)
-    if "http" in redirects:
-        direct = [_METADATA_HOSTS, *(urlsplit(environ[name]).netloc for name in _CREDENTIAL_URLS if environ.get(name))]
-    elif any(name.lower() in ("http_proxy", "all_proxy") for name in environ):
-        direct = [address.rpartition(":")[0].strip("[]")]  # A site's proxy cannot reach this host's loopback.
-    else:
-        direct = []
-    if direct and (exempt := (environ.get("no_proxy") or environ.get("NO_PROXY") or "").strip()) != "*":
-        values["no_proxy"] = values["NO_PROXY"] = ",".join(filter(None, (exempt, *direct)))
-    if "wids" in redirects:
-        _write_curlrc(folder, environ)
+
+
+def endpoints_among(variables: Collection[str]) -> list[str]:
+    """The main variable of each redirect that is in force."""
+    return [name for name in (next(iter(one)) for one in REDIRECTS.values()) if name in variables]
+
+
+def _steer_web_clients(prefixes: Collection[str], url: str, environ: Mapping[str, str], folder: Path) -> dict[str, str]:
+    """`fsspec_http.py` explains fsspec's part. webdataset refuses its variable under WDS_SECURE."""
+    (package := folder / "python/rangefetch_run-0.dist-info").mkdir(parents=True)
+    shutil.copy(Path(__file__).with_name("fsspec_http.py"), package.with_name("rangefetch_run.py"))
+    entries = "".join(f"{scheme} = rangefetch_run:HTTPFileSystem\n" for scheme in urls.WEB)
+    (package / "entry_points.txt").write_text(f"[fsspec.specs]\n{entries}")
+    (package / "METADATA").write_text("Metadata-Version: 2.1\nName: rangefetch-run\nVersion: 0\n")
+    path = os.pathsep.join(filter(None, (environ.get("PYTHONPATH"), str(package.parent))))
+    values = {"PYTHONPATH": path, "RANGEFETCH_WEB_DATA": " ".join(prefixes)}
+    secure = [prefix.removeprefix("https://") for prefix in prefixes if prefix.startswith("https://")]
+    if secure and environ.get("WDS_SECURE", "0") == "0":
+        # Its rules are split at = and ;.
+        pattern = "|".join(map(re.escape, secure)).replace("=", r"\x3d").replace(";", r"\x3b")
+        rule = rf"https://({pattern})={url}/https/\1"
+        values["GOPEN_REWRITE"] = ";".join(filter(None, (environ.get("GOPEN_REWRITE"), rule)))
     return values
 
 

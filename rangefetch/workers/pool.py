@@ -6,7 +6,7 @@ whenever they are full, the main process does their work.
 
 import asyncio
 import logging
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from rangefetch import buffers
@@ -14,7 +14,7 @@ from rangefetch.cache.disk import PageWrite
 from rangefetch.clock import Clock
 from rangefetch.origin.http.client import HttpClient
 from rangefetch.origin.http.dialer import Dialer
-from rangefetch.origin.http.network import Outgoing, Response
+from rangefetch.origin.http.network import Outgoing, Passed, Response
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 from rangefetch.workers.link import ARENA
@@ -72,6 +72,9 @@ class WorkerPool:
             self._arena = self._arena or buffers.Arena(ARENA)
             memory = self._arena.take(expected)
         return self._http.get(request, fresh=fresh, into=memory)
+
+    def pass_on(self, request: Passed, go_on: Callable[[], None]) -> Awaitable[Response]:
+        return self._http.pass_on(request, go_on)
 
     @property
     def busy_for(self) -> float:

@@ -83,8 +83,7 @@ def test_an_answer_is_believed_once_it_has_lasted(answer, deadline, seconds):
         (Hold.LOCK, Verdict.REFUSE, Verdict.REFUSE),
         (Hold.PIN, Verdict.REFUSE, Verdict.REFUSE),
         (Hold.IMMUTABLE, Verdict.SUCCEED, Verdict.REFUSE),
-        (Hold.RUN, Verdict.SUCCEED, Verdict.SUCCEED),
-        (Hold.RUN | Hold.PIN, Verdict.REFUSE, Verdict.REFUSE),
+        (Hold.IMMUTABLE | Hold.PIN, Verdict.REFUSE, Verdict.REFUSE),
     ],
 )
 def test_a_hold_decides_whether_a_believed_origin_ends_the_version(hold, when_changed, when_missing):

@@ -66,7 +66,7 @@ class DaemonServer:
         self.app = self._listener = None
 
     def start(self, core):
-        self.app = App(core, [], [], reload=None)
+        self.app = App(core, [], [], reload=None, peers=None)
         self._listener = Listener(None, ListenerInfo("socket"), {"trusted": Shortcut(core, True)})
 
     def break_connections(self):

@@ -15,8 +15,9 @@ from rangefetch.config_files import load_settings
 from rangefetch.errors import Error
 from rangefetch.supervisor import process
 from rangefetch.supervisor.lease import DaemonLease
-from rangefetch.supervisor.redirects import variables
+from rangefetch.supervisor.redirects import Steering
 from tests.support import faults
+from tests.support.node import finish
 from tests.support.ports import bind
 from tests.support.programs import require
 from tests.support.waiting import wait_until
@@ -24,10 +25,8 @@ from tests.support.waiting import wait_until
 PAGE = 16384
 
 
-def finish(run):
-    _, said = run.communicate(timeout=120)
-    assert run.returncode == 0, said
-    return said
+def variables(url, redirects, environ, folder):
+    return Steering(redirects).variables("socket", url, "secret", environ, folder)
 
 
 def test_the_command_reads_through_a_daemon_that_ends_with_it(node, origin):
@@ -252,7 +251,7 @@ def test_redirections_are_opt_in_and_steer_a_real_curl(node, origin):
 
 def test_webdatasets_rules_rewrite_every_url_but_the_daemons_own(tmp_path):
     base = "http://127.0.0.1:99"
-    rules = [rule.split("=") for rule in variables("s", base, ["webdataset"], {}, tmp_path)["GOPEN_REWRITE"].split(";")]
+    rules = [rule.split("=") for rule in variables(base, ["webdataset"], {}, tmp_path)["GOPEN_REWRITE"].split(";")]
 
     def rewrite(url):
         return next((re.sub(f"^{old}", new, url) for old, new in rules if re.match(old, url)), url)
@@ -263,7 +262,7 @@ def test_webdatasets_rules_rewrite_every_url_but_the_daemons_own(tmp_path):
 
 def test_a_sites_proxy_is_not_used_for_the_daemon(tmp_path):
     site = {"http_proxy": "http://proxy.invalid", "NO_PROXY": ".internal"}
-    assert variables("s", "http://127.0.0.1:99", [], site, tmp_path)["no_proxy"] == ".internal,127.0.0.1"
+    assert variables("http://127.0.0.1:99", [], site, tmp_path)["no_proxy"] == ".internal,127.0.0.1"
 
 
 @pytest.mark.parametrize(
@@ -272,7 +271,7 @@ def test_a_sites_proxy_is_not_used_for_the_daemon(tmp_path):
 def test_the_http_redirect_leaves_the_machine_s_role_within_reach(monkeypatch, tmp_path, url):
     """botocore's own rule decides, and no request is made."""
     environ = {"no_proxy": "example.org", "AWS_CONTAINER_CREDENTIALS_FULL_URI": "http://127.0.0.9:9/keys"}
-    for name, value in variables("socket", "http://127.0.0.1:1", ["http"], environ, tmp_path).items():
+    for name, value in variables("http://127.0.0.1:1", ["http"], environ, tmp_path).items():
         monkeypatch.setenv(name, value)
     assert not get_environ_proxies(url) and not get_environ_proxies("http://example.org/")
     assert get_environ_proxies("http://127.0.0.1:8/data")["http"] == "http://127.0.0.1:1"

@@ -2,6 +2,7 @@
 
 import fcntl
 import http.client
+import json
 import subprocess
 import sys
 from contextlib import suppress
@@ -12,7 +13,7 @@ from tests.support import forks
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
 
-HOLD = "import os, sys; print(os.environ['RANGEFETCH_URL'], flush=True); sys.stdin.read()"
+HOLD = "import json, os, sys; print(json.dumps(dict(os.environ)), flush=True); sys.stdin.read()"
 
 
 class Node(Daemon):
@@ -24,18 +25,19 @@ class Node(Daemon):
         self._log = Path(f"{self.socket}.log")
         self._log.touch()
 
-    def run(self, script=HOLD, *flags, **options):
+    def run(self, script=HOLD, *flags, env=None, **options):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         command = [sys.executable, "-m", "rangefetch", "run", *flags, "--", sys.executable, "-c", script]
-        self.runs.append(forks.popen(command, env=self.environment, text=True, **pipes | options))
+        self.runs.append(forks.popen(command, env=self.environment | (env or {}), text=True, **pipes | options))
         return self.runs[-1]
 
-    def hold(self, *flags):
-        """A run whose command lasts until its input is closed."""
-        run = self.run(HOLD, *flags)
-        url = run.stdout.readline()
-        assert url, run.stderr.read()
-        self.port = int(url.rpartition(":")[2])
+    def hold(self, *flags, env=None):
+        """A run whose command lasts until its input is closed. `get` then reads as that run, whose `env` is known."""
+        run = self.run(HOLD, *flags, env=env)
+        line = run.stdout.readline()
+        assert line, run.stderr.read()
+        run.env = json.loads(line)
+        self.port = run.port = int(run.env["RANGEFETCH_URL"].rpartition(":")[2])
         return run
 
     def daemon_pid(self):
@@ -54,3 +56,10 @@ class Node(Daemon):
                 run.communicate(timeout=90)
         self.wait_for_no_daemon()
         super().close()
+
+
+def finish(run):
+    """What it has said."""
+    _, said = run.communicate(timeout=120)
+    assert run.returncode == 0, said
+    return said

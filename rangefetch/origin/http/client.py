@@ -2,14 +2,15 @@
 
 import asyncio
 import re
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from functools import lru_cache, partial
 
 from rangefetch import release
 from rangefetch.origin.faults import BRIEF, Fault
 from rangefetch.origin.http.connection import Connection, HttpResponse
 from rangefetch.origin.http.dialer import Dialer, Route
-from rangefetch.origin.http.network import Outgoing
+from rangefetch.origin.http.network import Outgoing, Passed
+from rangefetch.tasks import unobserved
 
 _IDLE = 15.0  # Servers close idle connections, S3 after about 20 s, and a request may cross with that.
 _URL = re.compile(r"(https?://[^/?]+)([!-~]*)")
@@ -54,6 +55,29 @@ class HttpClient:
             connection.abort()
             raise
 
+    async def pass_on(self, request: Passed, go_on: Callable[[], None]) -> HttpResponse:
+        """As `Network.pass_on`. A store may answer before it has the body, which is then not sent."""
+        if (parts := _URL.fullmatch(request.url)) is None:
+            raise _unsendable()
+        route = self._dialer.route(parts[1], True, request.ca_bundle)
+        chunked = request.body is not None and "content-length" not in request.headers
+        fields = (*request.headers.items(), *([("transfer-encoding", "chunked")] if chunked else []))
+        first_lines = _first_lines(request.method, route, parts[2], fields, {})
+        connection = self._take(route) or await self._dialer.connect(route)
+        connection.send(first_lines + b"\r\n")
+        sending = unobserved(self._loop.create_task(_send_body(connection, request.body, chunked)))
+        try:
+            head = await connection.read_head(go_on)
+            keep = partial(self._keep, route) if sending.done() and not sending.exception() else None
+            return HttpResponse(connection, head, None, keep, request.method == "HEAD")
+        except BaseException as error:
+            connection.abort()
+            if isinstance(error, Fault) and sending.done() and (cause := sending.exception()):
+                raise cause if isinstance(cause, Fault) else ConnectionAbortedError from None
+            raise
+        finally:
+            sending.cancel()
+
     def _prepare(
         self, method: str, url: str, headers: _Fields, proxied: bool, ca_bundle: str
     ) -> tuple[Route, bytes, Callable[[Connection], None]]:
@@ -61,7 +85,7 @@ class HttpClient:
         if (parts := _URL.fullmatch(url)) is None:
             raise _unsendable()
         route = self._dialer.route(parts[1], proxied, ca_bundle)
-        return route, _first_lines(method, route, parts[2], headers), partial(self._keep, route)
+        return route, _first_lines(method, route, parts[2], headers, _DEFAULTS), partial(self._keep, route)
 
     def _take(self, route: Route) -> Connection | None:
         idle = self._idle.get(route)
@@ -92,8 +116,21 @@ class HttpClient:
         self._close_idle(0)
 
 
-def _first_lines(method: str, route: Route, target: str, headers: _Fields) -> bytes:
-    fields = {"host": f"Host: {route.server.authority}", **_DEFAULTS}
+async def _send_body(connection: Connection, body: AsyncIterator[bytes] | None, chunked: bool) -> None:
+    if body is None:
+        return
+    try:
+        async for data in body:
+            await connection.send_when_ready(b"%x\r\n%b\r\n" % (len(data), data) if chunked else data)
+    except Exception:
+        connection.abort()
+        raise
+    if chunked:
+        connection.send(b"0\r\n\r\n")
+
+
+def _first_lines(method: str, route: Route, target: str, headers: _Fields, defaults: dict[str, str]) -> bytes:
+    fields = {"host": f"Host: {route.server.authority}", **defaults}
     if route.server.login:  # Only a redirect's target has one.
         fields["authorization"] = f"Authorization: {route.server.login}"
     for name, value in headers:

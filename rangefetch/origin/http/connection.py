@@ -75,6 +75,8 @@ class Connection(asyncio.BufferedProtocol):
         self._paused = False
         self._waiter: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()
+        self._writable: asyncio.Event | None = None
+        """It exists while too much is waiting to be sent."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -104,6 +106,20 @@ class Connection(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.ended, self.error, self._target = True, self.error or exc, None
         self._wake()
+        self.resume_writing()
+
+    def pause_writing(self) -> None:
+        self._writable = asyncio.Event()
+
+    def resume_writing(self) -> None:
+        if self._writable is not None:
+            self._writable.set()
+            self._writable = None
+
+    async def send_when_ready(self, data: bytes) -> None:
+        if self._writable is not None:
+            await self._writable.wait()
+        self.send(data)
 
     def send(self, request: bytes) -> None:
         if not self.ended:
@@ -161,8 +177,8 @@ class Connection(asyncio.BufferedProtocol):
         cause = why(self.error) if isinstance(self.error, OSError) else "closed by the origin"
         return Fault("disconnected", f"the connection broke: {cause}")
 
-    async def read_head(self) -> tuple[int, CIMultiDict[str], bool]:
-        """As `parse_head`, of the first reply that is not an interim one."""
+    async def read_head(self, go_on: Callable[[], object] = bool) -> tuple[int, CIMultiDict[str], bool]:
+        """As `parse_head`, of the first reply that is not an interim one. `go_on` is called at a 100."""
         searched = 0
         if not (self.buffered or self.ended):
             await self.more()
@@ -171,6 +187,8 @@ class Connection(asyncio.BufferedProtocol):
                 head, searched = parse_head(self.take(end.end())[: end.start()]), 0
                 if head[0] >= 200 or head[0] == 101:
                     return head
+                if head[0] == 100:
+                    go_on()
             elif len(self.buffered) > _MAX_HEAD or not b"HTTP/1.".startswith(self.buffered[:7]):
                 raise _malformed()
             elif self.ended:

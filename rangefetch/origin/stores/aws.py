@@ -176,11 +176,20 @@ class Session:
             if address.scope is None:
                 headers |= await _signed_by_botocore(address, method, url, headers, now)
                 return 0.0
-            keys = await self._credentials.get_frozen_credentials()
         except Exception as error:
             raise _fault(error) from None
-        headers |= sigv4.sign(method, url, headers, keys, address.scope, now)
+        headers |= sigv4.sign(method, url, headers, await self.current_keys(), address.scope, now)
         return 0.0 if self._are_due() else _SIGNATURE_KEPT
+
+    async def current_keys(self) -> sigv4.Keys:
+        with _translated():
+            keys: sigv4.Keys = await self._credentials.get_frozen_credentials()
+        return keys
+
+    def endpoint(self) -> Address:
+        """For a call that names no bucket."""
+        scope = sigv4.Scope(self._client.meta.region_name or "us-east-1", "s3", "")
+        return Address("", f"{web_base(self._client.meta.endpoint_url)}/", scope=scope)
 
     async def list_objects(self, bucket: str, query: ListQuery, fetch: Fetch) -> Any:
         """One try at ListObjectsV2. A reply that is no listing raises a ValueError."""

@@ -18,7 +18,7 @@ from rangefetch.origin.version import Validator
 from rangefetch.sources import Site, web_base
 from rangefetch.tasks import on_thread
 
-_SCOPE = "https://www.googleapis.com/auth/devstorage.read_only"
+_SCOPES = "https://www.googleapis.com/auth/devstorage."
 _FIELDS = "items(name,size,updated,generation,contentEncoding),prefixes,nextPageToken"
 
 
@@ -27,7 +27,17 @@ class GcsBackend(BucketBackend):
 
     def __init__(self, setup: BackendSetup) -> None:
         super().__init__(setup)
-        self._login = Login[Grant](partial(on_thread, self._log_in), self._clock)
+        self._login = Login[Grant](partial(on_thread, partial(self._log_in, "read_only")), self._clock)
+        self._login_to_write = Login[Grant](partial(on_thread, partial(self._log_in, "full_control")), self._clock)
+
+    @property
+    def address(self) -> str:
+        universe = self._environ.get("GOOGLE_CLOUD_UNIVERSE_DOMAIN") or "googleapis.com"
+        return self.endpoint(Site()) or f"https://storage.{universe}"
+
+    async def headers_to_write(self) -> Mapping[str, str]:
+        """With the scope that Google's own clients ask for. Only a run's requests that are passed on get them."""
+        return (await self._login_to_write.get()).headers
 
     def endpoint(self, site: Site) -> str:
         """Empty for Google's own."""
@@ -43,8 +53,7 @@ class GcsBackend(BucketBackend):
 
     async def prepare(self, request: Request, query: str) -> Prepared:
         site, (bucket, key) = request.replica.site, self.split(request.replica.url)
-        universe = self._environ.get("GOOGLE_CLOUD_UNIVERSE_DOMAIN") or "googleapis.com"
-        base, objects = self.endpoint(site) or f"https://storage.{universe}", f"storage/v1/b/{quote(bucket)}/o"
+        base, objects = site.endpoint or self.address, f"storage/v1/b/{quote(bucket)}/o"
         url = f"{base}/{objects}?{query}" if query else f"{base}/download/{objects}/{quote(key, safe='')}?alt=media"
         if revision := request.replica.revision:
             url += f"&generation={quote(revision, safe='')}"
@@ -57,7 +66,7 @@ class GcsBackend(BucketBackend):
             prepared.headers["Accept-Encoding"] = "gzip"
         return prepared
 
-    def _log_in(self) -> tuple[Grant, float]:
+    def _log_in(self, scope: str) -> tuple[Grant, float]:
         named = self._environ.get("GOOGLE_APPLICATION_CREDENTIALS")
         if not named and self.endpoint(Site()):
             return anonymous("STORAGE_EMULATOR_HOST is set and GOOGLE_APPLICATION_CREDENTIALS is not"), math.inf
@@ -69,7 +78,7 @@ class GcsBackend(BucketBackend):
             return anonymous(install_line("gcs")), math.inf
         headers: dict[str, str] = {}
         try:
-            credentials, project = google.auth.default([_SCOPE])
+            credentials, project = google.auth.default([_SCOPES + scope])
             credentials.refresh(Transport())
             credentials.apply(headers)
         except Exception as error:
@@ -108,3 +117,4 @@ class GcsBackend(BucketBackend):
 
     async def close(self) -> None:
         self._login.close()
+        self._login_to_write.close()

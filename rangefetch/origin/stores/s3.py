@@ -3,21 +3,22 @@
 import contextlib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from urllib.parse import quote, urlencode
 
 from rangefetch.errors import Denied, printable
-from rangefetch.origin.backend import Head, ListedObject, ListPage, ListQuery, Request
+from rangefetch.origin.backend import Demand, Head, ListedObject, ListPage, ListQuery, Request
 from rangefetch.origin.faults import BRIEF, Fault
 from rangefetch.origin.http import checksums, responses
 from rangefetch.origin.http.backend import BackendSetup
-from rangefetch.origin.http.network import Response
+from rangefetch.origin.http.network import Passed, Response
 from rangefetch.origin.http.redirects import Label, Prepared
-from rangefetch.origin.stores import aws
+from rangefetch.origin.stores import aws, s3_passing
 from rangefetch.origin.stores.buckets import BucketBackend, Fetch, anonymous
 from rangefetch.origin.stores.login import Login
+from rangefetch.origin.stores.s3_passing import Claim
 from rangefetch.origin.target import Replica
 from rangefetch.origin.version import Validator
 from rangefetch.protocol import header
@@ -37,6 +38,7 @@ class S3Backend(BucketBackend):
         self._configured: dict[str | None, str] = {}
         self._logins: dict[aws.Profile, Login[aws.Session]] = {}
         self._skews: dict[aws.Profile, float] = {}
+        self._located: set[tuple[aws.Profile, str]] = set()
 
     def split(self, url: str) -> tuple[str, str]:
         arn = _ARN.fullmatch(url)
@@ -142,6 +144,47 @@ class S3Backend(BucketBackend):
         renew = None if site.anonymous else partial(_has_other_keys, login, session)
         return Prepared(url, headers, True, session.ca_bundle, advice=advice, correct=correct, renew=renew, lasts=lasts)
 
+    async def passed_on(
+        self, site: Site, bucket: str, request: Passed, claim: Claim | None
+    ) -> tuple[Passed, Callable[[Response, bytes], Awaitable[None]]]:
+        """A client's request for the store, and what learns from its refusal. Its URL is the key and the query."""
+        login = self._login(profile := self._profile(site), site)
+        if claim is not None and not await _is_same_user(await login.get(), claim):
+            await login.after_refusal()  # Somebody may have logged in again.
+            if not await _is_same_user(await login.get(), claim):
+                raise s3_passing.refusal(
+                    f"it is signed with the key {printable(claim.access_key, 40)}, which is not that of the run's "
+                    "environment. Give that client the store's own endpoint"
+                )
+        is_aws = not self.endpoint(site)
+        if is_aws and bucket and (profile, bucket) not in self._located:
+            await self._locate(site, bucket)
+        session = await login.get()
+        address = await session.address(bucket) if bucket else session.endpoint()
+        request = request._replace(url=address.base + request.url, ca_bundle=session.ca_bundle)
+        if claim is not None:
+            if address.scope is None:
+                raise s3_passing.refusal("this bucket needs another kind of signature. Give that client its endpoint")
+            scope = address.scope._replace(region=claim.region) if claim.region and not is_aws else address.scope
+            now = self._clock.wall() + self._skews.get(profile, 0.0)
+            request = s3_passing.signed(request, claim, await session.current_keys(), scope, now)
+
+        async def learn(response: Response, body: bytes) -> None:
+            fault = await self._correct(profile, session, address, response, body) if bucket else None
+            if fault is not None and fault.reason == "credentials":
+                await login.after_refusal()
+
+        return request, learn
+
+    async def _locate(self, site: Site, bucket: str) -> None:
+        """AWS has an address for each region, and a body cannot be sent twice. Any answer shows the right one."""
+        try:
+            await self._ask_head(Request(Replica(f"s3://{bucket}/", site), Demand()), 0)
+        except Fault as fault:
+            if fault.reason not in ("region", "denied", "not_found", "bad_status"):
+                return
+        self._located.add((self._profile(site), bucket))
+
     async def _correct(
         self, profile: aws.Profile, session: aws.Session, address: aws.Address, response: Response, body: bytes
     ) -> Fault | None:
@@ -186,6 +229,14 @@ class S3Backend(BucketBackend):
             login.close()
             if login.latest:
                 await login.latest.close()
+
+
+async def _is_same_user(session: aws.Session, claim: Claim) -> bool:
+    """Each process gets temporary keys of its own for one role, so those cannot be compared."""
+    if session.anonymous:
+        return False
+    keys = await session.current_keys()
+    return keys.access_key == claim.access_key or (claim.temporary and bool(keys.token))
 
 
 async def _has_other_keys(login: Login[aws.Session], used: aws.Session) -> bool:

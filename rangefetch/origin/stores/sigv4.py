@@ -1,8 +1,8 @@
-"""Signature Version 4 for S3's requests without a body. No I/O."""
+"""Signature Version 4 for S3. No I/O."""
 
 import hashlib
 import hmac
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import NamedTuple, Protocol
@@ -18,11 +18,13 @@ class Scope(NamedTuple):
     region: str
     service: str
     payload: str
-    """The hash of an empty body, or UNSIGNED-PAYLOAD."""
+    """The body's hash, or a word such as UNSIGNED-PAYLOAD."""
 
 
-def sign(method: str, url: str, headers: Mapping[str, str], keys: Keys, scope: Scope, now: float) -> dict[str, str]:
-    """The headers to add. Of `headers`, the x-amz ones are signed. `url` is normalized, and its query is encoded."""
+def sign(
+    method: str, url: str, headers: Mapping[str, str], keys: Keys, scope: Scope, now: float, also: Container[str] = ()
+) -> dict[str, str]:
+    """The headers to add. The x-amz headers are signed, and `also` these. The URL's path and query are canonical."""
     stamp = stamp_of(int(now))
     added = {"X-Amz-Date": stamp, "X-Amz-Content-SHA256": scope.payload}
     if keys.token:
@@ -34,12 +36,12 @@ def sign(method: str, url: str, headers: Mapping[str, str], keys: Keys, scope: S
         query = "&".join(map("=".join, pairs))
     signed = {"host": authority.rpartition("@")[2]}
     for name, value in (*headers.items(), *added.items()):
-        if (name := name.lower()).startswith("x-amz-"):
+        if (name := name.lower()).startswith("x-amz-") or name in also:
             signed[name] = " ".join(value.split())
     names = sorted(signed)
     listed, lines = ";".join(names), "".join([f"{name}:{signed[name]}\n" for name in names])
     canonical = f"{method}\n/{path}\n{query}\n{lines}\n{listed}\n{scope.payload}"
-    credential = f"{stamp[:8]}/{scope.region}/{scope.service}/aws4_request"
+    credential = _credential(stamp, scope)
     digest = hashlib.sha256(canonical.encode(errors="surrogateescape")).hexdigest()
     signer = _signer(keys.secret_key, credential).copy()
     signer.update(f"AWS4-HMAC-SHA256\n{stamp}\n{credential}\n{digest}".encode())
@@ -48,6 +50,25 @@ def sign(method: str, url: str, headers: Mapping[str, str], keys: Keys, scope: S
         f"Signature={signer.hexdigest()}"
     )
     return added
+
+
+class Chain:
+    """The signatures of a body's chunks. Each covers the one before, and the first covers the request's."""
+
+    def __init__(self, keys: Keys, scope: Scope, now: float, signature: str) -> None:
+        credential = _credential(stamp := stamp_of(int(now)), scope)
+        self._signer, self._context = _signer(keys.secret_key, credential), f"{stamp}\n{credential}"
+        self._previous = signature
+
+    def sign(self, kind: str, digests: str) -> bytes:
+        signer = self._signer.copy()
+        signer.update(f"AWS4-HMAC-SHA256-{kind}\n{self._context}\n{self._previous}\n{digests}".encode())
+        self._previous = signer.hexdigest()
+        return self._previous.encode()
+
+
+def _credential(stamp: str, scope: Scope) -> str:
+    return f"{stamp[:8]}/{scope.region}/{scope.service}/aws4_request"
 
 
 @lru_cache(maxsize=16)

@@ -1,0 +1,64 @@
+"""The version that one run has of each object that it has read.
+
+The record is a file that `rangefetch run` holds open, so it outlasts the daemon. Each entry is an object's key and a
+version's fingerprint. The first entry for a key decides, until an entry of zeros releases it. An old daemon and its
+successor may both append, so an entry counts only once it has been read back.
+"""
+
+import json
+import os
+import weakref
+from collections import defaultdict
+
+from rangefetch.cache.record import KEY_LENGTH
+from rangefetch.protocol.lock import LockedFile
+
+_KEY = KEY_LENGTH // 2
+_RELEASED = bytes(8)
+_ENTRY = _KEY + len(_RELEASED)
+
+
+class RunVersions:
+    def __init__(self, began: float, entries: int, lock_rows: int | None = None) -> None:
+        """It owns the descriptors, which append. `supervisor/written_lock.py` reads the `lock_rows`."""
+        self.began = began
+        """By `Clock.wall`."""
+        self.writes_lock = lock_rows is not None
+        self._entries, self._lock_rows, self._read_to = entries, lock_rows, 0
+        self._buckets = defaultdict[bytes, bytearray](bytearray)
+        """The entries in force, by the start of their keys. A dict of a million would take five times the memory."""
+        for descriptor in filter(None, (entries, lock_rows)):
+            weakref.finalize(self, os.close, descriptor)
+
+    def catch_up(self) -> None:
+        while len(data := os.pread(self._entries, 4096 * _ENTRY, self._read_to)) >= _ENTRY:
+            for at in range(0, len(data) - _ENTRY + 1, _ENTRY):
+                entry = data[at : at + _ENTRY]
+                bucket = self._buckets[entry[:2]]
+                found, releases = bucket.find(entry[:_KEY]), entry.endswith(_RELEASED)
+                if found < 0 and not releases:
+                    bucket += entry
+                elif found >= 0 and releases:
+                    del bucket[found : found + _ENTRY]
+                self._read_to += _ENTRY
+
+    def version_of(self, key: str) -> str:
+        """The version's id, or "" if the run has yet to read the object."""
+        self.catch_up()
+        name = bytes.fromhex(key)
+        bucket = self._buckets.get(name[:2], b"")
+        return "" if (at := bucket.find(name)) < 0 else bucket[at : at + _ENTRY].hex()
+
+    def keep(self, version_id: str) -> None:
+        os.write(self._entries, bytes.fromhex(version_id))
+
+    def release(self, key: str) -> None:
+        """The run has written the object, so its next read gets what it wrote."""
+        self.record("written", key, None)
+        if self.version_of(key):
+            os.write(self._entries, bytes.fromhex(key) + _RELEASED)
+
+    def record(self, kind: str, key: str, file: LockedFile | None) -> None:
+        """For `--write-lock`. The `kind` is "read", "listed" or "written"."""
+        if self._lock_rows is not None:
+            os.write(self._lock_rows, json.dumps([kind, key, file and file.to_json()]).encode() + b"\n")
