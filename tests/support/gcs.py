@@ -64,7 +64,9 @@ class Gcs(Origin):
             self.issued += 1
             self.tokens.add(token := f"dummy-token-{self.issued}")
             return _json(200, {"access_token": token, "expires_in": self.lifetime})
-        bucket, name = map(unquote, _CALL.fullmatch(request.raw_path).groups(""))
+        if not (call := _CALL.fullmatch(request.raw_path)):
+            return _error(404, "Not Found")
+        bucket, name = map(unquote, call.groups(""))
         token = request.headers.get("authorization", "").removeprefix("Bearer ")
         if token and token not in self.tokens:
             return _error(401, "Invalid Credentials")
