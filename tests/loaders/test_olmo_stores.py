@@ -6,7 +6,6 @@ import os
 import numpy as np
 import pytest
 
-from rangefetch.supervisor.redirects import variables
 from tests.loaders import readers
 from tests.loaders.corpora import tokens
 from tests.loaders.processes import run
@@ -24,7 +23,15 @@ def gcs():
         yield gcs
 
 
-def test_a_config_is_prefetched_checked_and_then_trained_on_with_the_stores_off(gcs, s3_origin, start_daemon, tmp_path):
+def variables(node, daemon, *redirects):
+    """Those of a run on this daemon, which lasts as long as the node."""
+    flags = [word for name in redirects for word in ("--redirect", name)]
+    return node.hold(*flags, env=daemon.environment).env
+
+
+def test_a_config_is_prefetched_checked_and_then_trained_on_with_the_stores_off(
+    gcs, s3_origin, start_daemon, node, tmp_path
+):
     local, remote = [], []
     for number, (scheme, store) in enumerate([("gs", gcs), ("r2", s3_origin), ("weka", s3_origin)] * 2):
         (path := tmp_path / f"part {number}.npy").write_bytes(tokens(9 * LENGTH + 5, number, np.uint32).tobytes())
@@ -39,7 +46,7 @@ def test_a_config_is_prefetched_checked_and_then_trained_on_with_the_stores_off(
     assert done.returncode == 0, done.stderr
 
     (tmp_path / "profiles").write_text("[data]\naws_access_key_id = dummy\naws_secret_access_key = dummy\n")
-    env = variables(daemon.socket, daemon.base, ["gs", "r2", "weka"], {}, tmp_path)
+    env = variables(node, daemon, "gs", "r2", "weka")
     env |= {"R2_PROFILE": "data", "WEKA_PROFILE": "data", "AWS_SHARED_CREDENTIALS_FILE": tmp_path / "profiles"}
     for store in (gcs, s3_origin):
         store.stop()
@@ -53,12 +60,12 @@ def test_a_config_is_prefetched_checked_and_then_trained_on_with_the_stores_off(
     assert done.returncode == 1 and "gs://corpus/v1/short.npy" in done.stdout
 
 
-def test_olmo_core_expands_a_glob_on_gs(olmo_corpus, gcs, start_daemon, tmp_path):
+def test_olmo_core_expands_a_glob_on_gs(olmo_corpus, gcs, start_daemon, node, tmp_path):
     gcs.objects |= {
         f"public/olmo/{name}": (olmo_corpus.folder / name).read_bytes() for name in olmo_corpus.names("*.npy")
     }
     gcs.page_size, daemon = 2, start_daemon("--allow", "gs://public", env=gcs.environment())
-    env = variables(daemon.socket, daemon.base, ["gs"], {}, tmp_path)
+    env = variables(node, daemon, "gs")
     assert (
         run(readers.olmo_core, ["gs://public/olmo/*.npy"], tmp_path, expand_glob=True, env=env)[1]
         == olmo_corpus.samples

@@ -10,8 +10,9 @@ import pytest
 
 from tests.loaders import corpora, readers
 from tests.loaders.processes import run
+from tests.loaders.runs import obstore_site, under_run
 from tests.support.environment import REPOSITORY
-from tests.support.programs import require, skip_or_fail
+from tests.support.programs import require
 
 
 @pytest.mark.parametrize("remote", ["s3://data/mds", "s3://web/mds"], ids=["a bucket", "an HTTP source"])
@@ -54,11 +55,15 @@ with open(sys.argv[2], "w") as file:
 """
 
 
+def test_litdata_with_obstore_reads_under_a_run(litdata_corpus, local_batches, faulty, node, tmp_path):
+    command = sys.executable, "-c", _WITH_OBSTORE, tmp_path / "chunks", tmp_path / "batches.json"
+    env = faulty.aws_environment | {"PYTHONPATH": obstore_site()}
+    _, report = under_run(node, ["s3://data/litdata"], command, env)
+    assert json.loads((tmp_path / "batches.json").read_text()) == local_batches
+    assert report["read_bytes"] >= sum(path.stat().st_size for path in litdata_corpus.folder.glob("*.bin"))
+
+
 def test_litdata_with_obstore_reads_from_the_tls_listener(local_batches, faulty, start_daemon, tmp_path):
-    # obstore is kept out of the environment itself, where it would stop litdata from using plain HTTP.
-    obstore = os.path.join(sys.prefix, "obstore-site")
-    if not os.path.isdir(obstore):
-        skip_or_fail(f"obstore is not installed in {obstore}")
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     subprocess.run([require("openssl"), *_SELF_SIGNED.split()], cwd=tmp_path, check=True, capture_output=True)
     flags = "--allow", "s3://data", "--tls-listen", "127.0.0.1:0", "--tls-cert", cert, "--tls-key", key
@@ -67,7 +72,7 @@ def test_litdata_with_obstore_reads_from_the_tls_listener(local_batches, faulty,
     env = {"AWS_ENDPOINT_URL": f"{address}/s3", "AWS_CA_BUNDLE": str(cert), "SSL_CERT_FILE": str(cert)}
     done = subprocess.run(
         [sys.executable, "-c", _WITH_OBSTORE, tmp_path / "chunks", tmp_path / "batches.json"],
-        env=os.environ | env | {"PYTHONPATH": obstore},
+        env=os.environ | env | {"PYTHONPATH": obstore_site()},
         cwd=REPOSITORY,
         capture_output=True,
         text=True,

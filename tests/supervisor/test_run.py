@@ -271,6 +271,7 @@ def test_a_sites_proxy_is_not_used_for_the_daemon(tmp_path):
 def test_the_http_redirect_leaves_the_machine_s_role_within_reach(monkeypatch, tmp_path, url):
     """botocore's own rule decides, and no request is made."""
     environ = {"no_proxy": "example.org", "AWS_CONTAINER_CREDENTIALS_FULL_URI": "http://127.0.0.9:9/keys"}
+    environ["AWS_EC2_METADATA_SERVICE_ENDPOINT_MODE"] = "IPv6" if "[" in url else "IPv4"
     for name, value in variables("http://127.0.0.1:1", ["http"], environ, tmp_path).items():
         monkeypatch.setenv(name, value)
     assert not get_environ_proxies(url) and not get_environ_proxies("http://example.org/")

@@ -1,0 +1,88 @@
+"""Adjusts the Python S3 clients for which `AWS_ENDPOINT_URL_S3` is not enough, as each is imported.
+
+`run` puts a copy of this file on the command's PYTHONPATH as `sitecustomize`. So it runs at the start of each of the
+trainer's Pythons, without rangefetch, and then runs the `sitecustomize` that it hides.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import module_from_spec
+from types import ModuleType
+from typing import Any
+
+
+def _run_endpoint() -> str | None:
+    """None if the program has set the variable to something else."""
+    endpoint, run = os.environ.get("AWS_ENDPOINT_URL_S3", ""), os.environ.get("RANGEFETCH_URL", "")
+    return endpoint if run and endpoint.startswith(run.partition("/~")[0] + "/") else None
+
+
+def _adjust_obstore(module: Any) -> None:
+    """obstore ignores AWS_ALLOW_HTTP if it is given client options, as by litdata. It also prefers the variable to an
+    endpoint that it is given, and leaves the bucket out of a virtual-hosted request."""
+    make = module.S3Store.__new__
+
+    def new(cls: type, *arguments: Any, **options: Any) -> Any:
+        store = make(cls, *arguments, **options)
+        with contextlib.suppress(Exception):  # Another version is left as it is.
+            if (run := _run_endpoint()) and "endpoint_url_s3" not in store.config:
+                arguments, options = store.__getnewargs_ex__()
+                config = dict(store.config)
+                if config.get("endpoint", run) == run:
+                    config["virtual_hosted_style_request"] = False
+                    options["client_options"] = {**(store.client_options or {}), "allow_http": True}
+                else:
+                    config["aws_endpoint_url_s3"] = config["endpoint"]
+                adjusted = make(cls, *arguments, **{**options, "config": config})
+                adjusted.__reduce_ex__ = store.__reduce_ex__  # Its pickle may be loaded outside the run.
+                return adjusted
+        return store
+
+    module.S3Store.__new__ = staticmethod(new)
+
+
+def _adjust_s3torchconnector(module: Any) -> None:
+    """Its only variable is AWS_ENDPOINT_URL, which would send every other AWS service to the daemon too."""
+    make = module.MountpointS3Client
+
+    def client(*arguments: Any, **options: Any) -> Any:
+        if not options.get("endpoint") and not options.get("profile"):
+            options["endpoint"] = _run_endpoint()
+        return make(*arguments, **options)
+
+    module.MountpointS3Client = client
+
+
+_ADJUSTMENTS = {"obstore.store": _adjust_obstore, "s3torchconnector._s3client._s3client": _adjust_s3torchconnector}
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _ADJUSTMENTS else None
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_adjust(module: ModuleType) -> None:
+            execute(module)
+            with contextlib.suppress(AttributeError, KeyError):  # Another version is left as it is.
+                _ADJUSTMENTS[module.__name__](module)
+
+        spec.loader.exec_module = execute_and_adjust  # type: ignore[method-assign]
+        return spec
+
+
+def _run_the_hidden_one() -> None:
+    later = sys.path[sys.path.index(os.path.dirname(__file__)) + 1 :]
+    if (spec := PathFinder.find_spec(__name__, later)) and spec.loader:
+        sys.modules[__name__] = module = module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _Finder())
+    _run_the_hidden_one()
