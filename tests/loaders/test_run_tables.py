@@ -29,22 +29,24 @@ def size_for(library, files):
     return sum(len(content) for name, content in files.items() if name.removeprefix("train.").startswith(kinds))
 
 
-def test_each_library_reads_from_s3_the_web_and_the_hub(files, minio, origin, node):
-    """Each has a copy of its own, so the origin's bytes add up only if all of them read through the daemon."""
-    on_the_web = [library for library in LIBRARIES if library not in ("pandas", "polars")]  # Those use no fsspec there.
+def test_each_library_reads_from_s3_the_web_and_the_hub(files, minio, origin, start_origin, tls, node):
+    """Each has a copy of its own, so the origins' bytes add up only if all of them read through the daemon."""
+    secure = start_origin(tls=tls)
     for name, content in files.items():
         for library in LIBRARIES:
-            minio.put("tables", f"data/{library}/{name}", content)
-            origin.add(f"data/{library}/{name}", content)
-    folders = [f"s3://tables/data/{one}" for one in LIBRARIES] + [origin.url(f"data/{one}") for one in on_the_web]
-    folders += ["hf://datasets/org/datasets"]
-    direct = [origin.url("data/pandas")]
+            minio.put("tables", key := f"data/{library}/{name}", content)
+            origin.objects[key] = secure.objects[key] = content
+    # The proxy keeps datasets from the real hub's other hosts.
+    env = {"https_proxy": "http://127.0.0.1:1", "no_proxy": "localhost", "SSL_CERT_FILE": str(tls.ca_file)}
+    env |= {"HF_HUB_OFFLINE": "0", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_UPDATE_CHECK": "1"}
+    data = ["s3://tables/data/", origin.url("data/"), secure.url("data/").replace("127.0.0.1", "localhost")]
+    folders = [prefix + library for prefix in data for library in LIBRARIES]
+    folders.append(repository := "hf://datasets/org/datasets")
+    direct = [data[2] + "pandas", data[2] + "polars"]  # They use no fsspec for the web, and no proxy can cache https.
     with Hub() as hub:
         hub.commit("datasets/org/datasets", {"train.parquet": files["train.parquet"]})
-        env = minio.aws_environment | hub.environment | {"HF_HUB_OFFLINE": "0", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
-        env |= {"HF_HUB_DISABLE_UPDATE_CHECK": "1", "https_proxy": "http://127.0.0.1:1", "no_proxy": "127.0.0.1"}
-        command = sys.executable, "-m", "tests.loaders.programs.tables", *folders, *direct
-        output, report = under_run(node, ["s3://tables/data/", origin.url("data/"), folders[-1]], command, env)
-    assert json.loads(output) == dict.fromkeys(folders + direct, ROWS)
-    expected = sum(size_for(folder.rpartition("/")[2], files) for folder in folders)
+        command = sys.executable, "-m", "tests.loaders.programs.tables", *folders
+        output, report = under_run(node, [*data, repository], command, env | minio.aws_environment | hub.environment)
+    assert json.loads(output) == dict.fromkeys(folders, ROWS)
+    expected = sum(size_for(folder.rpartition("/")[2], files) for folder in folders if folder not in direct)
     assert report["read_bytes"] >= report["origin_bytes"] == expected

@@ -100,3 +100,17 @@ def test_levanter_reads_a_tree_cache(levanter_corpus, gateway):
     assert local == levanter_corpus.samples
     assert from_bucket == local
     assert from_http_source == local
+
+
+def test_mosaicml_olmo_core_and_levanter_read_under_a_run(
+    mds_corpus, olmo_corpus, levanter_corpus, faulty, node, tmp_path
+):
+    held = node.hold("--data", "s3://data/", "--redirect", "levanter", env=faulty.aws_environment)
+    env = held.env | {"AWS_ENDPOINT_URL": faulty.base}  # Only Levanter needs that one.
+    assert sorted(run(readers.mds, "s3://data/mds", tmp_path / "mds", env=env)) == sorted(mds_corpus.samples)
+    assert (
+        run(readers.olmo_core, ["s3://data/olmo/*.npy"], tmp_path, expand_glob=True, env=env)[1] == olmo_corpus.samples
+    )
+    assert corpora.levanter(_READ_LEVANTER, ["s3://data/levanter"], held.env) == [levanter_corpus.samples]
+    reads = [request for request in faulty.requests if request.method == "GET"]
+    assert {request.headers["user-agent"].partition("/")[0] for request in reads} == {"rangefetch"}

@@ -15,7 +15,11 @@ def pandas(folder):
 def polars(folder):
     import polars
 
-    rows = polars.scan_parquet(f"{folder}/*.parquet").collect().to_dicts()
+    rows = (
+        polars.scan_parquet(folder + ("/*.parquet" if folder.startswith("s3") else "/train.parquet"))
+        .collect()
+        .to_dicts()
+    )
     assert polars.read_csv(f"{folder}/train.csv").to_dicts() == rows
     return rows
 
