@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
 from types import ModuleType
@@ -57,7 +58,28 @@ def _adjust_s3torchconnector(module: Any) -> None:
     module.MountpointS3Client = client
 
 
-_ADJUSTMENTS = {"obstore.store": _adjust_obstore, "s3torchconnector._s3client._s3client": _adjust_s3torchconnector}
+def _adjust_polars(kind: Any) -> None:
+    """polars too prefers the variable to an endpoint that it is given. `kind` carries its options to Rust."""
+    initialize = kind.__init__
+
+    def initialize_and_adjust(self: Any, *arguments: Any, **options: Any) -> None:
+        initialize(self, *arguments, **options)
+        if _run_endpoint() and isinstance(given := getattr(self, "storage_options", None), dict):
+            config = {name.lower().removeprefix("aws_"): value for name, value in given.items()}
+            if own := config.get("endpoint_url_s3") or config.get("endpoint_url") or config.get("endpoint"):
+                self.storage_options = {**given, "aws_endpoint_url_s3": own}
+            else:
+                self.storage_options = {name: given[name] for name in given if "virtual_hosted" not in name.lower()}
+
+    kind.__init__ = initialize_and_adjust
+
+
+_ADJUSTMENTS: dict[str, Callable[[Any], None]] = {
+    "obstore.store": _adjust_obstore,
+    "s3torchconnector._s3client._s3client": _adjust_s3torchconnector,
+    "polars.io.scan_options._options": lambda module: _adjust_polars(module.ScanOptions),
+    "polars.io.partition": lambda module: _adjust_polars(module._SinkOptions),
+}
 
 
 class _Finder:

@@ -57,10 +57,14 @@ found = [
     pyarrow.fs.S3FileSystem(endpoint_override=other).open_input_file("twin/data/a").read(),
     bytes(S3Store("twin", endpoint=other).get("data/a").bytes()),
     S3Client("us-east-1", endpoint=other).get_object("twin", "data/a").read(),
-    polars.scan_csv("s3://twin/data/a", storage_options={"aws_endpoint_url_s3": other}).collect().write_csv().encode(),
+    polars.scan_csv("s3://twin/data/a", storage_options={"endpoint_url": other}).collect().write_csv().encode(),
 ]
 assert set(found) == {b"other\\n1\\n"}, found
 assert bytes(S3Store("twin", virtual_hosted_style_request=True).get("data/a").bytes()) == b"the run's"
+virtual = {"aws_virtual_hosted_style_request": "true"}
+polars.DataFrame({"a": [1]}).write_csv("s3://twin/own.csv", storage_options=virtual)
+with contextlib.suppress(Exception):
+    polars.DataFrame({"a": [1]}).write_csv("s3://twin/other.csv", storage_options={"aws_endpoint": other})
 assert sitecustomize.OWN
 """
 
@@ -74,6 +78,8 @@ def test_other_services_other_stores_and_the_user_s_sitecustomize_are_left_alone
     _, report = under_run(node, ["s3://twin/data/"], [sys.executable, "-c", _ELSEWHERE, s3_origin.base], env)
     assert report["read_bytes"] == len(b"the run's")
     assert sum(request.method == "POST" for request in s3_origin.requests) == 2
+    assert stored(minio, "twin").keys() == {"data/a", "own.csv"}
+    assert any(request.key == "twin/other.csv" for request in s3_origin.requests)
 
 
 @pytest.mark.parametrize(
