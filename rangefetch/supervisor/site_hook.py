@@ -58,40 +58,55 @@ def _adjust_s3torchconnector(module: Any) -> None:
     module.MountpointS3Client = client
 
 
-def _adjust_polars(kind: Any) -> None:
-    """polars too prefers the variable to an endpoint that it is given. `kind` carries its options to Rust."""
-    initialize = kind.__init__
+_POLARS_INTO_RUST = (
+    ("polars.io.scan_options._options", "ScanOptions", "__init__"),
+    ("polars.io.partition", "_SinkOptions", "__init__"),
+    ("polars.io.csv.functions", "PyLazyFrame", "new_from_csv"),
+    ("polars.io.ndjson", "PyLazyFrame", "new_from_ndjson"),
+)
 
-    def initialize_and_adjust(self: Any, *arguments: Any, **options: Any) -> None:
-        initialize(self, *arguments, **options)
-        if _run_endpoint() and isinstance(given := getattr(self, "storage_options", None), dict):
-            config = {name.lower().removeprefix("aws_"): value for name, value in given.items()}
-            if own := config.get("endpoint_url_s3") or config.get("endpoint_url") or config.get("endpoint"):
-                self.storage_options = {**given, "aws_endpoint_url_s3": own}
-            else:
-                self.storage_options = {name: given[name] for name in given if "virtual_hosted" not in name.lower()}
 
-    kind.__init__ = initialize_and_adjust
+def _adjust_polars(_: Any) -> None:
+    """polars too prefers the variable to an endpoint that it is given."""
+    for module, class_name, method in _POLARS_INTO_RUST:
+        kind = getattr(sys.modules[module], class_name)
+        setattr(kind, method, _with_polars_options(getattr(kind, method)))
+
+
+def _with_polars_options(function: Callable[..., Any]) -> Callable[..., Any]:
+    def adjusted(*arguments: Any, **options: Any) -> Any:
+        for name in ("storage_options", "cloud_options"):
+            if _run_endpoint() and isinstance(given := options.get(name), dict):
+                config = {key.lower().removeprefix("aws_"): value for key, value in given.items()}
+                if own := config.get("endpoint_url_s3") or config.get("endpoint_url") or config.get("endpoint"):
+                    options[name] = {**given, "aws_endpoint_url_s3": own}
+                else:
+                    options[name] = {key: given[key] for key in given if "virtual_hosted" not in key.lower()}
+        return function(*arguments, **options)
+
+    return adjusted
 
 
 _ADJUSTMENTS: dict[str, Callable[[Any], None]] = {
     "obstore.store": _adjust_obstore,
+    "polars": _adjust_polars,
     "s3torchconnector._s3client._s3client": _adjust_s3torchconnector,
-    "polars.io.scan_options._options": lambda module: _adjust_polars(module.ScanOptions),
-    "polars.io.partition": lambda module: _adjust_polars(module._SinkOptions),
 }
 
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name in _ADJUSTMENTS else None
+        if name not in _ADJUSTMENTS:
+            return None
+        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is None or spec.loader is None:
             return None
         execute = spec.loader.exec_module
 
         def execute_and_adjust(module: ModuleType) -> None:
             execute(module)
-            with contextlib.suppress(AttributeError, KeyError):  # Another version is left as it is.
+            with contextlib.suppress(AttributeError, KeyError, TypeError):  # Another version is left as it is.
                 _ADJUSTMENTS[module.__name__](module)
 
         spec.loader.exec_module = execute_and_adjust  # type: ignore[method-assign]

@@ -60,6 +60,8 @@ found = [
     polars.scan_csv("s3://twin/data/a", storage_options={"endpoint_url": other}).collect().write_csv().encode(),
 ]
 assert set(found) == {b"other\\n1\\n"}, found
+assert polars.read_lines("s3://twin/data/a", storage_options={"endpoint": other}).height == 2
+assert polars.read_ndjson("s3://twin/data/b", storage_options={"aws_endpoint_url": other}).height == 1
 assert bytes(S3Store("twin", virtual_hosted_style_request=True).get("data/a").bytes()) == b"the run's"
 virtual = {"aws_virtual_hosted_style_request": "true"}
 polars.DataFrame({"a": [1]}).write_csv("s3://twin/own.csv", storage_options=virtual)
@@ -72,6 +74,7 @@ assert sitecustomize.OWN
 def test_other_services_other_stores_and_the_user_s_sitecustomize_are_left_alone(minio, node, s3_origin, tmp_path):
     minio.put("twin", "data/a", b"the run's")
     s3_origin.add("twin/data/a", b"other\n1\n")
+    s3_origin.add("twin/data/b", b'{"a": 1}')
     (tmp_path / "sitecustomize.py").write_text("OWN = True")
     env = s3_origin.aws_environment | {"AWS_ENDPOINT_URL_S3": minio.endpoint, "AWS_MAX_ATTEMPTS": "1"}
     env |= {"PYTHONPATH": f"{tmp_path}:{obstore_site()}"}
