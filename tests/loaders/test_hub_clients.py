@@ -1,4 +1,4 @@
-"""Programs that use the Hugging Face hub, unmodified under `rangefetch run --data` or `--redirect hf`."""
+"""Programs that use the Hugging Face hub, unmodified under `rangefetch run --redirect hf`."""
 
 import json
 import sys
