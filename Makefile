@@ -25,7 +25,7 @@ demo: $(VENV)/installed
 soak: $(VENV)/installed-dev
 	$(BIN)/python -m tests.soak --seconds $(SECONDS_OF_SOAK)
 
-bench: $(VENV)/installed-dev  ## Needs nginx, wrk, curl, rclone, s3fs, fuse3 and s5cmd.
+bench: $(VENV)/installed-dev  ## Needs nginx, wrk, curl, rclone, s3fs, fuse3, s5cmd and MinIO.
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test-client: $(VENV)/installed-dev .venv-client/installed  ## On PYTHON, which may be 3.10, against this VENV's daemon.

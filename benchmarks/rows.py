@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import cold, epochs, faults, growth, mounts, outage, prefetch, traffic, warm
+from benchmarks import cold, epochs, faults, growth, mounts, outage, prefetch, traffic, uploads, warm
 from benchmarks.growth import FEW, MANY, series
 from benchmarks.peers import NGINX, OBSTORE_THREADS, OURS, PEERS, RCLONE_MOUNT, S5CMD
 from benchmarks.shards import KiB
@@ -77,6 +77,20 @@ ROWS = (
             Target("must", prefetch.BUSIEST, 35, label="%", at_most=True),
             Target("aim", prefetch.MAIN, 5, label="%", at_most=True),
         ),
+    ),
+    Row(
+        "upload",
+        "A checkpoint of 1 GiB, in parts",
+        uploads.speed,
+        "MiB/s",
+        (Target("must", OURS, 0.7, (uploads.DIRECT,), "a direct upload"),),
+    ),
+    Row(
+        "upload-cpu",
+        "A checkpoint of 1 GiB, in parts: CPU with the writer's",
+        uploads.cpu,
+        "s a GiB",
+        (Target("aim", OURS, 1.5, (uploads.DIRECT,), "a direct upload", at_most=True),),
     ),
     Row(
         "cold-random",

@@ -29,6 +29,7 @@ _SLOWEST_FOLDERS = [
     "cache",
     "cluster",
     "supervisor",
+    "runs",
     "faults",
     "cli",
     "engine",

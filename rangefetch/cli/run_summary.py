@@ -14,6 +14,8 @@ from rangefetch.supervisor import written_lock
 from rangefetch.supervisor.totals import RunTotals, hit_bytes, with_prefix
 from rangefetch.units import format_duration, format_size
 
+_NOTICEABLE = 0.05  # A shorter wait would be shown as 0s.
+
 
 def summary(totals: RunTotals, variables: list[str], has_data: bool) -> Iterator[str]:
     """`variables` are those that sent the stores' clients to the daemon."""
@@ -25,11 +27,11 @@ def summary(totals: RunTotals, variables: list[str], has_data: bool) -> Iterator
     yield f"served {format_size(counts['read_bytes'])} ({hits}), fetched {fetched}"
     if not (counts["read_bytes"] or reads):
         yield f"the command read nothing through the daemon. {_why_unused(totals, variables, has_data)}"
-    if counts["wait_seconds"]:
+    if counts["wait_seconds"] >= _NOTICEABLE:
         waits = totals.waits_by_rank()
         worst = max(waits, key=waits.__getitem__, default=None)
-        of_rank = "" if worst is None else f", and those of rank {worst} longest: {_seconds(waits[worst])}"
-        yield f"its readers waited {_seconds(counts['wait_seconds'])} in all{of_rank}"
+        of_rank = "" if worst is None else f", and those of rank {worst} longest: {format_duration(waits[worst])}"
+        yield f"its readers waited {format_duration(counts['wait_seconds'])} in all{of_rank}"
     events = [f"{counted(requests.total(), 'failed request')} ({by_count(requests)})"] if requests else []
     others = {"cache corruption": counts["corruptions"], "daemon restart": totals.restarts}
     if events := events + [counted(count, noun) for noun, count in others.items() if count]:
@@ -45,10 +47,6 @@ def summary(totals: RunTotals, variables: list[str], has_data: bool) -> Iterator
     if counts["not_passed_on"]:
         failed = counted(counts["not_passed_on"], "request")
         yield f"{failed} could not be passed on to the store. The first: {examples.get('not_passed_on')}"
-
-
-def _seconds(seconds: float) -> str:
-    return format_duration(round(seconds, 3 if seconds < 1 else 1))
 
 
 def _why_unused(totals: RunTotals, variables: list[str], has_data: bool) -> str:

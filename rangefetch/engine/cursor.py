@@ -86,7 +86,7 @@ class Cursor:
                 even_if_slow = not await self._wait(fetch, since) or self._context.origins.offline
         self.position += len(data)
         if self._counted:
-            handle.count_served(self._stats, source, len(data))
+            self._fetches.count_served(handle, source, len(data))
             self._cache.touch(handle.record, start // SEGMENT, len(data))
         if self.waited and self._planned < self._last:
             await self.plan()

@@ -27,6 +27,7 @@ from rangefetch.origin.target import Target
 from rangefetch.origin.transfer import Transfer
 from rangefetch.origin.version import ProbeResult, sample_of
 from rangefetch.ranges import PAGE, Span, merge, page_floor, segment_end, without
+from rangefetch.stats import Source
 from rangefetch.tasks import Signal
 
 _BUDGET = 96 * 1024 * 1024
@@ -117,6 +118,13 @@ class Fetches:
             return
         reader, end = Reader(deadline=0, urgent=urgent), result.start + len(result.data)
         self.launch(handle, result.start, end, reader, ahead=not urgent, data=result.data)
+
+    def count_served(self, handle: ObjectHandle, source: Source, count: int) -> None:
+        """What a reader's own probe has brought is no hit, although the reader then finds it in the cache."""
+        if missed := min(handle.probed, count):
+            handle.probed -= missed
+            self._context.stats.serve("origin", missed)
+        self._context.stats.serve(source, count - missed)
 
     def launch(
         self,

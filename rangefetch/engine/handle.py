@@ -12,7 +12,6 @@ from rangefetch.engine.state import ObjectState
 from rangefetch.origin.compare import KnownSpan
 from rangefetch.origin.target import Target
 from rangefetch.origin.version import Version
-from rangefetch.stats import Source, Stats
 
 
 @dataclass(slots=True)
@@ -56,13 +55,7 @@ class ObjectHandle:
     undescribed_until: float = 0.0
     """A store that could not give its digests is not asked again before this time."""
     probed: int = 0
-    """The bytes that a reader waited for when it learnt the version, and has not read yet. They are no hits."""
-
-    def count_served(self, stats: Stats, source: Source, count: int) -> None:
-        if missed := min(self.probed, count):
-            self.probed -= missed
-            stats.serve("origin", missed)
-        stats.serve(source, count - missed)
+    """The bytes that a reader waited for when it learnt the version, and has not read yet."""
 
     @property
     def digests(self) -> list[Digest]:
@@ -94,11 +87,9 @@ class ObjectHandle:
 
     def fresh_for(self, now: float, reader: Reader) -> float:
         """How long a Client may read it from the cache's files."""
-        return (
-            0.0
-            if self.damage is not None and self.damage.failures
-            else self.state.fresh_for(now, reader.run is not None)
-        )
+        if self.damage is not None and self.damage.failures:
+            return 0.0
+        return self.state.fresh_for(now, reader.run is not None)
 
     def target_for(self, reader: Reader) -> Target:
         """With the reader's own signature, unless the version is read at an old revision."""

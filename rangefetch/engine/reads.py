@@ -149,7 +149,7 @@ class Reads:
             may_read = reader.privileged or not handle.version.private
             if fetch.ready < end or len(fetch.pieces) != 1 or not may_read:
                 return done(None)
-            handle.count_served(stats, "origin", end - start)
+            fetches.count_served(handle, "origin", end - start)
             stats.wait.observe(fetch.wanted_at - fetch.began)
             self._cache.touch(record, start // SEGMENT, end - start)
             done(memoryview(fetch.pieces[0][1])[start - first : end - first])
@@ -171,13 +171,13 @@ class Reads:
         if pages is None or len(pages) < end - first:
             return None
         self._cache.touch(record, start // SEGMENT, end - start)
-        handle.count_served(self._stats, "cache", end - start)
+        self._fetches.count_served(handle, "cache", end - start)
         return pages[start - first : end - first]
 
     def count_direct(self, version_id: str, count: int) -> None:
         """A Client has read this many bytes from the cache's files."""
         if handle := self._versions.known(version_id[:KEY_LENGTH]):
-            handle.count_served(self._stats, "direct", count)
+            self._fetches.count_served(handle, "direct", count)
         else:
             self._stats.serve("direct", count)
 

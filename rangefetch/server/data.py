@@ -88,9 +88,8 @@ class ObjectRoutes:
                 pieces = await gather(cursor) if end - start <= room else [await next_piece(cursor, room)]
                 if not cursor.waited:
                     self._stats.hit_latency.observe(self._clock.now() - began)
-                reply.headers.update(
-                    self._for_clients(handle, reader)
-                )  # Reading may have confirmed or verified the version.
+                # Reading may have confirmed or verified the version.
+                reply.headers.update(self._for_clients(handle, reader))
                 await reply.prepare(request)
                 while pieces:
                     await reply.write(pieces.pop(0))

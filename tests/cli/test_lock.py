@@ -198,18 +198,19 @@ def test_offline_serves_what_was_prefetched_and_says_at_once_what_is_missing(sta
     assert not origin.requests and "Offline" in daemon.cli("status").stdout
 
 
-def test_a_run_refuses_a_shared_daemon_that_lacks_its_lock_or_is_online(start_daemon, origin, shards, tmp_path):
+def test_a_run_does_not_share_a_daemon_that_lacks_its_lock_or_is_online(start_daemon, origin, shards, tmp_path):
     path = lock(daemon := start_daemon(), tmp_path, origin.url("part-0.npy"))
     for flags in (["--locked", path], ["--offline"]):
         done = daemon.cli("run", *flags, "--", "echo", "ran")
-        assert (done.returncode, done.stdout) == (2, "") and flags[0] in done.stderr
+        assert done.stdout == "ran\n" and f"differs from this run in {flags[0]}" in done.stderr
     done = daemon.cli("prefetch", path, "--dry-run", env={"RANGEFETCH_OFFLINE": "1"})
     assert done.returncode == 2 and "is online" in done.stderr
     assert daemon.cli("prefetch", path, "--dry-run", env={"RANGEFETCH_OFFLINE": "0"}).returncode == 0
     daemon.flags += ["--locked", str(path)]
-    assert daemon.restart().cli("run", "--locked", path, "--", "echo", "ran").stdout == "ran\n"
+    done = daemon.restart().cli("run", "--locked", path, "--", "echo", "ran")
+    assert done.stdout == "ran\n" and "differs" not in done.stderr
     lock(daemon, tmp_path, origin.url("part-1.npy"))
-    assert daemon.cli("run", "--locked", path, "--", "echo", "ran").returncode == 2
+    assert "differs from this run in --locked" in daemon.cli("run", "--locked", path, "--", "echo", "ran").stderr
 
 
 def test_other_first_bytes_under_the_same_label_are_another_version(start_daemon, origin, shards, tmp_path):

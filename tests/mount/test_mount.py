@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import random
-import re
 import signal
 import subprocess
 import sys
@@ -251,7 +250,8 @@ def test_a_runs_summary_has_the_mounts_last_hits_and_not_its_search_for_an_index
             origin.stop()
         done = daemon.cli("run", f"--mount={corpus}={tmp_path}/data", "--", "cksum", f"{tmp_path}/data/a.tar")
         assert done.returncode == 0 and "error" not in done.stderr, done.stderr
-        assert re.search(r"served 1\.\d MiB \(100% hits\)", done.stderr), done.stderr
+        hits = "100%" if stopped else "98.4%"  # Confirming the version fetches one page.
+        assert f"served 1.0 MiB ({hits} hits)" in done.stderr, done.stderr
 
 
 def test_of_runs_that_start_together_on_one_folder_none_sees_anothers_files(start_origin, daemon, tmp_path):

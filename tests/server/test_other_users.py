@@ -159,7 +159,7 @@ def test_where_peers_cannot_be_identified_a_secret_in_the_address_stands_in(star
 def test_a_connection_that_has_gone_is_not_credited_to_a_listener_on_its_port():
     with closing(TcpOwners()) as owners, socket.create_server(("127.0.0.1", 0)) as listener:
         assert owners.of_listener(listener.getsockname()) == os.geteuid()
-        assert owners._ask(listener.getsockname(), ("127.0.0.1", 9), listening=False) is None
+        assert owners._ask(listener.getsockname(), ("127.0.0.1", 9), listening=False)[0] is None
 
 
 def test_in_a_user_namespace_an_unmapped_peer_is_nobody_even_to_a_daemon_that_shows_as_nobody():

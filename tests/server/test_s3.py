@@ -72,7 +72,7 @@ def test_bucket_calls_and_errors(s3):
     assert code(s3.get_object, Bucket="web", Key="x.bin", Range="bytes=99-")["Code"] == "InvalidRange"
     assert code(s3.get_object, Bucket="web", Key="x.bin", IfMatch='"x"')["Code"] == "PreconditionFailed"
     assert code(s3.get_object, Bucket="web", Key="x.bin", VersionId="1")["Code"] == "NotImplemented"
-    assert "Checkpoints" in code(s3.put_object, Bucket="bucket", Key="data/new", Body=b"x")["Message"]
+    assert "rangefetch run --data" in code(s3.put_object, Bucket="bucket", Key="data/new", Body=b"x")["Message"]
 
 
 @pytest.mark.parametrize("route", ["/s3/bucket/%ff", "/s3/%20/key", "/s3/bucket?list-type=2&prefix=data/&max-keys=x"])

@@ -7,6 +7,7 @@ import os
 import random
 import re
 import subprocess
+import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -88,7 +89,7 @@ def test_with_one_of_two_origins_down_status_the_first_row_and_the_alert_name_it
     for origin in (up, down):
         shard = origin.add_virtual("a.bin", 1 << 30)
         client.read(origin.url("a.bin"), 0, PAGE)
-    row, oldest, waiting, following = DASHBOARD["panels"][:4]
+    row, oldest, waiting, _of_runs, following = DASHBOARD["panels"][:5]
     assert (row["type"], following["type"]) == ("row", "row") and "waiting" in row["title"]
 
     with prometheus(tmp_path, target) as query, ThreadPoolExecutor() as threads:
@@ -133,7 +134,8 @@ def test_under_faults_every_dashboard_query_has_data_and_alerts_fire(start_daemo
         empty.difference_update([expression for expression in empty if query(expression)])
         return not empty
 
-    with prometheus(tmp_path, target) as query:
+    a_run = [sys.executable, "-m", "rangefetch", "run", "--", "cat"]
+    with prometheus(tmp_path, target) as query, subprocess.Popen(a_run, stdin=subprocess.PIPE, env=daemon.environment):
         wait_until(lambda: query("up == 1"), "the first scrape", timeout=120, interval=0.3)
         try:
             wait_until(all_have_data, timeout=120, interval=0.5)

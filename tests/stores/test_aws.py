@@ -20,7 +20,9 @@ from rangefetch.clock import Clock
 from rangefetch.origin.backend import Demand, ListQuery, Request
 from rangefetch.origin.faults import Fault
 from rangefetch.origin.http.backend import BackendSetup
+from rangefetch.origin.http.network import Passed
 from rangefetch.origin.stores.s3 import S3Backend
+from rangefetch.origin.stores.s3_passing import Claim
 from rangefetch.origin.target import Replica
 from rangefetch.sources import Site
 from tests.faults.shards import Shard, each
@@ -313,3 +315,23 @@ def test_a_listing_is_one_try_on_our_network_with_our_corrections(real_aws):
     assert asyncio.run(tries()) == ["region", *["malformed"] * len(NO_LISTINGS), [("a +", 3)]]
     assert len(network.sent) == len(NO_LISTINGS) + 2
     assert network.sent[-1].url.endswith("/?encoding-type=url&list-type=2&max-keys=5&prefix=f%2Fa%20%2B")
+
+
+def test_a_write_is_signed_for_its_buckets_region_before_its_body_is_sent(monkeypatch, no_network):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    claim = Claim(s3.ACCESS_KEY, False, s3.REGION, frozenset(), "", "")
+
+    async def write_twice():
+        backend = S3Backend(BackendSetup(network := RecordingNetwork(), Clock(), os.environ, ""))
+        try:
+            return network, [
+                await backend.passed_on(Site(), "bucket", Passed("PUT", "a", {}, None), claim) for _ in "12"
+            ]
+        finally:
+            await backend.close()
+
+    network, writes = asyncio.run(write_twice())
+    assert len(network.sent) == 1 and not no_network
+    for request, _ in writes:
+        assert request.url == "https://bucket.s3.us-west-2.amazonaws.com/a"
+        assert "/us-west-2/s3/aws4_request" in request.headers["Authorization"]

@@ -29,7 +29,7 @@ def test_public_buckets_need_no_extra_and_the_others_say_how_to_get_it(gcs, star
 
 def test_with_no_credentials_anywhere_it_is_anonymous(monkeypatch, no_network):
     monkeypatch.delenv("STORAGE_EMULATOR_HOST")
-    grant, _ = GcsBackend(BackendSetup(None, Clock(), os.environ, ""))._log_in()
+    grant, _ = GcsBackend(BackendSetup(None, Clock(), os.environ, ""))._log_in("read_only")
     assert not grant.headers and "no Google credentials were found" in grant.advice and not no_network
 
 

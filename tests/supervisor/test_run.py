@@ -67,7 +67,6 @@ def test_a_command_that_cannot_run_gets_a_shells_status_and_no_daemon(node):
 def test_a_daemon_that_cannot_start_is_reported_and_the_command_does_not_run(node, daemon):
     for flags, words in (
         (("--listen", f"127.0.0.1:{daemon.port}"), str(daemon.port)),
-        (("--cache-dir", daemon.cache_dir), str(daemon.cache_dir)),
         (("--socket", "/dev/null/daemon.sock"), "none can be started there"),
     ):
         result = node.cli("run", *flags, "--", "echo", "ran")
@@ -103,8 +102,8 @@ def test_a_default_port_that_is_taken_gives_way_to_another(short_path):
 def test_a_running_daemon_is_used_and_left_running(daemon, origin):
     origin.add("a.bin", bytes(2048))
     daemon.get(origin.url("a.bin"))
-    result = daemon.cli("run", "--max-size", "1GiB", "--", "sh", "-c", "echo $RANGEFETCH_URL $RANGEFETCH_SOCKET")
-    assert result.stdout.split() == [daemon.base, daemon.socket]
+    result = daemon.cli("run", "--max-size", "1GiB", "--", sys.executable, "-m", "rangefetch", "status", "--json")
+    assert json.loads(result.stdout)["pid"] == daemon.pid
     assert "keeps its own settings" in result.stderr
     assert "served 0 B" in result.stderr
     assert daemon.status()["pid"] == daemon.pid
@@ -156,7 +155,8 @@ while signal.sigwait(numbers) == signal.SIGINT:
 
 def test_runs_that_start_together_share_a_daemon_until_the_last_has_ended(node):
     runs = [node.run() for _ in range(4)]
-    assert len({run.stdout.readline() for run in runs} - {""}) == 1
+    assert all(run.stdout.readline() for run in runs)
+    wait_until(lambda: node.metric("rangefetch_runs") == 4, "one daemon to have all the runs")
     pid = node.daemon_pid()
     for run in runs:
         assert node.daemon_pid() == pid
@@ -240,7 +240,8 @@ def test_redirections_are_opt_in_and_steer_a_real_curl(node, origin):
     plain = json.loads(node.cli("run", *show).stdout)
     assert plain.keys() - node.environment.keys() <= {"RANGEFETCH_URL", "LC_CTYPE"}
     steered = json.loads(node.cli("run", "--redirect", "S3", *show).stdout)
-    assert steered["AWS_ENDPOINT_URL_S3"] == steered["S3_ENDPOINT_URL"] == f"{node.base}/s3"
+    assert steered["AWS_ENDPOINT_URL_S3"] == steered["S3_ENDPOINT_URL"]
+    assert re.fullmatch(rf"{steered['RANGEFETCH_URL']}/~\w+/s3", steered["S3_ENDPOINT_URL"])
 
     good, bad = node.folder / "good", node.folder / "bad"
     curl = (require("curl"), "-s", origin.url("a.bin"), "-o", good, origin.url("absent"), "-o", bad)

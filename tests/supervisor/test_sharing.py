@@ -42,10 +42,13 @@ def test_a_run_shares_another_runs_daemon_only_with_the_same_stores(node, stores
         (("--source", f"web={two.base}/bucket"), {}, "the source 'web'"),
         ((), {}, "the source 'web'"),
     ):
-        done = run(node, "s3://bucket/a", *flags, env=env)
-        assert (done.returncode, done.stdout) == (2, "") and named in done.stderr and "another" not in done.stderr
-    assert run(node, "s3://bucket/a", *source, "--max-size", "1GiB").stdout == "one\n"
-    assert run(node, "web://a", *source, env={"AWS_ENDPOINT_URL_S3": f"{node.base}/s3"}).stdout == "one\n"
+        done = node.cli("run", *flags, "--", "true", env=env)
+        assert done.returncode == 0 and named in done.stderr.splitlines()[0] and "another" not in done.stderr
+    assert run(node, "s3://bucket/a", *source, env=two.aws_environment).stdout == "two\n"
+    done = run(node, "s3://bucket/a", *source, "--max-size", "1GiB")
+    assert done.stdout == "one\n" and "differs" not in done.stderr
+    address = node.status()["listen"][-1]
+    assert run(node, "web://a", *source, env={"AWS_ENDPOINT_URL_S3": f"{address}/s3"}).stdout == "one\n"
 
 
 def test_a_daemon_that_was_started_by_itself_serves_a_run_that_asks_for_nothing_else(start_daemon, stores):

@@ -75,7 +75,7 @@ def bucket_reply(origin, request):
     return _xml(200, f'<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/">{text}</ListBucketResult>')
 
 
-def _signature(secret, scope, stamp, method, target, headers, payload):
+def signature(secret, scope, stamp, method, target, headers, payload):
     """`headers` are the signed ones. Path and query are put in canonical form, as S3 does on arrival."""
     path, _, query = target.partition("?")
     pairs = sorted(
@@ -103,8 +103,8 @@ def sign(method, host, target, body=b""):
     stamp, payload = time.strftime(_STAMP, time.gmtime()), hashlib.sha256(body).hexdigest()
     scope = f"{stamp[:8]}/{REGION}/s3/aws4_request"
     headers = {"host": host, "x-amz-content-sha256": payload, "x-amz-date": stamp}
-    signature = _signature(SECRET_KEY, scope, stamp, method, target, headers, payload)
-    fields = f"Credential={ACCESS_KEY}/{scope}, SignedHeaders={';'.join(headers)}, Signature={signature}"
+    proof = signature(SECRET_KEY, scope, stamp, method, target, headers, payload)
+    fields = f"Credential={ACCESS_KEY}/{scope}, SignedHeaders={';'.join(headers)}, Signature={proof}"
     return headers | {"authorization": f"AWS4-HMAC-SHA256 {fields}"}
 
 
@@ -148,7 +148,7 @@ def require_signature(region=REGION, skew=0.0, tolerance=900.0):
             return error(403, "AccessDenied", "Request is not valid yet", date)
         headers = {name: request.headers.get(name, "") for name in said["SignedHeaders"].split(";")}
         payload = request.headers.get("x-amz-content-sha256", "UNSIGNED-PAYLOAD")
-        if said["Signature"] != _signature(
+        if said["Signature"] != signature(
             SECRET_KEY,
             said["Scope"],
             said["Date"],

@@ -55,8 +55,8 @@ def sign(
 class Chain:
     """The signatures of a body's chunks. Each covers the one before, and the first covers the request's."""
 
-    def __init__(self, keys: Keys, scope: Scope, now: float, signature: str) -> None:
-        credential = _credential(stamp := stamp_of(int(now)), scope)
+    def __init__(self, keys: Keys, scope: Scope, stamp: str, signature: str) -> None:
+        credential = _credential(stamp, scope)
         self._signer, self._context = _signer(keys.secret_key, credential), f"{stamp}\n{credential}"
         self._previous = signature
 

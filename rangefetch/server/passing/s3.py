@@ -85,4 +85,5 @@ def _claim(headers: dict[str, str], parameters: dict[str, str]) -> Claim | None:
         return None
     steps = credential.rsplit("/", 4)  # The key, the day, the region, the service and a fixed word.
     temporary = "x-amz-security-token" in headers or "x-amz-security-token" in parameters
-    return Claim(steps[0], temporary, "".join(steps[2:3]), frozenset(fields.get("SignedHeaders", "").split(";")))
+    signed = frozenset(fields.get("SignedHeaders", "").split(";"))
+    return Claim(steps[0], temporary, "".join(steps[2:3]), signed, headers.get("x-amz-date", ""), authorization[-64:])
