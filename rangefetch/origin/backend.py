@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 from rangefetch import schemes
 from rangefetch.origin.target import Replica
-from rangefetch.origin.version import Validator, Version
+from rangefetch.origin.version import Metadata, Validator, Version
 from rangefetch.sources import Site
 
 
@@ -86,6 +86,7 @@ class Head:
     digests: dict[str, str] | None = None
     """As `Version.digests`, in a reply to a request that is to learn the version."""
     encoding: str = ""
+    metadata: Metadata = ()
 
 
 class Body(Protocol):

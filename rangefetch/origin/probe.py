@@ -221,6 +221,7 @@ class Probe:
         version = Version(size, {first.replica.name: validator}, sample, first.version.private, head.commit)
         if not first.replica.name:  # A mirror's digests would vouch only for the mirror.
             version.digests, version.encoding = head.digests if size else {}, head.encoding
+            version.metadata = head.metadata
         if sample and len(first.data) < min(size, PAGE):
             raise _Disagreement(f"{_claim(head)}, after a smaller size")
         return ProbeResult(version, start, bytes(first.data))

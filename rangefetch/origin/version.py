@@ -8,6 +8,8 @@ import xxhash
 
 from rangefetch.ranges import PAGE, page_floor
 
+Metadata = tuple[tuple[str, str], ...]
+
 
 class Validator(NamedTuple):
     etag: str = ""
@@ -79,6 +81,8 @@ class Version:
     """The replicas whose validators are known, but whose bytes have yet to be compared with the version's."""
     distinction: str = ""
     """A digest of bytes in which it differs from an earlier version that had the same labels and first page."""
+    metadata: Metadata = ()
+    """The headers with which S3 holds it, such as its type. They may change while the version stays."""
 
     @property
     def validator(self) -> Validator:
@@ -127,7 +131,7 @@ class Version:
 
     def learn_labels(self, other: "Version") -> None:
         """From a later reply of this version."""
-        self.sample = self.sample or other.sample
+        self.sample, self.metadata = self.sample or other.sample, other.metadata or self.metadata
         for replica, validator in other.validators.items():
             self.learn(replica, validator)
 
@@ -146,6 +150,7 @@ class Version:
         data = {"size": self.size, "validators": validators, "sample": self.sample, "private": self.private}
         optional: dict[str, Any] = {"identities": identities, "commit": self.commit, "encoding": self.encoding}
         optional |= {"uncompared": sorted(self.uncompared), "distinction": self.distinction}
+        optional["metadata"] = dict(self.metadata)
         data |= {name: value for name, value in optional.items() if value}
         return data if self.digests is None else data | {"digests": self.digests}
 
@@ -157,7 +162,8 @@ class Version:
         }
         optional = data.get("commit", ""), data.get("digests"), data.get("encoding", "")
         later = frozenset(data.get("uncompared", ())), data.get("distinction", "")
-        return cls(int(data["size"]), validators, data["sample"], data["private"], *optional, *later)
+        metadata = tuple(data.get("metadata", {}).items())
+        return cls(int(data["size"]), validators, data["sample"], data["private"], *optional, *later, metadata)
 
 
 @dataclass(frozen=True)

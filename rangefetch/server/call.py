@@ -33,8 +33,8 @@ class Call:
     """The /~SECRET that came before the path, if any. Addresses in the reply need it too."""
     as_part: bool = False
     """Whether it asks for part 1 of an S3 object, which is all of it."""
-    store_etags: bool = False
-    """Whether the reply has the store's own ETags, because the client also sends the store requests that name them."""
+    as_the_store: bool = False
+    """Whether the reply has the store's own ETags and metadata, because the client takes this address for the store."""
 
     @property
     def parameters(self) -> dict[str, str]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 
 from aiohttp import web
+from multidict import CIMultiDict
 
 from rangefetch.clock import Clock
 from rangefetch.engine.fetches import LARGE
@@ -51,7 +52,7 @@ class ObjectRoutes:
         if call.request.method == "GET" and (wanted is None or 0 <= wanted.start < MAX_OFFSET // 2):
             start, end = (wanted.start, wanted.end or MAX_OFFSET) if wanted else (0, MAX_OFFSET)
             will_read = "If-None-Match" not in headers and "If-Range" not in headers
-        condition = if_match(target, ", ".join(headers.getall("If-Match", ())), call.store_etags)
+        condition = if_match(target, ", ".join(headers.getall("If-Match", ())), call.as_the_store)
 
         async def answer(handle: ObjectHandle) -> web.StreamResponse:
             if condition is None and (since := http_time(headers.get("If-Unmodified-Since", ""))):
@@ -67,8 +68,10 @@ class ObjectRoutes:
     ) -> web.StreamResponse:
         """With this version. Raises ObjectChanged if it turns out to be gone before anything is sent."""
         request, reads, size, began = call.request, self._reads, handle.record.size, self._clock.now()
-        headers = describe(handle) | label | self._for_clients(handle, reader)
-        etag = (call.store_etags and store_etag(handle)) or handle.record.version_id
+        headers = CIMultiDict(describe(handle) | label | self._for_clients(handle, reader))
+        if call.as_the_store:
+            headers.update(handle.version.metadata)
+        etag = (call.as_the_store and store_etag(handle)) or handle.record.version_id
         named = request.headers.get("If-Match", "").strip('"')
         headers["ETag"] = f'"{named if handle.is_called(named) else etag}"'
         if matches(request.headers.get("If-None-Match", ""), etag, weak=True):
@@ -123,14 +126,14 @@ class ObjectRoutes:
             self.sending -= count
 
 
-def if_match(target: Target, header: str | None, store_etags: bool = False) -> Condition | None:
+def if_match(target: Target, header: str | None, as_the_store: bool = False) -> Condition | None:
     if not header:
         return None
     name = header.strip('"')
     is_ours = name.startswith(target.key) and name.isalnum()
 
     def fits(handle: ObjectHandle) -> bool:
-        etag = (store_etags and store_etag(handle)) or handle.record.version_id
+        etag = (as_the_store and store_etag(handle)) or handle.record.version_id
         return handle.is_called(name) or matches(header, etag)
 
     return Condition(fits, name if is_ours else "")

@@ -181,7 +181,7 @@ class Listings:
                 "listed", target.key, target.locked or file_of(target, Version(item.size, {"": item.validator}))
             )
         is_current = kept == entry.etag
-        entry = entry._replace(etag=item.validator.etag) if call.store_etags and item.validator.etag else entry
+        entry = entry._replace(etag=item.validator.etag) if call.as_the_store and item.validator.etag else entry
         if is_current or not (kept or self._versions.is_fixed(target)):
             return entry
         with contextlib.suppress(Error):  # Its readers will be told.
@@ -192,7 +192,7 @@ class Listings:
                 version = handle.version
                 return entry._replace(
                     size=version.size,
-                    etag=(call.store_etags and store_etag(handle)) or handle.record.version_id,
+                    etag=(call.as_the_store and store_etag(handle)) or handle.record.version_id,
                     identity=version.identity,
                     encoding=version.encoding,
                 )

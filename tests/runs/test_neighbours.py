@@ -59,10 +59,10 @@ def test_a_run_keeps_its_versions_when_its_daemon_is_killed(node, origin):
 
 def test_a_mount_replaces_a_daemon_that_was_killed_with_its_supervisor(node, origin, mount):
     origin.objects |= {"set/0.bin": b"zero", "set/1.bin": b"one"}
-    mounted = mount(node, origin.url("set/{0..1}.bin"))
-    assert next(mounted.folder.rglob("0.bin")).read_bytes() == b"zero"
+    mounted = mount(node, origin.base + "/set/{0..1}.bin")
+    assert (mounted.folder / "0.bin").read_bytes() == b"zero"
     os.killpg(os.getpgid(node.daemon_pid()), signal.SIGKILL)
-    assert next(mounted.folder.rglob("1.bin")).read_bytes() == b"one"
+    assert (mounted.folder / "1.bin").read_bytes() == b"one"
     mounted.stop()
 
 

@@ -142,6 +142,18 @@ def test_conditions_copies_and_deletes_work_and_the_run_reads_what_it_wrote(thro
     assert "Contents" not in through.list_objects_v2(Bucket=bucket, Prefix=latest["Key"])
 
 
+def test_a_cached_object_has_the_stores_metadata_as_it_was_when_the_run_first_read_it(shared_run, direct, bucket):
+    where = {"Bucket": bucket, "Key": "data/labelled"}
+    for label in ("cat", "dog"):
+        facts = {"ContentType": f"image/{label}", "ContentEncoding": "br", "Metadata": {"label": label}}
+        direct.put_object(**where, Body=b"same bytes", **facts)
+        run = shared_run.node.hold("--data", f"s3://{bucket}/data/")
+        client = uploads.client(run.env["AWS_ENDPOINT_URL_S3"])
+        for reply in (client.head_object(**where), client.get_object(**where, Range="bytes=0-3")):
+            assert facts.items() <= reply.items() and reply["ETag"] == direct.head_object(**where)["ETag"]
+        assert "served 4 B" in finish(run)
+
+
 def test_a_read_outside_the_data_is_never_cached(through, direct, bucket):
     for body in (b"one", b"two"):
         direct.put_object(Bucket=bucket, Key="data-2/latest", Body=body)

@@ -24,6 +24,7 @@ from rangefetch.origin.version import Validator
 from rangefetch.protocol import header
 from rangefetch.sources import Site
 
+_METADATA = re.compile(r"content-(type|encoding|language|disposition)|cache-control|expires|x-amz-meta-[!-~]*")
 _ARN = re.compile(r"s3://(arn:[^/]*?:(?:outpost[:/][^/:]+[:/])?accesspoint[:/][^/]+)/?(.*)", re.DOTALL)
 _STALE_KEYS = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken", "InvalidAccessKeyId"}
 _PAYER = {header.REQUEST_PAYER: "requester"}
@@ -99,6 +100,14 @@ class S3Backend(BucketBackend):
     async def _ask_head(self, request: Request, part: int) -> Mapping[str, str]:
         with contextlib.closing((await self._follow(replace(request, head_of_part=part))).response) as response:
             return response.headers
+
+    def _head(self, request: Request, response: Response, label: Label, is_store: bool) -> Head:
+        head = super()._head(request, response, label, is_store)
+        if request.known is not None:
+            return head
+        pairs = ((name.lower(), value) for name, value in response.headers.items())
+        kept = (pair for pair in pairs if _METADATA.fullmatch(pair[0]) and pair[1].isprintable())
+        return replace(head, metadata=tuple(kept))
 
     def label(self, headers: Mapping[str, str], earlier: Label) -> Label:
         """The id "null" is that of whatever is written while versioning is off."""

@@ -64,7 +64,7 @@ class Passing:
             return call
         store = self._core.backends.of("s3://")
         assert isinstance(store, S3Backend)
-        own = self._own_read(replace(call, store_etags=True), run, name, s3.plain_read(call))
+        own = self._own_read(replace(call, as_the_store=True), run, name, s3.plain_read(call))
         return own or await self._pass(call, run, partial(s3.passage, call, store, site))
 
     def _is_a_sources_name(self, bucket_route: str) -> bool:
