@@ -101,13 +101,13 @@ def _costs(scale):
         return _COPIES * shards.count * shards.size, interleave(trials, _ROUNDS)
 
 
-def speed(scale):
-    size, costs = _costs(scale)
+def speed(scale, costs_at=_costs):
+    size, costs = costs_at(scale)
     return {name: [size / MiB / cost.seconds for cost in each] for name, each in costs.items()}
 
 
-def cpu(scale):
-    size, costs = _costs(scale)
+def cpu(scale, costs_at=_costs):
+    size, costs = costs_at(scale)
     return {name: [sum(cost.cpu) / (size / GiB) for cost in each] for name, each in costs.items()}
 
 

@@ -8,11 +8,11 @@ import subprocess
 import tempfile
 import time
 
-from benchmarks import machine
+from benchmarks import machine, prefetch
 from benchmarks.peers import OURS
 from benchmarks.prefetch import Cost
 from benchmarks.processes import cpu_used, program
-from benchmarks.shards import Failed, GiB, MiB, scaled, written
+from benchmarks.shards import Failed, GiB, scaled, written
 from benchmarks.trials import interleave
 from tests.support import uploads
 from tests.support.minio import Minio
@@ -57,11 +57,4 @@ def _costs(scale):
         return shards.size, interleave(trials, _ROUNDS)
 
 
-def speed(scale):
-    size, costs = _costs(scale)
-    return {name: [size / MiB / cost.seconds for cost in each] for name, each in costs.items()}
-
-
-def cpu(scale):
-    size, costs = _costs(scale)
-    return {name: [sum(cost.cpu) / (size / GiB) for cost in each] for name, each in costs.items()}
+speed, cpu = (functools.partial(figure, costs_at=_costs) for figure in (prefetch.speed, prefetch.cpu))

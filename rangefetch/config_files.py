@@ -53,10 +53,14 @@ def load_settings(flags: Mapping[str, Any], *, again: bool = False) -> Settings:
     return settings
 
 
+def load_listings(settings: Settings) -> Any:
+    """As `lock.listings_in`, after `load_lock`."""
+    return lock.listings_in(_read_text(settings.locked, False, lock.MAX_SIZE)) if settings.locked else None
+
+
 def load_lock(settings: Settings) -> list[lock.LockedFile]:
     try:
-        return (
-            lock.parse(_read_text(settings.locked, False, lock.MAX_SIZE), with_listed=True) if settings.locked else []
-        )
+        text = _read_text(settings.locked, False, lock.MAX_SIZE) if settings.locked else None
+        return [] if text is None else lock.parse(text, with_listed=True)
     except Invalid as error:
         raise Invalid(f"the lock {settings.locked}: {error}") from None

@@ -55,6 +55,8 @@ class Account:
     """Of one connection to a run's listener. Its tally changes if its process is found late."""
 
     tally: Tally
+    run: float
+    """When its run began."""
 
 
 ACCOUNT = ContextVar[Account | None]("account", default=None)

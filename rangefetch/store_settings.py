@@ -22,6 +22,12 @@ _VARIABLES = {
     "Azure": re.compile("AZURE_(STORAGE_.*|(TENANT|CLIENT)_.*|AUTHORITY_HOST|FEDERATED_TOKEN_FILE|CONFIG_DIR)"),
     "hub": re.compile("HF_(ENDPOINT|TOKEN|TOKEN_PATH)|HUGGING_FACE_HUB_TOKEN"),
 }
+_DEFAULT_FILES = (  # Two jobs of one user may have different home folders.
+    ("S3", "AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
+    ("S3", "AWS_CONFIG_FILE", "~/.aws/config"),
+    ("GCS", "CLOUDSDK_CONFIG", "~/.config/gcloud"),
+    ("Azure", "AZURE_CONFIG_DIR", "~/.azure"),
+)
 _PATHS = ("_FILE", "_PATH", "_DIR", "_CONFIG", "APPLICATION_CREDENTIALS")
 
 
@@ -31,6 +37,11 @@ def of_environment(environ: Mapping[str, str]) -> Digests:
         for store, pattern in _VARIABLES.items():
             if value and pattern.fullmatch(name):
                 found[store][name] = _digest(_absolute(value) if name.endswith(_PATHS) else value)
+    if os.path.exists(token := _absolute(f"{environ.get('HF_HOME') or '~/.cache/huggingface'}/token")):
+        found["hub"]["the hub's token file"] = _digest(token)
+    for store, variable, default in _DEFAULT_FILES:
+        if not environ.get(variable) and os.path.exists(path := _absolute(default)):
+            found[store][default] = _digest(path)
     with contextlib.suppress(OSError):
         config = Path(_absolute(environ.get("AWS_CONFIG_FILE") or "~/.aws/config"))
         if config.is_file() and (lines := re.findall(rb"(?m)^\s*endpoint_url\s*=\s*(\S+)", config.read_bytes())):

@@ -105,7 +105,8 @@ def run(
     choice.stores = data.stores
     choice.choose()
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(_leave, choice)
+        leave = cleanup.enter_context(contextlib.ExitStack())
+        leave.callback(_leave, choice)
         run_data.add_corpora(
             data, corpora, choice.lease.socket, settings.locked, mix_base=mix_base, tokenizer=tokenizer
         )
@@ -135,9 +136,13 @@ def run(
                 _say(f"{printable(words[0])}: {error.strerror}")
                 raise SystemExit(126) from None
             status = command.wait()
+        endpoints = steering.endpoints_among(variables)
+        if endpoints and (left := registered.leave_to_stragglers()):
+            leave.pop_all()
+            _say(f"the daemon goes on serving what the command has left running: pid {', '.join(map(str, left[:9]))}")
         registered.end()
         has_data = bool(corpora or folders or for_olmo or (redirects and settings.allow))
-        for line in run_summary.summary(registered.totals, steering.endpoints_among(variables), has_data):
+        for line in run_summary.summary(registered.totals, endpoints, has_data):
             _say(line)
         raise SystemExit(_write_outputs(registered, report, write_lock, status))
 

@@ -14,6 +14,7 @@ from rangefetch.supervisor import written_lock
 from rangefetch.supervisor.totals import RunTotals, hit_bytes, with_prefix
 from rangefetch.units import format_duration, format_size
 
+_LONGEST_NAME = 200  # Its draft has a longer one.
 _NOTICEABLE = 0.05  # A shorter wait would be shown as 0s.
 
 
@@ -54,7 +55,7 @@ def _why_unused(totals: RunTotals, variables: list[str], has_data: bool) -> str:
         return f"Its reads, such as {printable(outside, 2000)}, lay outside the data. Name them with --data."
     if not has_data:
         return "Name what it reads with --data, as in --data s3://BUCKET/PREFIX/, or give it $RANGEFETCH_URL."
-    if totals.counts["passed_on"] or totals.counts["origin_requests"]:
+    if any(totals.counts[name] for name in ("passed_on", "not_passed_on", "origin_requests")):
         return "It reached the daemon, but asked for no bytes of the data."
     if not variables:
         return "No variable steers the clients of this store: use --mount, the Python client or `rangefetch url`."
@@ -66,13 +67,15 @@ def _why_unused(totals: RunTotals, variables: list[str], has_data: bool) -> str:
 
 def require_writable(flag: str, path: str) -> None:
     """So that a run of days does not find out at its end."""
-    folder = os.path.dirname(os.path.realpath(path))
+    folder, name = os.path.split(os.path.realpath(path))
     if is_remote(path) or not os.path.isdir(folder) or not os.access(folder, os.W_OK):
         raise Invalid(
             f"{flag} {show(path)}: the file must go into a local folder that exists and that you may write to"
         )
-    if os.path.exists(path) and not os.path.isfile(path):
+    if os.path.exists(path or ".") and not os.path.isfile(path):
         raise Invalid(f"{flag} {show(path)}: it is not a regular file")
+    if len(os.fsencode(name)) > _LONGEST_NAME:
+        raise Invalid(f"{flag} {show(path)}: the file's name has more than {_LONGEST_NAME} bytes")
 
 
 def require_no_other_file(lock_path: str) -> None:
@@ -94,6 +97,6 @@ def write_lock(path: str, rows: int) -> str:
             raise Unavailable(f"{show(path)} was not written: {error}") from None
     if not found.read:
         raise Unavailable(f"{show(path)} was not written, because the run read nothing that it could hold")
-    locking.write(path, lock.lines(found.read, found.listed))
+    locking.write(path, lock.lines(found.read, found.listed, found.listings))
     left_out = f", without {counted(found.written, 'file')} that the run wrote" if found.written else ""
     return f"locked {counted(len(found.read), 'file')} in {show(path)}{left_out}"

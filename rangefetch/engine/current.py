@@ -26,7 +26,7 @@ from rangefetch.origin.backend import Demand
 from rangefetch.origin.target import Target
 from rangefetch.origin.version import ProbeResult, Version, sample_of
 from rangefetch.ranges import PAGE
-from rangefetch.stats import charge
+from rangefetch.stats import ACCOUNT, charge
 
 log = logging.getLogger(__name__)
 
@@ -119,10 +119,9 @@ class CurrentVersions:
         return self._replaced.get(version_id)
 
     async def overwritten(self, target: Target) -> None:
-        """The object has been written through this daemon, so there is no need to ask whether it has changed."""
-        if (handle := await self.stored(target)) and handle.state.can_be_replaced():
-            self._retire(handle)
-            self._left_at.pop(handle.record.version_id, None)  # Writing the same bytes again is no flapping.
+        """A run has written the object through this daemon."""
+        if handle := await self.stored(target):
+            handle.state.note_write(self._clock.now())
 
     def _new_state(self, target: Target) -> ObjectState:
         (state := ObjectState(self._context.timing)).hold(self.holds(target))
@@ -157,7 +156,7 @@ class CurrentVersions:
         if verdict is Verdict.REFUSE:
             raise ObjectChanged(change).because("changed")
         returns = self._left_at.get(target.key + answer.version.fingerprint, [])
-        if sum(self._clock.now() - left < _FLAP_MEMORY for left in returns) >= 2:
+        if handle.state.written_at is None and sum(self._clock.now() - left < _FLAP_MEMORY for left in returns) >= 2:
             raise Unavailable(f"{change} {FLAPPING}")
         return await self._adopt(target, answer, demand)
 
@@ -173,6 +172,7 @@ class CurrentVersions:
 
     def _confirm(self, handle: ObjectHandle, result: ProbeResult) -> ObjectHandle:
         handle.fetches_confirm = result.confirms
+        handle.confirmed_for = account.run if (account := ACCOUNT.get()) else None
         handle.version.commit = result.version.commit
         handle.version.learn_digests(result.version)
         handle.version.learn_labels(result.version)

@@ -54,6 +54,8 @@ class ObjectHandle:
     """How often its bytes have been dropped for failing a digest."""
     undescribed_until: float = 0.0
     """A store that could not give its digests is not asked again before this time."""
+    confirmed_for: float | None = None
+    """The `began` of the run whose read, job or plan last had the origin confirm it."""
     probed: int = 0
     """The bytes that a reader waited for when it learnt the version, and has not read yet."""
 

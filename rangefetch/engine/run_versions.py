@@ -9,9 +9,9 @@ import json
 import os
 import weakref
 from collections import defaultdict
+from typing import Literal
 
 from rangefetch.cache.record import KEY_LENGTH
-from rangefetch.protocol.lock import LockedFile
 
 _KEY = KEY_LENGTH // 2
 _RELEASED = bytes(8)
@@ -27,6 +27,7 @@ class RunVersions:
         self._entries, self._lock_rows, self._read_to = entries, lock_rows, 0
         self._buckets = defaultdict[bytes, bytearray](bytearray)
         """The entries in force, by the start of their keys. A dict of a million would take five times the memory."""
+        self._recorded: set[int] = set()
         for descriptor in filter(None, (entries, lock_rows)):
             weakref.finalize(self, os.close, descriptor)
 
@@ -52,13 +53,18 @@ class RunVersions:
     def keep(self, version_id: str) -> None:
         os.write(self._entries, bytes.fromhex(version_id))
 
-    def release(self, key: str) -> None:
+    def release(self, key: str, url: str) -> None:
         """The run has written the object, so its next read gets what it wrote."""
-        self.record("written", key, None)
+        self.record("written", url)
         if self.version_of(key):
             os.write(self._entries, bytes.fromhex(key) + _RELEASED)
 
-    def record(self, kind: str, key: str, file: LockedFile | None) -> None:
-        """For `--write-lock`. The `kind` is "read", "listed" or "written"."""
-        if self._lock_rows is not None:
-            os.write(self._lock_rows, json.dumps([kind, key, file and file.to_json()]).encode() + b"\n")
+    def record(self, kind: Literal["read", "listed", "written"], facts: object) -> None:
+        """For `--write-lock`."""
+        if self._lock_rows is None:
+            return
+        row = json.dumps([kind, facts]).encode() + b"\n"
+        if (number := hash(row)) not in self._recorded:
+            os.write(self._lock_rows, row)
+            if kind != "read":  # Those never repeat.
+                self._recorded.add(number)

@@ -92,7 +92,7 @@ class Doubt(NamedTuple):
 class ObjectState:
     """Freshness is by `Clock.elapsed`, which goes on during a pause."""
 
-    __slots__ = ("_contradicted_at", "_fresh_until", "_timing", "doubt", "fixed", "gone", "holds")
+    __slots__ = ("_contradicted_at", "_fresh_until", "_timing", "doubt", "fixed", "gone", "holds", "written_at")
 
     def __init__(self, timing: Timing) -> None:
         self.holds = Hold.NONE
@@ -100,6 +100,8 @@ class ObjectState:
         """Whether it has any hold."""
         self.gone = False
         self.doubt: Doubt | None = None
+        self.written_at: float | None = None
+        """By `Clock.now`, when a run last wrote the object, unless the version has been confirmed since."""
         self._timing = timing
         self._fresh_until = -math.inf
         self._contradicted_at = math.inf
@@ -140,6 +142,11 @@ class ObjectState:
         """There is a reason to ask before the next read."""
         self._fresh_until = min(self._fresh_until, 0.0)
 
+    def note_write(self, now: float) -> None:
+        """The origin's next answer is believed at once. It may be this version, if the same bytes were written."""
+        self.written_at = now
+        self.expire()
+
     def postpone(self, now: float) -> None:
         """A reader has had no verdict in time. The version stays in use, and is soon checked again."""
         self._fresh_until = max(self._fresh_until, now + min(self._timing.revalidate, _RECHECK_AFTER))
@@ -153,11 +160,13 @@ class ObjectState:
     def hear(self, answer: Answer, now: float, took: float, found: Version | None = None) -> Verdict:
         """The origin has answered a check, `took` seconds after it was asked, with the version `found` if any."""
         earlier = self.doubt
-        if answer is Answer.SAME:
-            self.doubt = None
-            return Verdict.CONFIRM
-        if answer is Answer.UNCLEAR:
+        if answer is Answer.UNCLEAR or (self.written_at is not None and now - took < self.written_at):
             return Verdict.ASK_AGAIN
+        if answer is Answer.SAME:
+            self.doubt = self.written_at = None
+            return Verdict.CONFIRM
+        if self.written_at is not None:
+            return self._believe(answer)
         if earlier is None or earlier.answer is not answer:
             self.doubt = Doubt(answer, now, now, 0.0, found)
             return Verdict.ASK_AGAIN

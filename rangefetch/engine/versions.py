@@ -70,12 +70,12 @@ class Versions(CurrentVersions):
     async def _open_for_run(
         self, target: Target, reader: Reader, run: RunVersions, span: Span, name: str
     ) -> ObjectHandle:
-        """The version that the run has read before, or else one that the origin has had since the run began."""
+        """The version that the run has read before, or else the one that the origin has now."""
         while not (kept := run.version_of(target.key)):
-            handle = await self._open_fresh(target, reader, self._clock.wall() - run.began, span, name)
+            handle = await self._open_fresh(target, reader, run.began, span, name)
             if not run.version_of(target.key):
                 if run.writes_lock:
-                    run.record("read", target.key, target.locked or locked.file_of(target, handle.version))
+                    run.record("read", (target.locked or locked.file_of(target, handle.version)).to_json())
                 run.keep(handle.record.version_id)
             if handle.is_called(run.version_of(target.key)):
                 return handle
@@ -93,16 +93,20 @@ class Versions(CurrentVersions):
             raise self.lost_to_run(target, None, ObjectChanged(f"{target}: it has been replaced."))
         return current
 
-    async def _open_fresh(self, target: Target, reader: Reader, max_age: float, span: Span, name: str) -> ObjectHandle:
+    async def _open_fresh(self, target: Target, reader: Reader, began: float, span: Span, name: str) -> ObjectHandle:
+        """For the first read of a run that `began` then. What the run's own job or plan has confirmed is fresh."""
         has_parent = self._origins.registry.parent is not None  # Its word may be as old as its own --revalidate.
-        confirmed = has_parent or await self.check_if_older(target, reader, max_age)
-        handle = await self._open(target, reader, *span, False, name)
-        if has_parent and not handle.state.fixed:
-            checked = await self._verdict_if_quick(handle, reader, max_age)
-            confirmed, handle = checked is not None, checked or handle
-        if not confirmed and not self.offline:
-            charge("unconfirmed")
-        return handle
+        if has_parent and await self.stored(target) is None:
+            await self._open(target, reader, *span, False, name)
+        while (handle := await self.stored(target)) and not handle.state.fixed:
+            if handle.state.written_at is not None:
+                await self.await_verdict(handle, reader)
+                continue
+            if has_parent or handle.confirmed_for != began:
+                checked = await self._verdict_if_quick(handle, reader, self._clock.wall() - began)
+                charge("unconfirmed", checked is None)
+            break
+        return await self._open(target, reader, *span, False, name)
 
     def lost_to_run(self, target: Target, kept: ObjectHandle | None, error: Error) -> Error:
         """The error for a run whose version is gone. It is no 404, which some loaders take for zeros."""

@@ -15,6 +15,9 @@ FORMAT = 1
 MARK = "rangefetch_lock"
 MAX_SIZE = 1 << 30
 
+Listings = dict[str, list[str]]
+"""The prefixes that a run listed, each with the folders that it found there, by their names in the prefix's folder."""
+
 
 @dataclass(frozen=True, slots=True)
 class LockedFile:
@@ -88,11 +91,15 @@ _RULES: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def lines(files: Iterable[LockedFile], listed: Iterable[LockedFile] = ()) -> Iterator[str]:
-    """The `listed` files are those that a run saw in a listing and did not read. They go into the first line."""
+def lines(
+    files: Iterable[LockedFile], listed: Iterable[LockedFile] = (), listings: Listings | None = None
+) -> Iterator[str]:
+    """A run's first line also has its `listings`, and the `listed` files that it saw there and did not read."""
     ordered, beside = (sorted(some, key=lambda file: file.url) for some in (files, listed))
     head: dict[str, object] = {MARK: FORMAT, "files": len(ordered)}
-    yield json.dumps(head | ({"listed": [file.to_json() for file in beside]} if beside else {})) + "\n"
+    if listings is not None:
+        head |= {"listings": dict(sorted(listings.items())), "listed": [file.to_json() for file in beside]}
+    yield json.dumps(head) + "\n"
     for file in ordered:
         yield json.dumps(file.to_json()) + "\n"
 
@@ -118,6 +125,11 @@ def parse(text: str, *, with_listed: bool = False) -> list[LockedFile]:
         raise Invalid(f"line {number}: {error}") from None
     found = listed | found
     return [found[url] for url in sorted(found)]
+
+
+def listings_in(text: str) -> Any:
+    """Of a lock that `parse` accepts. The daemon judges their shape."""
+    return json.loads(text.lstrip().partition("\n")[0]).get("listings")
 
 
 def _listed(head: Any) -> Iterator[LockedFile]:

@@ -12,6 +12,7 @@ from typing import TypedDict
 
 from xxhash import xxh3_64_intdigest
 
+from rangefetch.protocol.lock import Listings
 from rangefetch.protocol.messages import WaitInfo
 
 PORTS = range(7470, 7500)
@@ -27,6 +28,7 @@ class RunOrder(TypedDict):
     files: str  # The rest of the data, from `pack_files`.
     kinds: list[str]  # The schemes and the names of sources that the data's URLs begin with.
     restricted: bool  # Whether the run has --allow or --source, so that TCP serves nothing else.
+    listings: Listings | None  # From its lock, if another run wrote that.
     descriptors: list[str]  # "socket" and "versions", and perhaps "tcp" and "lock".
 
 

@@ -141,7 +141,8 @@ def if_match(target: Target, header: str | None, as_the_store: bool = False) -> 
 
 def store_etag(handle: ObjectHandle) -> str:
     """Empty if only a mirror has answered."""
-    return handle.version.validators.get("", Validator()).etag
+    version = handle.version
+    return version.validators.get("", Validator()).etag or dict(version.metadata).get("etag", "").strip('"')
 
 
 def matches(header: str, etag: str, *, weak: bool = False) -> bool:

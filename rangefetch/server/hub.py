@@ -138,7 +138,8 @@ class HubRoutes:
         except Denied:  # A part of it may be allowed. What anybody can learn of the rest is no secret.
             self._access.require_some_of(call.listener, self._resolver.resolve(f"{self._hub.web_prefix}{repository}/"))
             reader = call.reader(await self._has_our_token(call))
-        if entries := locked_tree(self._resolver, self._hub.web_prefix, repository, path):
+        of_a_run = call.listener.run and call.listener.run.listings is not None  # Such a lock has only what was read.
+        if not of_a_run and (entries := locked_tree(self._resolver, self._hub.web_prefix, repository, path)):
             if not reader.privileged:  # The lock may name the files of a private repository.
                 await self._answer(f"{File(repository, '', '').api}/tree/main", reader)
             return web.json_response(entries)

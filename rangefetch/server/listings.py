@@ -7,7 +7,7 @@ import base64
 import contextlib
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -127,12 +127,16 @@ class Listings:
             return await self._reads.call(replica, reader, f"listing {target}", partial(backend.list, query=query))
 
         locked = locked_listing(self._resolver, (replica, *target.replicas[1:]), asked.prefix)
-        if locked and not reader.privileged:  # The lock may name the files of a private repository.
+        run, name = call.listener.run, target.unsigned_url + asked.prefix
+        folders = run.listings.get(name) if run and run.listings is not None else [] if locked else None
+        if folders is not None and not reader.privileged:  # The lock may name the files of a private repository.
             await ask_store(ListQuery("", 1, "/"))
         left_out: list[tuple[str, str]] = []
         while True:
             asked = asked._replace(token=position.token)
-            found = page_of(locked, asked) if locked else await ask_store(asked)
+            found = await ask_store(asked) if folders is None else _from_lock(locked, folders, asked)
+            if run and run.versions.writes_lock:
+                run.versions.record("listed", [name, found.folders, list(self._to_lock(root, folder, found))])
             page = await self._visible(call, root, folder, found, after) if query.most else Page()
             left_out += page.left_out
             page = page._replace(left_out=left_out)
@@ -145,6 +149,12 @@ class Listings:
             if page.objects or page.folders:
                 return page._replace(token=str(following))
             position = following
+
+    def _to_lock(self, root: str, folder: str, found: ListPage) -> Iterator[object]:
+        for item in found.objects:
+            with contextlib.suppress(Denied, Invalid):
+                target = self._resolve(root, folder + item.key)
+                yield (target.locked or file_of(target, Version(item.size, {"": item.validator}))).to_json()
 
     async def _visible(self, call: Call, root: str, folder: str, found: ListPage, after: str) -> Page:
         left_out: list[tuple[str, str]] = []
@@ -176,10 +186,6 @@ class Listings:
         """Readers send a listing's labels back, so a fixed object is listed at the version that they get."""
         entry, run = _entry(folder, item, target), call.listener.run
         kept = run.versions.version_of(target.key) if run else ""
-        if run and run.versions.writes_lock and not kept:
-            run.versions.record(
-                "listed", target.key, target.locked or file_of(target, Version(item.size, {"": item.validator}))
-            )
         is_current = kept == entry.etag
         entry = entry._replace(etag=item.validator.etag) if call.as_the_store and item.validator.etag else entry
         if is_current or not (kept or self._versions.is_fixed(target)):
@@ -203,6 +209,13 @@ def locked_listing(resolver: TargetResolver, folder: tuple[Replica, ...], prefix
     """All the locked files below a folder, or none unless a key of theirs begins with `prefix`."""
     files = resolver.lock_index.listing(folder) if resolver.lock_index else []
     return files if page_of(files, ListQuery(prefix, 1)).objects else ()
+
+
+def _from_lock(files: Sequence[ListedObject], folders: list[str], query: ListQuery) -> ListPage:
+    """The `folders` are those that a run found, whether or not it looked into them."""
+    page, after = page_of(files, query), query.token or query.start_after
+    more = (name for name in folders if query.delimiter and after < name <= (page.token or name))
+    return ListPage(page.objects, sorted({*page.folders, *more}), page.token)
 
 
 def _entry(folder: str, item: ListedObject, target: Target) -> Entry:

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 
 from rangefetch import schemes, urls
 from rangefetch.engine.run_versions import RunVersions
+from rangefetch.errors import printable
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.stores import hub_urls
 from rangefetch.origin.target import Target
+from rangefetch.protocol.lock import Listings
 from rangefetch.protocol.runs import RunOrder, file_number, unpack_files
 
 
@@ -17,6 +19,8 @@ class RunData:
     def __init__(self, order: RunOrder, resolver: TargetResolver) -> None:
         self.restricted = order["restricted"]
         self.kinds = frozenset(order["kinds"])
+        if unknown := [kind for kind in self.kinds if not schemes.of(kind).name and kind not in resolver.sources]:
+            raise ValueError(f"{printable(unknown[0])}:// is neither a source nor one of {schemes.in_words()}")
         self._files = unpack_files(order["files"])
         prefixes = {resolver.expand(one) if schemes.of(one).name else one for one in order["prefixes"]}
         hub = resolver.expand("hf://")
@@ -41,6 +45,8 @@ class Run:
     secret: str
     is_ours: bool
     """Whether its user is the daemon's. Another user's requests are never passed on to a store."""
+    listings: Listings | None
+    """Those of the run that wrote its lock, if a run did."""
     url: str = ""
     """That of its TCP listener, if it has one."""
     needs_secret: bool = False

@@ -28,9 +28,9 @@ _MOST_REMEMBERED = 1024
 
 
 class RunReaders:
-    def __init__(self, root: int | None, owners: TcpOwners) -> None:
+    def __init__(self, began: float, root: int | None, owners: TcpOwners) -> None:
         """`root` is the pid of `rangefetch run`."""
-        self._root, self._owners = root, owners
+        self._began, self._root, self._owners = began, root, owners
         self._tallies: dict[int | None, Tally] = {None: Tally()}
         self._unknown = LRUCache[str, Account](_MOST_REMEMBERED)
         """By what /proc calls their sockets."""
@@ -41,8 +41,8 @@ class RunReaders:
 
     def account_for(self, connection: socket.socket) -> Account:
         if connection.family == socket.AF_UNIX:
-            return Account(self._tally(caller_on(connection).pid))
-        account = Account(self._tallies[None])
+            return Account(self._tally(caller_on(connection).pid), self._began)
+        account = Account(self._tallies[None], self._began)
         if self._root and (inode := self._owners.inode_of_peer(connection)):
             self._unknown[name := f"socket:[{inode}]"] = account
             self._search(name)

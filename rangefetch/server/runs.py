@@ -77,8 +77,9 @@ class Runs:
             }
             versions = RunVersions(order["began"], given["versions"], given.get("lock"))
             await on_thread(versions.catch_up)
-            run = Run(printable(order["name"], 60), data, versions, order["secret"], caller.uid in (None, os.geteuid()))
-            readers = RunReaders(caller.pid, self._peers.owners)
+            is_ours = caller.uid in (None, os.geteuid())
+            run = Run(printable(order["name"], 60), data, versions, order["secret"], is_ours, order["listings"])
+            readers = RunReaders(versions.began, caller.pid, self._peers.owners)
             incoming, writer = await asyncio.open_unix_connection(sock=link.dup())
             cleanup.callback(writer.close)
             self._links.add(

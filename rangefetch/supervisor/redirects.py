@@ -86,6 +86,8 @@ class Steering:
             del values[variable]
         if "AWS_ENDPOINT_URL_S3" in values:
             values |= _add_module("site_hook.py", "sitecustomize.py", environ, folder)
+            if "s3" in self.implied and "AWS_ENDPOINT_URL_S3" not in environ:
+                values["RANGEFETCH_STANDS_FOR"] = environ.get("AWS_ENDPOINT_URL", "")
             if "AWS_VIRTUAL_HOSTED_STYLE_REQUEST" in environ:  # object_store would leave the bucket out.
                 values["AWS_VIRTUAL_HOSTED_STYLE_REQUEST"] = "false"
         if "http" in self.redirects:

@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import secrets
+import shutil
 import socket
 import tempfile
 import threading
@@ -16,8 +17,10 @@ from rangefetch.client import notices
 from rangefetch.client.connection import NOTICE_AFTER, DaemonConnection
 from rangefetch.client.control import NoDaemon, poll_status
 from rangefetch.config import Settings
+from rangefetch.config_files import load_listings
 from rangefetch.errors import Error, Unavailable
 from rangefetch.protocol import routes, runs, sockets
+from rangefetch.supervisor import stragglers
 from rangefetch.supervisor.daemons import DaemonChoice
 from rangefetch.supervisor.data import Data
 from rangefetch.supervisor.totals import RunTotals
@@ -25,6 +28,7 @@ from rangefetch.units import format_duration
 
 _BACKLOG = 4096
 _RETRY = 0.1
+_STRAGGLING = 1.0  # For a loader's workers to end, and for the daemon's next update to come.
 _ANSWER_TIMEOUT = 10.0
 _ROOM_FOR_A_SOCKET = len("/run-12345678/socket")
 
@@ -43,8 +47,10 @@ class Registration:
         writes_lock: bool,
     ) -> None:
         self.totals, self.secret = RunTotals(), secrets.token_hex(16)
-        self.folder = Path(cleanup.enter_context(_folder_beside(choice.lease.socket)))
+        self.folder = _folder_beside(choice.lease.socket)
         """For files that must last as long as the command."""
+        self._is_left_running = False
+        cleanup.callback(lambda: None if self._is_left_running else shutil.rmtree(self.folder, ignore_errors=True))
         self.socket = str(self.folder / "socket")
         unix = cleanup.enter_context(socket.create_server(self.socket, family=socket.AF_UNIX, backlog=_BACKLOG))
         self._descriptors = {"socket": unix.fileno(), "versions": _appending_file(cleanup)}
@@ -62,6 +68,7 @@ class Registration:
             files=runs.pack_files(data.files),
             kinds=sorted(data.kinds | {prefix.partition("://")[0] for prefix in settings.allow}),
             restricted=bool(settings.allow or settings.sources),
+            listings=load_listings(settings),
             descriptors=list(self._descriptors),
         )
         self._order, self._choice, self._say = json.dumps(order).encode(), choice, say
@@ -76,6 +83,17 @@ class Registration:
             ) from None
         self._keeper.start()
         cleanup.callback(self.end)
+
+    def leave_to_stragglers(self) -> list[int]:
+        """In place of `end`, if the command has left processes behind. Returns their pids."""
+        if stragglers.find(self.socket):
+            time.sleep(_STRAGGLING)
+        if not (found := stragglers.find(self.socket)):
+            return []
+        self._is_left_running = True
+        self._ended.set()
+        stragglers.start_keeper(self.socket, [self._choice.lease.descriptor, *(one.fileno() for one in self._links)])
+        return found
 
     def end(self) -> None:
         """The totals are complete after this."""
@@ -157,12 +175,16 @@ def _warn_of_wait(since: float, why: str) -> None:
         notices.warn(f"reads have had to wait for {format_duration(round(waited))}, because {why}")
 
 
-def _folder_beside(path: str) -> tempfile.TemporaryDirectory[str]:
+def _folder_beside(path: str) -> Path:
     """A container that is given the daemon's folder then reaches the run's socket too."""
     parent = os.path.abspath(os.path.dirname(path))
     fits = len(os.fsencode(parent)) + _ROOM_FOR_A_SOCKET <= sockets.MAX_PATH and os.access(parent, os.W_OK)
     prefix, parent = ("run-", parent) if fits else ("rangefetch-run-", "/tmp")
-    return tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True)
+    for left in Path(parent).glob(f"{prefix}????????/socket"):  # By runs that were killed.
+        with contextlib.suppress(OSError):
+            if left.is_socket() and time.time() - left.stat().st_mtime > 60 and not sockets.is_live(str(left)):
+                shutil.rmtree(left.parent)
+    return Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
 
 
 def _bind(ports: range) -> socket.socket:

@@ -22,6 +22,25 @@ def _run_endpoint() -> str | None:
     return endpoint if run and endpoint.startswith(run.partition("/~")[0] + "/") else None
 
 
+def _give_way_to(endpoint: str) -> None:
+    """The run's variable outranks AWS_ENDPOINT_URL, in which the program or its launcher may name another store."""
+    ours = (os.environ.get("RANGEFETCH_STANDS_FOR", endpoint).rstrip("/"), _run_endpoint())
+    if endpoint and endpoint.rstrip("/") not in ours and _run_endpoint():
+        del os.environ["AWS_ENDPOINT_URL_S3"]
+
+
+def _follow_the_endpoint() -> None:
+    putenv = os.putenv
+
+    def put_and_follow(name: Any, value: Any) -> None:
+        putenv(name, value)
+        if os.fsdecode(name) == "AWS_ENDPOINT_URL":
+            _give_way_to(os.fsdecode(value))
+
+    os.putenv = put_and_follow
+    _give_way_to(os.environ.get("AWS_ENDPOINT_URL", ""))
+
+
 def _adjust_obstore(module: Any) -> None:
     """obstore ignores AWS_ALLOW_HTTP if it is given client options, as by litdata. It also prefers the variable to an
     endpoint that it is given, and leaves the bucket out of a virtual-hosted request."""
@@ -122,4 +141,5 @@ def _run_the_hidden_one() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _Finder())
+    _follow_the_endpoint()
     _run_the_hidden_one()

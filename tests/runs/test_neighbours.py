@@ -9,7 +9,9 @@ from rangefetch.protocol import sockets
 from rangefetch.ranges import PAGE
 from tests.faults.shards import Shard
 from tests.support import uploads
+from tests.support.messages import Reply
 from tests.support.node import finish
+from tests.support.programs import require
 from tests.support.waiting import wait_until
 
 
@@ -64,6 +66,37 @@ def test_a_mount_replaces_a_daemon_that_was_killed_with_its_supervisor(node, ori
     os.killpg(os.getpgid(node.daemon_pid()), signal.SIGKILL)
     assert (mounted.folder / "1.bin").read_bytes() == b"one"
     mounted.stop()
+
+
+def test_runs_whose_home_folders_have_other_credentials_do_not_share_a_daemon(node, tmp_path):
+    runs = []
+    for name in ("one", "two"):
+        (tmp_path / name / ".aws").mkdir(parents=True)
+        (tmp_path / name / ".aws/credentials").touch()
+        runs.append(node.hold(env={"HOME": str(tmp_path / name), "AWS_SHARED_CREDENTIALS_FILE": ""}))
+    assert "differs from this run in ~/.aws/credentials" in finish(runs[1])
+
+
+def test_a_program_that_names_another_store_itself_is_not_sent_to_the_runs(node):
+    script = """
+import os
+for endpoint in (os.environ["AWS_ENDPOINT_URL"], "http://127.0.0.1:2"):
+    os.environ["AWS_ENDPOINT_URL"] = endpoint
+    print("AWS_ENDPOINT_URL_S3" in os.environ)"""
+    assert node.cli("run", "--data", "s3://bucket/", "--", sys.executable, "-c", script).stdout == "True\nFalse\n"
+
+
+def test_an_upload_that_outlives_the_command_reaches_the_store_and_the_daemon_ends_after_it(node, s3_origin, tmp_path):
+    node.env |= s3_origin.aws_environment
+    s3_origin.fault = lambda *_: Reply(200)
+    os.mkfifo(gate := tmp_path / "gate")
+    later = f'cat {gate}; {require("curl")} -s -X PUT -d weights "$AWS_ENDPOINT_URL_S3/bucket/checkpoint"'
+    script = f"import subprocess; subprocess.Popen({later!r}, shell=True, stdout=-3, stderr=-3)"
+    assert "left running" in finish(node.run(script, "--data", "s3://bucket/data/"))
+    gate.write_text("go")
+    node.wait_for_no_daemon()
+    assert [(request.key, request.body) for request in s3_origin.requests] == [("bucket/checkpoint", b"weights")]
+    assert not list(node.folder.glob("run-*"))
 
 
 def test_the_systems_daemon_stands_in_while_the_user_has_none(monkeypatch, short_path):

@@ -84,9 +84,14 @@ def test_a_rank_is_the_launchers(environ, rank):
 
 @pytest.mark.parametrize("flag", ["--report", "--write-lock"])
 def test_a_file_that_cannot_be_written_is_refused_before_the_command_starts(node, tmp_path, flag):
-    for path in (tmp_path / "absent/file", tmp_path, "s3://bucket/file"):
+    for path in (tmp_path / "absent/file", tmp_path, "s3://bucket/file", "", tmp_path / ("x" * 300)):
         done = node.cli("run", flag, path, "--", "echo", "ran")
         assert (done.returncode, done.stdout) == (2, "") and flag in done.stderr
+
+
+def test_data_of_an_unknown_kind_is_refused(daemon):
+    done = daemon.cli("run", "--data", "s3a://bucket/data/", "--", "echo", "ran")
+    assert (done.returncode, done.stdout) == (2, "") and "s3a://" in done.stderr
 
 
 def test_a_lock_does_not_replace_another_kind_of_file(node, tmp_path):
@@ -105,21 +110,35 @@ def test_a_written_lock_has_what_was_read_and_repeats_it_on_another_day(node, or
     assert (done.returncode, done.stdout) == (1, "one\n") and "ObjectChanged" in done.stderr
 
 
-def test_a_written_lock_repeats_a_listing_and_leaves_out_what_the_run_wrote(node, minio, tmp_path):
-    for key in ("data/a", "data/b", "data/latest"):
-        minio.put("locked-run", key, key.encode())
+def test_a_written_lock_repeats_listings_and_hides_no_checkpoint(node, minio, tmp_path):
+    for key in ("a", "b", "cat/0", "dog/0"):
+        minio.put("locked-run", f"data/train/{key}", key.encode())
+    for key in ("data/saved/latest", "beside/a", "beside/b"):
+        minio.put("locked-run", key, b"step 0")
     node.env |= minio.aws_environment
 
     def train(*flags):
-        held = node.hold("--data", "s3://locked-run/data/", *flags)
+        held = node.hold(*flags)
         client = uploads.client(held.env["AWS_ENDPOINT_URL_S3"])
-        keys = [one["Key"] for one in client.list_objects_v2(Bucket="locked-run", Prefix="data/")["Contents"]]
-        read = [client.get_object(Bucket="locked-run", Key=key)["Body"].read() for key in ("data/a", "data/latest")]
-        client.put_object(Bucket="locked-run", Key="data/latest", Body=b"step 1")
-        return keys, read, finish(held)
 
-    *_, said = train("--write-lock", tmp_path / "data.lock")
-    assert "locked 1 file" in said and "without 1 file that the run wrote" in said
-    minio.put("locked-run", "data/added", b"later")
-    keys, read, _ = train("--locked", tmp_path / "data.lock")
-    assert (keys, read) == (["data/a", "data/b"], [b"data/a", b"step 1"])
+        def listing(prefix):
+            page = client.list_objects_v2(Bucket="locked-run", Prefix=prefix, Delimiter="/")
+            names = [one.get("Key") or one["Prefix"] for one in (*page["Contents"], *page.get("CommonPrefixes", ()))]
+            return [name.removeprefix(prefix) for name in names]
+
+        listed = [listing(prefix) for prefix in ("data/train/", "data/saved/", "beside/")]
+        keys = ("data/train/a", "data/train/dog/0", "beside/a", "data/saved/latest")
+        read = [client.get_object(Bucket="locked-run", Key=key)["Body"].read() for key in keys]
+        for key in ("latest", "1"):
+            client.put_object(Bucket="locked-run", Key=f"data/saved/{key}", Body=b"step 1")
+        return listed, read[-1], finish(held)
+
+    data, path = ("--data", "s3://locked-run/data/", "--data", "s3://locked-run/beside/[a].*"), tmp_path / "data.lock"
+    minio.put("locked-run", "beside/a.bin", b"")
+    listed, _, said = train(*data, "--write-lock", path)
+    assert listed == [["a", "b", "cat/", "dog/"], ["latest"], ["a", "a.bin", "b"]]
+    assert "locked 2 files" in said and "without 1 file that the run wrote" in said
+    for key in ("added", "eel/0"):
+        minio.put("locked-run", f"data/train/{key}", b"later")
+    for flags in ((*data, "--locked", path), ("--data", path)):
+        assert train(*flags)[:2] == ([listed[0], ["1", "latest"], listed[2]], b"step 1")

@@ -154,6 +154,14 @@ def test_a_cached_object_has_the_stores_metadata_as_it_was_when_the_run_first_re
         assert "served 4 B" in finish(run)
 
 
+def test_an_empty_object_of_the_data_has_the_stores_labels(through, direct, bucket):
+    where = {"Bucket": bucket, "Key": "data/_SUCCESS"}
+    etag = direct.put_object(**where, Metadata={"by": "spark"})["ETag"]
+    ours, theirs = (stored(client, *where.values()) for client in (through, direct))
+    assert ours == {name: value for name, value in theirs.items() if not name.startswith("Checksum")}
+    assert through.get_object(**where, IfMatch=etag)["Metadata"] == {"by": "spark"}
+
+
 def test_a_read_outside_the_data_is_never_cached(through, direct, bucket):
     for body in (b"one", b"two"):
         direct.put_object(Bucket=bucket, Key="data-2/latest", Body=body)

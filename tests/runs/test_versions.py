@@ -12,9 +12,11 @@ import pytest
 import rangefetch
 from rangefetch.engine.reader import Reader
 from rangefetch.engine.run_versions import RunVersions
+from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE
 from rangefetch.stats import ACCOUNT, Account, Tally
 from tests.faults.shards import Shard, assert_same
+from tests.simulation.loop import now, until
 
 
 @pytest.fixture
@@ -39,7 +41,7 @@ class Run:
         async def respond(handle):
             return b"".join(await reads.read(handle, self._reader, *span))
 
-        token = ACCOUNT.set(Account(self.tally))
+        token = ACCOUNT.set(Account(self.tally, self.began))
         try:
             return await reads.serve(self.core.resolver.resolve(shard.url), self._reader, span, None, respond)
         finally:
@@ -47,6 +49,10 @@ class Run:
 
     async def read(self, shard, page, content=None):
         assert_same(await self.fetch(shard, page), (content or shard.content)[page * PAGE : (page + 1) * PAGE])
+
+    async def has_written(self, shard):
+        await self.core.versions.overwritten(target := self.core.resolver.resolve(shard.url))
+        self.versions.release(target.key, shard.url)
 
     async def is_told_of_the_change(self, shard, page):
         with pytest.raises(rangefetch.ObjectChanged, match="This run"):
@@ -59,6 +65,56 @@ async def test_a_run_gets_the_origins_version_although_the_cached_one_is_not_due
     await asyncio.sleep(1)
     shard.replace()
     await Run(node, record).read(shard, 5)
+
+
+async def test_a_first_read_does_not_rely_on_what_another_reader_has_confirmed_since_the_run_began(world, record):
+    shard, node = Shard(world.origin()), await world.node()
+    run = Run(node, record)
+    await node.read(shard)
+    shard.replace()
+    await run.read(shard, 5)
+
+
+async def test_what_the_runs_own_job_has_fetched_is_not_confirmed_again(world, record):
+    shard, node = Shard(origin := world.origin()), await world.node()
+    run = Run(node, record)
+    token = ACCOUNT.set(Account(run.tally, run.began))
+    job = await node.submit([(shard.url, 0, WHOLE)])
+    ACCOUNT.reset(token)
+    await until(lambda: not job.live)
+    origin.clear_log()
+    await run.read(shard, 5)
+    assert not origin.requests
+
+
+async def test_a_run_that_writes_the_same_bytes_again_fails_no_read_of_another(world, record):
+    shard, node = Shard(world.origin()), await world.node()
+    with tempfile.TemporaryFile("a+b") as another:
+        reader, writer = Run(node, record), Run(node, another)
+        await reader.read(shard, 5)
+        await writer.has_written(shard)
+        await reader.read(shard, 40)
+        await writer.read(shard, 41)
+
+
+async def test_a_run_gets_each_of_its_writes_at_once_and_never_the_earlier_bytes_in_an_outage(world, record):
+    shard, run = Shard(origin := world.origin()), Run(await world.node(deadline="1h"), record)
+    contents = [shard.content, (shard.replace(), shard.content)[1]]
+    for turn in range(10):
+        shard.content = origin.objects[shard.key] = contents[turn % 2]
+        await run.has_written(shard)
+        began = now()
+        await run.read(shard, 5)
+        assert now() - began < 0.5
+    shard.replace()
+    await run.has_written(shard)
+    origin.stop()
+    asyncio.get_running_loop().call_later(600, origin.start)
+    await run.read(shard, 5)
+    origin.objects.clear()
+    await run.has_written(shard)
+    with pytest.raises(rangefetch.NotFound):
+        await asyncio.wait_for(run.read(shard, 5), 0.5)
 
 
 async def test_a_version_is_confirmed_once_for_a_run_however_long_that_lasts(world, record):
@@ -152,7 +208,7 @@ def test_the_first_entry_decides_between_two_daemons_until_it_is_released(record
     old.keep(key + "01" * 8)
     new.keep(key + "02" * 8)
     assert old.version_of(key) == new.version_of(key) == key + "01" * 8
-    new.release(key)
+    new.release(key, "")
     assert old.version_of(key) == ""
 
 

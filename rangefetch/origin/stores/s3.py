@@ -9,7 +9,7 @@ from functools import partial
 from urllib.parse import quote, urlencode
 
 from rangefetch.errors import Denied, printable
-from rangefetch.origin.backend import Demand, Head, ListedObject, ListPage, ListQuery, Request
+from rangefetch.origin.backend import Demand, Head, ListedObject, ListPage, ListQuery, Reply, Request
 from rangefetch.origin.faults import BRIEF, Fault
 from rangefetch.origin.http import checksums, responses
 from rangefetch.origin.http.backend import BackendSetup
@@ -20,11 +20,13 @@ from rangefetch.origin.stores.buckets import BucketBackend, Fetch, anonymous
 from rangefetch.origin.stores.login import Login
 from rangefetch.origin.stores.s3_passing import Claim
 from rangefetch.origin.target import Replica
-from rangefetch.origin.version import Validator
+from rangefetch.origin.version import Metadata, Validator
 from rangefetch.protocol import header
 from rangefetch.sources import Site
 
-_METADATA = re.compile(r"content-(type|encoding|language|disposition)|cache-control|expires|x-amz-meta-[!-~]*")
+_METADATA = re.compile(
+    r"content-(type|encoding|language|disposition)|cache-control|expires|x-amz-(version-id|meta-[!-~]*)"
+)
 _ARN = re.compile(r"s3://(arn:[^/]*?:(?:outpost[:/][^/:]+[:/])?accesspoint[:/][^/]+)/?(.*)", re.DOTALL)
 _STALE_KEYS = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken", "InvalidAccessKeyId"}
 _PAYER = {header.REQUEST_PAYER: "requester"}
@@ -101,13 +103,18 @@ class S3Backend(BucketBackend):
         with contextlib.closing((await self._follow(replace(request, head_of_part=part))).response) as response:
             return response.headers
 
+    async def read(self, request: Request) -> Reply:
+        reply = await super().read(request)
+        if reply.head.status == 416 and request.known is None and request.span and request.span[0] == 0:
+            with contextlib.suppress(Fault):  # The object is empty, and a 416 has none of its labels.
+                headers = await self._ask_head(request, 0)
+                labels = [(name, headers[name]) for name in ("etag", "last-modified") if name in headers]
+                return reply._replace(head=replace(reply.head, metadata=(*_metadata(headers), *labels)))
+        return reply
+
     def _head(self, request: Request, response: Response, label: Label, is_store: bool) -> Head:
         head = super()._head(request, response, label, is_store)
-        if request.known is not None:
-            return head
-        pairs = ((name.lower(), value) for name, value in response.headers.items())
-        kept = (pair for pair in pairs if _METADATA.fullmatch(pair[0]) and pair[1].isprintable())
-        return replace(head, metadata=tuple(kept))
+        return head if request.known or head.status == 416 else replace(head, metadata=_metadata(response.headers))
 
     def label(self, headers: Mapping[str, str], earlier: Label) -> Label:
         """The id "null" is that of whatever is written while versioning is off."""
@@ -238,6 +245,11 @@ class S3Backend(BucketBackend):
             login.close()
             if login.latest:
                 await login.latest.close()
+
+
+def _metadata(headers: Mapping[str, str]) -> Metadata:
+    pairs = ((name.lower(), value) for name, value in headers.items())
+    return tuple((name, value) for name, value in pairs if _METADATA.fullmatch(name) and value.isprintable())
 
 
 async def _is_same_user(session: aws.Session, claim: Claim) -> bool:

@@ -79,12 +79,14 @@ class Passing:
             return None
         if read is None or target is None:
             return None
-        if target.locked or (read[1] is not None and self._has_locked_files(target, read[1])):
+        if target.locked or (read[1] is not None and self._lock_lists(run, target, read[1])):
             return replace(call, listener=replace(call.listener, kind="socket"))  # The run could ask there, too.
         return call if self._is_data(call, run, kind, target) else None
 
-    def _has_locked_files(self, folder: Target, prefix: str) -> bool:
-        """Directly in it. A folder further up may hold the checkpoints too, which the lock would hide."""
+    def _lock_lists(self, run: Run, folder: Target, prefix: str) -> bool:
+        """Only a folder that has locked files directly in it. One further up may hold the checkpoints too."""
+        if run.listings is not None:
+            return folder.unsigned_url + prefix in run.listings
         files = locked_listing(self._core.resolver, folder.replicas, prefix)
         return bool(page_of(files, ListQuery(prefix, MAX_KEYS, "/")).objects)
 
@@ -128,7 +130,7 @@ class Passing:
             with contextlib.suppress(Error):
                 target = self._core.resolver.from_route(route)
                 await self._core.versions.overwritten(target)
-                run.versions.release(target.key)
+                run.versions.release(target.key, target.unsigned_url)
                 if target.url.startswith(self._core.resolver.expand("hf://")):
                     self._hub_changed()
 

@@ -22,6 +22,7 @@ _OF_A_LISTING = {
     *("list-type", "prefix", "delimiter", "marker", "max-keys", "encoding-type", "continuation-token", "start-after"),
     *("fetch-owner", "x-id", *_SIGNATURE_PARAMETERS),
 }
+_BESIDE_THE_BYTES = {"uploads", "tagging", "acl", "retention", "legal-hold", "restore", "select"}
 _KEY = re.compile(rb"<Key>([^<]*)</Key>")
 
 
@@ -63,14 +64,14 @@ async def passage(call: Call, backend: S3Backend, site: Site) -> Passage:
     headers = {name: value for name, value in sent.headers.items() if name not in _SIGNATURE_HEADERS}
     target = quote(unquote_to_bytes(key)) + (f"?{query}" if query else "")
     signed, learn = await backend.passed_on(site, unquote(bucket), sent._replace(url=target, headers=headers), claim)
-    of_an_unfinished_upload = "uploads" in parameters or ("uploadid" in parameters and method != "POST")
+    keeps_the_bytes = parameters.keys() & _BESIDE_THE_BYTES or ("uploadid" in parameters and method != "POST")
     deletes_many = method == "POST" and "delete" in parameters
 
     def written(request: bytes, _: bytes) -> Iterator[str]:
         if deletes_many:
             keys = (html.unescape(found.decode(errors="replace")) for found in _KEY.findall(request))
             yield from (f"/{name}/{bucket}/{urls.encode(one)}" for one in keys)
-        elif key and method not in READS and not of_an_unfinished_upload:
+        elif key and method not in READS and not keeps_the_bytes:
             yield f"/{name}/{bucket}/{key}"
 
     return Passage(signed, f"{name}://{unquote(bucket)}/{unquote(key)}", written, deletes_many, learn=learn)
