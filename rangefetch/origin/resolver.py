@@ -85,9 +85,8 @@ class TargetResolver:
 
         Without `by_name`, the URL's scheme and bucket are meant as they are, even if a source has the same name.
         """
-        while url.startswith(self._own) or _OF_A_RUN.match(
-            url
-        ):  # A list or a config may hold the address that a loader was given.
+        # A list or a config may hold the address that a loader was given.
+        while url.startswith(self._own) or _OF_A_RUN.match(url):
             url = self.url_of(urls.split(url)[2])
         source, url = self._by_name(url) if by_name else (None, url)
         if source is None:

@@ -71,7 +71,7 @@ class ObjectRoutes:
         headers = CIMultiDict(describe(handle) | label | self._for_clients(handle, reader))
         if call.as_the_store:
             headers.update(handle.version.metadata)
-        etag = (call.as_the_store and store_etag(handle)) or handle.record.version_id
+        etag = etag_of(handle, call.as_the_store)
         named = request.headers.get("If-Match", "").strip('"')
         headers["ETag"] = f'"{named if handle.is_called(named) else etag}"'
         if matches(request.headers.get("If-None-Match", ""), etag, weak=True):
@@ -131,18 +131,18 @@ def if_match(target: Target, header: str | None, as_the_store: bool = False) -> 
         return None
     name = header.strip('"')
     is_ours = name.startswith(target.key) and name.isalnum()
-
-    def fits(handle: ObjectHandle) -> bool:
-        etag = (as_the_store and store_etag(handle)) or handle.record.version_id
-        return handle.is_called(name) or matches(header, etag)
-
-    return Condition(fits, name if is_ours else "")
+    return Condition(
+        lambda handle: handle.is_called(name) or matches(header, etag_of(handle, as_the_store)), name if is_ours else ""
+    )
 
 
-def store_etag(handle: ObjectHandle) -> str:
-    """Empty if only a mirror has answered."""
+def etag_of(handle: ObjectHandle, as_the_store: bool) -> str:
+    """The store's own is unknown if only a mirror has answered."""
+    if not as_the_store:
+        return handle.record.version_id
     version = handle.version
-    return version.validators.get("", Validator()).etag or dict(version.metadata).get("etag", "").strip('"')
+    own = version.validators.get("", Validator()).etag or dict(version.metadata).get("etag", "").strip('"')
+    return own or handle.record.version_id
 
 
 def matches(header: str, etag: str, *, weak: bool = False) -> bool:

@@ -28,7 +28,7 @@ from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.version import Version, sample_of
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
-from rangefetch.server.data import store_etag
+from rangefetch.server.data import etag_of
 from rangefetch.server.replies import Refusal
 
 log = logging.getLogger(__name__)
@@ -198,7 +198,7 @@ class Listings:
                 version = handle.version
                 return entry._replace(
                     size=version.size,
-                    etag=(call.as_the_store and store_etag(handle)) or handle.record.version_id,
+                    etag=etag_of(handle, call.as_the_store),
                     identity=version.identity,
                     encoding=version.encoding,
                 )

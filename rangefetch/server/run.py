@@ -27,9 +27,6 @@ class RunData:
         files = filter(None, (hub_urls.file_of(one.removeprefix(hub)) for one in prefixes if one.startswith(hub)))
         self.prefixes = (*prefixes, *{hub + str(file.on_main()._replace(path="")) for file in files})
 
-    def __bool__(self) -> bool:
-        return bool(self.prefixes or self._files)
-
     def __contains__(self, target: Target) -> bool:
         if any(urls.is_under(url, prefix) for url in {target.url, target.public_url} for prefix in self.prefixes):
             return True

@@ -92,8 +92,8 @@ class Passing:
 
     def _is_data(self, call: Call, run: Run, kind: str, target: Target) -> bool:
         """Of a store for which the run names nothing, the data is what the daemon's settings serve."""
-        if target in run.data or kind in run.data.kinds:
-            return target in run.data
+        if (is_named := target in run.data) or kind in run.data.kinds:
+            return is_named
         try:
             self._access.privilege(call.listener, target)
         except Denied:
