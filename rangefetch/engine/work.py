@@ -78,6 +78,7 @@ class Work(Generic[T]):
         """Wait up to `most` seconds for news. False if there was none. The reader's deadline began at `since`."""
         wait = self.begin_wait(reader, reader.caller, since, now := self._now())
         self.progress.widen(self.demand_of(reader))
+        self.progress.owe_try(since, since + self._deadline(reader) / 2)
         try:
             return await self.progress.news.wait(min(self.time_left(reader, since, now), most))
         finally:

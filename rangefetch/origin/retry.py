@@ -53,6 +53,10 @@ class Progress:
     believed_at = math.inf
     """When the latest faults will be believed, if they go on."""
     last_try_took = 0.0
+    tried_at = -math.inf
+    """When the latest try began."""
+    try_due = math.inf
+    """When the next try must begin, for a reader that has had none yet."""
     behind: "Progress | None" = None
     """The work that this work is waiting for."""
     queued: tuple[OriginHealth, asyncio.Future[None]] | None = None
@@ -72,6 +76,14 @@ class Progress:
         if not self.waiters and self.faults:
             self.news.announce()  # This ends a long pause.
         self.waiters += 1
+
+    def owe_try(self, since: float, due: float) -> None:
+        """A reader that has waited `since` then must not give up on the faults of earlier readers alone."""
+        if self.tried_at < since and due < self.try_due:
+            self.try_due = due
+            self.news.announce()
+        if self.behind is not None:
+            self.behind.owe_try(since, due)
 
     def widen(self, demand: Demand) -> None:
         if demand != self.demand:
@@ -178,11 +190,13 @@ class RetryLoop:
         return backoff(self._repeats) if again.pause is None else again.pause
 
     async def _sleep(self, seconds: float) -> None:
-        """A long pause is cut short once somebody waits."""
-        await asyncio.sleep(min(seconds, LONGEST_BACKOFF))
-        if seconds > LONGEST_BACKOFF and not self._progress.waiters:
-            await self._progress.news.wait(seconds - LONGEST_BACKOFF)
-        self._progress.asked_at = min(self._progress.asked_at, self._now())
+        """Any pause ends when a try is due, and a long one once somebody waits."""
+        progress, end = self._progress, self._now() + min(seconds, LONGEST_BACKOFF)
+        while await progress.news.wait(min(end, progress.try_due) - self._now()):
+            pass
+        if seconds > LONGEST_BACKOFF and not progress.waiters:
+            await progress.news.wait(seconds - LONGEST_BACKOFF)
+        progress.asked_at = min(progress.asked_at, self._now())
 
     def _progressed(self, trusted: bool) -> None:
         if trusted and self._failed_at:
@@ -285,6 +299,7 @@ class RetryLoop:
         counts.hedges += hedge
         counts.retries += not hedge and bool(self._failed_at or self._parent_strikes)
         progress.tries += 1
+        progress.tried_at, progress.try_due = now, math.inf
         return Attempt(way, progress.demand, hedge, self._progressed, now, now, now)
 
     async def make(self, attempt: Attempt) -> bool:

@@ -19,6 +19,7 @@ from rangefetch.ranges import PAGE
 from tests.faults.shards import MIB, Shard, assert_same, in_parallel
 from tests.support import faults, jobs
 from tests.support.checksums import checksum, flip_in_object
+from tests.support.waiting import wait_until
 
 
 def sealed(origin, size=5 * MIB, damage=None, key=None):
@@ -128,6 +129,7 @@ def test_a_listed_size_is_enforced(module_daemon, origin, tmp_path, command):
 def test_a_resumed_get_compares_what_it_wrote_before(start_daemon, s3_origin, tmp_path):
     daemon = start_daemon("--deadline", "1s", env=s3_origin.aws_environment)
     shard = sealed(s3_origin, 40 * MIB)
+    wait_until(lambda: shard.succeeds(daemon.client(), 0, 1))  # Loading the S3 code may outlast the deadline.
     tail = faults.when(lambda request: (request.span(shard.size) or (0, 0))[1] > 30 * MIB, faults.status(403))
     s3_origin.fault = faults.chain(shard.seal, flip_in_object(PAGE + 9), tail)
     assert daemon.cli("get", shard.url, "-o", tmp_path).returncode == 1

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+import rangefetch
 from rangefetch.ranges import PAGE
 from tests.faults.shards import KIB, Shard, each
 from tests.simulation.loop import now, until
@@ -31,6 +32,22 @@ async def test_a_read_gives_up_at_its_deadline_and_a_failed_probe_is_not_remembe
     assert "connect" in await node.fails(shard)
     assert now() - began == pytest.approx(30, abs=0.1)
     await node.heals(shard)
+
+
+@pytest.mark.parametrize("later", [0.0, 0.2, 0.4, 0.6, 0.8, 1.0, 1.2, 1.4])
+@pytest.mark.parametrize("first_refused", [0, 40], ids=["every page", "only later pages"])
+@pytest.mark.parametrize("status", [403, 500])
+async def test_a_read_that_arrives_during_a_back_off_gets_a_try_of_its_own(world, status, first_refused, later):
+    shard, node = Shard(world.origin()), await world.node(deadline="0.5s")
+    await node.read(shard)
+    shard.origin.fault = faults.when(
+        lambda request: request.span(shard.size)[0] >= first_refused * PAGE, faults.status(status)
+    )
+    for _ in range(6):  # These readers keep one fetch going until its pauses are long.
+        assert str(status) in await node.fails(shard, rangefetch.Error, 40 * PAGE)
+    await asyncio.sleep(later)
+    shard.origin.fault = None
+    await node.read(shard, 40 * PAGE)
 
 
 @each("fault", {name: faults.STALLS[name] for name in ENDLESS})
