@@ -1,5 +1,6 @@
-"""Reused memory for large replies, which a worker process can share. Fresh memory costs a page fault every 4 KiB."""
+"""Reused memory for large replies. Fresh memory costs a page fault every 4 KiB."""
 
+import asyncio
 import contextlib
 import ctypes
 import mmap
@@ -7,17 +8,44 @@ from collections.abc import Sequence
 from functools import cache
 
 _UNIT = 256 * 1024
+_KEPT_FOR = 10.0
+
+
+class ReusedMemory:
+    """An arena that exists only while it is in use, so that an idle daemon gives its memory back."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._arena: Arena | None = None
+        self._was_used = False
+
+    def take(self, size: int) -> memoryview | None:
+        """As `Arena.take`. Under a limit on the address space there may be no arena."""
+        if self._arena is None:
+            try:
+                self._arena = Arena(self._size)
+            except OSError:
+                return None
+            asyncio.get_running_loop().call_later(_KEPT_FOR, self._drop_if_idle)
+        self._was_used = True
+        return self._arena.take(size)
+
+    def _drop_if_idle(self) -> None:
+        if self._was_used:
+            asyncio.get_running_loop().call_later(_KEPT_FOR, self._drop_if_idle)
+        else:
+            self._arena = None  # It is unmapped with its last lent part.
+        self._was_used = False
 
 
 class Arena:
     """Lends parts of one mapping. A part returns when the last view of it is gone, so it is never reused too early."""
 
-    def __init__(self, size: int, descriptor: int = -1) -> None:
-        self._memory = mmap.mmap(descriptor, size, mmap.MAP_PRIVATE if descriptor < 0 else mmap.MAP_SHARED)
+    def __init__(self, size: int) -> None:
+        self._memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages, and they can be switched off.
             self._memory.madvise(mmap.MADV_HUGEPAGE)
         self.lent = bytearray(size // _UNIT)
-        self._address = _address(self._memory)
 
     def take(self, size: int) -> memoryview | None:
         """None if there is no room. The lowest free part is taken, so that little of the mapping is ever touched."""
@@ -28,9 +56,6 @@ class Arena:
         part = _part_type(units).from_buffer(self._memory, first * _UNIT)
         part.arena, part.first = self, first
         return memoryview(part).cast("B")[:size]
-
-    def offset(self, view: memoryview) -> int:
-        return _address(view) - self._address
 
 
 class _Part(ctypes.Structure):
@@ -49,10 +74,6 @@ def _part_type(units: int) -> type[_Part]:
 
 def _address(buffer: mmap.mmap | memoryview) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-
-
-def arena_of(data: bytes | memoryview) -> Arena | None:
-    return data.obj.arena if isinstance(data, memoryview) and isinstance(data.obj, _Part) else None
 
 
 def join(views: Sequence[memoryview]) -> bytes | memoryview:

@@ -3,7 +3,6 @@
 A flag beats a variable, which beats the file. Nothing here does I/O.
 """
 
-import contextlib
 import difflib
 import ipaddress
 import os
@@ -22,7 +21,6 @@ from rangefetch.protocol import sockets
 from rangefetch.sources import Source
 from rangefetch.units import parse_duration, parse_size
 
-_USUAL_WORKERS = 16
 _MAX_WORKERS = 128
 _LEAST_BARE_SIZE = 1024 * 1024
 _NOT_A_TOKEN = re.compile(r"\s#|:$|^tokens?$", re.IGNORECASE)
@@ -73,13 +71,14 @@ class Floor(NamedTuple):
 class Settings:
     socket: str
     listen: Address | None
-    cache_dir: Path
+    cache_dirs: tuple[Path, ...]
     max_size: int
     min_free: Floor
     deadline: float
     revalidate: float
     log_format: str
-    workers: int
+    workers: int | None = None
+    """None leaves the number to the daemon, which looks at the machine."""
     sources: tuple[Source, ...] = field(default=(), repr=False)
     allow: tuple[str, ...] = ()
     parent: str | None = field(default=None, repr=False)
@@ -133,14 +132,6 @@ def _workers(text: str) -> int:
     if not (text.isascii() and text.isdigit() and len(text) < 4 and int(text) <= _MAX_WORKERS):
         raise Invalid(f"'{printable(text)}' is not a whole number from 0 to {_MAX_WORKERS}")
     return int(text)
-
-
-def _usual_workers() -> int:
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # A container's quota, which is "max" if it has none.
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cpus = min(cpus, -(-quota // period))
-    return min(cpus, _USUAL_WORKERS) if cpus > 1 else 0
 
 
 def _switch(text: str) -> bool:
@@ -208,7 +199,7 @@ OPTIONS = {
     "min_free": Option(_floor, "SIZE|N%", "Free space to leave on the cache's disk, or under its quota.", "5%"),
     "deadline": Option(_deadline, "TIME", "Give a read up after this long without progress.", "10m"),
     "revalidate": Option(parse_duration, "TIME", "Ask whether an object changed after this long.", "5m"),
-    "workers": Option(_workers, "N", "Processes for large fetches. [default: the usable CPUs, up to 16]"),
+    "workers": Option(_workers, "N", "Processes that serve and fetch. [default: half the usable CPUs, up to 32]"),
     "parent": Option(sources.web_base, "URL", "Fetch through another daemon, or a router in front of some."),
     "token_file": Option(
         _path, "FILE", "The tokens for TCP and the parent, one on each line. Or set RANGEFETCH_TOKEN."
@@ -251,7 +242,6 @@ def parse_file(text: str) -> dict[str, Any]:
 def build(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[str, Any]) -> Settings:
     """`flags` has text for each flag that was given, and sequences for `source` and `allow`."""
     defaults = {"socket": sockets.default_socket(), "cache_dir": platformdirs.user_cache_dir("rangefetch")}
-    defaults["workers"] = str(_usual_workers())
     values: dict[str, Any] = {}
     given_by: dict[str, str] = {}
     for name, option in _SCALARS.items():
@@ -267,6 +257,7 @@ def build(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[st
                 values[name], given_by[name] = _parse(label, option.parse, value), place
                 break
     values["min_free"] = values["min_free"]._replace(is_default=not given_by["min_free"])
+    values["cache_dirs"], given_by["cache_dirs"] = (values.pop("cache_dir"),), given_by.pop("cache_dir")
     if "token" in values:
         values["tokens"], given_by["tokens"] = (values.pop("token"),), given_by.pop("token")
     for place, allow in (

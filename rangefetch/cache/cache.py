@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from rangefetch.cache.catalog import Catalog
-from rangefetch.cache.disk import DISK_TIMEOUT, Disk, PageWriter
+from rangefetch.cache.disk import DISK_TIMEOUT, Disk
 from rangefetch.cache.files import SegmentFiles
 from rangefetch.cache.health import CacheState as CacheState
 from rangefetch.cache.health import Health
@@ -25,6 +25,7 @@ from rangefetch.cache.watcher import Watcher
 from rangefetch.clock import Clock
 from rangefetch.config import Settings
 from rangefetch.ranges import MAX_OFFSET, PAGE, SEGMENT, Span, merge, page_floor, segment_end
+from rangefetch.shared_table import SharedTable
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
@@ -46,6 +47,17 @@ class CacheUsage(NamedTuple):
     under_quota: bool
 
 
+class DiskReport(NamedTuple):
+    folder: str
+    state: CacheState
+    reason: str
+    size: int
+    held: int
+    files: int
+    free: int
+    floor: int
+
+
 class CachedVersion(NamedTuple):
     record: Record
     segments: dict[int, int]
@@ -60,15 +72,16 @@ class Cache:
         settings: Settings,
         group: int | None,
         disk: Disk,
-        workers: PageWriter,
+        table: SharedTable,
         clock: Clock,
         stats: Stats,
         tasks: Tasks,
         most_open: int,
     ) -> None:
+        self.place = table.place
         self._stats = stats
         self._tasks = tasks
-        self._store = store = StoreFolder(settings.cache_dir, group)
+        self._store = store = StoreFolder(settings.cache_dirs[0], group)
         self._catalog = catalog = Catalog(store.root / "catalog", disk.queue(1), tasks)
         self._indexes = Catalog(store.root / "indexes", disk.queue(1), tasks, settings.max_size // _INDEX_SHARE)
         self._health = health = Health(settings.max_size, settings.min_free, clock, stats)
@@ -76,7 +89,7 @@ class Cache:
         self._policy = policy = Policy(ledger, lambda: health.capacity, clock.now)
         self._pages = pages = Pages(store.objects, most_open, disk, clock)
         self._files = files = SegmentFiles(store)
-        self._updates = updates = SegmentUpdates(files, health, ledger, pages, disk, workers, stats)
+        self._updates = updates = SegmentUpdates(files, health, ledger, pages, disk, stats)
         self._space = space = Space(files, catalog, health, ledger, policy, updates, stats, tasks)
         self._watcher = Watcher(
             store, catalog, self._indexes, health, ledger, pages, updates, space, disk, clock, tasks
@@ -85,17 +98,17 @@ class Cache:
             catalog, self._indexes, files, health, ledger, pages, policy, space, updates, clock, tasks
         )
         self._saving, self._listing = disk.queue(1), disk.queue(1)
-        self.objects_path = store.objects
+        self.objects_paths = [store.objects]
         """Where clients find the segment files."""
 
     # The folder and its state
 
-    async def open(self, *, temporary: bool = False, lock: int | None = None) -> None:
+    async def open(self, *, temporary: bool = False, locks: Sequence[int | None] = ()) -> None:
         """Raises if another daemon has the folder. A temporary daemon does without it then, and never shrinks it.
 
-        `lock` is the folder's, if that has been taken already.
+        `locks` are the folders', where those have been taken already.
         """
-        self._store.adopt(lock)
+        self._store.adopt(next(iter(locks), None))
         self._health.keeps_initial_size = temporary
         await self._watcher.open(share=temporary)
 
@@ -150,6 +163,12 @@ class Cache:
         by_disk = health.disk_limit < health.max_size - health.overhead
         sizes = ledger.allocated, ledger.held_space, ledger.files, health.max_size, health.free, health.floor
         return CacheUsage(*sizes, by_disk, health.under_quota)
+
+    def disks(self) -> list[DiskReport]:
+        """This process's part of each disk."""
+        ledger, health = self._ledger, self._health
+        sizes = ledger.allocated, ledger.held_space, ledger.files, health.free, health.floor
+        return [DiskReport(str(self._store.root.parent), health.state, health.reason, *sizes)]
 
     def saved_folder(self, name: str) -> SavedFolder:
         return SavedFolder(self._store.root / name, self._health, self._saving)

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from rangefetch import mount_table
 from rangefetch.cache.store import STORE, InUse, StoreFolder, take
+from rangefetch.config import Settings
 
 _DISKS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs"}
 _LOCAL = {*_DISKS, "overlay", "tmpfs", "ecryptfs"}
@@ -109,3 +110,11 @@ def _on_local_disks(kinds: dict[str, str]) -> Iterator[Path]:
                 is_scratch = folder != place or folder.stat().st_mode & 0o1002 == 0o1002
                 if is_scratch and os.access(folder, os.W_OK):
                     yield folder / f"rangefetch-{os.geteuid()}-{_host()}"
+
+
+def claim_all(settings: Settings, group: int | None, shares_node: bool) -> list[Claim]:
+    """A daemon that `shares_node` takes a folder beside the usual one if another daemon has that."""
+    claims = [
+        Claim(folder) if "cache_dirs" in settings.given_by else claim(folder, group) for folder in settings.cache_dirs
+    ]
+    return [claim_or_beside(one.folder, group) if shares_node and one.lock is None else one for one in claims]

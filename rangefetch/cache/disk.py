@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from rangefetch.cache.quota import Quota, reported
 from rangefetch.clock import Clock
@@ -17,31 +17,6 @@ T = TypeVar("T")
 
 DISK_TIMEOUT = 1.0
 """How long a reader waits for the disk before it does without."""
-
-
-class PageWrite(NamedTuple):
-    path: str
-    length: int
-    """That of the segment's file."""
-    page: int
-    seed: int
-    """The first page's."""
-
-
-class PageWriter(Protocol):
-    """Other processes, which sum and write the bytes that they have received."""
-
-    @property
-    def running(self) -> int: ...
-
-    @property
-    def busy_for(self) -> float:
-        """How long writes have been under way with none finishing."""
-
-    def has(self, data: bytes | memoryview) -> bool: ...
-
-    def write(self, order: PageWrite, data: bytes | memoryview) -> asyncio.Future[int]:
-        """The result is what the file then takes on disk, or 0 after any failure."""
 
 
 class Disk:

@@ -7,21 +7,19 @@ in another process sees at worst a mismatch, which it takes for a miss.
 import contextlib
 import ctypes
 import errno
-import fcntl
 import itertools
 import os
 import re
 import stat
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from rangefetch.cache.disk import PageWrite
 from rangefetch.cache.record import Record
 from rangefetch.cache.store import StoreFolder, set_aside
 from rangefetch.protocol import segment
 from rangefetch.protocol.segment import DATA_AT, PAGES, TABLE_AT
-from rangefetch.ranges import PAGE, SEGMENT, Span, merge, page_floor
+from rangefetch.ranges import PAGE, SEGMENT, Span, merge
 
 _ID_WITHIN = 64  # A record begins with its version's id.
 _FLAGS = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -92,29 +90,6 @@ def runs(table: bytes, first_page: int, size: int) -> list[Span]:
         return merge([(first_page * PAGE, min((first_page + len(entries)) * PAGE, size))])
     pages = itertools.compress(itertools.count(first_page), entries)
     return merge((page * PAGE, min(page * PAGE + PAGE, size)) for page in pages)
-
-
-def write_pages(order: PageWrite, data: memoryview, sums: bytes, direct: Callable[[], bool]) -> int:
-    """Store pages in a file that is in good order. Returns what it then takes on disk.
-
-    If `direct` says so, they go past the kernel's page cache, which costs more CPU than receiving them does.
-    """
-    descriptor, offset = os.open(order.path, _FLAGS), segment.data_offset(order.page)
-    try:
-        if os.fstat(descriptor).st_size != order.length:
-            raise OSError(errno.EIO, "the file has the wrong length")
-        _stop_reading_ahead(descriptor)
-        written = 0
-        if _DIRECT and direct():
-            with contextlib.suppress(OSError):  # The file system may not offer it, or the memory be unaligned.
-                fcntl.fcntl(descriptor, fcntl.F_SETFL, _DIRECT)
-                written = os.pwrite(descriptor, data[: page_floor(len(data))], offset)
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
-        _write_all(descriptor, data[written:], offset + written)
-        _write_all(descriptor, sums, segment.table_offset(order.page))
-        return _allocated(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class SegmentFiles:

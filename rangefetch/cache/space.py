@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 MAX_FILES = 2_000_000
 """The cache is full at this many segment files, which bounds the ledger's memory."""
 
-_MAX_UNWRITTEN = 96 * 1024 * 1024  # For each process that writes. Fetches take no more, so none is lost in a burst.
+_MAX_UNWRITTEN = 192 * 1024 * 1024  # Fetches take no more, so none is lost in a burst.
 _WRITE_COST = 16 * 1024  # A new file's header, table and folder.
 
 
@@ -61,7 +61,7 @@ class Space:
             return None
         if claim is not Claim.AHEAD:
             # A reader waits for its write, so that must not wait for a count, for a bulk eviction or for a backlog.
-            backlog = self._unwritten and self._unwritten > _MAX_UNWRITTEN * self._updates.writers
+            backlog = self._unwritten and self._unwritten > _MAX_UNWRITTEN
             if self._updates.unscanned or self._shrinking or backlog:
                 return None
             if claim is Claim.READ and (self._excess() + cost > 0 or self._lacks_file(record, start // SEGMENT)):

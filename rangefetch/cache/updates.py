@@ -1,7 +1,6 @@
 """Changing segment files in order, and counting what is there.
 
-All changes to one object's files run in one queue, and reach the ledger in that same order. Workers may write pages
-into a segment side by side, but never while its queue has a change for it.
+All changes to one object's files run in one queue, and reach the ledger in that same order.
 """
 
 import asyncio
@@ -12,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from rangefetch.cache.disk import Disk, DiskQueue, PageWrite, PageWriter
+from rangefetch.cache.disk import Disk, DiskQueue
 from rangefetch.cache.files import ScannedVersion, SegmentChange, SegmentFiles
 from rangefetch.cache.health import Health
 from rangefetch.cache.holds import SegmentName
@@ -39,7 +38,6 @@ class _UnderWay:
 
     exists: bool
     """Whether its file should. The queue's thread keeps this up to date, since it knows before the ledger does."""
-    by_workers: bool
     futures: set[asyncio.Future[Any]] = field(default_factory=set)
 
 
@@ -51,7 +49,6 @@ class SegmentUpdates:
         ledger: Ledger,
         pages: Pages,
         disk: Disk,
-        workers: PageWriter,
         stats: Stats,
     ) -> None:
         self.unscanned: set[str] = set()
@@ -62,19 +59,13 @@ class SegmentUpdates:
         self._health = health
         self._ledger = ledger
         self._pages = pages
-        self._workers = workers
         self._stats = stats
         self._under_way: dict[SegmentName, _UnderWay] = {}
         self._scans = SingleFlight[asyncio.Future[list[ScannedVersion]]]()
 
     @property
     def busy_for(self) -> float:
-        return max(self._workers.busy_for, *(queue.busy_for for queue in self.queues))
-
-    @property
-    def writers(self) -> int:
-        """The processes that write pages."""
-        return 1 + self._workers.running
+        return max(queue.busy_for for queue in self.queues)
 
     def queue_for(self, version_id: str) -> DiskQueue:
         """An object's key or a prefix gives the same queue as its version ids."""
@@ -123,9 +114,6 @@ class SegmentUpdates:
         return max(before - change.allocated, 0)
 
     async def write(self, record: Record, start: int, data: bytes | memoryview) -> bool:
-        """A worker writes what it has received. Whatever stops it is found out by writing here instead."""
-        if self._workers.has(data) and await self._write_by_worker(record, start, data):
-            return True
         sums = segment.sums(data, segment.seed(record.version_id) + start // PAGE)
         number = start // SEGMENT
 
@@ -138,32 +126,9 @@ class SegmentUpdates:
 
         return await self._change(record, number, write) is not None
 
-    async def _write_by_worker(self, record: Record, start: int, data: bytes | memoryview) -> bool:
-        number, page = start // SEGMENT, start // PAGE
-        if not self._allocated(record, number) and (record.version_id, number) not in self._under_way:
-            await self._change(record, number, self._files.write, record, start, b"", b"")
-        under_way = await self._turn(record, number, by_workers=True)
-        if not under_way.exists or not self._workers.has(data):
-            return False
-        path, length = self._files.path(record, number), segment.length(record.size, number)
-        future = self._workers.write(PageWrite(path, length, page, segment.seed(record.version_id) + page), data)
-
-        def written(_: object) -> None:
-            if future.result() > self._allocated(record, number):
-                self._ledger.resize(record, number, future.result())
-
-        future.add_done_callback(written)
-        await self._await((record.version_id, number), under_way, future)
-        return future.result() > 0
-
     def _allocated(self, record: Record, number: int) -> int:
         part = self._ledger.find(record.version_id, number)
         return part.allocated if part else 0
-
-    async def _turn(self, record: Record, number: int, *, by_workers: bool) -> _UnderWay:
-        while (under_way := self._under_way.get((record.version_id, number))) and under_way.by_workers != by_workers:
-            await asyncio.wait(under_way.futures)
-        return under_way or _UnderWay(bool(self._allocated(record, number)), by_workers)
 
     async def _await(self, name: SegmentName, under_way: _UnderWay, future: asyncio.Future[Any]) -> None:
         def ended(_: object) -> None:
@@ -182,7 +147,7 @@ class SegmentUpdates:
         """Run an action in the object's queue. Its last argument says whether the segment's file should exist."""
         if self._health.state == "off":
             return None
-        under_way = await self._turn(record, number, by_workers=False)
+        under_way = self._under_way.get((record.version_id, number)) or _UnderWay(bool(self._allocated(record, number)))
 
         def act() -> SegmentChange:
             try:

@@ -31,8 +31,8 @@ def config(**flags: Any) -> None:
     from rangefetch.server.validation import validate  # It is slow to load, and `--help` loads every command.
 
     validate(settings)
-    if "cache_dir" not in settings.given_by:
-        settings = replace(settings, cache_dir=candidates(settings.cache_dir)[0])
+    if "cache_dirs" not in settings.given_by:
+        settings = replace(settings, cache_dirs=(candidates(settings.cache_dirs[0])[0],))
     load_lock(settings)
     rows = [(name, settings.given_by.get(name, "default"), value) for name, value in _values(settings)]
     for line in table([("SETTING", "FROM", "VALUE"), *rows]):
@@ -41,7 +41,7 @@ def config(**flags: Any) -> None:
 
 def _values(settings: Settings) -> Iterator[tuple[str, str]]:
     for name in OPTIONS:
-        yield name, _shown(name, getattr(settings, name))
+        yield name, _shown(name, getattr(settings, name) if name != "cache_dir" else settings.cache_dirs[0])
     yield "tokens", f"{counted(len(settings.tokens), 'token')}, not shown" if settings.tokens else "none"
     for prefix in settings.allow or ["none"]:
         yield "allow", prefix

@@ -155,8 +155,8 @@ class DirectReader:
         if self._remote is not False and not may_wait:
             raise BlockingIOError(errno.EAGAIN, "any call to this disk may wait")
         if self._remote is None:
-            self._remote = disk.is_remote(hello["objects"])
-        file = _OpenSegment(segment.path(hello["objects"], *key), key[0], None if may_wait else disk.open_now)
+            self._remote = disk.is_remote(hello["objects"][0])
+        file = _OpenSegment(segment.path(hello["objects"][0], *key), key[0], None if may_wait else disk.open_now)
         count = len(self._open)
         file.table, file.lookups = _NO_TABLE, count < _FEW_OPEN
         if count >= _FEW_OPEN and not (

@@ -13,7 +13,7 @@ from functools import partial
 from operator import attrgetter
 
 from rangefetch.cache.cache import Claim
-from rangefetch.cache.disk import DISK_TIMEOUT, PageWriter
+from rangefetch.cache.disk import DISK_TIMEOUT
 from rangefetch.digests import PieceSums
 from rangefetch.engine.context import EngineContext
 from rangefetch.engine.evidence import known_spans
@@ -30,8 +30,7 @@ from rangefetch.ranges import PAGE, Span, merge, page_floor, segment_end, withou
 from rangefetch.stats import Source
 from rangefetch.tasks import Signal
 
-_BUDGET = 96 * 1024 * 1024
-_PER_WORKER = 96 * 1024 * 1024
+_BUDGET = 192 * 1024 * 1024
 _RESERVE = 16 * 1024 * 1024  # Never used for fetching ahead.
 _MOST_AHEAD = 256 * 1024 * 1024
 SMALL = 64 * 1024
@@ -50,7 +49,7 @@ ReviewFetch = Callable[[ObjectHandle, Target, Progress, Error], Awaitable[None]]
 
 
 class Fetches:
-    def __init__(self, context: EngineContext, workers: PageWriter, review: ReviewFetch) -> None:
+    def __init__(self, context: EngineContext, review: ReviewFetch) -> None:
         self.bytes = 0
         self.streams = 0
         """How many long reads share the budget."""
@@ -60,7 +59,6 @@ class Fetches:
         """Announced when the budget gains room."""
         self._context = context
         self._origins, self._cache, self._clock = context.origins, context.cache, context.clock
-        self._workers = workers
         self._review = review
         self._by_version: dict[str, list[Fetch]] = {}
         self._finished: dict[Fetch, None] = {}
@@ -73,7 +71,7 @@ class Fetches:
     @property
     def room_ahead(self) -> int:
         """What all fetches together may take before none is started ahead of its reader."""
-        return _BUDGET - _RESERVE + _PER_WORKER * self._workers.running
+        return _BUDGET - _RESERVE
 
     @property
     def share(self) -> int:
@@ -82,8 +80,8 @@ class Fetches:
 
     @property
     def largest(self) -> int:
-        """The most that one fetch asks for. The main process's work grows with the number of requests."""
-        return min(4 * LARGE if self._workers.running else LARGE, self._origins.largest)
+        """The most that one fetch asks for. Each request costs CPU."""
+        return min(2 * LARGE, self._origins.largest)
 
     def at(self, handle: ObjectHandle, offset: int) -> Fetch | None:
         fetches = self._by_version.get(handle.record.version_id)

@@ -3,7 +3,6 @@
 import math
 from functools import partial
 
-from rangefetch.cache.disk import PageWriter
 from rangefetch.engine import locked
 from rangefetch.engine.checks import BRIEF_WAIT, Check, Conclude, Expected
 from rangefetch.engine.context import EngineContext
@@ -30,8 +29,8 @@ _FIRST_PAGE = (0, PAGE)
 
 
 class Versions(CurrentVersions):
-    def __init__(self, context: EngineContext, workers: PageWriter) -> None:
-        super().__init__(context, Fetches(context, workers, self._review_fetch))
+    def __init__(self, context: EngineContext) -> None:
+        super().__init__(context, Fetches(context, self._review_fetch))
         self._checks = SingleFlight[Check]()
 
     async def open(

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from rangefetch.errors import Denied, Error, Unavailable
 
-WORKER_LOST = "worker"
 """The reason of a fault that is the daemon's own, and so is not held against the origin."""
 
 LINK_LOCAL = "LinkLocal"

@@ -14,7 +14,7 @@ from rangefetch.origin.attempt import Attempt, Way
 from rangefetch.origin.backend import Backend, Reply
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.digests import BlockSums
-from rangefetch.origin.faults import WORKER_LOST, Fault
+from rangefetch.origin.faults import Fault
 from rangefetch.origin.health import OriginHealth
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.stores.parent import ParentBackend
@@ -141,8 +141,6 @@ class OriginRegistry:
         return self.rangeless.setdefault(target.key, Rangeless())
 
     def report(self, way: Way, target: Target, fault: Fault) -> None:
-        if fault.reason == WORKER_LOST:
-            return
         url = str(target) if way.is_parent else urls.redact(way.replica.public_url)
         self._stats.fail(way.health.label, self.clock.wall(), url, fault.reason, fault.detail)
         if not way.is_parent:  # One request's failures decide about a parent, since a router may hide many.

@@ -11,7 +11,8 @@ class Hello(TypedDict):
     key: str  # The secret that a TCP address needs on this system, if it needs one.
     deadline: float
     format: int  # Of the segment files.
-    objects: str  # The folder that holds them.
+    objects: list[str]  # The folders that hold them, one for each disk.
+    shards: int
     sources: list[str]
     listable: list[str]  # Those of the sources that can be listed.
     literal: list[str]  # Those in which `?` and `#` are parts of a name.

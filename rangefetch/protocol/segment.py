@@ -34,6 +34,11 @@ def path(objects: str, version_id: str, number: int) -> str:
     return f"{objects}/{version_id[:2]}/{version_id}/{number}.seg"
 
 
+def owner(version_id: str, shards: int) -> int:
+    """The shard that fetches and writes it. Its slot is its first two digits, which are also those of its key."""
+    return int(version_id[:2], 16) % shards
+
+
 def seed(version_id: str) -> int:
     """Adding a page's number to this gives the page's seed, with no overflow."""
     return xxh3_64_intdigest(version_id.encode()) >> 1

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from rangefetch.cache.cache import Cache
-from rangefetch.cache.disk import Disk, PageWriter
+from rangefetch.cache.disk import Disk
 from rangefetch.cache.scrub import scrub
 from rangefetch.clock import Clock
 from rangefetch.config import Settings
@@ -25,6 +25,7 @@ from rangefetch.origin.stores.parent import ParentBackend
 from rangefetch.prefetch.context import PrefetchContext
 from rangefetch.prefetch.jobs import Jobs
 from rangefetch.protocol.lock import LockedFile
+from rangefetch.shared_table import SharedTable
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
@@ -38,7 +39,7 @@ class Core:
         self,
         settings: Settings,
         network: Network,
-        workers: PageWriter,
+        table: SharedTable,
         disk: Disk,
         clock: Clock,
         stats: Stats,
@@ -59,9 +60,9 @@ class Core:
         registry = OriginRegistry(backends, self.resolver, parent, clock, stats, concurrency, settings)
         self.origins = origins = Origins(registry)
         most_open = min(max(descriptors // 8, descriptors - _OTHER_DESCRIPTORS, 2), _MOST_OPEN)
-        self.cache = cache = Cache(settings, group, disk, workers, clock, stats, tasks, most_open)
+        self.cache = cache = Cache(settings, group, disk, table, clock, stats, tasks, most_open)
         context = EngineContext(origins, cache, clock, stats, tasks, Timing(settings.revalidate, settings.deadline))
-        self.versions = versions = Versions(context, workers)
+        self.versions = versions = Versions(context)
         self.fetches = versions.fetches
         self.reads = reads = Reads(context, versions, disk)
         self.verifier = verifier = reads.verifier
@@ -79,9 +80,9 @@ class Core:
         self.cache.set_limits(settings)
         self.settings = settings
 
-    async def start(self, *, temporary: bool = False, lock: int | None = None) -> None:
+    async def start(self, *, temporary: bool = False, locks: Sequence[int | None] = ()) -> None:
         """`Cache.open` explains the arguments."""
-        await self.cache.open(temporary=temporary, lock=lock)
+        await self.cache.open(temporary=temporary, locks=locks)
         await self.jobs.load()
         self.tasks.spawn("upkeep", self.cache.records.find_superseded())
         self.tasks.keep_running("upkeep", self.jobs.keep_up)

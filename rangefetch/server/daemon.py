@@ -22,6 +22,8 @@ from rangefetch.config import Address, Settings
 from rangefetch.config_files import load_lock
 from rangefetch.descriptors import raise_limit
 from rangefetch.errors import Error, Invalid
+from rangefetch.origin.http.client import HttpClient
+from rangefetch.origin.http.dialer import Dialer
 from rangefetch.server import listeners as sockets
 from rangefetch.server import logs
 from rangefetch.server.access import ListenerInfo, ListenerKind, Peer
@@ -32,11 +34,11 @@ from rangefetch.server.peers import Peers, address_key
 from rangefetch.server.reload import Loaded, Reloader
 from rangefetch.server.shortcut import Shortcut
 from rangefetch.server.validation import listener_context
+from rangefetch.shared_table import SharedTable
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 from rangefetch.tcp_owners import TcpOwners
 from rangefetch.units import format_size
-from rangefetch.workers.pool import WorkerPool
 
 log = logging.getLogger(__name__)
 
@@ -117,33 +119,39 @@ async def _serve(
         for scheme, address in own.items()
         for host in (address.host, "127.0.0.1", "localhost")
     )
-    asked_for, claim = settings.cache_dir, default_folder.Claim(settings.cache_dir)
-    if "cache_dir" not in settings.given_by:
-        claim = default_folder.claim(asked_for, group)
-    if shares_node and claim.lock is None:
-        claim = default_folder.claim_or_beside(claim.folder, group)
-    settings = replace(settings, cache_dir=claim.folder)
+    asked_for, claims = settings.cache_dirs, default_folder.claim_all(settings, group, shares_node)
+    settings = replace(settings, cache_dirs=tuple(claim.folder for claim in claims))
 
     def reread() -> Settings:
         fresh = read_again()
-        return replace(fresh, cache_dir=claim.folder) if fresh.cache_dir == asked_for else fresh
+        return replace(fresh, cache_dirs=settings.cache_dirs) if fresh.cache_dirs == asked_for else fresh
 
     async with contextlib.AsyncExitStack() as cleanup:
         clock, stats = without_pauses(Clock(), loop), Stats()
         tasks = Tasks(stats)
-        pool = WorkerPool(settings.workers, settings.ca_file, clock, stats, tasks)
+        pool = HttpClient(Dialer(settings.ca_file))
         cleanup.callback(pool.close)
         core = Core(
-            settings, pool, pool, Disk(clock), clock, stats, tasks, os.environ, group, prefixes, load_lock(settings)
+            settings,
+            pool,
+            SharedTable(),
+            Disk(clock),
+            clock,
+            stats,
+            tasks,
+            os.environ,
+            group,
+            prefixes,
+            load_lock(settings),
         )
         cleanup.push_async_callback(core.stop)
-        await core.start(temporary=temporary, lock=claim.lock)
+        await core.start(temporary=temporary, locks=[claim.lock for claim in claims])
         listen = [f"{scheme}://{address}" for scheme, address in data.items()]
 
         def apply(loaded: Loaded) -> None:
             core.configure(loaded.settings)
             app.configure(loaded.settings, loaded.tls)
-            pool.trust(loaded.settings.ca_file, loaded.dialer)
+            pool.use(loaded.dialer)
 
         reloader = Reloader(core, reread, list(data.values()), apply)
         tasks.spawn("upkeep", _reload_on(hung_up, reloader))
@@ -195,7 +203,7 @@ async def _reload_on(hung_up: asyncio.Event, reloader: Reloader) -> None:
 def _announce(settings: Settings, listen: list[str], listeners: sockets.Listeners) -> None:
     lines = [
         f"rangefetch {release.VERSION} is listening on {' and '.join([settings.socket, *listen])}",
-        f"Cache: {settings.cache_dir}, up to {format_size(settings.max_size)}",
+        f"Cache: {', '.join(map(str, settings.cache_dirs))}, up to {format_size(settings.max_size)}",
     ]
     lines += [f"Locked: {settings.locked}"] if settings.locked else []
     lines += ["Offline: only what is cached is served"] if settings.offline else []

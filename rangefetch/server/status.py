@@ -48,7 +48,7 @@ class Status:
             "listen": [run.url, *self._listen] if (run := call.listener.run) and run.url else self._listen,
             "load": self.load(),
             "cache": {
-                "dir": str(self._settings.cache_dir),
+                "dir": str(self._settings.cache_dirs[0]),
                 "state": self._cache.state,
                 "reason": self._cache.reason,
                 "size_bytes": usage.size,

@@ -9,7 +9,6 @@ from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE, SEGMENT
 from tests.faults.shards import MIB, Shard, corpus
 from tests.simulation.loop import now, until
-from tests.simulation.world import NoWorkers
 
 
 async def read_all(node, shards):
@@ -122,7 +121,7 @@ async def test_a_smaller_limit_costs_tar_indexes_their_excess_and_leaves_the_pag
     origin.clear_log()
     await read_all(node, shards)
     assert not origin.requests
-    assert sum(path.stat().st_size for path in node.core.settings.cache_dir.glob("*/indexes/*")) <= MIB // 4
+    assert sum(path.stat().st_size for path in node.core.settings.cache_dirs[0].glob("*/indexes/*")) <= MIB // 4
 
 
 async def test_jobs_of_ranges_that_fitted_before_a_restart_fit_after_it(world):
@@ -163,8 +162,7 @@ async def test_what_is_evicted_while_it_is_listed_is_left_out(world):
     await removing
 
 
-async def test_all_that_workers_may_fetch_ahead_of_a_reader_is_written(world, monkeypatch):
-    monkeypatch.setattr(NoWorkers, "running", 1)
+async def test_all_that_is_fetched_ahead_of_a_reader_is_written(world):
     node, shard = await world.node(disk_latency=0.005), Shard(world.origin(), 160 * MIB)
     await node.read(shard, 0, shard.size)
     await asyncio.sleep(10)

@@ -106,7 +106,7 @@ async def test_a_locked_version_is_served_after_a_daemon_without_the_lock_has_se
         await replace_and_read(node, shard)
     if "catalog" in fate:
         await asyncio.sleep(1)
-        shutil.rmtree(next(node.core.settings.cache_dir.glob("*/catalog")))
+        shutil.rmtree(next(node.core.settings.cache_dirs[0].glob("*/catalog")))
         await read_whole(node := await world.restart(node), shard)
     shard.origin.clear_log()
     await read_whole(node := await world.restart(node, lock=[locked]), shard, old)

@@ -18,7 +18,7 @@ from tests.support.content import Virtual
 
 async def restart_without_catalog(world, node, **changes):
     await asyncio.sleep(2)
-    shutil.rmtree(next(node.core.settings.cache_dir.glob("*/catalog")))
+    shutil.rmtree(next(node.core.settings.cache_dirs[0].glob("*/catalog")))
     return await world.restart(node, **changes)
 
 

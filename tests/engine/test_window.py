@@ -7,12 +7,10 @@ import pytest
 
 from rangefetch.ranges import PAGE
 from tests.faults.shards import MIB, Shard
-from tests.simulation.world import NoWorkers
 
 
 @pytest.mark.parametrize(("latency", "least", "most"), [(0.001, 24, 40), (0.03, 150, 176)])
-async def test_the_window_follows_the_origins_distance(world, monkeypatch, latency, least, most):
-    monkeypatch.setattr(NoWorkers, "running", 1)
+async def test_the_window_follows_the_origins_distance(world, latency, least, most):
     node, shard = await world.node(max_size="1MiB"), Shard(world.origin(), 1024 * MIB)
     shard.origin.latency = latency
     handle = await node.open(shard.url)

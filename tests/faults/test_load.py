@@ -12,7 +12,6 @@ import pytest
 from rangefetch.protocol.routes import MAX_BATCH_RANGES
 from rangefetch.ranges import PAGE
 from rangefetch.urls import to_route
-from rangefetch.workers.link import ARENA
 from tests.faults.shards import GIB, KIB, MIB, Shard, each
 from tests.support.programs import skip_or_fail
 from tests.support.waiting import wait_until
@@ -41,14 +40,11 @@ def many_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
 
 
-def memory_bound(workers):
-    """The memory that each worker shares with the main process counts in that one's resident size too."""
-    return 400 * MIB + workers * ARENA
+MEMORY_BOUND = 500 * MIB
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_1000_connections_of_which_300_never_read_take_bounded_memory(start_daemon, origin, many_descriptors, workers):
-    daemon = start_daemon("--max-size", "256MiB", "--workers", workers, fork=False)
+def test_1000_connections_of_which_300_never_read_take_bounded_memory(start_daemon, origin, many_descriptors):
+    daemon = start_daemon("--max-size", "256MiB", fork=False)
     shard, warm = Shard(origin, 80 * GIB), Shard(origin, 32 * MIB)
     warm.cache(daemon)
     with ExitStack() as stack:
@@ -72,13 +68,12 @@ def test_1000_connections_of_which_300_never_read_take_bounded_memory(start_daem
         assert daemon.status()["load"]["connections"] >= 1000
     wait_until(lambda: at_rest(daemon), "the daemon to come to rest")
     print(f"peak: {peak_memory(daemon) / MIB:.0f} MiB; fetched: {origin.bytes_sent / MIB:.0f} MiB")
-    assert peak_memory(daemon) < memory_bound(workers)
+    assert peak_memory(daemon) < MEMORY_BOUND
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_whole_object_streams_in_bounded_memory(start_daemon, origin, workers):
-    daemon = start_daemon("--max-size", "64MiB", "--workers", workers, fork=False)
-    shard = Shard(origin, memory_bound(workers) + 112 * MIB)
+def test_a_whole_object_streams_in_bounded_memory(start_daemon, origin):
+    daemon = start_daemon("--max-size", "64MiB", fork=False)
+    shard = Shard(origin, MEMORY_BOUND + 112 * MIB)
     connection = daemon.connect()
     connection.request("GET", to_route(shard.url))
     response = connection.getresponse()
@@ -86,7 +81,7 @@ def test_a_whole_object_streams_in_bounded_memory(start_daemon, origin, workers)
         intact = response.read(MIB) == shard.content[offset : offset + MIB]
         assert intact, offset
     connection.close()
-    assert peak_memory(daemon) < memory_bound(workers)
+    assert peak_memory(daemon) < MEMORY_BOUND
 
 
 def test_small_random_reads_over_500_shards_fetch_one_page_each(patient, client, origin):

@@ -54,9 +54,9 @@ def one_reply(body, context=None):
         yield f"127.0.0.1:{listener.getsockname()[1]}", heads
 
 
-def get(url, ca_file=None, into=None, pause=0):
+def get(url, ca_file=None, expected=0, pause=0):
     async def run():
-        response, body = await HttpClient(Dialer(ca_file)).get(Outgoing(url, {}), into=into), b""
+        response, body = await HttpClient(Dialer(ca_file)).get(Outgoing(url, {}), expected=expected), b""
         while data := await response.receive(MIB // 4):
             body += data
             await asyncio.sleep(pause)

@@ -128,6 +128,6 @@ async def test_a_saved_pin_is_synced_with_every_folder_above_it_in_the_cache(wor
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced.append(os.fstat(descriptor).st_ino))
     job = await node.submit([(shard.url, 0, WHOLE)], pin="kept")
     await until(lambda: job.state == "done")
-    (pin,) = node.core.settings.cache_dir.glob("*/pins/*.saved")
+    (pin,) = node.core.settings.cache_dirs[0].glob("*/pins/*.saved")
     in_order = iter(synced)
     assert all(path.stat().st_ino in in_order for path in [pin, *pin.parents[:3]])

@@ -140,17 +140,13 @@ def test_the_listener_gets_a_renewed_certificate(start_daemon, tmp_path):
             assert get(fresh) == get(kept) == b"ok\n"
 
 
-def test_a_new_authority_reaches_the_workers_too(start_daemon, start_origin, origin, tls):
-    secure, daemon = start_origin(tls=tls), start_daemon("--workers", "1", config="")
-    shard = secure.add_virtual("a.bin", 64 * MiB)
+def test_a_new_authority_reaches_every_worker(start_daemon, start_origin, tls):
+    secure, daemon = start_origin(tls=tls), start_daemon("--workers", "2", config="")
+    urls = [secure.add(f"{number}.bin", b"tokens") for number in range(16)]
     with pytest.raises(rangefetch.Error, match="certificate"):
-        daemon.client().size(secure.url("a.bin"))
-    prefetch(daemon, whole(shards(origin, 1, 64 * MiB)))
-    wait_until(lambda: daemon.metric("rangefetch_workers"))
-    failures = daemon.metric("rangefetch_origin_failures_total", reason="certificate")
+        daemon.client().size(urls[0])
     assert reload(daemon, f'ca_file = "{tls.ca_file}"').returncode == 0
-    assert daemon.get(secure.url("a.bin")).body == shard[:]
-    assert daemon.metric("rangefetch_origin_failures_total", reason="certificate") == failures
+    assert {daemon.get(url).body for url in urls} == {b"tokens"}
 
 
 @pytest.mark.parametrize("known", [True, False])

@@ -50,13 +50,6 @@ class FakeDisk(Disk):
         return None
 
 
-class NoWorkers:
-    running = busy_for = 0
-
-    def has(self, data):
-        return False
-
-
 class _Queue(DiskQueue):
     def __init__(self, disk):
         super().__init__(0, disk._clock)

@@ -19,10 +19,11 @@ from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE
 from rangefetch.server.core import Core
 from rangefetch.server.data import if_match
+from rangefetch.shared_table import SharedTable
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 from tests.faults.shards import MIB, assert_same
-from tests.simulation.disk import FakeDisk, NoWorkers
+from tests.simulation.disk import FakeDisk
 from tests.simulation.loop import VirtualLoop, until
 from tests.simulation.network import FakeNetwork
 
@@ -45,7 +46,7 @@ class World:
         disk.latency = disk.latency if disk_latency is None else disk_latency
         settings = config.build(given, {}, file or {})
         core = Core(
-            settings, self.network, NoWorkers(), disk, self.clock, stats, Tasks(stats), environ or {}, lock=lock
+            settings, self.network, SharedTable(), disk, self.clock, stats, Tasks(stats), environ or {}, lock=lock
         )
         self._nodes.append(node := Node(core, disk, given | {"file": file, "lock": lock, "environ": environ}))
         await node.core.start()
@@ -131,4 +132,4 @@ class Node:
         assert job.state == "done", job.progress.failures
 
     def on_disk(self):
-        return sum(path.stat().st_blocks * 512 for path in self.core.settings.cache_dir.glob("*/objects/*/*/*.seg"))
+        return sum(path.stat().st_blocks * 512 for path in self.core.settings.cache_dirs[0].glob("*/objects/*/*/*.seg"))

@@ -5,7 +5,7 @@ import re
 from collections.abc import AsyncIterator, Callable
 from functools import lru_cache, partial
 
-from rangefetch import release
+from rangefetch import buffers, release
 from rangefetch.origin.faults import BRIEF, Fault
 from rangefetch.origin.http.connection import Connection, HttpResponse
 from rangefetch.origin.http.dialer import Dialer, Route
@@ -13,6 +13,7 @@ from rangefetch.origin.http.network import Outgoing, Passed
 from rangefetch.tasks import unobserved
 
 _IDLE = 15.0  # Servers close idle connections, S3 after about 20 s, and a request may cross with that.
+_BULK, _MOST_REUSED = 256 * 1024, 256 * 1024 * 1024
 _URL = re.compile(r"(https?://[^/?]+)([!-~]*)")
 _DEFAULTS = {"user-agent": f"User-Agent: rangefetch/{release.VERSION}", "accept": "Accept: */*"}
 _DEFAULTS["accept-encoding"] = "Accept-Encoding: identity"
@@ -24,6 +25,7 @@ class HttpClient:
     def __init__(self, dialer: Dialer) -> None:
         self._dialer = dialer
         self._prepared = lru_cache(maxsize=4096)(self._prepare)
+        self._memory = buffers.ReusedMemory(_MOST_REUSED)
         self._idle: dict[Route, list[Connection]] = {}
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
@@ -34,8 +36,8 @@ class HttpClient:
         self._prepared.cache_clear()
         self.close()
 
-    async def get(self, outgoing: Outgoing, *, fresh: bool = False, into: memoryview | None = None) -> HttpResponse:
-        """As `Network.get`. A body of declared length is received in `into`, if it fits."""
+    async def get(self, outgoing: Outgoing, *, fresh: bool = False, expected: int = 0) -> HttpResponse:
+        """As `Network.get`. A large body is received in reused memory."""
         url, headers, proxied, ca_bundle, body, head_only = outgoing
         headers = {**headers, "Connection": "close"} if fresh else headers.copy()
         if not (span := headers.pop("Range", "")).isprintable():
@@ -50,6 +52,7 @@ class HttpClient:
             # Requests leave together after this turn of the loop, so that waking a peer does not interrupt the turn.
             self._loop.call_soon(connection.send, request)
             head = await connection.read_head()
+            into = self._memory.take(expected) if expected >= _BULK else None
             return HttpResponse(connection, head, into, None if fresh else keep, head_only)
         except BaseException:
             connection.abort()
