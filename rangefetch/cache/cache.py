@@ -92,10 +92,10 @@ class Cache:
         self._updates = updates = SegmentUpdates(files, health, ledger, pages, disk, stats)
         self._space = space = Space(files, catalog, health, ledger, policy, updates, stats, tasks)
         self._watcher = Watcher(
-            store, catalog, self._indexes, health, ledger, pages, updates, space, disk, clock, tasks
+            store, catalog, self._indexes, health, ledger, pages, updates, space, disk, clock, tasks, table
         )
         self.records = Records(
-            catalog, self._indexes, files, health, ledger, pages, policy, space, updates, clock, tasks
+            catalog, self._indexes, files, health, ledger, pages, policy, space, updates, clock, tasks, self.place
         )
         self._saving, self._listing = disk.queue(1), disk.queue(1)
         self.objects_paths = [store.objects]
@@ -115,6 +115,9 @@ class Cache:
     async def release(self) -> None:
         """Let the next daemon have the folder. From now on it is only read, as a Client reads it."""
         await self._watcher.release()
+
+    async def close(self) -> None:
+        """Call it last, at a clean stop. The shards close before their coordinator."""
 
     def set_limits(self, settings: Settings) -> None:
         """The next check of the disk acts on them."""
@@ -179,6 +182,8 @@ class Cache:
         """Whether the segment with this offset has a file, or may have one that has not been counted yet."""
         if not self._has_pages():
             return False
+        if not self.place.owns(record.version_id):
+            return True
         part = self._ledger.find(record.version_id, offset // SEGMENT)
         return bool(part and part.allocated) or record.version_id[:2] in self._updates.unscanned
 
@@ -243,11 +248,11 @@ class Cache:
 
     def write(self, record: Record, start: int, data: bytes | memoryview, claim: Claim) -> asyncio.Task[bool] | None:
         """Begin to store whole pages within one segment. None if they will not be."""
-        return self._space.write(record, start, data, claim)
+        return self._space.write(record, start, data, claim) if self.place.owns(record.version_id) else None
 
     async def inspect(self, record: Record, start: int, end: int) -> bool:
         """Verify a span within one segment, and drop and count what is damaged. True if anything was."""
-        return await self._updates.inspect(record, start, end)
+        return self.place.owns(record.version_id) and await self._updates.inspect(record, start, end)
 
     async def next_damage(self) -> tuple[Record, list[Span]]:
         """Wait until pages have been dropped as damaged, and say which."""
@@ -300,7 +305,8 @@ class Cache:
 
     def touch(self, record: Record, number: int, count: int) -> None:
         """A reader got this many bytes of a segment."""
-        self._policy.touch(self._ledger.segment(record, number), record.size, count)
+        if self.place.owns(record.version_id):
+            self._policy.touch(self._ledger.segment(record, number), record.size, count)
 
     def touch_by_id(self, version_id: str, number: int, count: int) -> None:
         if part := self._ledger.find(version_id, number):

@@ -19,6 +19,7 @@ from rangefetch.cache.space import Space
 from rangefetch.cache.updates import SegmentUpdates
 from rangefetch.clock import Clock
 from rangefetch.ranges import SEGMENT
+from rangefetch.shared_table import Place
 from rangefetch.tasks import Tasks
 
 
@@ -35,6 +36,7 @@ class Records:
     _updates: SegmentUpdates
     _clock: Clock
     _tasks: Tasks
+    _place: Place
 
     async def lookup(self, key: str, *, with_older: bool = False, mirrored: bool = False) -> list[Record]:
         """The current version of an object, if one is on record, and perhaps the others that have pages after it."""
@@ -65,6 +67,8 @@ class Records:
         A record that gets no page is not stored, or a full cache would collect one for every object read. That of a
         `mirrored` object is also kept with the tar indexes, within their budget, since it names the version.
         """
+        if not self._place.owns(record.key):
+            return
         if mirrored:
             self._indexes.put_record(record)
         if self.is_superseded(record):
@@ -75,6 +79,8 @@ class Records:
 
     def supersede(self, record: Record) -> None:
         """The origin has replaced or removed this version. Its pages stay, and are the first to go for room."""
+        if not self._place.owns(record.key):
+            return
         self._indexes.drop_record(record)
         if self._ledger.make_current(record.key, "") or self._updates.unscanned:
             self._catalog.put_record(Record(record.key, 0, "", ""))  # So that its headers do not bring it back.

@@ -18,6 +18,7 @@ from rangefetch.cache.store import InUse, StoreFolder
 from rangefetch.cache.updates import PREFIXES, SegmentUpdates
 from rangefetch.clock import Clock
 from rangefetch.ranges import SEGMENT
+from rangefetch.shared_table import CACHE_ROWS, SharedTable
 from rangefetch.tasks import Tasks
 from rangefetch.units import format_size
 
@@ -45,10 +46,11 @@ class Watcher:
     _disk: Disk
     _clock: Clock
     _tasks: Tasks
+    _table: SharedTable
 
     def __post_init__(self) -> None:
         self._queue = self._disk.queue(1)
-        self._gave_back = False
+        self._gave_back, self._epoch = False, 0.0
         self._ok_at = self._clock.now()
         self._quota = LearntQuota(self._store.root)
         self._learnt_at = -math.inf
@@ -56,11 +58,17 @@ class Watcher:
     async def open(self, *, share: bool = False) -> None:
         self._health.state = "off"
         self._health.counted(0)
+        self._table.set(CACHE_ROWS[0], 0)
         self._enable_catalogs(False)
         self._pages.forget_all()
         self._ledger.clear()
         try:
-            await self._queue.run(self._store.open)
+            if self._table.place.is_coordinator:
+                await self._queue.run(self._store.open)
+                self._table.set(CACHE_ROWS[0], self._epoch + 1)
+            if not (epoch := self._held()):
+                raise OSError("the daemon does not hold it")
+            self._epoch = epoch
             await self._queue.run(self._quota.load)
             folders = await self._queue.run(os.listdir, self._store.objects)
             if self._health.keeps_initial_size:
@@ -74,7 +82,7 @@ class Watcher:
             if isinstance(error, InUse) and not share:
                 raise
             return self._health.set("off", f"{self._store.root} cannot be used: {error.strerror or error}")
-        self._updates.unscanned = set(PREFIXES).intersection(folders)
+        self._updates.unscanned = set(filter(self._table.place.owns, PREFIXES)).intersection(folders)
         self._health.set("ok")
         self._note_shortage()
         self._scanning = self._tasks.spawn("disk", self._updates.scan_all())
@@ -91,6 +99,14 @@ class Watcher:
         self._enable_catalogs(False)
         await self._tasks.stop(["disk"], _RELEASE_TIMEOUT)
         self._store.close()
+
+    def _held(self) -> float:
+        return self._table.row(CACHE_ROWS[0])[self._table.place.coordinator]
+
+    async def _is_intact(self) -> bool:
+        if self._table.place.is_coordinator:
+            return await self._queue.run(self._store.is_intact)
+        return self._held() == self._epoch
 
     def _enable_catalogs(self, enabled: bool) -> None:
         self._catalog.enable(enabled)
@@ -110,7 +126,7 @@ class Watcher:
 
     async def _check(self) -> None:
         health = self._health
-        if health.state == "off" or not await self._queue.run(self._store.is_intact):
+        if health.state == "off" or not await self._is_intact():
             await self.open(share=True)
             self._catalog.generation += health.state != "off"
             return
