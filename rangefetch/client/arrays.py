@@ -138,14 +138,9 @@ class Array:
         return self._read(self._layout.offset + first * self._row_bytes, (count, *self.shape[1:]))
 
     def _read(self, offset: int, shape: tuple[int, ...]) -> NDArray[Any]:
-        length = math.prod(shape) * self.dtype.itemsize
-        if length <= _RUN:
-            data = self._client.read(self._url, offset, length) if length else b""
-            return np.ndarray(shape, self.dtype, bytearray(data))
-        memory, filled = np.empty(length, np.uint8), 0
-        for piece in self._client.stream(self._url, offset, length):
-            memory.data[filled : filled + len(piece)] = piece
-            filled += len(piece)
+        memory = np.empty(math.prod(shape) * self.dtype.itemsize, np.uint8)
+        if memory.size:
+            self._client.read_into(self._url, offset, memory)
         return np.ndarray(shape, self.dtype, memory)
 
     def _scattered(self, rows: NDArray[np.int64]) -> NDArray[Any]:

@@ -4,7 +4,6 @@ A connection serves one exchange at a time and goes back to the pool only when i
 an interrupted read can never leave bytes for the next one. A forked child starts with no connections.
 """
 
-import contextlib
 import json
 import os
 import time
@@ -22,13 +21,13 @@ from rangefetch.client.connection import (
     is_socket_timeout,
     require_our_protocol,
 )
+from rangefetch.client.pool import Pool
 from rangefetch.errors import Denied, Error, Unavailable
 from rangefetch.protocol import header, routes, sockets
 from rangefetch.protocol.messages import Hello
 
 _FIRST_CONTACT = 3.0
 _LEAST_TIMEOUT = 15.0
-_MAX_IDLE = 16
 _GREETING = f"{header.PROTOCOL}: {protocol.NUMBER}\r\n"
 
 
@@ -40,7 +39,7 @@ class Channel:
         self.path = sockets.socket_path(socket)
         self.hello: Hello | None = None
         """What the daemon last said of itself, if one was ever reached."""
-        self.idle: list[DaemonConnection] = []
+        self.pool = Pool()
         self._timeout = timeout
         self._all: weakref.WeakSet[DaemonConnection] = weakref.WeakSet()
         _channels.add(self)
@@ -81,7 +80,7 @@ class Channel:
         if connection.send("GET", routes.HELLO, _GREETING).status != 200:
             raise BadReply(f"it answered {connection.status}")
         require_our_protocol(hello := json.loads(connection.body()), self.path)
-        self.hello = hello
+        self.hello, self.pool.shards = hello, hello["shards"]
         # The daemon may wait one deadline for a version and another for its bytes.
         connection.set_timeout(self._timeout or 2 * self.deadline + 2 * _LEAST_TIMEOUT)
         return connection
@@ -118,12 +117,10 @@ class Channel:
         return urls.to_route(url, () if name in schemes.SCHEMES else self.greeting(name)["literal"])
 
     def close(self) -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                self.idle.pop().close()
+        self.pool.close()
 
     def after_fork(self) -> None:
-        self.idle = []
+        self.pool.idle = []
         for connection in list(self._all):
             connection.close()
 
@@ -134,19 +131,22 @@ class ChannelAttempt:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._connection: DaemonConnection | None = None
+        self._target = ""
         self.failing_since = 0.0
         self.stale = False
-        """Whether the request failed on a pooled connection, which the daemon may merely have closed."""
+        """Whether the request failed on a connection that the daemon may merely have closed, or lost with a shard."""
         self.why = ""
 
     def __enter__(self) -> None:
         self.stale = False
 
-    def send(self, method: str, target: str, headers: str = "", body: bytes = b"") -> DaemonConnection:
-        try:
-            self._connection, self.stale = self._channel.idle.pop(), True
-        except IndexError:
-            self._connection = self._channel.connect()
+    def send(
+        self, method: str, target: str, headers: str = "", body: bytes = b"", *, about: str = ""
+    ) -> DaemonConnection:
+        """`about` is the id of the version that is asked for, if that is known."""
+        pooled = self._channel.pool.take(target, about)
+        self._target, self.stale = target, pooled is not None
+        self._connection = pooled or self._channel.connect()
         self._connection.send(method, target, headers, body)
         self.stale = False
         return self._connection
@@ -155,11 +155,11 @@ class ChannelAttempt:
         self.failing_since = 0.0
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        connection, self._connection, idle = self._connection, None, self._channel.idle
+        connection, self._connection = self._connection, None
         if connection is not None:
             finished = connection.left == 0 and (error is None or isinstance(error, Error))
-            if finished and connection.headers.get("connection") != "close" and len(idle) < _MAX_IDLE:
-                idle.append(connection)
+            if finished and connection.headers.get("connection") != "close":
+                self._channel.pool.give_back(connection, self._target)
             else:
                 connection.close()
         if is_socket_timeout(error):
@@ -171,6 +171,8 @@ class ChannelAttempt:
         if self.stale:  # If the daemon hangs, each of the other pooled connections would cost a timeout too.
             self._channel.close()
             self.stale = not isinstance(error, TimeoutError)
+        elif not self.failing_since:  # Even a channel with a timeout outlasts the end of one shard.
+            self.stale = isinstance(error, BadReply | ConnectionResetError | BrokenPipeError)
         self.failing_since = self.failing_since or time.monotonic()
         return True
 

@@ -82,6 +82,8 @@ class DaemonConnection:
         self.set_timeout(timeout)
         self.socket.connect(path)
         self._file = io.BufferedReader(self._receiver, _BUFFER)
+        self.place = -1
+        """Which of the daemon's processes has it, as far as its pool knows."""
         self.status = 0
         self.headers: dict[str, str] = {}
         self.left: int | None = 0
@@ -128,6 +130,14 @@ class DaemonConnection:
             raise BadReply(_CLOSED)
         self.left -= len(data)
         return data
+
+    def read_into(self, view: memoryview) -> memoryview:
+        """As `read`, for a body that belongs at the end of `view`. Gives the part that it has filled."""
+        assert self.left
+        if not (count := self._file.readinto(rest := view[-self.left :])):
+            raise BadReply(_CLOSED)
+        self.left -= count
+        return rest[:count]
 
     def chunks(self) -> Iterator[bytes]:
         while self.left:

@@ -4,168 +4,134 @@ Each page has a sum, and one that does not match it is a miss. So a read needs n
 """
 
 import atexit
-import errno
-import fcntl
 import os
-import resource
 import sys
 import threading
 import time
 import weakref
 from collections import deque
 from functools import partial
-
-from xxhash import xxh3_64_intdigest
+from typing import Any
 
 from rangefetch.client import disk
 from rangefetch.client.channel import Channel
+from rangefetch.client.disk import Disk
+from rangefetch.client.segments import Key, OpenSegment, OpenSegments
 from rangefetch.errors import Error
 from rangefetch.protocol import routes, segment
-from rangefetch.protocol.segment import DATA_AT, PAGES, TABLE_AT, Descriptor
+from rangefetch.protocol.segment import PAGES
 from rangefetch.ranges import PAGE, SEGMENT
 
-_FEW_OPEN, _MOST_OPEN = 128, 16384
-_SELECT_LIMIT = 1024
+_STEP = 512 * 1024  # So much is still in the processor's cache when it is summed.
+_FEW_PAGES = 3 * PAGE  # Less is copied sooner than it is read in place.
 _REPORT_EVERY = 0.25
 _REPORT_TIMEOUT = 1.0
-_NO_TABLE = memoryview(bytes(8 * PAGES)).cast("Q")
-_LOOKUPS_PER_TABLE_READ = 32
-_VAIN_TRIPS = 16
 _MOST_UNREPORTED_BYTES = 512 * 1024
 _SEGMENTS_PER_REPORT = 512  # Hits in more segments than this are reported less often.
 _MOST_TURNS_UNREPORTED = 15
 _IDLE_REPORTS = 8
 
 
-class _OpenSegment(Descriptor):
-    """A busy file's table of sums is copied to memory. If a copied entry does not match, `entry` reads the file's."""
-
-    __slots__ = ("lookups", "table")
-    table: "memoryview[int]"
-    lookups: int
-    """0 if its table is never copied."""
-
-    def entry(self, slot: int, flags: int) -> int:
-        if self.lookups:
-            self.lookups += 1
-            if not self.lookups % _LOOKUPS_PER_TABLE_READ:
-                table = disk.read(self.number, 8 * PAGES, TABLE_AT, flags)
-                self.table = memoryview(table.ljust(8 * PAGES, b"\0")).cast("Q")
-        entry = bytearray(8)
-        disk.preadv(self.number, (entry,), TABLE_AT + 8 * slot, flags)
-        return int.from_bytes(entry, "little")
-
-    def move_up(self, below: int) -> bool:
-        """Take a number that `select` cannot use, which leaves the others to the program. False if none is free."""
-        try:
-            high = fcntl.fcntl(self.number, fcntl.F_DUPFD_CLOEXEC, _SELECT_LIMIT)
-        except OSError:
-            return False
-        if high >= below:
-            os.close(high)
-            return False
-        self.number, low = high, self.number
-        os.close(low)
-        return True
-
-
 class DirectReader:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._reports = Channel(channel.path, timeout=_REPORT_TIMEOUT)
-        self._nowait = disk.NOWAIT
-        self._remote: bool | None = None
-        """Whether the cache is on a network or FUSE file system, once that is known."""
         self.reset()
         _all.add(self)
 
     def reset(self) -> None:
-        self._open: dict[tuple[str, int], _OpenSegment] = {}
-        self._surplus = ("", 0)
-        """The one file that is open beyond the bounds, until the next takes its place."""
-        self._hits: dict[tuple[str, int], int] = {}
+        self._segments = OpenSegments()
+        self._open = self._segments.files
+        self._hits: dict[Key, int] = {}
         self._latest: deque[tuple[str, int, int]] = deque(maxlen=256)
         self._reporting = threading.Lock()
         self._flushing = threading.Lock()
-        self._threads = disk.DiskThreads()
-        self._vain_trips = 0
         self._report_from = 0.0
         self._finalized = False
-        self._highest = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
-        """All clients together leave the program half of its descriptors."""
 
-    def read(
-        self, version_id: str, offset: int, length: int, may_wait: bool = False, at_once: bool = False
-    ) -> bytes | None:
+    def read(self, version_id: str, offset: int, length: int, at_once: bool = False) -> bytes | None:
         """The bytes, if all their pages are cached and sound, and the disk answers. The span must lie in the object.
 
         With `at_once`, they must be in memory.
         """
-        page, skip = offset // PAGE, offset % PAGE
-        key, slot = (version_id, page // PAGES), page % PAGES
-        count = 1 if skip + length <= PAGE else (skip + length + PAGE - 1) // PAGE
-        if slot + count > PAGES:
-            border = (key[1] + 1) * SEGMENT
-            head = self.read(version_id, offset, border - offset, at_once=at_once)
-            tail = head and self.read(version_id, border, offset + length - border, at_once=at_once)
+        if (room := SEGMENT - offset % SEGMENT) < length:
+            head = self.read(version_id, offset, room, at_once)
+            tail = head and self.read(version_id, offset + room, length - room, at_once)
             return head + tail if head and tail else None
-        flags = 0 if may_wait else self._nowait
+        found = self._read(version_id, offset, length)
+        if type(found) is bytes:
+            return found
+        return None if at_once else self._wait(found, version_id, offset, length)
+
+    def read_into(self, version_id: str, offset: int, view: memoryview) -> int:
+        """How many bytes of `view`, from its start on, are filled and sound. The rest may hold anything."""
+        done = 0
+        while part := view[done : done + _STEP - (offset + done) % _STEP]:
+            found = self._read(version_id, offset + done, len(part), part)
+            if type(found) is list:  # A thread never gets the caller's memory: it might write there long afterwards.
+                found = self._wait(found, version_id, offset + done, len(part))
+            if found is None:
+                break
+            if found is not part:
+                part[:] = found
+            done += len(part)
+        return done
+
+    def _read(
+        self, version_id: str, offset: int, length: int, into: memoryview | None = None, waits_for: Disk | None = None
+    ) -> Any:
+        """A span of one segment: its bytes, or `into` with them, or else a list of the disks that are worth a wait."""
+        page, skip = offset // PAGE, offset % PAGE
+        key = version_id, page // PAGES
+        file = self._open.get(key) or self._open_file(key, waits_for)
+        if isinstance(file, list):
+            return file
+        flags, unsure = 0 if waits_for else file.disk.nowait, False
+        data: bytes | memoryview | None
         try:
-            file = self._open.get(key) or self._open_file(key, may_wait)
-            if count == 1:
-                data = disk.read(file.number, PAGE, DATA_AT + PAGE * slot, flags)
-                found = xxh3_64_intdigest(data, file.seed + page) or 1
-                sound = found == file.table[slot] or found == file.entry(slot, flags)
-                partly = len(data) < PAGE
+            if skip + length <= PAGE:
+                data = file.page(page, flags)
+            elif into is None or length < _FEW_PAGES:
+                data = file.pages(page, (skip + length + PAGE - 1) // PAGE, flags)
             else:
-                table = disk.read(file.number, 8 * count, TABLE_AT + 8 * slot, flags)
-                sound = segment.present(table) == count
-                data = disk.read(file.number, PAGE * count, DATA_AT + PAGE * slot, flags) if sound else b""
-                partly = len(data) < PAGE * count if sound else len(table) < 8 * count
-                sound = sound and segment.sums(data, file.seed + page) == table
+                data = file.fill(into, page, skip, (skip + length + PAGE - 1) // PAGE, flags)
         except OSError as error:
             if not error.errno:  # Raised by a signal handler.
                 raise
-            if error.errno in disk.UNSUPPORTED and flags and self._remote is False:
-                self._nowait = 0  # Such as tmpfs. A thread for each read would cost ten times the read.
-            sound, partly = False, isinstance(error, BlockingIOError) or error.errno in disk.UNSUPPORTED
-        if not sound:
-            if partly and not may_wait:
-                return None if at_once else self._read_on_thread(version_id, offset, length)
+            if error.errno in disk.UNSUPPORTED and flags and file.disk.remote is False:
+                file.disk.nowait = 0  # Such as tmpfs. A thread for each read would cost ten times the read.
+            data, unsure = None, isinstance(error, BlockingIOError) or error.errno in disk.UNSUPPORTED
+        if data is None:
+            if unsure and not waits_for:
+                return [file.disk]
             self._open.pop(key, None)  # The daemon may be about to replace the file.
-            return None
+            return []
         hits = self._hits
         hits[key] = hits.get(key, 0) + length
         self._latest.append((version_id, offset, offset + length))
         return data if len(data) == length else data[skip : skip + length]
 
-    def _read_on_thread(self, version_id: str, offset: int, length: int) -> bytes | None:
-        """While reads keep missing, most skip this. The daemon serves whatever is cached after all."""
-        self._vain_trips += 1
-        if self._vain_trips > _VAIN_TRIPS and self._vain_trips % _VAIN_TRIPS:
-            return None
-        if data := self._threads.call(partial(self.read, version_id, offset, length, True)):
-            self._vain_trips = 0
-        return data
+    def _wait(self, disks: list[Disk], version_id: str, offset: int, length: int) -> bytes | None:
+        for one in disks:
+            if data := one.wait_for(partial(self._read, version_id, offset, length, None, one)):
+                return data
+        return None
 
-    def _open_file(self, key: tuple[str, int], may_wait: bool) -> _OpenSegment:
+    def _open_file(self, key: Key, waits_for: Disk | None) -> OpenSegment | list[Disk]:
         hello = self._channel.hello
         if not hello or hello["format"] != segment.FORMAT:
-            raise FileNotFoundError(errno.ENOENT, "no cache that this client can read")
-        if self._remote is not False and not may_wait:
-            raise BlockingIOError(errno.EAGAIN, "any call to this disk may wait")
-        if self._remote is None:
-            self._remote = disk.is_remote(hello["objects"][0])
-        file = _OpenSegment(segment.path(hello["objects"][0], *key), key[0], None if may_wait else disk.open_now)
-        count = len(self._open)
-        file.table, file.lookups = _NO_TABLE, count < _FEW_OPEN
-        if count >= _FEW_OPEN and not (
-            count < _MOST_OPEN and self._highest > _SELECT_LIMIT and file.move_up(self._highest)
-        ):
-            self._open.pop(self._surplus, None)
-            self._surplus = key
-        self._open[key] = file
-        if not self._reporting.locked() and self._reporting.acquire(blocking=False):
+            return []
+        try:
+            file = (
+                self._segments.open(key, waits_for, may_wait=True)
+                if waits_for
+                else self._segments.find(key, hello["objects"])
+            )
+        except OSError as error:
+            if not error.errno:
+                raise
+            return []
+        if self._open and not self._reporting.locked() and self._reporting.acquire(blocking=False):
             self._start_reporting()
         return file
 
@@ -219,10 +185,7 @@ class DirectReader:
 
     def close(self) -> None:
         self.flush()
-        if self._remote:  # Closing a file waits for its server.
-            self._threads.call(self._open.clear)
-        else:
-            self._open = {}
+        self._segments.close()
         self._reports.close()
 
 

@@ -1,4 +1,4 @@
-"""Calls to the cache's disk that cannot hang their caller.
+"""Calls to the cache's disks that cannot hang their caller.
 
 What the kernel has in memory is read with calls that refuse to wait. They raise BlockingIOError, and the caller then
 lets another thread do the waiting.
@@ -23,24 +23,25 @@ UNSUPPORTED = (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS)
 
 _TIMEOUT = 1.0
 _IDLE = 0.25
+_VAIN_TRIPS = 16
 _REMOTE = ("nfs", "fuse", "cifs", "smb", "lustre", "ceph", "gpfs", "beegfs", "wekafs")
 _OPENAT2, _AT_FDCWD, _RESOLVE_CACHED = 437, -100, 0x20
 _libc = ctypes.CDLL(None, use_errno=True)
-_Vector = ctypes.c_size_t * 2
 _OpenHow = ctypes.c_uint64 * 3
 
 _Answer = SimpleQueue[bytes | None]
 _Inbox = SimpleQueue[tuple[Callable[[], bytes | None], _Answer]]
 
 
-def _preadv2(descriptor: int, buffers: tuple[bytearray | memoryview], offset: int, flags: int) -> int:
+def _preadv2(descriptor: int, buffers: tuple[bytearray | memoryview, ...], offset: int, flags: int) -> int:
     """For a Python that was built against an old C library, as conda's are. Its `os.preadv` takes no flags."""
     if not flags:
         return os.preadv(descriptor, buffers, offset)
     if not hasattr(_libc, "preadv2"):
         raise OSError(errno.ENOSYS, "the C library lacks preadv2")
-    vector = _Vector(ctypes.addressof(ctypes.c_char.from_buffer(buffers[0])), len(buffers[0]))
-    if (got := _libc.preadv2(descriptor, vector, 1, ctypes.c_int64(offset), flags)) < 0:
+    parts = [(ctypes.addressof(ctypes.c_char.from_buffer(part)), len(part)) for part in buffers if part]
+    vectors = (ctypes.c_size_t * (2 * len(parts)))(*(number for part in parts for number in part))
+    if (got := _libc.preadv2(descriptor, vectors, len(parts), ctypes.c_int64(offset), flags)) < 0:
         raise OSError(ctypes.get_errno(), "it cannot be read now")
     return int(got)
 
@@ -80,6 +81,27 @@ def is_remote(folder: str) -> bool:
         device = os.stat(folder).st_dev
         return kinds.get(f"{os.major(device)}:{os.minor(device)}", "").startswith(_REMOTE)
     return False
+
+
+class Disk:
+    """One of the cache's folders. Each has its own threads, so that one that hangs holds up no read of another."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.remote: bool | None = None
+        """Whether it is on a network or FUSE file system, once that is known."""
+        self.nowait = NOWAIT
+        self.threads = DiskThreads()
+        self._vain_trips = 0
+
+    def wait_for(self, read: Callable[[], bytes | None]) -> bytes | None:
+        """While reads keep missing, most skip this. The daemon serves whatever is cached after all."""
+        self._vain_trips += 1
+        if self._vain_trips > _VAIN_TRIPS and self._vain_trips % _VAIN_TRIPS:
+            return None
+        if data := self.threads.call(read):
+            self._vain_trips = 0
+        return data
 
 
 class DiskThreads:

@@ -6,7 +6,7 @@ import operator
 import os
 
 from rangefetch import urls
-from rangefetch.client.reader import RangeReader
+from rangefetch.client.reader import Buffer, RangeReader, writable_bytes
 from rangefetch.ranges import PAGE, page_ceil, page_floor
 
 
@@ -56,6 +56,15 @@ class File(io.BufferedIOBase):
             data = self._buffer[skip : skip + count]
         self._position = start + count
         return data
+
+    def readinto(self, buffer: Buffer) -> int:
+        view = writable_bytes(buffer)[: max(self.size - self.tell(), 0)]
+        if len(view) >= PAGE:
+            self._client.read_into(self._url, self._position, view)
+            self._position += len(view)
+        else:
+            view[:] = self.read(len(view))
+        return len(view)
 
     def read1(self, size: int = -1) -> bytes:
         return self.read(PAGE if size < 0 else size)

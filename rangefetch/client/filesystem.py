@@ -21,7 +21,8 @@ from fsspec.utils import isfilelike, stringify_path
 from xxhash import xxh3_128_intdigest
 
 from rangefetch import schemes
-from rangefetch.client.client import Client, IsBucket
+from rangefetch.client.client import Client
+from rangefetch.client.fetcher import IsBucket
 from rangefetch.client.listing import without_markers
 from rangefetch.client.threads import concurrently
 from rangefetch.errors import Denied, Error, Invalid, NotFound, Unavailable

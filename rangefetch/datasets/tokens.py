@@ -78,9 +78,16 @@ class TokenDataset(ShardedDataset[NDArray[Any]]):
     def _range_of(self, index: SupportsIndex) -> Read:
         return self._range(*self._locate(index))
 
+    def _sequence(self, shard: int, number: int) -> NDArray[Any]:
+        url, offset, length = self._range(shard, number)
+        self._client.read_into(url, offset, memory := np.empty(length, np.uint8))
+        return memory.view(self._layouts[shard].dtype).astype(self.dtype, copy=False)
+
     def _load(self, indices: Sequence[SupportsIndex]) -> list[NDArray[Any]]:
         places = [self._locate(index) for index in indices]
         self._require_locked(self._urls[shard] for shard, _ in places)
+        if len(places) == 1:
+            return [self._sequence(*places[0])]
         pieces = self._client.read_many([self._range(*place) for place in places])
         return [
             np.frombuffer(piece, self._layouts[shard].dtype).astype(self.dtype)

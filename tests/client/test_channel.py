@@ -10,8 +10,8 @@ from rangefetch.errors import Unavailable
 
 def test_a_frozen_daemon_costs_one_timeout_for_all_idle_connections(daemon):
     channel = Channel(daemon.socket, timeout=60)
-    channel.idle = [channel.connect() for _ in range(8)]
-    for connection in channel.idle:
+    channel.pool.idle = [channel.connect() for _ in range(8)]
+    for connection in channel.pool.idle:
         connection.socket.settimeout(0.1)
     daemon.process.send_signal(signal.SIGSTOP)
     tries = 0
@@ -20,4 +20,4 @@ def test_a_frozen_daemon_costs_one_timeout_for_all_idle_connections(daemon):
             tries += 1
             with attempt:
                 attempt.send("GET", "/-/ready")
-    assert tries == 1 and not channel.idle
+    assert tries == 1 and not channel.pool.idle

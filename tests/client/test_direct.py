@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from rangefetch.client.disk import Disk
 from rangefetch.ranges import PAGE, SEGMENT
 from tests.faults.shards import Shard
 from tests.support.waiting import wait_until
@@ -42,9 +43,10 @@ def test_descriptors_are_bounded_and_given_back_and_every_hit_is_reported(daemon
 def test_a_client_that_keeps_missing_seldom_waits_for_the_disk_and_a_hit_ends_that(daemon, origin):
     shard, client, trips = Shard(origin, 100 * SEGMENT), daemon.client(), []
     shard.read(client, 0)
-    direct, on_thread = client._direct, client._direct._threads.call
-    direct._remote = True  # Every look at the cache's files then needs a thread.
-    direct._threads.call = lambda function: trips.append(found := on_thread(function)) or found
+    (folder,) = client._channel.hello["objects"]
+    disk = client._direct._segments.disks[folder] = Disk(folder)
+    disk.remote, on_thread = True, disk.threads.call  # Every look at the cache's files then needs a thread.
+    disk.threads.call = lambda function: trips.append(found := on_thread(function) or None) or found
     for number in range(1, 65):
         shard.read(client, number * SEGMENT)
     assert trips == [None] * 19

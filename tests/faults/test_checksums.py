@@ -76,6 +76,18 @@ def test_pieces_that_were_read_before_are_compared_by_the_first_whole_read(daemo
     assert damage.met
 
 
+@pytest.mark.parametrize("size", [20 * PAGE, 5 * MIB])
+@pytest.mark.parametrize("cached", [False, True])
+def test_reading_into_a_buffer_compares_the_digest_too(daemon, s3_origin, size, cached):
+    shard, client = sealed(s3_origin, size, damage := flip_in_object(size // 2, times=1)), daemon.client()
+    if cached:
+        client.read(shard.url, 1, size - 1)
+    client.read_into(shard.url, 0, memory := bytearray(size))
+    assert damage.met and memory == shard.content[:]
+    with pytest.raises(rangefetch.Unavailable, match="crc32"):
+        client.read_into(sealed(s3_origin, size, flip_in_object(9)).url, 0, memory)
+
+
 def test_a_damaged_object_fails_every_read_and_is_not_fetched_for_each(daemon, s3_origin):
     shard = sealed(s3_origin, 20 * PAGE, flip_in_object(9))
     assert "but its store says" in shard.fails(daemon.client(), offset=0, length=shard.size)
