@@ -1,4 +1,4 @@
-"""The one record of an origin's health: its limit of requests, its pauses and outages, and its usual pace."""
+"""The one record of an origin's health: its limit of requests, its pauses and outages, and its pace."""
 
 import asyncio
 import math
@@ -10,10 +10,10 @@ from rangefetch.origin.faults import Fault
 from rangefetch.stats import OriginStats, charge
 
 _DOWN_AFTER = 8  # Failures in a row. With a fifth of all replies bad, that is one run in 400,000.
-_SILENT_AFTER = 10.0
+SILENT_AFTER = 10.0
 _LOST_AFTER = 20.0  # No congestion holds a request up for so long.
 _NO_REPLY = {"connect", "dns", "tls", "timeout", "disconnected"}
-_ORIGIN_WIDE = {"throttled", "server_error", "malformed", *_NO_REPLY}
+ORIGIN_WIDE = {"throttled", "server_error", "malformed", *_NO_REPLY}
 _ABOUT_THE_OBJECT = {"changed", "not_found"}
 SLOW_FOR = 30.0
 """How long an origin counts as slow after it has kept a reader of cached bytes waiting."""
@@ -22,6 +22,14 @@ SLOW_FOR = 30.0
 # broken object cannot keep a reader of a sound object from showing that the origin is up.
 FIRST_TRY, RETRY, PREFETCH = range(3)
 
+USUAL_CEILING = 128
+# The ceiling grows while replies take less than the first multiple of their best time, and falls beyond the second.
+_KEEPS_UP, _FALLS_BEHIND = 1.4, 1.8
+_STEP = 1.25
+_CALM_AFTER, _UNUSED_AFTER = 2.0, 10.0
+_DRIFT = 0.01  # Of the best time, each second: an origin may have become slower for good.
+
+_WINDOW = 64
 _DELAYS = (0.1, 4.0)
 _CRAWL = 8 * 1024  # Bytes a second. A request that gets fewer is stalled, unless the others are as slow.
 _BUSY_LINK = 16 * 1024  # A link that carries so much every two seconds is working, however slow each request is.
@@ -36,7 +44,8 @@ _REPLACEMENTS, _MOST_REPLACEMENTS = 4.0, 32.0
 
 
 class OriginHealth:
-    def __init__(self, label: str, counts: OriginStats, ceiling: int, deadline: float, clock: Clock) -> None:
+    def __init__(self, label: str, counts: OriginStats, most: int, deadline: float, clock: Clock) -> None:
+        """`most` is as far as the ceiling of requests may grow."""
         self.label = label
         self.counts = counts
         self.answered_at = 0.0
@@ -53,16 +62,23 @@ class OriginHealth:
         self.serves_ranges = False
         self.pace = Pace(clock.now)
         self._deadline = deadline
-        self._active = 0
-        self._now = clock.now
-        self._ceiling = ceiling
-        self._limit = float(min(32, ceiling))
-        self._since_throttled = 100
+        self._active = self._elsewhere = 0
+        """The requests that are under way in this process, and in the others."""
+        self._now, self._elapsed = clock.now, clock.elapsed
+        self._most = most
+        self._ceiling = self._least_ceiling = float(min(most, USUAL_CEILING))
+        self._limit = min(32.0, self._ceiling)
+        self._ceiling_at = self._throttled_at = -math.inf
+        self._best, self._window_from = math.inf, clock.now()
+        """The lowest median latency of a window of replies, and when the present window began."""
+        self._wary = 0.0
+        """How many more good replies it takes until the limit grows at full speed."""
         self._failures = 0
         self._failing_since = 0.0
         self._not_before = self._paused_until = 0.0
         self._timer: asyncio.TimerHandle | None = None
-        self._queues: tuple[deque[asyncio.Future[None]], ...] = (deque(), deque(), deque())
+        self._queues: tuple[deque[tuple[asyncio.Future[None], float]], ...] = (deque(), deque(), deque())
+        """Each slot that is waited for, and since when by `Clock.elapsed`."""
         self._unanswered = self._asked_at = 0.0
         """How long requests had been waiting for any reply when the last of them left, and when the next began."""
 
@@ -73,7 +89,7 @@ class OriginHealth:
     @property
     def silent(self) -> bool:
         """Whether requests have long been under way with no reply, or with nothing but headers."""
-        return self._unanswered + (self._now() - self._asked_at if self._active else 0.0) > _SILENT_AFTER
+        return self._unanswered + (self._now() - self._asked_at if self._active else 0.0) > SILENT_AFTER
 
     @property
     def slow(self) -> bool:
@@ -86,11 +102,12 @@ class OriginHealth:
 
     @property
     def idle(self) -> bool:
-        return not self._active and all(slot.done() for queue in self._queues for slot in queue)
+        return not self._active and all(slot.done() for queue in self._queues for slot, _ in queue)
 
     def take_slot(self, rank: int, now: float) -> asyncio.Future[None] | None:
         """None if a slot is free, or else a future that is done once one is. A slot that was given must be left."""
-        if self._active < self._limit // 2 and not (self._failures or any(self._queues)) and now >= self._not_before:
+        busy = self._active + self._elsewhere
+        if busy < self._limit // 2 and not (self._failures or any(self._queues)) and now >= self._not_before:
             self._occupy(now)
             return None
         self.enqueue(slot := asyncio.get_running_loop().create_future(), rank)
@@ -98,7 +115,7 @@ class OriginHealth:
 
     def enqueue(self, slot: asyncio.Future[None], rank: int) -> None:
         """A future may stand in a second queue too, to be served sooner."""
-        self._queues[rank].append(slot)
+        self._queues[rank].append((slot, self._elapsed()))
         self._admit()
 
     def _occupy(self, now: float) -> None:
@@ -114,23 +131,29 @@ class OriginHealth:
             self._admit()
 
     def _admit(self) -> None:
-        limit = int(self._limit)
-        for queue, room in zip(self._queues, (limit, limit, max(1, limit * 3 // 4)), strict=True):
+        for rank, queue in enumerate(self._queues):
             while queue:
-                if queue[0].done():
+                if queue[0][0].done():
                     queue.popleft()
                     continue
-                if self._active >= room:
+                if not self._has_room(rank):
                     return
                 if (wait := self._not_before - self._now()) > 0:
-                    if self._timer is not None:
-                        self._timer.cancel()
-                    self._timer = asyncio.get_running_loop().call_later(wait + 0.001, self._admit)
-                    return
+                    return self._admit_in(wait + 0.001)
                 self._occupy(self._now())
-                queue.popleft().set_result(None)
+                queue.popleft()[0].set_result(None)
                 if self.down:
                     self._space_out()
+
+    def _has_room(self, rank: int, reserved: int = 0) -> bool:
+        """Prefetches leave room for readers, and have no part in a ceiling that has grown."""
+        room = max(1, int(min(self._limit, self._least_ceiling)) * 3 // 4) if rank == PREFETCH else int(self._limit)
+        return self._active + self._elsewhere + reserved < room
+
+    def _admit_in(self, seconds: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._admit)
 
     def _space_out(self) -> None:
         """While the origin is down, all readers together send it one request at a time, twice a second or more."""
@@ -146,19 +169,38 @@ class OriginHealth:
         self._unanswered = 0.0
         if self._failures:
             self._recovered()
-        self._since_throttled += 1
+        if self._wary:
+            self._wary -= 1
         # Each throttled reply takes a slot away. Seven good ones bring it back, so an origin that refuses more
         # than an eighth of the requests gets fewer, while an occasional 503 costs no parallelism.
         if self._limit < self._ceiling:
-            self._limit = min(self._limit + (1.0 if self._since_throttled > 20 else 0.15), self._ceiling)
-        if latency is not None:
-            self.pace.answered(latency)
+            self._limit = min(self._limit + (0.15 if self._wary else 1.0), self._ceiling)
+        if latency is not None and (usual := self.pace.answered(latency)) is not None:
+            self._judge_ceiling(usual, now)
         if any(self._queues):
             self._admit()
 
+    def _judge_ceiling(self, usual: float, now: float) -> None:
+        """A window of replies has taken `usual` seconds each. It counts if they were asked for under this ceiling."""
+        began, self._window_from = self._window_from, now
+        drift = _DRIFT * (now - began) if self._ceiling == self._least_ceiling else 0.0
+        self._best = min(usual, self._best * (1 + drift))
+        if began < self._ceiling_at + usual:
+            return
+        unused = self._active + self._elsewhere < self._ceiling / 2 and now - self._ceiling_at > _UNUSED_AFTER
+        readers_wait = self._limit >= self._ceiling and any(not slot.done() for slot, _ in self._queues[FIRST_TRY])
+        if unused or usual > _FALLS_BEHIND * self._best:
+            self._move_ceiling(self._ceiling / _STEP, now)
+        elif readers_wait and usual < _KEEPS_UP * self._best and now - self._throttled_at > _CALM_AFTER:
+            self._move_ceiling(self._ceiling * _STEP, now)
+
+    def _move_ceiling(self, wanted: float, now: float) -> None:
+        if (ceiling := min(max(wanted, self._least_ceiling), self._most)) != self._ceiling:
+            self._ceiling, self._ceiling_at, self._limit = ceiling, now, min(self._limit, ceiling)
+
     def _recovered(self) -> None:
         if self.down:  # Restart with at most 8 concurrent requests.
-            self._limit = min(self._limit, 8.0)
+            self._limit, self._ceiling = min(self._limit, 8.0), self._least_ceiling
             self._not_before = self._paused_until
         self._failures, self.job_failed_at = 0, -math.inf
 
@@ -176,15 +218,18 @@ class OriginHealth:
             self._unanswered, self._asked_at, self.replied_at = 0.0, now, now
         if fault.reason in _ABOUT_THE_OBJECT:  # Otherwise only mirrors would be asked, which cannot confirm a change.
             self._recovered()
-        if fault.reason not in _ORIGIN_WIDE:
+        if fault.reason not in ORIGIN_WIDE:
             return
         self.last_fault = fault
         if not self._failures:
             self._failing_since = now
         self._failures += 1
         if fault.reason == "throttled":
-            self._since_throttled = 0
-            self._limit = max(min(self._limit, 2.0 * self._active) - 1, 1.0)
+            self._wary = 21
+            self._limit = max(min(self._limit, 2.0 * (self._active + self._elsewhere)) - 1, 1.0)
+            if now - self._throttled_at > self.pace.delay:  # Refusals that come together are one sign.
+                self._throttled_at = now
+                self._move_ceiling(self._ceiling / _STEP, now)
         # A pause that no reader could outlast is cut short, so that readers have one more try.
         pause = fault.pause if fault.pause < self._deadline else 0.9 * self._deadline
         self._paused_until = max(self._paused_until, now + pause)
@@ -214,7 +259,7 @@ class Pace:
         self.delay = 2.0
         """How long a request is watched before it can count as stalled."""
         self._now = now
-        self._latencies: deque[float] = deque(maxlen=64)
+        self._latencies: deque[float] = deque(maxlen=_WINDOW)
         self._samples = 0
         self._bytes = self._seconds = 0.0
         self._burst, self._busy_until = 0, 0.0
@@ -226,7 +271,8 @@ class Pace:
         """The shortest recent time to a reply's headers, or 0 before the first."""
         return min(self._latencies, default=0.0)
 
-    def answered(self, latency: float) -> None:
+    def answered(self, latency: float) -> float | None:
+        """Gives the median latency each time that a window of new replies is complete."""
         self._latencies.append(latency)
         self._samples += 1
         if self._samples <= 16 or self._samples % 16 == 0:
@@ -234,6 +280,8 @@ class Pace:
             usual = max(3 * ordered[len(ordered) // 2], 1.5 * ordered[len(ordered) * 8 // 10])
             margin = 1.0 / self._samples  # A few samples say little.
             self.delay = min(max(usual, margin, _DELAYS[0]), _DELAYS[1])
+            return None if self._samples % _WINDOW else ordered[_WINDOW // 2]
+        return None
 
     def received(self, count: int, seconds: float, now: float) -> None:
         """One request got `count` bytes, `seconds` after it began or got its last."""

@@ -15,12 +15,14 @@ from rangefetch.origin.backend import Backend, Reply
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.digests import BlockSums
 from rangefetch.origin.faults import Fault
-from rangefetch.origin.health import OriginHealth
+from rangefetch.origin.health import USUAL_CEILING, OriginHealth
 from rangefetch.origin.resolver import TargetResolver
+from rangefetch.origin.shared_health import SharedHealth, find_rows
 from rangefetch.origin.stores.parent import ParentBackend
 from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.version import ProbeResult, Version
 from rangefetch.ranges import Span
+from rangefetch.shared_table import SharedTable
 from rangefetch.sources import Site
 from rangefetch.stats import Stats
 
@@ -78,7 +80,9 @@ class OriginRegistry:
         stats: Stats,
         concurrency: int,
         settings: Settings,
+        table: SharedTable,
     ) -> None:
+        """`concurrency` is the most requests that one origin may ever have under way."""
         self.clock = clock
         self.resolver = resolver
         self.offline = settings.offline
@@ -88,6 +92,7 @@ class OriginRegistry:
         """By the digest that they have matched."""
         self._backends = backends
         self._stats = stats
+        self._table = table
         self._concurrency = concurrency
         self._deadline = settings.deadline
         self._healths: dict[tuple[str | None, ...], OriginHealth] = {}
@@ -114,9 +119,16 @@ class OriginRegistry:
         if (health := self._healths.get(key)) is None:
             if len(self._healths) >= _MAX_REMEMBERED:  # The parent's key is empty.
                 self._healths = {key: other for key, other in self._healths.items() if not (key and other.idle)}
-            counts = self._stats.origin(label)
-            health = self._healths[key] = OriginHealth(label, counts, self._concurrency, self._deadline, self.clock)
+            health = self._healths[key] = self._new_health(key, label)
         return health
+
+    def _new_health(self, key: tuple[str | None, ...], label: str) -> OriginHealth:
+        counts, most, shards = self._stats.origin(label), self._concurrency, self._table.place.shards
+        if shards > 1:
+            if (first := find_rows(self._table, repr(key))) is not None:
+                return SharedHealth(label, counts, most, self._deadline, self.clock, self._table, first)
+            most = max(min(most, USUAL_CEILING) // shards, 1)  # The table is full, so each shard keeps to its part.
+        return OriginHealth(label, counts, most, self._deadline, self.clock)
 
     def parent_for(self, target: Target) -> Way | None:
         """A path means another thing on another machine, and a parent serves only the current version."""

@@ -56,8 +56,8 @@ class Core:
         self.backends = backends = Backends(setup)
         self._parent = parent = ParentBackend(setup, backends, settings.parent) if settings.parent else None
         self.resolver = TargetResolver(settings.sources, backends, own_addresses, lock)
-        concurrency = min(max(descriptors // 16, 2), 128)
-        registry = OriginRegistry(backends, self.resolver, parent, clock, stats, concurrency, settings)
+        concurrency = min(max(descriptors // 16, 2), 2048)
+        registry = OriginRegistry(backends, self.resolver, parent, clock, stats, concurrency, settings, table)
         self.origins = origins = Origins(registry)
         most_open = min(max(descriptors // 8, descriptors - _OTHER_DESCRIPTORS, 2), _MOST_OPEN)
         self.cache = cache = Cache(settings, group, disk, table, clock, stats, tasks, most_open)
