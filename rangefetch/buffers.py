@@ -23,6 +23,7 @@ class ReusedMemory:
         """As `Arena.take`. Under a limit on the address space there may be no arena."""
         if self._arena is None:
             try:
+                mmap.mmap(-1, 2 * self._size, mmap.MAP_PRIVATE).close()  # It must not take the last of the room.
                 self._arena = Arena(self._size)
             except OSError:
                 return None

@@ -5,10 +5,12 @@ A standing task is then restarted. A one-off task fails the operation that it be
 
 import asyncio
 import contextlib
+import heapq
+import itertools
 import logging
 import math
 import threading
-from collections.abc import Callable, Collection, Coroutine, Hashable
+from collections.abc import Callable, Collection, Coroutine, Hashable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Generic, Literal, Protocol, TypeVar, get_args
@@ -26,21 +28,60 @@ Expected = tuple[type[Exception], ...]
 
 _RESTART_PAUSE = 1.0
 _STOP_TIMEOUT = 4.0
+_THREAD_PAUSE = 0.02
+_SORTED_AT_ONCE = 4096
+
+_on_threads: set[object] = set()
 
 
 def on_thread(function: Callable[[], T]) -> asyncio.Future[T]:
-    """Call something that may hang, on a thread of its own. Unlike an executor's, that never holds up the exit."""
+    """Call something that may hang, on a thread of its own. Unlike an executor's, that never holds up the exit.
+
+    Under a limit on threads or memory, the call waits for another's thread to end. If there is none, the loop makes it.
+    """
     answer = Future[T]()
     answer.set_running_or_notify_cancel()
+    waited_for = asyncio.wrap_future(answer)
 
     def call() -> None:
         try:
             answer.set_result(function())
         except Exception as error:
             answer.set_exception(error)
+        finally:
+            _on_threads.discard(answer)
 
-    threading.Thread(target=call, daemon=True).start()
-    return asyncio.wrap_future(answer)
+    def start(may_free_up: bool) -> None:
+        _on_threads.add(answer)
+        try:
+            threading.Thread(target=call, daemon=True).start()
+        except (RuntimeError, MemoryError):
+            _on_threads.discard(answer)
+            if not (_on_threads or may_free_up):  # A thread lives on for a moment after its call.
+                call()
+            elif not waited_for.cancelled():
+                waited_for.get_loop().call_later(_THREAD_PAUSE, start, bool(_on_threads))
+
+    start(True)
+    return waited_for
+
+
+async def in_turns(steps: Iterator[object]) -> None:
+    """Do long work on the loop, which goes round after each step. Several tasks may advance the same steps."""
+    for _ in steps:
+        await asyncio.sleep(0)
+
+
+def sort_in_steps(items: list[Any]) -> Iterator[None]:
+    """As `items.sort()`, which would hold every thread for a second with a million items."""
+    runs = []
+    for at in range(0, len(items), _SORTED_AT_ONCE):
+        runs.append(sorted(items[at : at + _SORTED_AT_ONCE]))
+        yield
+    merged = heapq.merge(*runs)
+    for at in range(0, len(items), _SORTED_AT_ONCE):
+        items[at : at + _SORTED_AT_ONCE] = itertools.islice(merged, _SORTED_AT_ONCE)
+        yield
 
 
 def unobserved(task: F) -> F:

@@ -1,7 +1,11 @@
 import asyncio
+import random
+import threading
+
+import pytest
 
 from rangefetch.stats import Stats
-from rangefetch.tasks import Tasks
+from rangefetch.tasks import Tasks, on_thread, sort_in_steps
 
 
 async def crash(runs):
@@ -32,3 +36,28 @@ async def test_stopping_waits_only_for_what_must_finish(world):
     )
     await tasks.stop()
     assert write.result() == "done" and fetch.cancelled()
+
+
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_calls_outlast_a_limit_on_threads_and_use_the_loop_only_if_there_is_none(monkeypatch, allowed):
+    real, threads = threading.Thread.start, []
+
+    def start(thread):
+        if sum(one.is_alive() for one in threads) >= allowed:
+            raise RuntimeError("can't start new thread")
+        threads.append(thread)
+        real(thread)
+
+    async def call_all():
+        return await asyncio.gather(*(on_thread(threading.current_thread) for _ in range(5)))
+
+    monkeypatch.setattr("rangefetch.tasks._on_threads", set())
+    monkeypatch.setattr(threading.Thread, "start", start)
+    assert set(asyncio.run(call_all())) == set(threads or [threading.current_thread()])
+
+
+@pytest.mark.parametrize("count", [0, 1, 4096, 20_000])
+def test_a_long_sort_is_made_in_steps(count):
+    items = random.Random(1).choices(range(5000), k=count)
+    expected = sorted(items)
+    assert len(list(sort_in_steps(items))) >= count // 4096 and items == expected

@@ -7,6 +7,7 @@ import errno
 import fcntl
 import os
 import resource
+import struct
 from collections.abc import Sequence
 from functools import partial
 
@@ -69,19 +70,20 @@ class OpenSegment(Descriptor):
         if (table := self._sums(page, count, flags)) is None:
             return None
         start, end = -skip % PAGE, len(view) - (skip + len(view)) % PAGE
-        head, tail = bytearray(PAGE if start else 0), bytearray(PAGE if end < len(view) else 0)
-        lacking = PAGE * count - disk.preadv(
-            self.number, (head, view[start:end], tail), segment.data_offset(page), flags
-        )
-        _unsure_if(lacking > len(tail))
-        del tail[len(tail) - lacking :]  # An object's last page is short.
-        found = b""
-        for part in (head, view[start:end], tail):
-            found += segment.sums(part, self.seed + page + len(found) // 8) if part else b""
-        if found != table:
-            _unsure_if(lacking > 0)
+        cut = memoryview(bytearray(2 * PAGE))
+        head, tail = cut[: start and PAGE], cut[PAGE : 2 * PAGE if end < len(view) else 0]
+        got = disk.preadv(self.number, (head, view[start:end], tail), segment.data_offset(page), flags)
+        _unsure_if(got < skip + len(view))
+        pages = [view[at : at + PAGE] for at in range(start, end, PAGE)]
+        if head:
+            pages.insert(0, head)
+        if tail:
+            pages.append(tail[: got - PAGE * (count - 1)])  # An object's last page is short.
+        sums = [xxh3_64_intdigest(one, seed) or 1 for seed, one in enumerate(pages, self.seed + page)]
+        if struct.pack(f"<{count}Q", *sums) != table:
+            _unsure_if(got < PAGE * count)
             return None
-        view[:start], view[end:] = memoryview(head)[skip:], memoryview(tail)[: len(view) - end]
+        view[:start], view[end:] = head[skip:], tail[: len(view) - end]
         return view
 
     def _sums(self, page: int, count: int, flags: int) -> bytes | None:

@@ -1,5 +1,6 @@
 """Many blocking calls at once."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -35,10 +36,14 @@ def concurrently(function: Callable[[Item], Result], items: Sequence[Item], thre
         else:
             outcomes.put(None)
 
-    workers = [threading.Thread(target=work, daemon=True) for _ in range(min(threads, len(items)))]
+    workers: list[threading.Thread] = []
     try:
-        for worker in workers:
-            worker.start()
+        with contextlib.suppress(RuntimeError):  # Under a limit on threads or memory, fewer do the work.
+            for _ in range(min(threads, len(items))):
+                (worker := threading.Thread(target=work, daemon=True)).start()
+                workers.append(worker)
+        if not workers:
+            return [function(item) for item in items]
         for _ in workers:
             if error := outcomes.get():
                 raise error

@@ -1,14 +1,17 @@
 """The files of the daemon's lock, found by any spelling of their URLs or of a folder above them. No I/O.
 
-Only folders are resolved, so a lock of a million files is indexed in about a second.
+The files are put into their folders once. Only the folders' places depend on the sources, and those are found in
+steps, between which reads go on. A listing looks each entry up, so its cost does not grow with the lock.
 """
 
 import re
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from rangefetch import schemes, urls
@@ -19,45 +22,69 @@ from rangefetch.origin.http.responses import http_time
 from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.version import Validator
 from rangefetch.protocol.lock import LockedFile
+from rangefetch.tasks import sort_in_steps
+
+_FOLDERS_AT_ONCE = 128
 
 
-class _Folder(NamedTuple):
-    url: str
-    endpoint: str
+class LockedFolder(NamedTuple):
     files: dict[str, LockedFile]
     """By decoded name."""
+    names: list[str]
+    """Sorted."""
 
 
-class _Listing(Sequence[ListedObject]):
-    """Makes each entry when it is asked for, since a page needs only a few of a million."""
+def by_folder(files: Iterable[LockedFile]) -> dict[str, LockedFolder]:
+    by_url = defaultdict[str, dict[str, LockedFile]](dict)
+    for file in files:
+        url, name = _split(file.url)
+        by_url[url][name] = file
+    return {url: LockedFolder(named, sorted(named)) for url, named in by_url.items()}
 
-    def __init__(self, files: dict[str, LockedFile]) -> None:
-        self._files, self._keys = files, sorted(files)
+
+_Folder = tuple[str, str, str]
+"""Its URL in the lock, and its target's URL and endpoint. The garbage collector leaves plain tuples alone."""
+
+
+class LockedListing:
+    """The locked files at any depth below a folder, with keys that are relative to the folder."""
+
+    def __init__(self, index: "LockIndex", starts: Sequence[str]) -> None:
+        self._index, self._starts = index, starts
 
     def __len__(self) -> int:
-        return len(self._keys)
+        """At least as many as it has."""
+        return self._index.count
 
-    def __getitem__(self, number: int) -> ListedObject:  # type: ignore[override]
-        file = self._files[key := self._keys[number]]
+    def first_from(self, key: str) -> ListedObject | None:
+        found = [(one[0][len(at) :], one[1]) for at in self._starts if (one := self._index.first_from(at, key))]
+        if not found:
+            return None
+        key, file = min(found, key=itemgetter(0))  # Of equal keys, that of the most exact place wins.
         validator = Validator(file.etag, file.modified, file.identity)
         return ListedObject(key, file.size, http_time(file.modified) or 0.0, validator)
 
 
 class LockIndex:
-    def __init__(self, files: Iterable[LockedFile], resolve: Callable[[str], Target], backends: Backends) -> None:
-        self._backends = backends
-        by_url = defaultdict[str, dict[str, LockedFile]](dict)
-        for file in files:
-            url, name = _split(file.url)
-            by_url[url][name] = file
-        self._folders = defaultdict[str, list[_Folder]](list)
+    def __init__(self, locked: Mapping[str, LockedFolder], backends: Backends) -> None:
+        """It is empty until the steps of `build` have been taken."""
+        self.count = 0
+        self._locked, self._backends = locked, backends
+        self._folders: dict[str, tuple[_Folder, ...]] = {}
         """By place."""
-        for url, named in by_url.items():
-            target = resolve(url)
-            for place in self._places(target.replicas, places.HUB_REVISION):
-                self._folders[place].append(_Folder(target.url, target.endpoint, named))
+        self._sorted_places: list[str] = []
         self._folders_at = lru_cache(maxsize=1024)(self._find_folders)
-        self.listing = lru_cache(maxsize=16)(self._listing)
+
+    def build(self, resolve: Callable[[str], Target]) -> Iterator[None]:
+        for done, (url, folder) in enumerate(self._locked.items(), 1):
+            target = resolve(url)
+            self.count += len(folder.names)
+            for place in self._places(target.replicas, places.HUB_REVISION):
+                self._folders[place] = (*self._folders.get(place, ()), (url, target.url, target.endpoint))
+            if not done % _FOLDERS_AT_ONCE:
+                yield
+        self._sorted_places = list(self._folders)
+        yield from sort_in_steps(self._sorted_places)
 
     def _places(self, folders: Sequence[Replica], revision: re.Pattern[str]) -> Iterator[str]:
         for folder in folders:
@@ -70,27 +97,40 @@ class LockIndex:
         """The version that the object with these replicas must have, if the lock has the object."""
         url, name = _split(replicas[0].url)
         folders = self._folders_at(tuple(Replica(_split(replica.url)[0], replica.site) for replica in replicas))
-        holders = [folder for folder in folders if name in folder.files]
-        if own := next((folder for folder in holders if (folder.url, folder.endpoint) == (url, endpoint)), None):
-            return own.files[name]
+        holders = [(named, file) for at, *named in folders if (file := self._locked[at].files.get(name))]
+        if own := next((file for named, file in holders if named == [url, endpoint]), None):
+            return own
         if not holders:
             if "+" not in replicas[0].url or schemes.of(url).literal:
                 return None
             # S3 reads a plus in a web address as a space, and its console writes spaces that way.
             return self.find([Replica(replicas[0].url.replace("+", "%20"), replicas[0].site)], endpoint)
-        files = [folder.files[name] for folder in holders]
+        files = [file for _, file in holders]
         file = next((file for file in files if f"/resolve/{file.revision}/" in url), files[0])
         # A mirror has other revisions, and whoever names a commit must not be given the bytes of another commit.
         return replace(file, revision="")
 
-    def _listing(self, folders: tuple[Replica, ...]) -> Sequence[ListedObject]:
-        """The locked files at any depth below a folder, sorted, with keys that are relative to the folder."""
-        files: dict[str, LockedFile] = {}
-        for start in reversed(list(self._places(folders, places.HUB_COMMIT))):  # The most exact place wins.
-            for place in filter(lambda place: place.startswith(start), self._folders):
-                for folder in self._folders[place]:
-                    files |= {place[len(start) :] + name: file for name, file in folder.files.items()}
-        return _Listing(files)
+    def listing(self, folders: Sequence[Replica]) -> Any:
+        """A `LockedListing`, for `trees.page_of`."""
+        return LockedListing(self, list(self._places(folders, places.HUB_COMMIT)))
+
+    def first_from(self, start: str, key: str) -> tuple[str, LockedFile] | None:
+        """The first file below the place `start` whose key is not below `key`, with its place and name joined."""
+        least, later = start + key, self._sorted_places
+        above = [least[: at + 1] for at in range(len(start) - 1, len(least)) if least[at] == "/"]
+        found = [one for place in above for one in self._first_in(place, least[len(place) :])]
+        # A later folder can come first only while it lies before the best file so far. Each is inside the last.
+        at = bisect_right(later, least)
+        while at < len(later) and later[at].startswith(start) and all(later[at] <= one[0] for one in found):
+            found += self._first_in(later[at], "")
+            at += 1
+        return min(found, key=itemgetter(0), default=None)
+
+    def _first_in(self, place: str, least: str) -> Iterator[tuple[str, LockedFile]]:
+        for url, *_ in reversed(self._folders.get(place, ())):
+            files, names = self._locked[url]
+            if (at := bisect_left(names, least)) < len(names):
+                yield place + names[at], files[names[at]]
 
 
 def _split(url: str) -> tuple[str, str]:

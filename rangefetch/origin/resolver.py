@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import re
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -11,11 +11,12 @@ from rangefetch import schemes, urls
 from rangefetch.errors import Error, Invalid
 from rangefetch.forbidden import Forbidden
 from rangefetch.origin.backends import Backends
-from rangefetch.origin.lock_index import LockIndex
+from rangefetch.origin.lock_index import LockIndex, by_folder
 from rangefetch.origin.target import Replica, Target, without_signature
 from rangefetch.protocol import runs
 from rangefetch.protocol.lock import LockedFile
 from rangefetch.sources import Site, Source
+from rangefetch.tasks import in_turns
 
 _NO_SITE = Site()
 # A config that a trainer saved has the address of a run that may have ended.
@@ -31,13 +32,34 @@ class TargetResolver:
         self._own = own
         self.lock = lock
         self.lock_index: LockIndex | None = None
+        self._locked = by_folder(lock)
+        self._prepared: tuple[tuple[Source, ...], LockIndex] | None = None
         self.generation = 0
         self._former_keys: Container[str] = ()
         self._is_pinned: Callable[[str], bool] = bool
         self.from_route = lru_cache(maxsize=2048)(self._from_route)
         self.configure(sources)
 
+    async def prepare(self, sources: Iterable[Source]) -> "TargetResolver":
+        """Index the lock for other sources while reads go on, so that `configure` with them takes no time.
+
+        It raises what that would. The result resolves by those sources, with no lock.
+        """
+        trial = TargetResolver(sources := tuple(sources), self._backends, self._own)
+        if self._locked and sources != self._given:
+            await in_turns(trial._build(index := LockIndex(self._locked, self._backends)))
+            self._prepared = sources, index
+        return trial
+
+    def _build(self, index: LockIndex) -> Iterator[None]:
+        try:
+            yield from index.build(self.resolve)
+        except Error as error:
+            raise Invalid(f"--locked: {error}") from None
+
     def configure(self, sources: Iterable[Source]) -> None:
+        sources, prepared, self._prepared = tuple(sources), self._prepared, None
+        self._given: tuple[Source, ...] = sources
         self.generation += 1
         self.from_route.cache_clear()
         self.sources = {
@@ -47,10 +69,11 @@ class TargetResolver:
         by_prefix = [source for source in self.sources.values() if not source.sites[0].alias]
         self._longest_first = sorted(by_prefix, key=lambda source: -len(source.sites[0].prefix))
         self.lock_index = None
-        try:
-            self.lock_index = LockIndex(self.lock, self.resolve, self._backends) if self.lock else None
-        except Error as error:
-            raise Invalid(f"--locked: {error}") from None
+        if prepared is not None and prepared[0] == sources:
+            self.lock_index = prepared[1]
+        elif self._locked:
+            list(self._build(index := LockIndex(self._locked, self._backends)))
+            self.lock_index = index
 
     def add_own_address(self, prefix: str) -> Callable[[], None]:
         """Call the result to end it."""

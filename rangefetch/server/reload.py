@@ -10,7 +10,6 @@ from typing import NamedTuple
 from rangefetch.config import Address, Settings, check_exposure
 from rangefetch.errors import Error, Unavailable
 from rangefetch.origin.http.dialer import Dialer
-from rangefetch.origin.resolver import TargetResolver
 from rangefetch.protocol.messages import ReloadInfo
 from rangefetch.server.access import Access
 from rangefetch.server.core import Core
@@ -68,8 +67,7 @@ class Reloader:
         for address in self._listening:  # The listeners stay, whatever the new settings say of them.
             check_exposure(settings, address)
         # A store may refuse a prefix, and the lock may need a source that has gone.
-        lock = self._core.resolver.lock if settings.sources != before.sources else ()
-        Access(settings, TargetResolver(settings.sources, self._core.backends, lock=lock))
+        Access(settings, await self._core.resolver.prepare(settings.sources))
         return loading.result()
 
     def _load(self, before: Settings) -> Loaded:

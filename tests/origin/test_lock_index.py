@@ -1,14 +1,20 @@
 """Which spellings of a URL a lock holds. Nothing here makes a request."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from rangefetch import sources, urls
 from rangefetch.clock import Clock
+from rangefetch.errors import Invalid
+from rangefetch.origin.backend import ListQuery
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.resolver import TargetResolver
+from rangefetch.origin.stores.trees import page_of
 from rangefetch.protocol.lock import LockedFile
 from rangefetch.server.hub_trees import locked_tree
 
@@ -154,6 +160,34 @@ def test_a_large_lock_resolves_each_folder_once():
 
     Counting((), BACKENDS, lock=[LockedFile(f"https://host/{n % 2}/{n}.npy", 5) for n in range(1000)])
     assert asked == ["https://host/0/", "https://host/1/"]
+
+
+KEYS = st.lists(st.text("a-z", min_size=1, max_size=2), min_size=1, max_size=4).map("/".join)
+
+
+@given(st.sets(KEYS, max_size=30), st.sampled_from(["", "a/", "a/z/"]), st.sampled_from(["", "/"]), st.integers(1, 4))
+def test_a_locked_folder_is_listed_as_its_sorted_keys_are(keys, folder, delimiter, most):
+    locked = resolver(*(LockedFile(f"gs://bucket/{key}", len(key)) for key in [*keys, "b"]))
+    listing, found, token = locked.lock_index.listing(locked.resolve(f"gs://bucket/{folder}").replicas), [], ""
+    while token is not None:
+        page = page_of(listing, ListQuery("", most, delimiter, token))
+        assert all(item.size == len(folder + item.key) for item in page.objects)
+        found, token = found + sorted([*page.folders, *(item.key for item in page.objects)]), page.token
+    below = [key.removeprefix(folder) for key in [*keys, "b"] if key.startswith(folder)]
+    assert found == sorted({"".join(key.partition("/")[:2]) if delimiter else key for key in below})
+
+
+async def test_new_sources_are_prepared_while_reads_go_on_and_then_cost_nothing(world, monkeypatch):
+    locked, turns = resolver(*(LockedFile(f"web://{n}/a.npy", n) for n in range(2000))), 0
+    with pytest.raises(Invalid, match="--locked"):
+        await locked.prepare(())
+    preparing = asyncio.create_task(locked.prepare(sources := SOURCES[::-1]))
+    while not preparing.done():
+        assert locked_as(locked, "web://7/a.npy").size == 7
+        turns += await asyncio.sleep(0, 1)
+    monkeypatch.setattr(locked, "_build", None)
+    locked.configure(sources)
+    assert turns > 10 and locked_as(locked, "web://1999/a.npy").size == 1999
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,7 @@ from rangefetch.tasks import SingleFlight, on_thread, shared
 T = TypeVar("T")
 
 _PIECE = 4 * 1024 * 1024
+_ENTRIES_AT_ONCE = 2048
 _JOINED_FOR = 55.0  # This often a retry makes a call of its own, in case only a connection is stuck.
 
 
@@ -93,6 +94,10 @@ class BlockingBackend(Backend):
 
         async def step(folder: str, call: Callable[[], Scanned], _: Request) -> trees.Found:
             files, folders, more = await self._call(site, call)
+            if len(files) + len(folders) > 2 * _ENTRIES_AT_ONCE:  # Each part becomes a step, so that none takes long.
+                cuts = range(0, max(len(files), len(folders)), _ENTRIES_AT_ONCE)
+                parts = (slice(at, at + _ENTRIES_AT_ONCE) for at in cuts)
+                files, folders, more = (), (), [*more, *(partial(Scanned, files[p], folders[p]) for p in parts)]
             entries = [file._replace(key=folder + file.key) for file in files]
             steps = [partial(step, folder, rest) for rest in more]
             if not deep:
