@@ -196,7 +196,13 @@ class Tasks:
 
     def _ended(self, name: TaskName, expected: Expected, ended: Callable[[], object], task: asyncio.Task[Any]) -> None:
         del self._running[task]
-        if not task.cancelled() and (error := task.exception()) and not isinstance(error, expected):
+        # A task keeps the frames of the exception that ended it, and they refer back to it. That cycle would hold its
+        # memory until the next full collection. Asking the task for its result makes it let go of them.
+        try:
+            task.result()
+        except (asyncio.CancelledError, *expected) as error:
+            error.__traceback__ = None
+        except BaseException as error:
             self._report(name, error)
         ended()
 

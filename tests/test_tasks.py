@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import random
 import threading
+import weakref
 
 import pytest
 
@@ -61,3 +63,24 @@ def test_a_long_sort_is_made_in_steps(count):
     items = random.Random(1).choices(range(5000), k=count)
     expected = sorted(items)
     assert len(list(sort_in_steps(items))) >= count // 4096 and items == expected
+
+
+@pytest.mark.parametrize("cancelled", [True, False])
+async def test_a_task_that_ends_early_frees_its_memory_without_a_collection(world, cancelled):
+    class Owner:
+        async def work(self):
+            await asyncio.sleep(1)
+            raise KeyError
+
+    owner = Owner()
+    owner.task, alive = Tasks(Stats()).spawn("fetch", owner.work(), expected=(KeyError,)), weakref.ref(owner)
+    gc.disable()
+    try:
+        await asyncio.sleep(0.5)
+        if cancelled:
+            owner.task.cancel()
+        del owner
+        await asyncio.sleep(1)
+        assert alive() is None
+    finally:
+        gc.enable()
