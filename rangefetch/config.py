@@ -1,14 +1,15 @@
 """The daemon's settings. One table defines each as a flag, a RANGEFETCH_* variable and a key of the config file.
 
-A flag beats a variable, which beats the file. Nothing here does I/O.
+A flag beats a variable, which beats the file. Nothing here does I/O, but for a look at the cache's folders.
 """
 
 import difflib
 import ipaddress
+import itertools
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from rangefetch.sources import Source
 from rangefetch.units import parse_duration, parse_size
 
 _MAX_WORKERS = 128
+_MAX_DISKS = 32
 _LEAST_BARE_SIZE = 1024 * 1024
 _NOT_A_TOKEN = re.compile(r"\s#|:$|^tokens?$", re.IGNORECASE)
 _IN_FILE = "the config file"
@@ -150,6 +152,15 @@ def _path(text: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text)))
 
 
+def _folders(text: str) -> tuple[Path, ...]:
+    """Commas separate them, unless the whole text names a folder."""
+    if "," not in text or os.path.isdir(_path(text)):
+        return (_path(text),)
+    if not all(names := [name.strip() for name in text.split(",")]):
+        raise Invalid(f"'{printable(text)}' has an empty name")
+    return tuple(map(_path, names))
+
+
 def parse_token(text: str) -> str:
     if not text or not text.isascii() or not text.isprintable():
         raise Invalid("a token is one line of printable ASCII")
@@ -187,16 +198,21 @@ class Option(NamedTuple):
     metavar: str
     help: str
     default: str | None = None
+    repeats: bool = False
+    """Whether it may be given several times, or as a list. `parse` then gives a tuple."""
 
 
 OPTIONS = {
     "socket": Option(sockets.socket_path, "PATH", "The Unix socket. [default: /tmp/rangefetch-UID/daemon.sock]"),
     "listen": Option(parse_address, "HOST:PORT", "The TCP listener. Port 0 picks one.", "127.0.0.1:7460"),
     "cache_dir": Option(
-        _path, "DIR", "Where to cache. [default: ~/.cache/rangefetch, or a local disk if that is shared]"
+        _folders,
+        "DIR",
+        "Where to cache. Repeat it for each disk. [default: ~/.cache/rangefetch, or a local disk if that is shared]",
+        repeats=True,
     ),
     "max_size": Option(_size, "SIZE", "The most that the cache may hold.", "200GiB"),
-    "min_free": Option(_floor, "SIZE|N%", "Free space to leave on the cache's disk, or under its quota.", "5%"),
+    "min_free": Option(_floor, "SIZE|N%", "Free space to leave on each cache disk, or under its quota.", "5%"),
     "deadline": Option(_deadline, "TIME", "Give a read up after this long without progress.", "10m"),
     "revalidate": Option(parse_duration, "TIME", "Ask whether an object changed after this long.", "5m"),
     "workers": Option(_workers, "N", "Processes that serve and fetch. [default: half the usable CPUs, up to 32]"),
@@ -240,24 +256,28 @@ def parse_file(text: str) -> dict[str, Any]:
 
 
 def build(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[str, Any]) -> Settings:
-    """`flags` has text for each flag that was given, and sequences for `source` and `allow`."""
+    """`flags` has text for each flag that was given, and sequences for those that repeat."""
     defaults = {"socket": sockets.default_socket(), "cache_dir": platformdirs.user_cache_dir("rangefetch")}
     values: dict[str, Any] = {}
     given_by: dict[str, str] = {}
     for name, option in _SCALARS.items():
         variable = f"RANGEFETCH_{name.upper()}"
         for place, value in (
-            (f"--{name.replace('_', '-')}", flags.get(name)),
+            (f"--{name.replace('_', '-')}", flags.get(name) or None if option.repeats else flags.get(name)),
             (variable, environ.get(variable, "").strip() or None),
             (_IN_FILE, file.get(name)),
             ("", defaults.get(name, option.default)),
         ):
             if value is not None:
                 label = f"{name} in {place}" if place == _IN_FILE else place or name
-                values[name], given_by[name] = _parse(label, option.parse, value), place
+                each = value if option.repeats and value and isinstance(value, list | tuple) else [value]
+                parsed = [_parse(label, option.parse, one) for one in each]
+                values[name], given_by[name] = sum(parsed, ()) if option.repeats else parsed[0], place
                 break
     values["min_free"] = values["min_free"]._replace(is_default=not given_by["min_free"])
-    values["cache_dirs"], given_by["cache_dirs"] = (values.pop("cache_dir"),), given_by.pop("cache_dir")
+    if not given_by["cache_dir"]:  # A comma in the name of the home folder makes no list.
+        values["cache_dir"] = (_path(defaults["cache_dir"]),)
+    values["cache_dirs"], given_by["cache_dirs"] = values.pop("cache_dir"), given_by.pop("cache_dir")
     if "token" in values:
         values["tokens"], given_by["tokens"] = (values.pop("token"),), given_by.pop("token")
     for place, allow in (
@@ -307,7 +327,18 @@ def _source_tables(
     yield "--source", sources.from_flags(flags.get("source", ()))
 
 
+def _check_folders(folders: Sequence[Path]) -> None:
+    if len(folders) > _MAX_DISKS:
+        raise Invalid(f"--cache-dir names {len(folders)} folders, and the most is {_MAX_DISKS}")
+    for one, other in itertools.permutations(folders, 2):
+        real, outer = Path(os.path.realpath(one)), Path(os.path.realpath(other))
+        if real.is_relative_to(outer):
+            relation = "is the same folder as" if real == outer else "is inside"
+            raise Invalid(f"--cache-dir: {one} {relation} {other}. Name one folder on each disk.")
+
+
 def _check(settings: Settings) -> None:
+    _check_folders(settings.cache_dirs)
     if len({bool(settings.tls_listen), bool(settings.tls_cert), bool(settings.tls_key)}) > 1:
         raise Invalid("--tls-listen, --tls-cert and --tls-key go together")
     for address in (settings.listen, settings.tls_listen):

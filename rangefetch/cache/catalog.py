@@ -1,4 +1,4 @@
-"""Records or tar indexes, by name. Values are checksummed bytes, and never pickled.
+"""Records or tar indexes, by name. Values are checksummed bytes, and never pickled. All shards share one.
 
 The catalog is allowed to fail. A damaged one is set aside and begun again, and records come back from the segments'
 headers. No method raises: a value that cannot be read is absent, and `put` says whether it worked.
@@ -13,6 +13,7 @@ import sqlite3
 import stat
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +28,11 @@ from rangefetch.tasks import Tasks
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+DATABASE: str = diskcache.core.DBNAME
+
+_BATCH = 256  # Other shards wait while one writes.
+_TRIES = 8
 
 # SQLite's own names for failures that say nothing about the file's contents.
 _PASSING = (
@@ -83,7 +89,7 @@ class Catalog:
     async def get(self, name: str) -> bytes | None:
         if name in self._unsaved:
             return self._unsaved[name]
-        stored = await self._run(lambda: self._database.get(name))
+        stored = await self._run(lambda: self._database.get(name, retry=True))
         if stored is None or stored[:8] != _digest(name, stored[8:]):
             return None
         return bytes(stored[8:])
@@ -95,6 +101,10 @@ class Catalog:
 
     async def get_record(self, key: str) -> Record | None:
         return None if self._queue.stuck else Record.decode(await self.get(f"object:{key}"))
+
+    def is_behind(self, key: str) -> bool:
+        """Whether `get_record` may have missed an entry."""
+        return self._queue.stuck or not self._enabled or self._unsaved.get(f"object:{key}") is not None
 
     def put_record(self, record: Record) -> None:
         self.put_soon(f"object:{record.key}", record.encode())
@@ -117,9 +127,9 @@ class Catalog:
     async def _save(self) -> None:
         try:
             while self._unsaved:
-                batch, self._unsaved = self._unsaved, {}
+                batch = {name: self._unsaved.pop(name) for name in list(islice(self._unsaved, _BATCH))}
                 await self._run(partial(self._write, batch))
-                await asyncio.sleep(0.05 if self._unsaved else 0)
+                await asyncio.sleep(0.05 if 0 < len(self._unsaved) < _BATCH else 0)
         finally:
             self._saving = None
 
@@ -148,7 +158,7 @@ class Catalog:
 
     def _size_on_disk(self) -> int:
         try:
-            return (self.folder / diskcache.core.DBNAME).stat().st_blocks * 512  # type: ignore[no-any-return]
+            return (self.folder / DATABASE).stat().st_blocks * 512
         except OSError:
             return 0
 
@@ -160,39 +170,43 @@ class Catalog:
                 else:
                     self._database.set(name, _digest(name, value) + value)
         if self._budget is not None:
-            self._database.cull()
+            self._database.cull(retry=True)
         return True
 
     async def _run(self, action: Callable[[], T]) -> T | None:
         return await self._queue.run(self._try, action) if self._enabled else None
 
     def _try(self, action: Callable[[], T]) -> T | None:
-        for _ in range(2):
+        begun_again = False
+        for tries_left in reversed(range(_TRIES)):
             try:
                 self._connect()
                 return action()
             except Exception as error:  # Damage surfaces from SQLite and diskcache as almost any exception.
                 self._disconnect()
+                if tries_left and getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+                    continue
                 passing = isinstance(error, OSError | diskcache.Timeout) or (
                     isinstance(error, sqlite3.Error) and getattr(error, "sqlite_errorname", "").startswith(_PASSING)
                 )
-                if passing:
+                if passing or begun_again:
                     log.warning("the catalog cannot be used just now: %s", error, extra={"event": "catalog"})
                     return None
                 self._begin_again(error)
+                begun_again = True
         return None
 
     def _connect(self) -> None:
-        path = self.folder / diskcache.core.DBNAME
-        with contextlib.suppress(OSError):
-            if self._database is not None and path.stat().st_ino == self._inode:
-                return
+        path = self.folder / DATABASE
+        if self._database is not None and self._found() == self._inode:
+            return
         self._disconnect()
         set_aside(self.folder, stat.S_ISDIR)
         self.folder.mkdir(0o700, exist_ok=True)
         for suffix in ("", "-journal", "-wal", "-shm"):  # SQLite opens any of these that it finds, even a FIFO.
             set_aside(f"{path}{suffix}", stat.S_ISREG)
         self.generation += bool(self._inode) and not path.exists()
+        self._inode = self._found()
         self._database = diskcache.Cache(
             str(self.folder),
             timeout=1,
@@ -209,6 +223,12 @@ class Catalog:
         )
         self._inode = path.stat().st_ino
 
+    def _found(self) -> int:
+        try:
+            return (self.folder / DATABASE).stat().st_ino
+        except OSError:
+            return 0
+
     def _disconnect(self) -> None:
         if self._database is not None:
             with contextlib.suppress(Exception):
@@ -216,6 +236,8 @@ class Catalog:
             self._database = None
 
     def _begin_again(self, error: Exception) -> None:
+        if self._inode and self._found() != self._inode:  # Another shard has done it.
+            return
         aside = self.folder.with_suffix(".damaged")
         log.warning(
             "the catalog is damaged (%s). It is set aside as %s and rebuilt.",

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from rangefetch.cache.quota import Quota, reported
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 DISK_TIMEOUT = 1.0
 """How long a reader waits for the disk before it does without."""
+
+_IDLE = 10.0
 
 
 class Disk:
@@ -39,14 +41,18 @@ class Disk:
 
 
 class DiskQueue:
-    """Unlike an executor, it says when it is stuck, and its threads never hold up the exit."""
+    """Unlike an executor, it says when it is stuck, and its threads never hold up the exit.
+
+    Threads start when they are needed, and end when idle. If not even one can start, calls run on the loop.
+    """
 
     def __init__(self, threads: int, clock: Clock) -> None:
         self._now = clock.now
         self._queue: SimpleQueue[tuple[asyncio.Future[Any], Callable[..., Any], tuple[Any, ...]]] = SimpleQueue()
         self._busy_since: dict[int, float] = {}
-        for number in range(threads):
-            threading.Thread(target=self._work, args=(number,), daemon=True).start()
+        self._most = threads
+        self._counting = threading.Lock()
+        self._threads = self._unfinished = 0
 
     @property
     def busy_for(self) -> float:
@@ -56,7 +62,7 @@ class DiskQueue:
 
     @property
     def stuck(self) -> bool:
-        return self.busy_for > DISK_TIMEOUT
+        return bool(self._busy_since) and self.busy_for > DISK_TIMEOUT
 
     async def soon(self, function: Callable[..., T], *arguments: Any, even_if_slow: bool = False) -> T:
         """Raises TimeoutError if the disk is stuck. A call that only waits for its turn gets more time."""
@@ -77,22 +83,37 @@ class DiskQueue:
         """Calls start in order. Cancelling the future skips a call that has not started."""
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._queue.put((future, function, arguments))
+        with self._counting:
+            self._unfinished += 1
+            if self._threads < min(self._unfinished, self._most):
+                with contextlib.suppress(RuntimeError, MemoryError):
+                    threading.Thread(target=self._work, daemon=True).start()
+                    self._threads += 1
+            has_thread = self._threads > 0
+        if not has_thread:
+            self._call(*self._queue.get())
         return future
 
-    def _work(self, number: int) -> None:
+    def _work(self) -> None:
         while True:
-            self._call(number, *self._queue.get())
+            try:
+                self._call(*self._queue.get(timeout=_IDLE))
+            except Empty:
+                with self._counting:
+                    if self._unfinished < self._threads:
+                        self._threads -= 1
+                        return
 
-    def _call(self, number: int, future: asyncio.Future[Any], function: Callable[..., Any], arguments: Any) -> None:
-        if future.cancelled():
-            return
-        self._busy_since[number] = self._now()
+    def _call(self, future: asyncio.Future[Any], function: Callable[..., Any], arguments: Any) -> None:
+        self._busy_since[thread := threading.get_ident()] = self._now()
         result = error = None
         try:
-            result = function(*arguments)
+            result = None if future.cancelled() else function(*arguments)
         except Exception as raised:
             error = raised
-        del self._busy_since[number]
+        del self._busy_since[thread]
+        with self._counting:
+            self._unfinished -= 1
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             future.get_loop().call_soon_threadsafe(_settle, future, result, error)
 

@@ -7,26 +7,26 @@ in another process sees at worst a mismatch, which it takes for a miss.
 import contextlib
 import ctypes
 import errno
+import fcntl
 import itertools
 import os
-import re
 import stat
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from rangefetch.cache.record import Record
 from rangefetch.cache.store import StoreFolder, set_aside
 from rangefetch.protocol import segment
 from rangefetch.protocol.segment import DATA_AT, PAGES, TABLE_AT
-from rangefetch.ranges import PAGE, SEGMENT, Span, merge
+from rangefetch.ranges import PAGE, SEGMENT, Span, merge, page_floor
+
+NAME_COST = 512
+"""A file's inode, and its entry in its folder."""
 
 _ID_WITHIN = 64  # A record begins with its version's id.
 _FLAGS = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK
 _IN_THE_WAY = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.EACCES, errno.ENXIO)
-_ETAG = re.compile(r"[0-9a-f]{40}")
-_NAME = re.compile(r"(0|[1-9][0-9]{0,8})\.seg")
-_FOLDER_COST = 4096
 _DIRECT: int = getattr(os, "O_DIRECT", 0)
 _PUNCH_HOLE = 3  # FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE
 
@@ -44,19 +44,10 @@ class SegmentChange:
     """The parts of the object that were cached and are not any more."""
     unknown_loss: bool = False
     """Whether the damage took the table too, so that `lost` may be incomplete."""
-    opened: segment.Descriptor | None = None
-    """The new file, open for reading, if its next read is likely to come soon."""
     only_kept: bool = False
     """Whether an eviction left nothing that it may take."""
     error: OSError | None = None
     """Why the operation stopped part of the way."""
-
-
-@dataclass(frozen=True)
-class ScannedVersion:
-    record: Record
-    allocated: dict[int, int]
-    modified: float
 
 
 def _allocated(descriptor: int) -> int:
@@ -65,7 +56,7 @@ def _allocated(descriptor: int) -> int:
     length = max(status.st_size - DATA_AT, 0)
     table = os.pread(descriptor, 8 * min(-(-length // PAGE), PAGES), TABLE_AT)
     pages = len(table) // 8 - table.count(bytes(8))
-    return max(status.st_blocks * 512, min(pages * PAGE, length)) + _FOLDER_COST
+    return max(status.st_blocks * 512, min(pages * PAGE, length)) + NAME_COST
 
 
 def _stop_reading_ahead(descriptor: int) -> None:
@@ -83,6 +74,19 @@ def _write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
         view, offset = view[count:], offset + count
 
 
+def _write_pages(descriptor: int, page: int, data: bytes | memoryview, sums: bytes, direct: bool) -> int:
+    """Returns what the file then takes on disk. `direct` pages go past the kernel's page cache."""
+    view, offset, written = memoryview(data), segment.data_offset(page), 0
+    if direct and _DIRECT:
+        with contextlib.suppress(OSError):  # The file system may not offer it, or the memory be unaligned.
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, _DIRECT)
+            written = os.pwrite(descriptor, view[: page_floor(len(view))], offset)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+    _write_all(descriptor, view[written:], offset + written)
+    _write_all(descriptor, sums, segment.table_offset(page))
+    return _allocated(descriptor)
+
+
 def runs(table: bytes, first_page: int, size: int) -> list[Span]:
     """The spans of an object that these table entries claim."""
     entries = memoryview(table[: len(table) // 8 * 8]).cast("Q")
@@ -94,10 +98,11 @@ def runs(table: bytes, first_page: int, size: int) -> list[Span]:
 
 class SegmentFiles:
     def __init__(self, store: StoreFolder) -> None:
+        self.objects = store.objects
         self._store = store
 
     def path(self, record: Record, number: int) -> str:
-        return segment.path(self._store.objects, record.version_id, number)
+        return segment.path(self.objects, record.version_id, number)
 
     @contextlib.contextmanager
     def _open(self, record: Record, number: int) -> Iterator[int | None]:
@@ -116,59 +121,46 @@ class SegmentFiles:
         finally:
             os.close(descriptor)
 
-    def _create(self, record: Record, number: int) -> None:
-        path = self.path(record, number)
-        folder = os.path.dirname(path)
-        self._store.make_folder(os.path.dirname(folder))
+    def _create(self, record: Record, start: int, data: bytes | memoryview, sums: bytes, direct: bool) -> int:
+        """Under another name until it is whole, so that a crash leaves nothing that looks damaged."""
+        path, folder = self.path(record, start // SEGMENT), f"{self.objects}/{record.version_id[:2]}"
+        draft = f"{folder}/{record.version_id}.new"
         self._store.make_folder(folder)
         set_aside(path, stat.S_ISREG)
-        # Under another name until it is whole, so that a crash leaves nothing that looks damaged.
         with contextlib.suppress(FileNotFoundError):
-            os.unlink(f"{folder}/new")
-        descriptor = os.open(f"{folder}/new", _FLAGS | os.O_CREAT | os.O_EXCL, 0o600)
+            os.unlink(draft)
+        descriptor = os.open(draft, _FLAGS | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             self._store.share(descriptor, 0o600)
+            _stop_reading_ahead(descriptor)
             _write_all(descriptor, record.header(), 0)
-            os.ftruncate(descriptor, segment.length(record.size, number))
-            os.rename(f"{folder}/new", path)
+            os.ftruncate(descriptor, segment.length(record.size, start // SEGMENT))
+            allocated = _write_pages(descriptor, start // PAGE, data, sums, direct)
+            os.rename(draft, path)
+            return allocated
         except OSError:
-            self._remove_leftovers(record)
+            with contextlib.suppress(OSError):  # The disk may be short of room.
+                os.unlink(draft)
+                os.rmdir(folder)
             raise
         finally:
             os.close(descriptor)
 
-    def write(self, record: Record, start: int, data: bytes | memoryview, sums: bytes, expected: bool) -> SegmentChange:
+    def write(
+        self, record: Record, start: int, data: bytes | memoryview, sums: bytes, expected: bool, direct: bool = False
+    ) -> SegmentChange:
         """Store whole pages of one segment. `expected` says that its file should exist already."""
-        number, page = start // SEGMENT, start // PAGE
-        change = SegmentChange()
-
-        def stored() -> bool:
-            with self._open(record, number) as descriptor:
-                if descriptor is not None:
-                    self._restore_layout(descriptor, record, number, change)
-                    _write_all(descriptor, data, segment.data_offset(page))
-                    _write_all(descriptor, sums, segment.table_offset(page))
-                    change.allocated = _allocated(descriptor)
-                return descriptor is not None
-
-        if stored():
-            return change
-        change.damaged = change.unknown_loss = expected
-        self._create(record, number)
-        try:
-            if not stored():
-                raise OSError(errno.EIO, "a new cache file cannot be opened")
-        except OSError:
-            with contextlib.suppress(OSError):  # It holds no page, and the disk may be short of room.
-                os.unlink(self.path(record, number))
-            self._remove_leftovers(record)
-            raise
-        return change
+        with self._open(record, start // SEGMENT) as descriptor:
+            if descriptor is not None:
+                self._restore_layout(descriptor, record, start // SEGMENT, change := SegmentChange())
+                change.allocated = _write_pages(descriptor, start // PAGE, data, sums, direct)
+                return change
+        return SegmentChange(self._create(record, start, data, sums, direct), expected, unknown_loss=expected)
 
     def after_error(self, error: OSError, record: Record, number: int) -> SegmentChange:
         """What a failed operation left, which may be more than before. Raises `error` if that cannot be found out."""
         try:
-            return SegmentChange(os.lstat(self.path(record, number)).st_blocks * 512 + _FOLDER_COST, error=error)
+            return SegmentChange(os.lstat(self.path(record, number)).st_blocks * 512 + NAME_COST, error=error)
         except OSError:
             raise error from None
 
@@ -234,15 +226,13 @@ class SegmentFiles:
         """Free up to about `most` bytes of a span within one segment, from its end, but not the set of pages `keep`."""
         number = start // SEGMENT
         with self._open(record, number) as descriptor:
-            if descriptor is not None:
-                if (punched := self._punch(descriptor, record, start, end, most, keep)) or keep:
-                    whole = number * SEGMENT, number * SEGMENT + SEGMENT
-                    only_kept = bool(keep) and not (punched and self._claimed(descriptor, record, *whole, keep))
-                    return SegmentChange(_allocated(descriptor), only_kept=only_kept)
-                with contextlib.suppress(OSError):  # A client may keep the file open, and with it the space.
-                    os.ftruncate(descriptor, 0)
-                os.unlink(self.path(record, number))
-        self._remove_leftovers(record)
+            if descriptor is not None and (
+                (punched := self._punch(descriptor, record, start, end, most, keep)) or keep
+            ):
+                whole = number * SEGMENT, number * SEGMENT + SEGMENT
+                only_kept = bool(keep) and not (punched and self._claimed(descriptor, record, *whole, keep))
+                return SegmentChange(_allocated(descriptor), only_kept=only_kept)
+        self.remove(record, number)
         return SegmentChange()
 
     def _punch(self, descriptor: int, record: Record, start: int, end: int, most: int, keep: int) -> bool:
@@ -271,42 +261,24 @@ class SegmentFiles:
                 break
         return os.pread(descriptor, DATA_AT - TABLE_AT, TABLE_AT) != bytes(DATA_AT - TABLE_AT)
 
-    def _remove_leftovers(self, record: Record) -> None:
-        folder = segment.folder(self._store.objects, record.version_id)
-        with contextlib.suppress(OSError):
-            os.unlink(f"{folder}/new")
-        with contextlib.suppress(OSError):  # They may hold other segments, or something of the user's.
-            os.rmdir(folder)
-            os.rmdir(os.path.dirname(folder))
+    def remove(self, record: Record, number: int) -> None:
+        path = self.path(record, number)
+        with self._open(record, number) as descriptor:
+            if descriptor is not None:
+                with contextlib.suppress(OSError):  # A client may keep the file open, and with it the space.
+                    os.ftruncate(descriptor, 0)
+                os.unlink(path)
+        with contextlib.suppress(OSError):  # It may hold other files.
+            os.rmdir(os.path.dirname(path))
 
-    def scan(self, prefix: str) -> list[ScannedVersion]:
-        """The versions whose ETags begin with these two digits. Links are never followed."""
-        shelf = f"{self._store.objects}/{prefix}"
-        if os.path.islink(shelf) or not os.path.isdir(shelf):
-            return []
-        set_aside(shelf, stat.S_ISDIR)
-        found = []
-        for folder in list(os.scandir(shelf)) if os.access(shelf, os.R_OK) else ():
-            if _ETAG.fullmatch(folder.name) and folder.name.startswith(prefix) and folder.is_dir(follow_symlinks=False):
-                with contextlib.suppress(OSError):
-                    found.append(self._scan_version(folder.path, folder.name))
-        return [version for version in found if version.allocated]
-
-    def _scan_version(self, folder: str, version_id: str) -> ScannedVersion:
-        allocated, modified = {}, 0.0
-        for entry in list(os.scandir(folder)):
-            if (name := _NAME.fullmatch(entry.name)) and entry.is_file(follow_symlinks=False):
-                status = entry.stat(follow_symlinks=False)
-                allocated[int(name[1])] = status.st_blocks * 512 + _FOLDER_COST
-                modified = max(modified, status.st_mtime)
-        # Without a header only its space is known, until the catalog says more.
-        return ScannedVersion(self.record(version_id, allocated) or Record(version_id, 0, "", ""), allocated, modified)
+    def records(self, versions: Mapping[str, Iterable[int]]) -> dict[str, Record | None]:
+        return {version_id: self.record(version_id, numbers) for version_id, numbers in versions.items()}
 
     def record(self, version_id: str, numbers: Iterable[int]) -> Record | None:
         """The record in the first sound header of these segments. Safe on any thread."""
         for number in numbers:
             with contextlib.suppress(OSError):
-                file = segment.Descriptor(segment.path(self._store.objects, version_id, number), version_id)
+                file = segment.Descriptor(segment.path(self.objects, version_id, number), version_id)
                 record = Record.decode(segment.parse_header(os.pread(file.number, TABLE_AT, 0)))
                 if record is not None and record.version_id == version_id:
                     return record

@@ -24,7 +24,7 @@ def page_set(spans: Iterable[Span]) -> int:
 
 
 def _space(pages: int) -> int:
-    """What they take on disk, with their file's header, table and folder, and the blocks that map its holes."""
+    """What they take on disk, with their file's header, table and name, and the blocks that map its holes."""
     block = (1 << _PAGES_PER_TABLE_BLOCK) - 1
     tables = sum(bool(pages >> first & block) for first in range(0, PAGES, _PAGES_PER_TABLE_BLOCK))
     runs = (pages & ~(pages << 1)).bit_count()
@@ -40,6 +40,8 @@ def _count(counter: Counter[str], name: str, change: int) -> None:
 class Holds:
     def __init__(self) -> None:
         self.keys: Counter[str] = Counter()
+        self.pinned: Counter[str] = Counter()
+        """Those of the keys that a pin holds."""
         self.version_ids: Counter[str] = Counter()
         """The versions that have held pages."""
         self.page_space = 0
@@ -48,6 +50,9 @@ class Holds:
 
     def hold_object(self, key: str, change: int) -> None:
         _count(self.keys, key, change)
+
+    def pin_object(self, key: str, change: int) -> None:
+        _count(self.pinned, key, change)
 
     def pages(self, name: SegmentName) -> int:
         return reduce(operator.or_, self._pages.get(name, ()), 0)

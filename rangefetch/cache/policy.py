@@ -11,16 +11,18 @@ it is itself about to be read again. Space is taken, in this order, from:
 5. what was fetched ahead and not read yet;
 6. pins and running jobs, but only for the free-space floor.
 
-The clock counts bytes read, so that a pause in training ages nothing.
+The clock counts the bytes that all shards have read, so that a pause in training ages nothing.
 """
 
+import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from rangefetch.cache.entries import SegmentRow
 from rangefetch.cache.holds import page_set
-from rangefetch.cache.ledger import AHEAD, EVICTABLE, HELD, PARTLY_HELD, Ledger, SegmentRow
+from rangefetch.cache.ledger import AHEAD, EVICTABLE, HELD, PARTLY_HELD, Ledger
 from rangefetch.cache.record import KEY_LENGTH, Record
 from rangefetch.ranges import SEGMENT
 
@@ -58,6 +60,17 @@ class Victim(NamedTuple):
     """The set of its segment's pages that are held."""
 
 
+class Demand(NamedTuple):
+    """What is known of a segment that readers want, against which others are judged to be stale."""
+
+    last_lap: float
+    lap_before: float
+    """When these began, or 0."""
+    corpus: int
+    id: int = 0
+    """Its row, if it is this shard's."""
+
+
 class Policy:
     def __init__(self, ledger: Ledger, capacity: Callable[[], int], now: Callable[[], float]) -> None:
         self.wanted: list[Callable[[str, int, int], bool]] = []
@@ -65,7 +78,7 @@ class Policy:
         self._ledger = ledger
         self._capacity = capacity
         self._now = now
-        self._clock = 1.0
+        self.clock = 1.0
         self._consumed: deque[Victim] = deque(maxlen=_MAX_EXTENTS)
         self._recent: deque[Victim] = deque()
         self._recent_bytes = 0
@@ -74,8 +87,8 @@ class Policy:
 
     def touch(self, part: SegmentRow, size: int, count: int) -> None:
         """A reader got `count` bytes of this segment of an object of `size` bytes."""
-        capacity, before, now = self._capacity(), self._clock, self._now()
-        clock = self._clock = before + count
+        capacity, before, now = self._capacity(), self.clock, self._now()
+        clock = self.clock = before + count
         if not part.lap_read and self._begins_lap(part, before):
             part.lap_before, part.last_lap = part.last_lap, part.lap_began and before - part.lap_began
             part.lap_began = before
@@ -97,7 +110,7 @@ class Policy:
     def wrote(self, record: Record, start: int, end: int, claim: Claim) -> None:
         part = self._ledger.segment(record, start // SEGMENT)
         corpus = self._ledger.corpus(part)
-        part.used = corpus.used = self._clock
+        part.used = corpus.used = self.clock
         corpus.used_at = self._now()
         if part.only_held and page_set([(start, end)]) & ~self._ledger.holds.pages((record.version_id, part.number)):
             part.only_held = False
@@ -114,12 +127,12 @@ class Policy:
     def mark_consumed(self, record: Record, start: int, end: int) -> None:
         self._consumed.append(Victim(record.version_id, start, end, end - start))
 
-    def admit(self, record: Record, start: int, end: int) -> Claim | None:
+    def admit(self, record: Record, start: int, end: int, disks: Sequence[int] = (0,)) -> Claim | None:
         """The claim of pages that a reader has fetched while the cache is full. None if they are not to be written."""
-        if self._consumed or self._stale(self._ledger.segment(record, start // SEGMENT)):
+        if self._consumed or self._stale(self._ledger.segment(record, start // SEGMENT), disks):
             return Claim.READ
         window = self._capacity() * _SOON
-        if self._was_refused(record.version_id, start, end, self._clock - window):
+        if self._was_refused(record.version_id, start, end, self.clock - window):
             self._credit = min(self._credit + _CREDIT * (end - start), _CREDIT * window)
             return Claim.REPEAT
         if self._credit >= end - start:
@@ -134,29 +147,48 @@ class Policy:
         for offset in range(start + -start % _REFUSAL_GRID, end, _REFUSAL_GRID) or (start,):
             name = hash((version_id, offset))
             found |= (newer.get(name) or older.get(name, since)) > since
-            newer[name] = self._clock
+            newer[name] = self.clock
         if len(newer) > _MAX_REFUSED:
             self._refused = ({}, newer)
         return found
 
-    def victim(self, needed: int, wanted: SegmentRow | None, claim: Claim, *, floor: bool = False) -> Victim | None:
-        """What to evict to free `needed` bytes, which are for `wanted`. One victim may not be enough."""
+    def offer(self, disks: Sequence[int]) -> float:
+        """How little use the next victim is, to compare with another shard's. 0 if there is none."""
+        if self._consumed:
+            return math.inf
+        if oldest := self._ledger.oldest(EVICTABLE, disks):
+            return 4 + self.clock - oldest.used
+        return 1 if self._ledger.oldest(AHEAD, disks) else 0
+
+    def victim(
+        self,
+        needed: int,
+        wanted: SegmentRow | Demand | None,
+        claim: Claim,
+        disks: Sequence[int] = (0,),
+        *,
+        floor: bool = False,
+    ) -> Victim | None:
+        """What to evict to free `needed` bytes, which are for `wanted`. One victim may not be enough.
+
+        Pages that were consumed or written last may lie on other disks than these.
+        """
         ledger = self._ledger
         while self._consumed:
             if extent := self._unless_wanted(self._consumed.popleft()):
                 return extent
-        oldest = ledger.oldest(EVICTABLE)
-        part = self._stale(wanted) if wanted else oldest
+        oldest = ledger.oldest(EVICTABLE, disks)
+        part = self._stale(wanted, disks) if wanted else oldest
         if part is None and claim is Claim.READ:
             return None
         while part is None and self._recent and (self._recent_is_long() or oldest is None):
             self._recent_bytes -= self._recent[0].most
             if extent := self._unless_wanted(self._recent.popleft()):
                 return extent
-        part = part or oldest or ledger.oldest(AHEAD)
+        part = part or oldest or ledger.oldest(AHEAD, disks)
         spared = part is not None
         if floor:
-            part = part or ledger.oldest(PARTLY_HELD) or ledger.oldest(HELD)
+            part = part or ledger.oldest(PARTLY_HELD, disks) or ledger.oldest(HELD, disks)
         if part is None:
             return None
         version_id, start = ledger.owner(part).version_id, part.number * SEGMENT
@@ -174,26 +206,31 @@ class Policy:
             return None
         return extent._replace(keep=self._ledger.holds.pages((extent.version_id, part.number)))
 
-    def _stale(self, wanted: SegmentRow) -> SegmentRow | None:
+    def _stale(self, wanted: SegmentRow | Demand, disks: Sequence[int]) -> SegmentRow | None:
         """A segment that has stopped being read, judged against one that is being read."""
-        ahead = self._ledger.oldest(AHEAD)
-        if ahead and self._clock - ahead.used > _ABANDONED * self._capacity():
+        ahead = self._ledger.oldest(AHEAD, disks)
+        if ahead and self.clock - ahead.used > _ABANDONED * self._capacity():
             return ahead
-        oldest = self._ledger.oldest(EVICTABLE) or ahead
-        return oldest if oldest and oldest.id != wanted.id and self._is_stale(oldest, wanted) else None
+        oldest = self._ledger.oldest(EVICTABLE, disks) or ahead
+        if oldest is None or oldest.id == wanted.id:
+            return None
+        return oldest if self._is_stale(oldest, wanted if isinstance(wanted, Demand) else self.demand(wanted)) else None
 
-    def _is_stale(self, part: SegmentRow, wanted: SegmentRow) -> bool:
-        clock, capacity = self._clock, self._capacity()
+    def demand(self, wanted: SegmentRow) -> Demand:
         last_lap = wanted.last_lap and wanted.lap_began - wanted.last_lap
         lap_before = wanted.lap_before and last_lap - wanted.lap_before
-        if not wanted.lap_read and self._begins_lap(wanted, clock):  # Its bytes are offered before they are read.
+        if not wanted.lap_read and self._begins_lap(wanted, self.clock):  # Its bytes are offered before they are read.
             last_lap, lap_before = wanted.lap_began, last_lap
-        if part.used + capacity * _ORDER_STEP < lap_before:
+        return Demand(last_lap, lap_before, self._ledger.owner(wanted).corpus, wanted.id)
+
+    def _is_stale(self, part: SegmentRow, wanted: Demand) -> bool:
+        clock, capacity, last_lap = self.clock, self._capacity(), wanted.last_lap
+        if part.used + capacity * _ORDER_STEP < wanted.lap_before:
             return True  # Three readings of one segment enclose a whole epoch. This needs no names.
         if not last_lap and clock - part.used > _ABANDONED * capacity:
             return True
         corpus = self._ledger.corpus(part)
-        if corpus is self._ledger.corpus(wanted):
+        if self._ledger.owner(part).corpus == wanted.corpus:
             return False
         rest = clock - corpus.used
         if last_lap:

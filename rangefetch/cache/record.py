@@ -20,18 +20,21 @@ class Record:
     """What the origin side needs to recognise the version again. Opaque here."""
     checked: float = 0.0
     """When the origin last confirmed it, by the wall clock."""
+    chosen: float = 0.0
+    """When it was last made the current version without that. Only a header has this."""
 
     @property
     def key(self) -> str:
         return self.version_id[:KEY_LENGTH]
 
     def encode(self) -> bytes:
-        return json.dumps([self.version_id, self.size, self.url, self.facts, self.checked]).encode()
+        chosen = [self.chosen] if self.chosen else []
+        return json.dumps([self.version_id, self.size, self.url, self.facts, self.checked, *chosen]).encode()
 
     def header(self) -> bytes:
-        """The start of each of its segment files. Its time tells which of an object's versions is the latest."""
+        """The start of each of its segment files. Its times tell which of an object's versions is the latest."""
         for url, facts in ((self.url, self.facts), (self.url[:200], self.facts), ("", "")):
-            encoded = Record(self.version_id, self.size, url, facts, self.checked).encode()
+            encoded = Record(self.version_id, self.size, url, facts, self.checked, self.chosen).encode()
             if len(encoded) <= segment.MAX_RECORD:
                 break
         return segment.header(encoded)

@@ -5,7 +5,7 @@ A record has a number, by which others refer to it. The number 0 stands for none
 
 import ctypes
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 _BLOCK = 1024
@@ -48,6 +48,17 @@ class Rows(Generic[R]):
         """Rows may be added and removed meanwhile."""
         return (row for id in range(1, self._highest + 1) if (row := self[id]).id)
 
+    def dump(self) -> tuple[list[int], list[bytes]]:
+        """A copy, for `load`."""
+        return [self._highest, self._free], [bytes(self._buckets), b"".join(map(memoryview, self._blocks))]
+
+    def load(self, fields: Sequence[int], buckets: bytes | memoryview, rows: bytes | memoryview) -> None:
+        self._highest, self._free = fields
+        self._buckets = array("I", bytes(buckets))
+        self._blocks = [
+            self._block.from_buffer_copy(rows, at) for at in range(0, len(rows), ctypes.sizeof(self._block))
+        ]
+
     def bucket(self, hashed: int) -> Iterator[R]:
         """The rows that were added with this hash, newest first, and a few others."""
         id = self._buckets[hashed % _BUCKETS]
@@ -89,6 +100,12 @@ class RowQueue(Generic[Q]):
     @property
     def oldest(self) -> Q | None:
         return self._rows[self._oldest] if self._oldest else None
+
+    def dump(self) -> list[int]:
+        return [self.length, self._oldest, self._newest]
+
+    def load(self, fields: Sequence[int]) -> None:
+        self.length, self._oldest, self._newest = fields
 
     def append(self, row: Q) -> None:
         row.older, row.newer = self._newest, 0

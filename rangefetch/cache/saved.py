@@ -1,153 +1,105 @@
-"""Pins and jobs on disk. They are files rather than catalog entries because they cannot be learnt again.
+"""Pins and jobs, with a copy on every disk, so that no one disk's loss takes them.
 
-A file is a line with its format and checksum, a line of JSON, and then any bytes. One of a newer format is
-never read, replaced or removed. The disk never makes a method raise.
+Each change has a time, and of a file's copies the latest counts. A removal is noted too, with its time, so that a disk
+which missed it cannot bring the file back.
 """
 
-import contextlib
-import errno
-import json
-import logging
-import os
-import stat
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
 
-import xxhash
+from rangefetch.cache.disk import DISK_TIMEOUT
+from rangefetch.cache.saved_copy import SavedCopy
+from rangefetch.cache.saved_copy import SavedFile as SavedFile
+from rangefetch.cache.volume import Volume
+from rangefetch.tasks import unobserved
 
-from rangefetch.cache.disk import DiskQueue
-from rangefetch.cache.health import Health
-from rangefetch.cache.store import set_aside
+T = TypeVar("T")
 
-log = logging.getLogger(__name__)
-
-FORMAT = 1
-
-
-class SavedFile(NamedTuple):
-    fields: Any
-    data: memoryview
+_MOST_ENDED = 2048
 
 
 class SavedFolder:
-    """Changes reach the disk in the order in which they were asked for."""
+    """Changes reach each disk in the order in which they were asked for. The disks never make a method raise."""
 
-    def __init__(self, path: Path, health: Health, queue: DiskQueue) -> None:
+    def __init__(self, name: str, volumes: Sequence[Volume]) -> None:
         self.newer: set[str] = set()
         """The names of the files that have a newer format."""
-        self._path = path
-        self._health = health
-        self._queue = queue
-        self._latest: dict[str, object] = {}
-        """By name, the save under way that no other change has followed."""
-        self._failed: dict[str, tuple[Any, Sequence[bytes]]] = {}
+        self._copies = [SavedCopy(one.store.root / name, one.health, one.saving, self.newer) for one in volumes]
+        self._notes = [SavedCopy(one.store.root / "ended", one.health, one.saving, set()) for one in volumes]
+        self._note = f"{name}.saved"
+        self._volumes = volumes
+        self._ended: dict[str, int] = {}
+        self._time = 0
+        self._under_way: set[asyncio.Task[Any]] = set()
 
     async def load(self) -> dict[str, SavedFile]:
-        return await self._run(self._load) or {}
+        """It also brings every disk up to date."""
+        for notes in (await self._on_each(lambda disk: self._notes[disk].load())).values():
+            for name, ended in notes[self._note].file.fields.items() if self._note in notes else ():
+                self._ended[name] = max(ended, self._ended.get(name, 0))
+        found = await self._on_each(lambda disk: self._copies[disk].load())
+        copies = sorted((item for files in found.values() for item in files.items()), key=lambda item: item[1].time)
+        latest = {name: file for name, file in sorted(dict(copies).items()) if file.time > self._ended.get(name, -1)}
+        asked_at = self._time = max(self._time, *self._ended.values(), *(file.time for file in latest.values()), 0)
+
+        async def mend(disk: int) -> None:
+            files = found.get(disk, latest)
+            for name in sorted({*files, *latest}):
+                if self._time != asked_at:  # A later change must not be undone. The next load does the rest.
+                    return
+                if name not in latest:
+                    await self._copies[disk].remove(name)
+                elif name not in files or files[name].time < latest[name].time:
+                    made, (fields, data) = latest[name]
+                    await self._copies[disk].save(name, made, fields, [data])
+            if self._ended and len(self._copies) > 1:
+                await self._notes[disk].save(self._note, 0, dict(self._ended))
+
+        await self._on_each(mend)
+        return {name: dated.file for name, dated in latest.items()}
 
     async def save(self, name: str, fields: Any, data: Sequence[bytes] = ()) -> bool:
         """If it fails, it is tried again by `catch_up`, and before each later save, which may depend on it."""
-        self._failed.pop(name, None)
-        self._latest[name] = call = object()
-        if self._failed:
-            await self.catch_up()
-        return await self._write(name, call, fields, data)
+        now = self._next_time()
+        return any((await self._on_each(lambda disk: self._copies[disk].save(name, now, fields, data))).values())
 
     async def catch_up(self) -> None:
-        for name in list(self._failed):
-            if contents := self._failed.pop(name, None):
-                self._latest[name] = call = object()
-                await self._write(name, call, *contents)
+        async def catch_up(disk: int) -> None:
+            if not self._volumes[disk].saving.stuck:
+                await self._copies[disk].catch_up()
+                await self._notes[disk].catch_up()
 
-    async def _write(self, name: str, call: object, fields: Any, data: Sequence[bytes]) -> bool:
-        if self._latest.get(name) is not call:  # A later change has taken its place.
-            return True
-        saved = name not in self.newer and bool(await self._run(self._save, self._path / name, fields, data))
-        if self._latest.get(name) is call:
-            del self._latest[name]
-            if not saved and name not in self.newer and self._health.state != "off":
-                self._failed[name] = fields, data
-        return saved
+        await self._on_each(catch_up)
 
     async def remove(self, name: str) -> bool:
-        self._failed.pop(name, None)
-        self._latest.pop(name, None)
-        return name not in self.newer and bool(await self._run(self._remove, self._path / name))
+        now = self._next_time()
 
-    async def _run(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        if self._health.state == "off":
-            return None
-        try:
-            return await self._queue.run(action, *arguments)
-        except OSError as error:
-            log.warning("%s cannot be used: %s", self._path, error.strerror, extra={"event": "not_saved"})
-            return None
+        async def remove(disk: int) -> bool:
+            if removed := await self._copies[disk].remove(name):
+                self._ended = dict(sorted((self._ended | {name: now}).items(), key=lambda item: item[1])[-_MOST_ENDED:])
+                await self._notes[disk].save(self._note, 0, dict(self._ended))
+            return removed
 
-    def _load(self) -> dict[str, SavedFile]:
-        set_aside(self._path, stat.S_ISDIR)
-        files = {}
-        for path in sorted(self._path.glob("*.saved")):
-            with contextlib.suppress(OSError):
-                if path.is_file() and (saved := self._read(path)):
-                    files[path.name] = saved
-        return files
+        return any((await self._on_each(remove)).values())
 
-    def _read(self, path: Path) -> SavedFile | None:
-        with open(path, "rb") as file, contextlib.suppress(ValueError, KeyError, TypeError):
-            head = json.loads(file.readline(4096))
-            if head["format"] > FORMAT:
-                log.warning("%s is from a newer rangefetch, and is left untouched", path)
-                self.newer.add(path.name)
-                return None
-            line, data = file.readline(), file.read()
-            if head["checksum"] == _checksum([line, data]):
-                return SavedFile(json.loads(line), memoryview(data))
-        log.warning("%s is damaged and is set aside. Run its prefetch again.", path, extra={"event": "damaged"})
-        path.rename(path.with_suffix(".damaged"))
-        return None
+    def _next_time(self) -> int:
+        self._time = max(self._time + 1, time.time_ns())
+        return self._time
 
-    def _save(self, path: Path, fields: Any, data: Sequence[bytes]) -> bool:
-        parts = [json.dumps(fields).encode() + b"\n", *data]
-        head = json.dumps({"format": FORMAT, "checksum": _checksum(parts)}).encode() + b"\n"
-        set_aside(self._path, stat.S_ISDIR)
-        self._path.mkdir(0o700, exist_ok=True)
-        draft = self._path / "draft"
-        draft.unlink(missing_ok=True)
-        try:
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                file.writelines([head, *parts])
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-        for folder in (self._path, *self._path.parents[:2]):  # Each may be as new as the file.
-            _sync(folder)
-        return True
-
-    def _remove(self, path: Path) -> bool:
-        with contextlib.suppress(FileNotFoundError):
-            path.unlink()
-            _sync(self._path)
-        return True
-
-
-def _sync(folder: Path) -> None:
-    """A new, renamed or removed file outlasts a power cut only once its folder is on the disk too."""
-    try:
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.EACCES):  # Some file systems cannot, and some folders are not ours.
-            raise
-
-
-def _checksum(parts: Sequence[bytes]) -> str:
-    digest = xxhash.xxh3_64()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()
+    async def _on_each(self, action: Callable[[int], Coroutine[Any, Any, T]]) -> dict[int, T]:
+        """The results by disk. One that is stuck is not waited for, unless no other can stand in for it."""
+        if len(self._volumes) == 1:
+            return {0: await action(0)}
+        tasks = [unobserved(asyncio.ensure_future(action(volume.number))) for volume in self._volumes]
+        for task in tasks:
+            self._under_way.add(task)
+            task.add_done_callback(self._under_way.discard)
+        while waiting := [volume for volume in self._volumes if not tasks[volume.number].done()]:
+            stood_in = any(volume.is_usable and volume not in waiting for volume in self._volumes)
+            if stood_in and all(volume.saving.stuck for volume in waiting):
+                break
+            pending = [tasks[volume.number] for volume in waiting]
+            await asyncio.wait(pending, timeout=DISK_TIMEOUT, return_when=asyncio.FIRST_COMPLETED)
+        return {disk: task.result() for disk, task in enumerate(tasks) if task.done()}

@@ -96,7 +96,7 @@ class StoreFolder:
         set_aside(self.root / "lock", stat.S_ISREG)
         if self._lock is None:
             self._take_lock()
-        if found is None:
+        if found != FORMAT:  # Before any file moves (`scan.py`), so that an earlier release leaves the folder alone.
             for name, text in (("FORMAT", json.dumps({"format": FORMAT}) + "\n"), ("CACHEDIR.TAG", _TAG)):
                 set_aside(self.root / name, stat.S_ISREG)
                 (self.root / name).write_text(text)
@@ -153,9 +153,9 @@ class StoreFolder:
                 return False
             raise
 
-    def test_write(self) -> None:
+    def test_write(self, process: int) -> None:
         """Raise unless a write to the disk reads back."""
-        path, data = self.root / "probe", os.urandom(65536)
+        path, data = self.root / f"probe-{process}", os.urandom(65536)
         set_aside(path, stat.S_ISREG)
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
         try:

@@ -1,202 +1,207 @@
-"""Looking after the cache's folder and disk: opening it, giving space back, and recovering after trouble."""
+"""Looking after one folder and its disk: opening it, keeping its floor, and recovering after trouble.
+
+Only the coordinator takes the folder. A shard uses it for as long as the coordinator's tenure lasts.
+"""
 
 import asyncio
-import contextlib
 import logging
 import math
 import os
 from dataclasses import dataclass
 
-from rangefetch.cache.catalog import Catalog
+from rangefetch.cache import snapshot
+from rangefetch.cache.catalogs import Catalogs, written_at
+from rangefetch.cache.counting import Counting
 from rangefetch.cache.disk import DISK_TIMEOUT, Disk
-from rangefetch.cache.health import Health
-from rangefetch.cache.ledger import Ledger
+from rangefetch.cache.eviction import Eviction
 from rangefetch.cache.pages import Pages
 from rangefetch.cache.quota import LearntQuota, Quota
-from rangefetch.cache.space import Space
-from rangefetch.cache.store import InUse, StoreFolder
-from rangefetch.cache.updates import PREFIXES, SegmentUpdates
+from rangefetch.cache.room import Room
+from rangefetch.cache.scan import SLOTS
+from rangefetch.cache.store import InUse
+from rangefetch.cache.tally import RELEASED, Cell
+from rangefetch.cache.volume import Volume
 from rangefetch.clock import Clock
 from rangefetch.ranges import SEGMENT
-from rangefetch.shared_table import CACHE_ROWS, SharedTable
 from rangefetch.tasks import Tasks
 from rangefetch.units import format_size
 
 log = logging.getLogger(__name__)
 
+INTERVAL = 0.25
+
 _LOGGED_EXCESS = 256 * 1024
-_INTERVAL = 0.25
 _SWEEP_EVERY = 30.0
 _QUOTA_TIMEOUT = 5.0
 _QUOTA_LAG = 60.0  # Some file systems take a while to count the space that was given back.
 _LEAST_QUOTA = 16 << 20  # A smaller cache is not what has filled one.
-_RELEASE_TIMEOUT = 0.75
 
 
 @dataclass
 class Watcher:
-    _store: StoreFolder
-    _catalog: Catalog
-    _indexes: Catalog
-    _health: Health
-    _ledger: Ledger
+    _volume: Volume
+    _catalogs: Catalogs
+    _counting: Counting
+    _eviction: Eviction
     _pages: Pages
-    _updates: SegmentUpdates
-    _space: Space
+    _room: Room
     _disk: Disk
     _clock: Clock
     _tasks: Tasks
-    _table: SharedTable
 
     def __post_init__(self) -> None:
-        self._queue = self._disk.queue(1)
-        self._gave_back, self._epoch = False, 0.0
+        self.tenure = 0
+        self.stamps: set[int] = set()
+        """Those that its slots had when it was opened."""
+        volume = self._volume
+        self._store, self._health, self._tally, self._queue = volume.store, volume.health, volume.tally, volume.upkeep
+        self._leads = self._room.place.is_coordinator
+        self._gave_back = False
         self._ok_at = self._clock.now()
         self._quota = LearntQuota(self._store.root)
         self._learnt_at = -math.inf
+        self._refusals = 0
 
-    async def open(self, *, share: bool = False) -> None:
-        self._health.state = "off"
-        self._health.counted(0)
-        self._table.set(CACHE_ROWS[0], 0)
-        self._enable_catalogs(False)
-        self._pages.forget_all()
-        self._ledger.clear()
+    @property
+    def is_held(self) -> bool:
+        return self._tally.total(Cell.TENURE) == self.tenure > 0
+
+    def begin(self, share: bool) -> asyncio.Task[None]:
+        """The task raises InUse, unless the daemon can `share` the folder by doing without it."""
+        self._opening = self._tasks.spawn("disk", self._open(share), expected=(InUse,))
+        return self._opening
+
+    async def _open(self, share: bool) -> None:
+        volume, health, tally = self._volume, self._health, self._tally
+        health.state = "off"
+        tally.set(Cell.TENURE, 0)
+        self._follow()
+        await self._counting.forget(volume)
         try:
-            if self._table.place.is_coordinator:
-                await self._queue.run(self._store.open)
-                self._table.set(CACHE_ROWS[0], self._epoch + 1)
-            if not (epoch := self._held()):
+            tenure = self.tenure + 1 if self._leads else tally.total(Cell.TENURE)
+            if tenure <= 0:
                 raise OSError("the daemon does not hold it")
-            self._epoch = epoch
-            await self._queue.run(self._quota.load)
-            folders = await self._queue.run(os.listdir, self._store.objects)
-            if self._health.keeps_initial_size:
-                await self._indexes.keep_size()
-            self._enable_catalogs(True)
-            self._tasks.spawn("disk", self._indexes.trim())
-            await asyncio.sleep(0)  # The trim begins, so that its excess is not measured.
-            await self._measure()
+            counts = await self._queue.run(self._open_folder)
+            volume.unscanned, volume.estimates, self.stamps = counts
+            tally.set(Cell.INITIAL, sum(counts.sizes.values()))
+            self._room.publish(volume)
+            await self.measure()
         except OSError as error:
-            self._enable_catalogs(False)
+            await self._counting.forget(volume)
             if isinstance(error, InUse) and not share:
                 raise
-            return self._health.set("off", f"{self._store.root} cannot be used: {error.strerror or error}")
-        self._updates.unscanned = set(filter(self._table.place.owns, PREFIXES)).intersection(folders)
-        self._health.set("ok")
+            return health.set("off", f"{self._store.root} cannot be used: {error.strerror or error}")
+        self.tenure = tenure
+        tally.set(Cell.TENURE, tenure * self._leads)
+        health.set("ok")
         self._note_shortage()
-        self._scanning = self._tasks.spawn("disk", self._updates.scan_all())
-        await asyncio.wait([self._scanning], timeout=0.2)  # A large cache serves while it is still being counted.
+        self._follow()
 
-    async def release(self) -> None:
-        """`run` must have ended. What a slow disk writes late does no harm, since pages prove themselves."""
-        health = self._health
-        health.released, health.state, health.reason = health.state != "off", "off", "the next daemon has the cache"
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_RELEASE_TIMEOUT):
-                await self._catalog.flush()
-                await self._indexes.flush()
-        self._enable_catalogs(False)
-        await self._tasks.stop(["disk"], _RELEASE_TIMEOUT)
-        self._store.close()
+    def _open_folder(self) -> snapshot.Counts:
+        place = self._room.place
+        if self._leads:
+            self._store.open()
+            self._quota.load()
+            self._volume.catalog_time = written_at(self._store.root)
+            snapshot.remove_others(self._store, place)
+        if not place.is_shard:
+            return snapshot.Counts(set(), {}, set())
+        return snapshot.take_counts(self._store, [slot for slot in SLOTS if place.owns(slot)])
 
-    def _held(self) -> float:
-        return self._table.row(CACHE_ROWS[0])[self._table.place.coordinator]
-
-    async def _is_intact(self) -> bool:
-        if self._table.place.is_coordinator:
-            return await self._queue.run(self._store.is_intact)
-        return self._held() == self._epoch
-
-    def _enable_catalogs(self, enabled: bool) -> None:
-        self._catalog.enable(enabled)
-        self._indexes.enable(enabled)
+    def _follow(self) -> None:
+        self._room.update()
+        if self._room.is_open:
+            self._catalogs.follow()
 
     async def run(self) -> None:
+        await asyncio.wait([self._opening])
         swept = self._clock.now()
         while True:
-            await asyncio.sleep(_INTERVAL if self._health.state == "ok" else 4 * _INTERVAL)
+            await asyncio.sleep(4 * INTERVAL if self._health.state != "ok" and self._leads else INTERVAL)
+            if self._tally.total(Cell.TENURE) == RELEASED:
+                return self._health.release()
             try:
                 await self._check()
             except OSError as error:
                 self._health.failed(error)
             if self._clock.now() - swept > _SWEEP_EVERY:
-                await self._pages.close_deleted()
+                await self._pages.close_deleted(self._volume)
                 swept = self._clock.now()
 
     async def _check(self) -> None:
-        health = self._health
-        if health.state == "off" or not await self._is_intact():
-            await self.open(share=True)
-            self._catalog.generation += health.state != "off"
-            return
-        if self._updates.unscanned and self._scanning.done():
-            self._scanning = self._tasks.spawn("disk", self._updates.scan_all())
-        if max(self._pages.queue.busy_for, self._updates.busy_for) > 3 * DISK_TIMEOUT:
-            raise TimeoutError  # Even a busy disk does not take this long over one call.
-        await self._measure()
-        held = min(self._ledger.held_space, health.pin_limit)
-        if self._ledger.allocated > max(health.disk_limit, held, 0) + _LOGGED_EXCESS:
+        health, tally = self._health, self._tally
+        if health.state == "off" or not (await self._queue.run(self._store.is_intact) if self._leads else self.is_held):
+            return await self._open(True)
+        if self._volume.busy_for > 3 * DISK_TIMEOUT:
+            raise TimeoutError
+        await self.measure()
+        held = min(self._room.whole.total(Cell.HELD), health.pin_limit)
+        if self._leads and tally.total(Cell.SIZE) > max(health.disk_limit, held, 0) + _LOGGED_EXCESS:
             log.warning("the cache gives space back: its %s", health.room_in_words(), extra={"event": "low_disk"})
-        await self._space.shrink()
+        await self._eviction.shrink(tally)
         await self._free_inodes()
         if health.state == "ok":
             self._ok_at = self._clock.now()
-        if self._note_shortage() or health.state == "ok":
+        if self._note_shortage():
             return
-        if health.state == "full" and not self._gave_back and self._clock.now() - self._ok_at > _QUOTA_TIMEOUT:
+        if trouble := health.trouble_of_shards():
+            health.set(*trouble)
+        elif health.state != "ok":
+            await self._try_again()
+
+    async def _try_again(self) -> None:
+        if self._health.state == "full" and not self._gave_back and self._clock.now() - self._ok_at > _QUOTA_TIMEOUT:
             # A disk can refuse writes while it shows room. Give a little back, but only once each time.
             self._gave_back = True
-            await self._space.evict_oldest(self._ledger.allocated // 16)
+            await self._eviction.evict_oldest(self._tally.size // 16, self._tally)
         began = self._clock.now()
-        await self._queue.run(self._store.test_write)
-        if self._clock.now() - began < DISK_TIMEOUT and not self._pages.queue.stuck:
+        await self._queue.run(self._store.test_write, self._room.place.number)
+        if self._clock.now() - began < DISK_TIMEOUT and not self._volume.reads.stuck:
             self._gave_back = False
-            health.set("ok")
+            self._health.set("ok")
+            self._follow()
 
-    async def settle(self) -> None:
-        with contextlib.suppress(OSError):  # A timeout too. The next check deals with a disk in trouble.
-            async with asyncio.timeout(DISK_TIMEOUT):
-                await self._catalog.flush()
-                await self._measure()
-                await self._space.shrink()
-
-    async def _measure(self) -> None:
-        before = self._ledger.allocated
-        self._learn_quota()
-        disk, quota, self._health.overhead = await self._queue.run(self._ask_disk)
-        allocated = min(before, self._ledger.allocated)
-        if quota is None and (room := self._quota.room(self._clock.wall())):
+    async def measure(self) -> None:
+        before = self._tally.total(Cell.SIZE)
+        if self._leads:
+            self._learn_quota(before)
+        disk, quota, overhead = await self._queue.run(self._ask_disk)
+        allocated = min(before, self._tally.total(Cell.SIZE))
+        if quota is None and (room := self._tally.total(Cell.QUOTA)):
             quota = Quota(room, max(room - allocated, 0))
             allocated = min(allocated, room)
         self._health.measured(disk, quota, allocated)
+        self._room.overhead = self._room.overhead if overhead is None else overhead
+        self._room.update()
 
-    def _ask_disk(self) -> tuple[os.statvfs_result, Quota | None, int]:
+    def _ask_disk(self) -> tuple[os.statvfs_result, Quota | None, int | None]:
         self._quota.save()
-        root = self._store.root
-        return self._disk.space(root), self._disk.quota(root), self._catalog.size() + self._indexes.size()
+        root, overhead = self._store.root, self._catalogs.size() if self._catalogs.home is self._volume else None
+        return self._disk.space(root), self._disk.quota(root), overhead
 
-    def _learn_quota(self) -> None:
-        refused, self._health.refused_by_quota = self._health.refused_by_quota, False
-        rested = self._clock.now() - self._learnt_at > _QUOTA_LAG
-        if refused and rested and self._ledger.allocated >= _LEAST_QUOTA:
+    def _learn_quota(self, size: int) -> None:
+        before, self._refusals = self._refusals, self._tally.total(Cell.REFUSALS)
+        if self._refusals > before and self._clock.now() - self._learnt_at > _QUOTA_LAG and size >= _LEAST_QUOTA:
             self._learnt_at = self._clock.now()
-            self._quota.learn(self._ledger.allocated, self._clock.wall())
+            self._quota.learn(size, self._clock.wall())
             log.warning(
                 "a quota refused a write when the cache held %s. That is its disk's end for a day, or until a reload",
-                format_size(self._ledger.allocated),
+                format_size(size),
                 extra={"event": "quota"},
             )
+        self._tally.set(Cell.QUOTA, self._quota.room(self._clock.wall()))
 
     def forget_quota(self) -> None:
         if self._quota.room(self._clock.wall()):
             self._quota.learn(0, 0.0)
 
     async def _free_inodes(self) -> None:
-        ledger = self._ledger
-        target = ledger.files - -(-self._health.inodes_short // 2)  # Each file usually has a folder too.
-        while ledger.files > target:
-            if not await self._space.evict_oldest(2 * SEGMENT, floor=True):
+        """Each shard frees its share."""
+        tally, number = self._tally, self._room.place.number
+        own = tally.each(Cell.FILES)[number]
+        target = own - self._health.inodes_short * own / max(tally.total(Cell.FILES), 1)
+        while tally.each(Cell.FILES)[number] > target:
+            if await self._eviction.evict_oldest(2 * SEGMENT, tally, floor=True) is None:
                 return
 
     def _note_shortage(self) -> bool:

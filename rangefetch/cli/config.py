@@ -34,14 +34,18 @@ def config(**flags: Any) -> None:
     if "cache_dirs" not in settings.given_by:
         settings = replace(settings, cache_dirs=(candidates(settings.cache_dirs[0])[0],))
     load_lock(settings)
-    rows = [(name, settings.given_by.get(name, "default"), value) for name, value in _values(settings)]
+    given_by = {**settings.given_by, "cache_dir": settings.given_by.get("cache_dirs", "default")}
+    rows = [(name, given_by.get(name, "default"), value) for name, value in _values(settings)]
     for line in table([("SETTING", "FROM", "VALUE"), *rows]):
         click.echo(printable(line, 4000))
 
 
 def _values(settings: Settings) -> Iterator[tuple[str, str]]:
     for name in OPTIONS:
-        yield name, _shown(name, getattr(settings, name) if name != "cache_dir" else settings.cache_dirs[0])
+        if name == "cache_dir":
+            yield from ((name, str(folder)) for folder in settings.cache_dirs)
+        else:
+            yield name, _shown(name, getattr(settings, name))
     yield "tokens", f"{counted(len(settings.tokens), 'token')}, not shown" if settings.tokens else "none"
     for prefix in settings.allow or ["none"]:
         yield "allow", prefix

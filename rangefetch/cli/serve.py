@@ -26,7 +26,7 @@ def serve_options(command: F, shown: Container[str] | None = None) -> F:
     for name, option in config.OPTIONS.items():
         text = option.help + (f" [default: {option.default}]" if option.default else "")
         kind: dict[str, Any] = {"metavar": option.metavar} if option.metavar else {"is_flag": True, "default": None}
-        options.append(flag(name, help=text, **kind))
+        options.append(flag(name, help=text, multiple=option.repeats, **kind))
     options[2:2] = [flag("no_listen", is_flag=True, help="Serve the Unix socket only.")]
     options[9:9] = [
         flag(

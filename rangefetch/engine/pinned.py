@@ -25,7 +25,7 @@ class Pinned:
         """Begin (+1) or end (-1) keeping objects from eviction, and their versions as they are."""
         alone = (name,)  # One tuple for all the keys that have no other pin.
         for key in keys:
-            self._cache.hold(key, change)
+            self._cache.hold(key, change, pin=True)
             names = self._names.pop(key, ())
             if change > 0:
                 self._names[key] = names + alone

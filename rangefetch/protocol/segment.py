@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest
 
 from rangefetch.ranges import PAGE, SEGMENT
 
-FORMAT = 1
+FORMAT = 2
 PAGES = SEGMENT // PAGE
 TABLE_AT = 4096
 DATA_AT = TABLE_AT + 8 * PAGES
@@ -26,12 +26,8 @@ _PREFIX = struct.Struct("<8sQI")
 MAX_RECORD = TABLE_AT - _PREFIX.size
 
 
-def folder(objects: str, version_id: str) -> str:
-    return f"{objects}/{version_id[:2]}/{version_id}"
-
-
 def path(objects: str, version_id: str, number: int) -> str:
-    return f"{objects}/{version_id[:2]}/{version_id}/{number}.seg"
+    return f"{objects}/{version_id[:2]}/{version_id}.{number}.seg"
 
 
 def owner(version_id: str, shards: int) -> int:

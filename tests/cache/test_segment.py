@@ -46,7 +46,7 @@ def test_a_header_gives_its_record_back_or_nothing(url, data):
 
 def test_the_format_is_the_released_one():
     """Caches on users' disks hold these very bytes. Changing them needs a new format and a migration."""
-    assert (segment.FORMAT, segment.TABLE_AT, segment.DATA_AT) == (1, 4096, 36864)
+    assert (segment.FORMAT, segment.TABLE_AT, segment.DATA_AT) == (2, 4096, 36864)
     assert segment.sums(b"page", SEED + 3).hex() == "5c89f9d581ce8bea"
     assert Record("a" * 40, 5, "u", "f").header() == bytes.fromhex("5246534547000001a5b9f07db447ab813e000000") + (
         b'["' + b"a" * 40 + b'", 5, "u", "f", 0.0]'

@@ -3,8 +3,7 @@
 import asyncio
 import random
 
-from rangefetch.cache import scrub, space
-from rangefetch.cache.files import SegmentFiles
+from rangefetch.cache import counting, scrub, space
 from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE, SEGMENT
 from tests.faults.shards import MIB, Shard, corpus
@@ -32,7 +31,7 @@ async def test_a_full_cache_serves_a_first_epoch_without_writing_or_evicting(wor
 async def test_the_limit_holds_while_a_restarted_cache_is_counted(world):
     origin, first = world.origin(), await world.node(max_size="8MiB")
     await read_all(first, corpus(origin, "old", 40, MIB // 4))
-    node = await world.restart(first, disk_latency=0.05)
+    node = await world.restart(first, uncounted=True, disk_latency=0.05)
     began = now()
     await node.submit([(Shard(origin, 2 * MIB).url, 0, WHOLE)])
     for shard in corpus(origin, "new", 40, MIB // 4):
@@ -142,10 +141,10 @@ async def test_jobs_of_ranges_that_fitted_before_a_restart_fit_after_it(world):
 
 
 async def test_many_callers_count_each_folder_once(world, monkeypatch):
-    first, scanned, scan = await world.node(), [], SegmentFiles.scan
+    first, scanned, scan = await world.node(), [], counting.scan
     await read_all(first, corpus(world.origin(), "old", 20, PAGE))
-    monkeypatch.setattr(SegmentFiles, "scan", lambda files, prefix: scanned.append(prefix) or scan(files, prefix))
-    node = await world.restart(first, disk_latency=0.1)
+    monkeypatch.setattr(counting, "scan", lambda files, prefix: scanned.append(prefix) or scan(files, prefix))
+    node = await world.restart(first, uncounted=True, disk_latency=0.1)
     await asyncio.gather(*(node.core.cache.count_all() for _ in range(8)))
     assert len(scanned) == len(set(scanned)) and node.core.cache.usage().files == 20
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import rangefetch
-from rangefetch.cache.updates import SegmentUpdates
+from rangefetch.cache.counting import Counting
 from rangefetch.origin.http.backend import HttpBackend
 from rangefetch.ranges import PAGE
 from tests.engine.test_held_versions import immutable, read_whole, replace_and_read
@@ -47,7 +47,7 @@ async def test_an_immutable_origin_that_contradicts_a_mirror_gets_an_id_and_page
 
 
 async def test_a_pin_holds_only_a_version_that_was_read_before_the_cache_had_been_counted(world, monkeypatch):
-    shard, node, scan_all = Shard(world.origin(), 2 * MIB), await world.node(), SegmentUpdates.scan_all
+    shard, node, scan_all = Shard(world.origin(), 2 * MIB), await world.node(), Counting.scan_all
     await read_whole(node, shard)
     await replace_and_read(node, shard, MIB)
 
@@ -55,8 +55,8 @@ async def test_a_pin_holds_only_a_version_that_was_read_before_the_cache_had_bee
         await asyncio.sleep(1)
         await scan_all(self)
 
-    monkeypatch.setattr(SegmentUpdates, "scan_all", scan_late)
-    await (node := await world.restart(node)).open(shard.url)
+    monkeypatch.setattr(Counting, "scan_all", scan_late)
+    await (node := await world.restart(node, uncounted=True)).open(shard.url)
     await asyncio.sleep(2)
     await node.pin(shard.url)
     assert MIB <= node.core.cache.usage().held < 1.1 * MIB

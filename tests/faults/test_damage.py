@@ -1,6 +1,5 @@
 """Damage to the cache folder: it costs a download, never a wrong byte, a failed read or a failed start."""
 
-import glob
 import os
 import random
 import shutil
@@ -178,7 +177,6 @@ def test_no_wreck_stops_a_running_daemon_and_what_it_caches_afterwards_lasts(dae
         old.read_all(client)
         old.get(daemon, 0, old.size)
         wait_until(lambda: Shard(origin).cache(daemon), "new segment files")
-    wait_until(lambda: glob.glob("rangefetch-store/catalog/*", root_dir=daemon.cache_dir), "a new catalog")
     last = Shard(origin)
     last.cache(daemon)
     assert last.is_hit(daemon.restart())
@@ -189,7 +187,7 @@ def test_a_newer_cache_format_is_left_untouched_and_reads_pass_through(daemon, s
     daemon.stop()
     store = daemon.cache_dir / "rangefetch-store"
     text = (store / "FORMAT").read_text()
-    (store / "FORMAT").write_text(text.replace("1", "99"))
+    (store / "FORMAT").write_text(text.replace("2", "99"))
 
     def snapshot():
         return {path: path.read_bytes() for path in store.rglob("*") if path.is_file() and path.name != "lock"}

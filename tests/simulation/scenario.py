@@ -293,7 +293,7 @@ class Scenario:
         name = chance.choice([*_DISK_FAULTS, "damaged"])
         if name == "damaged":
             self.note(f"files of {host.server.port} are damaged")
-            for path in sorted(host.node.core.settings.cache_dirs[0].glob("*/objects/*/*/*.seg")):
+            for path in sorted(host.node.core.settings.cache_dirs[0].glob("*/objects/*/*.seg")):
                 damage.at_random(path, chance)
             return
         disk, (field, value) = host.node.disk, _DISK_FAULTS[name]

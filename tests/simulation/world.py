@@ -52,11 +52,13 @@ class World:
         await node.core.start()
         return node
 
-    async def restart(self, node, away=0.0, **changes):
-        """Another node on the same disk, `away` seconds later."""
+    async def restart(self, node, away=0.0, uncounted=False, **changes):
+        """Another node on the same disk, `away` seconds later. If `uncounted`, it finds no ledger, as after a crash."""
         await node.core.stop()
+        await node.core.cache.close()
         node.disk.forget_calls()
-        node.core.cache._store.close()
+        for path in node.core.settings.cache_dirs if uncounted else ():
+            (path / "rangefetch-store/counts").unlink()
         await asyncio.sleep(away)
         return await self.node(disk=node.disk, **node.flags | changes)
 
@@ -69,7 +71,7 @@ class World:
             finally:
                 for node in self._nodes:
                     runner.run(node.core.stop())
-                    node.core.cache._store.close()
+                    runner.run(node.core.cache.close())
         assert not any(node.stats.task_failures for node in self._nodes)
 
 
@@ -132,4 +134,5 @@ class Node:
         assert job.state == "done", job.progress.failures
 
     def on_disk(self):
-        return sum(path.stat().st_blocks * 512 for path in self.core.settings.cache_dirs[0].glob("*/objects/*/*/*.seg"))
+        files = (path for folder in self.core.settings.cache_dirs for path in folder.glob("*/objects/*/*.seg"))
+        return sum(path.stat().st_blocks * 512 for path in files)

@@ -261,7 +261,7 @@ class Daemon:
 
     def segments(self):
         """The cache's data files. `Path.glob` would raise on a folder that is evicted during the walk."""
-        found = glob.glob("rangefetch-store/objects/*/*/*.seg", root_dir=self.cache_dir)
+        found = glob.glob("rangefetch-store/objects/*/*.seg", root_dir=self.cache_dir)
         return sorted(self.cache_dir / name for name in found)
 
     def cli(self, *args, env=None, text=True, **options):
