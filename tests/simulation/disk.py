@@ -42,8 +42,11 @@ class FakeDisk(Disk):
         while self._queues:
             self._queues.pop().ended = True
 
+    def free_at(self, path):
+        return self.free
+
     def space(self, path):
-        free = self.free // _BLOCK
+        free = max(self.free_at(path), 0) // _BLOCK
         return os.statvfs_result((_BLOCK, _BLOCK, self.size // _BLOCK, free, free, 0, 0, 0, 0, 255))
 
     def quota(self, path):
