@@ -200,10 +200,11 @@ class Tasks:
         # memory until the next full collection. Asking the task for its result makes it let go of them.
         try:
             task.result()
-        except (asyncio.CancelledError, *expected) as error:
-            error.__traceback__ = None
         except BaseException as error:
-            self._report(name, error)
+            if task.cancelled() or isinstance(error, expected):
+                error.__traceback__ = None
+            else:
+                self._report(name, error)
         ended()
 
     def _report(self, name: TaskName, error: BaseException) -> None:
