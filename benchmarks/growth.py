@@ -69,7 +69,7 @@ def _plant(_, cache_dir, model, origin, shards, numbers):
     for number in numbers:
         url, data = _url(origin, number), contents[number % _KINDS]
         etag = targets.resolve(url).key + model.version_id[KEY_LENGTH:]
-        record = replace(model, etag=etag, url=url, checked=time.time())
+        record = replace(model, version_id=etag, url=url, checked=time.time())
         allocated += files.write(record, 0, data, segment.sums(data, segment.seed(etag)), False).allocated
         records.append(record)
     return allocated, records

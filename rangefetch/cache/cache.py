@@ -94,7 +94,7 @@ class Cache(Reading):
             volumes.append(Volume(number, folder, group, disk, tally, health))
         self._ledger = ledger = Ledger(clock.now, len(volumes))
         room, pages = Room(volumes, Tally(table, None), ledger, settings.max_size), Pages(most_open, clock)
-        self._policy = policy = Policy(ledger, lambda: room.whole.limit, clock.now)
+        self._policy = policy = Policy(ledger, lambda: room.capacity, clock.now)
         self._peers = peers = Peers(room, policy, clock)
         self._catalogs = catalogs = Catalogs(room, ledger, disk, clock, tasks)
         counting, updates = Counting(ledger, pages, room, tasks), SegmentUpdates(ledger, pages, room, stats)
@@ -166,7 +166,7 @@ class Cache(Reading):
 
     @property
     def capacity(self) -> int:
-        return self._room.whole.limit
+        return self._room.capacity
 
     @property
     def is_temporary(self) -> bool:

@@ -18,11 +18,8 @@ from dataclasses import dataclass, field
 from rangefetch.cache.record import Record
 from rangefetch.cache.store import StoreFolder, set_aside
 from rangefetch.protocol import segment
-from rangefetch.protocol.segment import DATA_AT, PAGES, TABLE_AT
+from rangefetch.protocol.segment import DATA_AT, NAME_COST, PAGES, TABLE_AT
 from rangefetch.ranges import PAGE, SEGMENT, Span, merge, page_floor
-
-NAME_COST = 512
-"""A file's inode, and its entry in its folder."""
 
 _ID_WITHIN = 64  # A record begins with its version's id.
 _FLAGS = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK

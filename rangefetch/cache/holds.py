@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import reduce
 
-from rangefetch.protocol.segment import PAGES
+from rangefetch.protocol.segment import NAME_COST, PAGES
 from rangefetch.ranges import PAGE, Span
 
 SegmentName = tuple[str, int]
@@ -28,7 +28,7 @@ def _space(pages: int) -> int:
     block = (1 << _PAGES_PER_TABLE_BLOCK) - 1
     tables = sum(bool(pages >> first & block) for first in range(0, PAGES, _PAGES_PER_TABLE_BLOCK))
     runs = (pages & ~(pages << 1)).bit_count()
-    return pages and pages.bit_count() * PAGE + (tables + 2 + (runs + 252) // 256) * _BLOCK
+    return pages and pages.bit_count() * PAGE + (tables + 1 + (runs + 252) // 256) * _BLOCK + NAME_COST
 
 
 def _count(counter: Counter[str], name: str, change: int) -> None:

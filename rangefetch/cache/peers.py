@@ -25,6 +25,7 @@ class Peers:
     def __init__(self, room: Room, policy: Policy, clock: Clock) -> None:
         self.exist = room.place.shards > 1
         self.tallies = [room.whole, *(volume.tally for volume in room.volumes)]
+        self._room = room
         self._whole = room.whole
         self._number = room.place.number
         self._policy = policy
@@ -45,7 +46,7 @@ class Peers:
         elsewhere = self._whole.total(Cell.READ) - self._read
         self._policy.clock += max(elsewhere - self._read_elsewhere, 0)  # A new shard counts from zero.
         self._read_elsewhere, self._sync_at = elsewhere, self._now() + _CLOCK_STEP
-        self._sync_after = self._read + self._whole.limit / 1024 / self._whole.place.shards
+        self._sync_after = self._read + self._room.capacity / 1024 / self._room.place.shards
         return self._policy.clock - elsewhere - self._read
 
     def publish(self) -> None:
@@ -71,7 +72,7 @@ class Peers:
     def wish(self, tally: Tally) -> None:
         """Ask for the room that is claimed, and some to spare, so that the next writes need not wait."""
         self._wished_at[tally] = self._now()
-        tally.set(Cell.WISH, min(tally.limit // 64, _MOST_SPARE) + 1)
+        tally.set(Cell.WISH, min(min(tally.limit, self._room.capacity) // 64, _MOST_SPARE) + 1)
 
     def renew_wishes(self) -> None:
         self._wished_at = dict.fromkeys(self._wished_at, self._now())

@@ -37,7 +37,7 @@ class Reading:
         A sick disk is left alone, unless `even_if_slow` says that the origin is no better.
         """
         data = await self._read(record, start, end, even_if_slow)
-        if data is None and await self._scan(record):  # Its file may have had its name of format 1.
+        if data is None and await self._scan(record, even_if_slow):  # Its file may have had its name of format 1.
             data = await self._read(record, start, end, even_if_slow)
         return data or _NOTHING
 
@@ -59,12 +59,12 @@ class Reading:
                 volume.health.failed(error)
         return None
 
-    async def _scan(self, record: Record) -> bool:
+    async def _scan(self, record: Record, even_if_slow: bool = False) -> bool:
         """Have its slot counted, if that is quick. False if there was no need."""
         if self._room.is_scanned(record.version_id):
             return False
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(2 * DISK_TIMEOUT):
+            async with asyncio.timeout((30 if even_if_slow else 2) * DISK_TIMEOUT):
                 await self._counting.scan(record.version_id[:2])
         return True
 

@@ -16,7 +16,7 @@ class Room:
         self.volumes = volumes
         self.whole = whole
         self.place = whole.place
-        self.max_size = whole.limit = max_size
+        self.max_size = self.capacity = whole.limit = max_size
         self.overhead = 0
         """What the catalog takes."""
         self.keeps_initial_size = False
@@ -44,7 +44,8 @@ class Room:
             volume.tally.pin_limit = volume.health.pin_limit
         on_disks = sum(volume.tally.limit for volume in self.present)
         self.limited_by_disk = on_disks < self.max_size - self.overhead
-        self.whole.limit = max(min(self.max_size - self.overhead, on_disks), sum(map(self._kept, self.volumes)))
+        self.whole.limit = max(self.max_size - self.overhead, sum(map(self._kept, self.volumes)))
+        self.capacity = min(self.whole.limit, on_disks)
         self.whole.disks = tuple(volume.number for volume in self.volumes if volume.is_usable)
         usable = [self.volumes[number] for number in self.whole.disks]
         sized = all(volume.unscanned <= volume.estimates.keys() for volume in usable)

@@ -10,9 +10,10 @@ import re
 import stat
 from typing import NamedTuple
 
-from rangefetch.cache.files import NAME_COST, SegmentFiles
+from rangefetch.cache.files import SegmentFiles
 from rangefetch.cache.record import Record
 from rangefetch.cache.store import set_aside
+from rangefetch.protocol.segment import NAME_COST
 
 SLOTS = tuple(f"{number:02x}" for number in range(256))
 """Each is a folder, for the version ids that begin with it."""
@@ -38,7 +39,8 @@ def scan(files: SegmentFiles, slot: str) -> list[ScannedFile]:
         return []
     for entry in list(os.scandir(folder)):
         if entry.is_dir(follow_symlinks=False) and entry.name.startswith(slot) and _VERSION.fullmatch(entry.name):
-            _flatten(entry.path)
+            with contextlib.suppress(PermissionError):
+                _flatten(entry.path)
     sizes: dict[str, dict[int, int]] = {}
     written: dict[str, float] = {}
     for entry in list(os.scandir(folder)):
@@ -59,7 +61,7 @@ def scan(files: SegmentFiles, slot: str) -> list[ScannedFile]:
 
 
 def _flatten(folder: str) -> None:
-    """A rename that fails, as on a full disk, fails the scan, which is tried again."""
+    """A rename that fails for the disk's sake fails the scan, which is tried again."""
     set_aside(folder, stat.S_ISDIR)
     for entry in list(os.scandir(folder)) if os.access(folder, os.R_OK | os.W_OK) else ():
         if entry.is_file(follow_symlinks=False) and (entry.name == "new" or _FORMER_NAME.fullmatch(entry.name)):

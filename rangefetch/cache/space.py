@@ -61,7 +61,8 @@ class Space:
 
     @property
     def has_room(self) -> bool:
-        return self._room.whole.excess() + PAGE + _WRITE_COST <= 0 and self._ledger.files < MAX_FILES
+        excess = min(self._tightest(volume)[1] for volume in self._room.present)
+        return excess + PAGE + _WRITE_COST <= 0 and self._ledger.files < MAX_FILES
 
     async def written(self, name: SegmentName) -> None:
         while name in self.writes:
@@ -71,7 +72,7 @@ class Space:
         room, number, end, cost = self._room, start // SEGMENT, start + len(data), len(data) + _WRITE_COST
         if start % PAGE or (end % PAGE and end != record.size) or end > segment_end(start):
             raise ValueError("not whole pages of one segment")  # They would get valid sums in the wrong places.
-        if room.health.state != "ok" or cost + room.whole.total(Cell.HELD_WHOLE) > room.whole.limit:
+        if room.health.state != "ok" or cost + room.whole.total(Cell.HELD_WHOLE) > room.capacity:
             return None
         # A reader waits for its write, so that must not wait for a count, for a bulk eviction or for a backlog.
         if not (room.is_sized and room.is_scanned(record.version_id)):

@@ -117,7 +117,10 @@ class Watcher:
         await asyncio.wait([self._opening])
         swept = self._clock.now()
         while True:
-            await asyncio.sleep(4 * INTERVAL if self._health.state != "ok" and self._leads else INTERVAL)
+            if self._leads:
+                await asyncio.sleep(INTERVAL if self._health.state == "ok" else 4 * INTERVAL)
+            else:  # Many shards look less often, so that an idle daemon costs little.
+                await asyncio.sleep(INTERVAL * min(max(self._room.place.shards / 8, 1), 4))
             if self._tally.total(Cell.TENURE) == RELEASED:
                 return self._health.release()
             try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from rangefetch.protocol.segment import NAME_COST
 from rangefetch.ranges import PAGE, SEGMENT, Span, merge, page_ceil, page_floor, segment_end
 
 _BLOCK = 4096
@@ -28,8 +29,8 @@ def length(spans: Iterable[Span]) -> int:
 
 
 def on_disk(spans: Sequence[Span]) -> int:
-    """The space for spans of one segment, with its header, its folder and the blocks of its table."""
+    """The space for spans of one segment, with its header, its name and the blocks of its table."""
     tables = {n for start, end in spans for n in range(start // _COVERED, (end - 1) // _COVERED + 1)}
     blocks = sum(-((start - end) // _BLOCK) for start, end in spans)
     # A file system needs blocks of its own to map a file of many holes.
-    return (blocks + len(tables) + 2 + (len(spans) + 252) // 256) * _BLOCK if spans else 0
+    return (blocks + len(tables) + 1 + (len(spans) + 252) // 256) * _BLOCK + NAME_COST if spans else 0

@@ -20,6 +20,8 @@ FORMAT = 2
 PAGES = SEGMENT // PAGE
 TABLE_AT = 4096
 DATA_AT = TABLE_AT + 8 * PAGES
+NAME_COST = 512
+"""What a file takes beyond its blocks: its inode, and its entry in its folder."""
 
 _MAGIC = b"RFSEG\x00\x00\x01"
 _PREFIX = struct.Struct("<8sQI")

@@ -27,6 +27,15 @@ async def test_disks_of_different_sizes_are_each_filled_to_their_floor(world, sh
         assert await caches.count(pinned) == 52 and caches.on_disk("a") <= 4 * MIB
 
 
+async def test_a_disk_that_fills_up_takes_nothing_from_another(world):
+    sizes = {"a": 6 * MIB, "b": 6 * MIB}
+    async with Caches(world, 2, "ab", sizes, min_free="2MiB") as caches:
+        await caches.epoch(records("corpus", 40))
+        before, sizes["b"] = caches.files("a"), 0
+        await asyncio.sleep(3)
+        assert caches.files() == before and states(caches.coordinator) == ["ok", "full"]
+
+
 async def test_a_disk_that_is_added_or_moved_in_the_list_keeps_what_is_cached(world):
     async with Caches(world, disks="b") as caches:
         await caches.epoch(some := records("corpus", 20))

@@ -68,7 +68,7 @@ async def test_readers_that_have_moved_on_get_the_room_of_another_shard_s_stale_
     async with Caches(world, 2, max_size="8MiB") as caches:
         await caches.epoch(records("old", 32, slot=1))
         new = records(corpus, 20, slot=0)
-        hits = [await caches.epoch(new, seed) for seed in range(6)]
+        hits = [await caches.epoch(new, seed) for seed in range(8)]
         assert hits[-1] == 1 and caches.on_disk() <= 8 * MIB
 
 
