@@ -17,7 +17,7 @@ from rangefetch.ranges import PAGE, merge
 STEP = 1024 * 1024
 """The longest step. No step crosses a multiple of it."""
 
-_FILE_COST = 12 * 1024  # A lone page in a segment also takes a header, a page of the table and a folder.
+_FILE_COST = 12 * 1024  # A lone page in a segment also takes a header, a page of the table and a name.
 _MOST_MATCHED = 4 * STEP  # The rest of a longer read is still to be sent when it is heard of.
 _CANDIDATES = 64
 
