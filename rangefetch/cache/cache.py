@@ -86,7 +86,7 @@ class Cache(Reading):
         most_open: int,
     ) -> None:
         self.place = table.place
-        self._changed = Signal()
+        self._clock, self._changed = clock, Signal()
         volumes, several = list[Volume](), len(settings.cache_dirs) > 1
         for number, folder in enumerate(settings.cache_dirs):
             tally = Tally(table, number)
@@ -197,7 +197,7 @@ class Cache(Reading):
 
     def saved_folder(self, name: str) -> SavedFolder:
         """Only for the coordinator."""
-        return SavedFolder(name, self._room.volumes)
+        return SavedFolder(name, self._room.volumes, self._clock)
 
     # Changing pages
 

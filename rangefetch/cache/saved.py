@@ -5,7 +5,6 @@ which missed it cannot bring the file back.
 """
 
 import asyncio
-import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
@@ -13,6 +12,7 @@ from rangefetch.cache.disk import DISK_TIMEOUT
 from rangefetch.cache.saved_copy import SavedCopy
 from rangefetch.cache.saved_copy import SavedFile as SavedFile
 from rangefetch.cache.volume import Volume
+from rangefetch.clock import Clock
 from rangefetch.tasks import unobserved
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ _MOST_ENDED = 2048
 class SavedFolder:
     """Changes reach each disk in the order in which they were asked for. The disks never make a method raise."""
 
-    def __init__(self, name: str, volumes: Sequence[Volume]) -> None:
+    def __init__(self, name: str, volumes: Sequence[Volume], clock: Clock) -> None:
         self.newer: set[str] = set()
         """The names of the files that have a newer format."""
         self._copies = [SavedCopy(one.store.root / name, one.health, one.saving, self.newer) for one in volumes]
@@ -31,6 +31,7 @@ class SavedFolder:
         self._note = f"{name}.saved"
         self._volumes = volumes
         self._ended: dict[str, int] = {}
+        self._wall = clock.wall
         self._time = 0
         self._under_way: set[asyncio.Task[Any]] = set()
 
@@ -85,7 +86,7 @@ class SavedFolder:
         return any((await self._on_each(remove)).values())
 
     def _next_time(self) -> int:
-        self._time = max(self._time + 1, time.time_ns())
+        self._time = max(self._time + 1, int(self._wall() * 1e6))
         return self._time
 
     async def _on_each(self, action: Callable[[int], Coroutine[Any, Any, T]]) -> dict[int, T]:
