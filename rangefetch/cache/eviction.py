@@ -47,7 +47,7 @@ class Eviction:
                     if (part := int(min(most, size - tally.limit) * self._peers.share(tally))) <= 0:
                         return
                     victim = self._policy.victim(part, None, Claim.AHEAD, tally.disks)
-                    if victim is None and size > tally.pin_limit and not self._peers.best_offer(tally):
+                    if victim is None and size > tally.pin_limit and self._only_pins_are_left(tally):
                         part = int(size - tally.pin_limit) // sum(map(bool, tally.each(Cell.SIZE))) + 1
                         victim = self._policy.victim(part, None, Claim.AHEAD, tally.disks, floor=True)
                     if victim is None or (freed := await self.evict(victim, tally)) is None:
@@ -55,6 +55,9 @@ class Eviction:
                 most -= freed
         finally:
             tally.shrinking -= 1
+
+    def _only_pins_are_left(self, tally: Tally) -> bool:
+        return self._room.is_counted and not self._peers.best_offer(tally)
 
     async def give_way(self, tally: Tally) -> None:
         """Make the room that other shards have asked for."""
@@ -79,6 +82,7 @@ class Eviction:
     async def evict_oldest(self, most: int, tally: Tally, *, floor: bool = False) -> int | None:
         """None if nothing may go, or the disk failed."""
         async with self.lock:
+            floor = floor and self._only_pins_are_left(tally)
             victim = self._policy.victim(most, None, Claim.AHEAD, tally.disks, floor=floor)
             return None if victim is None else await self.evict(victim, tally)
 
