@@ -170,10 +170,10 @@ class Child(_Link):
         """How long to wait before `successor`."""
         return 0.0 if self.released else max(0.0, self._started + self._gap - time.monotonic())
 
-    def successor(self) -> "Child":
-        """Start the same again. The gap between starts grows while children die young."""
+    def successor(self, order: object = None) -> "Child":
+        """Start the same again, perhaps with another order. The gap between starts grows while children die young."""
         steady = self.released or time.monotonic() - self._started > 2 * _LONGEST_GAP
-        return Child(self._launch, self._order, 0.0 if steady else min(2 * self._gap + 0.1, _LONGEST_GAP))
+        return Child(self._launch, order or self._order, 0.0 if steady else min(2 * self._gap + 0.1, _LONGEST_GAP))
 
     def kill(self, number: int = signal.SIGKILL) -> None:
         if self.status is None:

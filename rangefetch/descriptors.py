@@ -1,9 +1,12 @@
 """File descriptors: their limit, and files that only a descriptor names."""
 
 import contextlib
+import ctypes
 import os
 import resource
 import tempfile
+
+_CLOSE_ON_EXEC = 1
 
 
 def raise_limit() -> None:
@@ -15,8 +18,9 @@ def raise_limit() -> None:
 
 
 def unnamed_file(label: str) -> int:
-    """It is in memory, except on macOS and with conda's Python, which lack the call."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create(label)
+    """It is in memory, except on macOS. Conda's Python lacks the call, so the C library is asked."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create is not None and (descriptor := int(create(label.encode(), _CLOSE_ON_EXEC))) >= 0:
+        return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

@@ -15,6 +15,8 @@ from rangefetch.protocol import segment
 ROWS = 65536
 # Where each part of the daemon has its rows.
 SERVER_ROWS, CACHE_ROWS, ORIGIN_ROWS = range(16), range(16, 1024), range(1024, ROWS)
+HEARTBEAT, CONNECTIONS = SERVER_ROWS[:2]
+"""When a shard's loop last went round, by `Clock.elapsed`, and how many connections it has."""
 
 
 class Place(NamedTuple):

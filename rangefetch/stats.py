@@ -1,5 +1,6 @@
 """Plain counters that every layer of the daemon writes to. `server/metrics.py` exports them."""
 
+import operator
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
@@ -31,6 +32,7 @@ NOBODY = Caller()
 class Tally:
     """What one process of a run has read and caused."""
 
+    pid: int | None = None
     program: str = ""
     rank: int | None = None
     counts: defaultdict[str, float] = field(default_factory=lambda: defaultdict(int))
@@ -148,6 +150,9 @@ class Histogram:
         self.counts = [0] * (len(_BOUNDS) + 1)
         self.sum = 0.0
 
+    def add(self, other: "Histogram") -> None:
+        self.counts, self.sum = list(map(operator.add, self.counts, other.counts)), self.sum + other.sum
+
     def observe(self, seconds: float) -> None:
         self.counts[bisect_left(_BOUNDS, seconds)] += 1
         self.sum += seconds
@@ -167,6 +172,13 @@ class OriginStats:
         self.latency.observe(latency)
         self._recent.append(latency)
 
+    def add(self, other: "OriginStats") -> None:
+        for name in ("requests", "received", "retries", "hedges"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.failures.update(other.failures)
+        self.latency.add(other.latency)
+        self._recent = deque([*self._recent, *other._recent], _RECENT * 32)
+
     def percentiles(self) -> dict[str, float]:
         """Of its latest replies' latencies. Empty if there were none."""
         ordered = sorted(self._recent)
@@ -181,7 +193,6 @@ class Stats:
     evicted: int = 0
     not_admitted: int = 0
     """Bytes that a full cache did not write."""
-    workers: int = 0
     workers_lost: int = 0
     scrubbed: int = 0
     disk_errors: int = 0
@@ -195,6 +206,21 @@ class Stats:
     latest_failures: deque[FailureInfo] = field(default_factory=lambda: deque(maxlen=20))
     runs: dict[str, Counter[str]] = field(default_factory=dict)
     """By name, the counts of the runs that are being served."""
+
+    def add(self, other: "Stats") -> None:
+        """Another process's counters."""
+        for name, own in vars(self).items():
+            theirs = getattr(other, name)
+            if isinstance(own, int):
+                setattr(self, name, own + theirs)
+            elif isinstance(own, Counter | Histogram):
+                own.update(theirs) if isinstance(own, Counter) else own.add(theirs)
+        for source, count in other.served.items():
+            self.served[source] += count
+        for label, counts in other.origins.items():
+            self.origin(label).add(counts)
+        failures = sorted([*self.latest_failures, *other.latest_failures], key=lambda failure: failure["time"])
+        self.latest_failures = deque(failures, self.latest_failures.maxlen)
 
     def serve(self, source: Source, count: int) -> None:
         self.served[source] += count

@@ -62,6 +62,7 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     for name in list(filter(is_inherited_setting, os.environ)):
         del os.environ[name]
+    os.environ.setdefault("RANGEFETCH_TEST_WORKERS", "1")  # Whatever cores the machine has.
     os.environ.update(safe_settings(folder))
     # Or every worker, daemon and command would compile its modules again, and start threads that nothing uses.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -292,6 +292,9 @@ class Cache(Reading):
                 self.records.pin(key, change)
             self._room.publish_holds()
 
+    def holders(self, key: str) -> int:
+        return self._ledger.holds.keys[key]
+
     def is_held(self, key: str) -> bool:
         return key in self._ledger.holds.keys
 

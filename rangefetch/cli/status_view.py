@@ -6,7 +6,6 @@ All text goes in as Text, so that none is read as markup.
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, cast
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -83,7 +82,7 @@ def _overview(now: DaemonStatus, before: DaemonStatus | None) -> Table:
     used = f" {format_size(cache['size_bytes'])} of {format_size(cache['capacity_bytes'])}"
     pinned = f", {format_size(cache['pinned_bytes'])} pinned" if cache["pinned_bytes"] else ""
     grid.add_row("Cache", _bar(cache["size_bytes"], cache["capacity_bytes"]).append(used + pinned))
-    disks = cast(list[dict[str, Any]], cache.get("disks", []))
+    disks = cache["disks"]
     if len(disks) < 2:
         grid.add_row("Disk", _text(f"{format_size(cache['free_bytes'])} free at {cache['dir']}"))
     for number, disk in enumerate(disks if len(disks) > 1 else ()):

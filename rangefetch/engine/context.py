@@ -6,6 +6,7 @@ from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
 from rangefetch.engine.state import Timing
 from rangefetch.origin.origins import Origins
+from rangefetch.shards.siblings import Siblings
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
@@ -18,3 +19,4 @@ class EngineContext:
     stats: Stats
     tasks: Tasks
     timing: Timing
+    siblings: Siblings

@@ -9,6 +9,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from cachetools import FIFOCache
 
@@ -18,7 +19,8 @@ from rangefetch.engine import locked
 from rangefetch.engine.checks import FLAPPING, Finding
 from rangefetch.engine.context import EngineContext
 from rangefetch.engine.fetches import Fetches
-from rangefetch.engine.handle import ObjectHandle
+from rangefetch.engine.handle import Damage, ObjectHandle
+from rangefetch.engine.leases import Lease
 from rangefetch.engine.pinned import Pinned
 from rangefetch.engine.state import Hold, ObjectState, Verdict
 from rangefetch.errors import NotFound, ObjectChanged, Unavailable
@@ -32,12 +34,14 @@ log = logging.getLogger(__name__)
 
 _MAX_OPEN = 65_536
 _FLAP_MEMORY = 600.0
+_SHORTEST_LEASE = 1.0  # A run may read a version that is due for a check.
 
 
 class CurrentVersions:
     def __init__(self, context: EngineContext, fetches: Fetches) -> None:
         self._context = context
         self._origins, self._cache, self._clock = context.origins, context.cache, context.clock
+        self._siblings = context.siblings
         self.fetches = fetches
         self.pinned = Pinned(context.cache, self._pins_changed)
         self.handles: OrderedDict[str, ObjectHandle] = OrderedDict()
@@ -59,15 +63,22 @@ class CurrentVersions:
     def is_fixed(self, target: Target) -> bool:
         return bool(self.holds(target))
 
+    def may_be_pinned_elsewhere(self, target: Target) -> bool:
+        """The handle from `stored` then tells."""
+        return self.pinned.anywhere and not self._siblings.place.owns(target.key)
+
     def _pins_changed(self, key: str) -> None:
         if handle := self.handles.get(key):
             handle.state.hold(self.holds(handle.target))
+            handle.recall()
 
     def known(self, key: str) -> ObjectHandle | None:
         return self.handles.get(key)
 
     async def stored(self, target: Target) -> ObjectHandle | None:
         """The version on record, however old. Under a lock, the locked version."""
+        if not self._siblings.place.owns(target.key):
+            return await self._borrowed(target)
         if target.key not in self.handles:
             records = await self._cache.records.lookup(
                 target.key, with_older=bool(target.locked), mirrored=target.has_mirrors
@@ -108,6 +119,40 @@ class CurrentVersions:
                 raise self.pinned.explain(unlocked, locked.difference(file, target, version))
         return self.handles.get(target.key)
 
+    async def _borrowed(self, target: Target) -> ObjectHandle | None:
+        """See `leases.py`."""
+        handle, place = self.handles.get(target.key), self._siblings.place
+        if handle is None or handle.lent_until <= self._clock.elapsed() or handle.target.generation < target.generation:
+            self.forget(target.key)
+            await self._siblings.call(place.owner(target.key), CurrentVersions.lend, target, place.number)
+        return self.handles.get(target.key)
+
+    async def lend(self, target: Target, shard: int) -> None:
+        """The lease is a message of its own, so that a recall cannot overtake it."""
+        if handle := await self.stored(target := self._origins.registry.resolver.latest(target)):
+            state, tell = handle.state, self._siblings.tell
+            handle.borrowers = (handle.borrowers or {}) | {
+                shard: partial(tell, shard, CurrentVersions.forget, target.key)
+            }
+            is_doubted = handle.damage is not None or state.written_at is not None
+            fresh_for = state.fresh_for(self._clock.elapsed())
+            lease = Lease(handle.record, handle.version, state.holds, fresh_for, handle.matched, is_doubted)
+            tell(shard, CurrentVersions.take_lease, target, lease)
+
+    def take_lease(self, target: Target, lease: Lease) -> None:
+        target, now = self._origins.registry.resolver.latest(target), self._clock.elapsed()
+        handle = ObjectHandle(target, lease.record, lease.version, ObjectState(self._context.timing))
+        handle.state.hold(lease.holds)
+        handle.state.borrow(now + lease.fresh_for)
+        handle.matched, handle.damage = lease.matched, Damage() if lease.is_doubted else None
+        handle.lent_until = now + max(lease.fresh_for, _SHORTEST_LEASE)
+        self._admit(handle)
+
+    def forget_lent_by(self, shard: int) -> None:
+        """That shard has died, so it will recall nothing."""
+        for key in [key for key in self.handles if self._siblings.place.owner(key) == shard]:
+            self.forget(key)
+
     async def replaced(self, target: Target, version_id: str) -> ObjectHandle | None:
         """A version that is gone, if it still has pages in the cache."""
         if version_id not in self._replaced:
@@ -120,8 +165,9 @@ class CurrentVersions:
 
     async def overwritten(self, target: Target) -> None:
         """A run has written the object through this daemon."""
-        if handle := await self.stored(target):
+        if handle := await self.stored(self._origins.registry.resolver.latest(target)):
             handle.state.note_write(self._clock.now())
+            handle.recall()
 
     def _new_state(self, target: Target) -> ObjectState:
         (state := ObjectState(self._context.timing)).hold(self.holds(target))
@@ -211,6 +257,7 @@ class CurrentVersions:
     def _retire(self, handle: ObjectHandle) -> None:
         if not handle.state.gone:
             handle.state.retire()
+            handle.recall()
             self._left_at.setdefault(handle.record.version_id, []).append(self._clock.now())
             self.fetches.forget(handle)
             if self.handles.get(handle.target.key) is handle:
@@ -221,13 +268,15 @@ class CurrentVersions:
         self.handles[handle.target.key] = handle
         self._replaced.pop(handle.record.version_id, None)
         if len(self.handles) > _MAX_OPEN:
-            self.handles.popitem(last=False)[1].forgotten = True
+            (oldest := self.handles.popitem(last=False)[1]).forgotten = True
+            oldest.recall()
         return handle
 
     def forget(self, key: str) -> None:
         """The next reader learns the object anew. Readers under way are not disturbed."""
         if handle := self.handles.pop(key, None):
             handle.forgotten = True
+            handle.recall()
             self.fetches.forget(handle)
 
     def forget_failures(self, is_named: Callable[[Record], bool]) -> None:

@@ -1,6 +1,8 @@
 """Reading one span: each page comes from a fetch under way, or else from the cache, or else from a new fetch."""
 
+import contextlib
 from collections import deque
+from dataclasses import dataclass
 
 from rangefetch.engine.context import EngineContext
 from rangefetch.engine.fetch import Fetch
@@ -9,6 +11,7 @@ from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import Denied, ObjectChanged
+from rangefetch.origin.target import Target
 from rangefetch.ranges import PAGE, SEGMENT, Span, page_ceil, page_floor, segment_end
 from rangefetch.stats import Source
 
@@ -19,6 +22,7 @@ _LEAST_WINDOW = 32 * 1024 * 1024
 _WINDOW_RATE = 8 * 1024**3  # The first window covers a round trip at this many bytes a second.
 _LONG = 48 * 1024 * 1024
 _RETRY_DISK_AFTER = 2.0
+_LOOKED_AT = 16 * SEGMENT
 
 
 class Cursor:
@@ -60,6 +64,8 @@ class Cursor:
         since, self.waiting_since = self.waiting_since or self._now(), 0.0
         while self._leases and self._leases[0].end <= start:
             self._fetches.release(self._leases.popleft())
+        if handle.lent_until and start == self._start and end < self.end:
+            await self._require_all_cached()
         for leased in self._leases:
             leased.read_at = since
         while True:
@@ -76,6 +82,9 @@ class Cursor:
                 if data := pages[start - page : end - page]:
                     source = "cache"
                     break
+            if handle.lent_until:
+                data, source = await self._from_owner(start, min(end, segment_end(start))), "origin"
+                break
             if handle.state.gone and fetch is None:
                 raise ObjectChanged(f"{handle}: it changed or was removed at the origin while it was being read.")
             self.waited = True
@@ -86,11 +95,26 @@ class Cursor:
                 even_if_slow = not await self._wait(fetch, since) or self._context.origins.offline
         self.position += len(data)
         if self._counted:
-            self._fetches.count_served(handle, source, len(data))
-            self._cache.touch(handle.record, start // SEGMENT, len(data))
+            self._fetches.count_served(handle, source, start, len(data))
         if self.waited and self._planned < self._last:
             await self.plan()
         return data
+
+    async def _require_all_cached(self) -> None:
+        """The owner reads ahead, so it is the better shard for a span with holes."""
+        if await self._cache.gaps(
+            self.handle.record, page_floor(self.position), min(self._last, self.position + _LOOKED_AT)
+        ):
+            self._context.siblings.require(self.handle.target.key)
+
+    async def _from_owner(self, start: int, end: int) -> memoryview:
+        """A reply that has begun cannot go to another shard, so the bytes come here."""
+        handle, siblings = self.handle, self._context.siblings
+        if start == self._start and self._counted:
+            siblings.require(handle.target.key)
+        handle.matched = frozenset()
+        owner, name = siblings.place.owner(handle.target.key), handle.record.version_id
+        return memoryview(await siblings.call(owner, Lender.read, handle.target, self._reader, name, start, end))
 
     async def _wait(self, fetch: Fetch, since: float) -> bool:
         """False if nothing came for a while, so that the caller should try a slow disk again."""
@@ -165,3 +189,24 @@ class Cursor:
             unneeded = fetch.start > self.position and self._streaming and not self._reader.via
             self._fetches.release(fetch, abandon=unneeded)
         self._streaming = False
+
+
+@dataclass
+class Lender:
+    """The owner's side of `Cursor._from_owner`."""
+
+    _context: EngineContext
+    _versions: Versions
+
+    async def read(self, target: Target, reader: Reader, version_id: str, start: int, end: int) -> bytes:
+        versions, target = self._versions, self._context.origins.registry.resolver.latest(target)
+        handle = await versions.stored(target)
+        if handle is None or not handle.is_called(version_id):
+            handle = await versions.replaced(target, version_id) or await versions.open(
+                target, reader, start, end, name=version_id
+            )
+        if not handle.is_called(version_id):
+            raise ObjectChanged(f"{handle}: it changed at the origin while it was being read.").because("changed")
+        span = start, min(start + LARGE, handle.record.size)  # The rest is fetched ahead.
+        with contextlib.closing(Cursor(self._context, versions, handle, reader, span, False)) as cursor:
+            return bytes(await cursor.next(end - start))

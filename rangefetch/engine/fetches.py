@@ -19,6 +19,7 @@ from rangefetch.engine.context import EngineContext
 from rangefetch.engine.evidence import known_spans
 from rangefetch.engine.fetch import Fetch
 from rangefetch.engine.handle import ObjectHandle
+from rangefetch.engine.leases import HitReports, Hits
 from rangefetch.engine.reader import Reader
 from rangefetch.errors import Error
 from rangefetch.origin.compare import ComparingTransfer, KnownSpan
@@ -26,7 +27,7 @@ from rangefetch.origin.retry import Progress, RetryLoop
 from rangefetch.origin.target import Target
 from rangefetch.origin.transfer import Transfer
 from rangefetch.origin.version import ProbeResult, sample_of
-from rangefetch.ranges import PAGE, Span, merge, page_floor, segment_end, without
+from rangefetch.ranges import PAGE, SEGMENT, Span, merge, page_floor, segment_end, without
 from rangefetch.stats import Source
 from rangefetch.tasks import Signal
 
@@ -45,6 +46,8 @@ _UNAWAITED_PIECE_AGE = 0.5
 IDLE = 1.0  # A reader that has not moved for this long may lose its finished fetches.
 _START = attrgetter("start")
 
+ReadObserver = Callable[[str, int, int], None]
+"""Told an object's key and a span that was read."""
 ReviewFetch = Callable[[ObjectHandle, Target, Progress, Error], Awaitable[None]]
 
 
@@ -57,6 +60,10 @@ class Fetches:
         """By version id, for the objects whose CRC a job will compare."""
         self.freed = Signal()
         """Announced when the budget gains room."""
+        self.observers: list[ReadObserver] = []
+        self.hits = HitReports(
+            context.siblings.place, lambda to, hits: context.siblings.tell(to, Fetches.take_hits, hits)
+        )
         self._context = context
         self._origins, self._cache, self._clock = context.origins, context.cache, context.clock
         self._review = review
@@ -81,7 +88,7 @@ class Fetches:
     @property
     def largest(self) -> int:
         """The most that one fetch asks for. Each request costs CPU."""
-        return min(2 * LARGE, self._origins.largest)
+        return min(LARGE, self._origins.largest)
 
     def at(self, handle: ObjectHandle, offset: int) -> Fetch | None:
         fetches = self._by_version.get(handle.record.version_id)
@@ -117,12 +124,28 @@ class Fetches:
         reader, end = Reader(deadline=0, urgent=urgent), result.start + len(result.data)
         self.launch(handle, result.start, end, reader, ahead=not urgent, data=result.data)
 
-    def count_served(self, handle: ObjectHandle, source: Source, count: int) -> None:
+    def count_served(self, handle: ObjectHandle, source: Source, start: int, count: int) -> None:
+        """A reader has got these bytes, which lie in one segment."""
+        if handle.lent_until:
+            self.hits.of(handle.target.key).segments[handle.record.version_id, start // SEGMENT] += count
+        else:
+            self._cache.touch(handle.record, start // SEGMENT, count)
+        self.count_source(handle, source, count)
+
+    def count_source(self, handle: ObjectHandle, source: Source, count: int) -> None:
         """What a reader's own probe has brought is no hit, although the reader then finds it in the cache."""
         if missed := min(handle.probed, count):
             handle.probed -= missed
             self._context.stats.serve("origin", missed)
         self._context.stats.serve(source, count - missed)
+
+    def take_hits(self, hits: Hits) -> None:
+        """Another shard, or a Client, has read them from the cache's files."""
+        for (version_id, number), count in hits.segments.items():
+            self._cache.touch_by_id(version_id, number, min(count, SEGMENT))
+        for read in hits.latest:
+            for observer in self.observers:
+                observer(*read)
 
     def launch(
         self,

@@ -1,6 +1,7 @@
 """What readers hold of an object."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from rangefetch.cache.cache import Cache
@@ -56,6 +57,10 @@ class ObjectHandle:
     """A store that could not give its digests is not asked again before this time."""
     confirmed_for: float | None = None
     """The `began` of the run whose read, job or plan last had the origin confirm it."""
+    lent_until: float = 0.0
+    """If another shard owns it: until when that shard need not be asked again, by `Clock.elapsed`."""
+    borrowers: dict[int, Callable[[], None]] | None = None
+    """The shards that it is lent to, each with the way to take it back."""
     probed: int = 0
     """The bytes that a reader waited for when it learnt the version, and has not read yet."""
 
@@ -81,11 +86,18 @@ class ObjectHandle:
         """Store what is known of the version. `checked` is when the origin confirmed it, if it just did."""
         if self.state.gone or self.forgotten:
             return
+        self.recall()
         endpoint = {"endpoint": self.target.endpoint_digest} if self.target.replicas[0].site.profile else {}
         matched = {"matched": sorted(self.matched)} if self.matched else {}
         facts = json.dumps(self.version.to_json() | endpoint | matched)
         self.record = replace(self.record, facts=facts, checked=checked or self.record.checked)
         cache.records.remember(self.record, mirrored=self.target.has_mirrors)
+
+    def recall(self) -> None:
+        """What other shards know of it is out of date."""
+        borrowers, self.borrowers = self.borrowers, None
+        for take_back in borrowers.values() if borrowers else ():
+            take_back()
 
     def fresh_for(self, now: float, reader: Reader) -> float:
         """How long a Client may read it from the cache's files."""

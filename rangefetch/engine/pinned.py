@@ -13,6 +13,8 @@ from rangefetch.units import format_size
 class Pinned:
     def __init__(self, cache: Cache, changed: Callable[[str], None]) -> None:
         """`changed` is told each key that gains or loses a pin."""
+        self.anywhere = False
+        """Whether any shard has a pinned object."""
         self._cache = cache
         self._changed = changed
         self._names: dict[str, tuple[str, ...]] = {}
@@ -21,18 +23,19 @@ class Pinned:
     def __contains__(self, key: str) -> bool:
         return key in self._names
 
-    def change(self, name: str, keys: Iterable[str], change: int) -> None:
-        """Begin (+1) or end (-1) keeping objects from eviction, and their versions as they are."""
-        alone = (name,)  # One tuple for all the keys that have no other pin.
+    def change(self, holder: str, keys: Iterable[str], keeps: bool) -> None:
+        """Begin or end keeping objects from eviction, and their versions as they are. Doing it twice does no more.
+
+        A `holder` is a pin's name. That of a job which is making the pin is followed by a newline and the job's id.
+        """
+        alone = (holder,)  # One tuple for all the keys that have no other pin.
         for key in keys:
-            self._cache.hold(key, change, pin=True)
-            names = self._names.pop(key, ())
-            if change > 0:
-                self._names[key] = names + alone
-            elif len(names) > 1:
-                at = names.index(name)
-                self._names[key] = names[:at] + names[at + 1 :]
-            self._changed(key)
+            if (holder in (names := self._names.get(key, ()))) != keeps:
+                self._cache.hold(key, 1 if keeps else -1, pin=True)
+                self._names[key] = names + alone if keeps else tuple(name for name in names if name != holder)
+                if not self._names[key]:
+                    del self._names[key]
+                self._changed(key)
 
     def explain(self, handle: ObjectHandle, error: Error) -> Error:
         """The error, naming the object's pin or lock if it has one."""
@@ -42,7 +45,8 @@ class Pinned:
             return error
         size, held = handle.record.size, self._cache.size_of(handle.target.key)
         share = f", of whose {format_size(size)} the cache has about {format_size(held)}" if held < size else ""
-        ends = " and ".join(f"`rangefetch cache unpin {shlex.quote(name)}`" for name in sorted(set(names)))
+        pins = sorted({holder.partition("\n")[0] for holder in names})
+        ends = " and ".join(f"`rangefetch cache unpin {shlex.quote(name)}`" for name in pins)
         named = copy.copy(error)  # Other readers have the same error.
         named.args = (f"{error} A pin keeps this version{share}. End it with {ends}.",)
         return named

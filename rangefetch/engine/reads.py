@@ -11,7 +11,7 @@ from rangefetch.engine import readahead
 from rangefetch.engine.context import EngineContext
 from rangefetch.engine.cursor import Cursor
 from rangefetch.engine.fetch import Fetch
-from rangefetch.engine.fetches import LARGE
+from rangefetch.engine.fetches import LARGE, ReadObserver
 from rangefetch.engine.fill import fill
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
@@ -27,8 +27,6 @@ from rangefetch.stats import Caller
 from rangefetch.tasks import SingleFlight
 
 T = TypeVar("T")
-ReadObserver = Callable[[str, int, int], None]
-"""Told an object's key and a span that was read."""
 
 PIECE = 1024 * 1024
 SMALL_PIECE = 32 * 1024
@@ -55,7 +53,7 @@ class Reads:
         self.fill = partial(fill, context, versions)
         self._context, self._cache, self._stats, self._clock = context, context.cache, context.stats, context.clock
         self._versions, self._fetches = versions, versions.fetches
-        self._observers: list[ReadObserver] = []
+        self._observers = self._fetches.observers
         self._calls = SingleFlight[Work[Any]]()
 
     async def open(
@@ -149,9 +147,8 @@ class Reads:
             may_read = reader.privileged or not handle.version.private
             if fetch.ready < end or len(fetch.pieces) != 1 or not may_read:
                 return done(None)
-            fetches.count_served(handle, "origin", end - start)
+            fetches.count_served(handle, "origin", start, end - start)
             stats.wait.observe(fetch.wanted_at - fetch.began)
-            self._cache.touch(record, start // SEGMENT, end - start)
             done(memoryview(fetch.pieces[0][1])[start - first : end - first])
 
         fetch.await_with(deliver, reader, caller)
@@ -170,14 +167,13 @@ class Reads:
         pages = self._cache.read_now(record, first, min(end + -end % PAGE, record.size))
         if pages is None or len(pages) < end - first:
             return None
-        self._cache.touch(record, start // SEGMENT, end - start)
-        self._fetches.count_served(handle, "cache", end - start)
+        self._fetches.count_served(handle, "cache", start, end - start)
         return pages[start - first : end - first]
 
     def count_direct(self, version_id: str, count: int) -> None:
         """A Client has read this many bytes from the cache's files."""
         if handle := self._versions.known(version_id[:KEY_LENGTH]):
-            self._fetches.count_served(handle, "direct", count)
+            self._fetches.count_source(handle, "direct", count)
         else:
             self._stats.serve("direct", count)
 
@@ -189,6 +185,8 @@ class Reads:
         return lambda: self._observers.remove(observer)
 
     def report_read(self, key: str, start: int, end: int) -> None:
+        if self._observers and not self._context.siblings.place.owns(key):
+            return self._fetches.hits.of(key).latest.append((key, start, end))
         for observer in self._observers:
             observer(key, start, end)
 
@@ -196,7 +194,7 @@ class Reads:
         """A reader asks for this span. Observers are told, and a sequential reader gets readahead."""
         if self._observers:
             self.report_read(handle.target.key, start, end)
-        if handle.record.size <= 8 * PAGE:
+        if handle.record.size <= 8 * PAGE or handle.lent_until:
             return
         if handle.streams is None:
             handle.streams = []

@@ -9,9 +9,10 @@ import json
 import os
 import weakref
 from collections import defaultdict
-from typing import Literal
+from typing import Any, Literal
 
 from rangefetch.cache.record import KEY_LENGTH
+from rangefetch.errors import Unavailable
 
 _KEY = KEY_LENGTH // 2
 _RELEASED = bytes(8)
@@ -27,9 +28,14 @@ class RunVersions:
         self._entries, self._lock_rows, self._read_to = entries, lock_rows, 0
         self._buckets = defaultdict[bytes, bytearray](bytearray)
         """The entries in force, by the start of their keys. A dict of a million would take five times the memory."""
+        _by_start[began] = self
         self._recorded: set[int] = set()
         for descriptor in filter(None, (entries, lock_rows)):
             weakref.finalize(self, os.close, descriptor)
+
+    def __reduce__(self) -> Any:
+        """Each of the daemon's processes has its own, on the same file."""
+        return _of_run, (self.began,)
 
     def catch_up(self) -> None:
         while len(data := os.pread(self._entries, 4096 * _ENTRY, self._read_to)) >= _ENTRY:
@@ -68,3 +74,12 @@ class RunVersions:
             os.write(self._lock_rows, row)
             if kind != "read":  # Those never repeat.
                 self._recorded.add(number)
+
+
+_by_start = weakref.WeakValueDictionary[float, RunVersions]()
+
+
+def _of_run(began: float) -> RunVersions:
+    if (versions := _by_start.get(began)) is None:
+        raise Unavailable("the run has ended")
+    return versions

@@ -134,6 +134,10 @@ class ObjectState:
         """A request that was sent at this time has shown that the version is current."""
         self._fresh_until = max(self._fresh_until, asked_at + self._timing.revalidate)
 
+    def borrow(self, until: float) -> None:
+        """The shard that owns the version takes it to be current until then."""
+        self._fresh_until = until
+
     def deliver(self) -> None:
         """Bytes of the version have arrived."""
         self._contradicted_at = math.inf

@@ -102,6 +102,8 @@ class Verifier:
             return None
         size = handle.record.size
         trusted = not handle.unverified and (size <= _PIECE or not await self._cache.gaps(handle.record, 0, size))
+        if not trusted:
+            self._context.siblings.require(handle.target.key)
         return WholeCursor(self, handle, reader, trusted)
 
     def plain_cursor(self, handle: ObjectHandle, reader: Reader, start: int, end: int, counted: bool = True) -> Cursor:
@@ -111,6 +113,7 @@ class Verifier:
         """Raises if the version is known to be damaged, or the span would complete a reply that was broken off."""
         if (damage := handle.damage) is None:
             return
+        self._context.siblings.require(handle.target.key)
         now = self._clock.now()
         if 0 < start <= damage.sent and end == handle.record.size and now < damage.sent_until:
             raise WrongDigest(f"{damage.cause} A reply was broken off for that, and cannot be resumed. Read it again.")
@@ -201,6 +204,7 @@ class Verifier:
         if is_own := (wrong.algorithm, wrong.expected) in own:
             damage = handle.damage = handle.damage or Damage()
             damage.cause = str(error)
+            handle.recall()
             if sent:
                 damage.sent, damage.sent_until = sent, now + _RESUMED_WITHIN
         async with self._dropping:
@@ -219,6 +223,7 @@ class Verifier:
             return
         handle.damage = handle.damage or Damage()
         handle.damage.distrusted_until = self._clock.now() + _DISTRUSTED_FOR
+        handle.recall()
         await self._fetches.discard(handle, 0, MAX_OFFSET)
         await self._cache.records.put_index(handle.record.version_id, None)
         handle.copy += 1

@@ -61,6 +61,23 @@ class Versions(CurrentVersions):
                 handle = await self._revalidate(handle, reader, start if will_read and start < end else None)
         return await self._find_named(handle, reader, name) if name and not handle.is_called(name) else handle
 
+    async def version_of(self, target: Target, reader: Reader) -> Version:
+        """As `open`, for any shard, which needs no more than the version's labels."""
+        if not self._siblings.place.owns(target.key):
+            return await self._siblings.call(
+                self._siblings.place.owner(target.key), Versions.version_of, target, reader
+            )
+        return (await self.open(self._origins.registry.resolver.latest(target), reader, 0, PAGE)).version
+
+    async def cached_size(self, key: str) -> int:
+        """As `Cache.size_of`, for any shard."""
+        place = self._siblings.place
+        return (
+            self._cache.size_of(key)
+            if place.owns(key)
+            else await self._siblings.call(place.owner(key), Versions.cached_size, key)
+        )
+
     def _note_use(self, handle: ObjectHandle, target: Target, reader: Reader) -> None:
         if reader.own is not None and not handle.target.replicas[0].revision:
             handle.target = target  # What is fetched ahead of any reader uses the latest signature.
@@ -94,6 +111,7 @@ class Versions(CurrentVersions):
 
     async def _open_fresh(self, target: Target, reader: Reader, began: float, span: Span, name: str) -> ObjectHandle:
         """For the first read of a run that `began` then. What the run's own job or plan has confirmed is fresh."""
+        self._siblings.require(target.key)
         has_parent = self._origins.registry.parent is not None  # Its word may be as old as its own --revalidate.
         if has_parent and await self.stored(target) is None:
             await self._open(target, reader, *span, False, name)
@@ -136,6 +154,7 @@ class Versions(CurrentVersions):
         return shared.result(target)
 
     async def _revalidate(self, handle: ObjectHandle, reader: Reader, reads_at: int | None) -> ObjectHandle:
+        self._siblings.require(handle.target.key)
         state, elapsed = handle.state, self._clock.elapsed
         state.confirm(elapsed() - self._origins.confirmed_ago(handle.target, handle.version))
         if reads_at is not None and await self._fetch_would_confirm(handle, reads_at):

@@ -25,7 +25,7 @@ _AFTER_A_FAILED_JOB = 2.0
 
 
 class Work(Generic[T]):
-    """The work is cancelled once no reader has wanted it for a while."""
+    """The work is cancelled once no reader has wanted it for a while. Only an object's owner may begin work on it."""
 
     task: asyncio.Task[T]
     leases = 0
@@ -33,6 +33,8 @@ class Work(Generic[T]):
     ended = _abandoned = False
 
     def __init__(self, context: EngineContext, target: Target, demand: Demand) -> None:
+        if context.siblings.place.shards > 1 and target.key:
+            context.siblings.require(target.key)
         self.target = target
         self.began = self.wanted_at = now = context.clock.now()
         self.progress = Progress(demand, now)

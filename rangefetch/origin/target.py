@@ -68,6 +68,11 @@ class Target:
         object.__setattr__(self, "immutable", self.source is not None and self.source.immutable)
         object.__setattr__(self, "has_mirrors", len(self.replicas) > 1)
 
+    def __reduce__(self) -> Any:
+        """For another of the daemon's processes, whose resolver then brings it up to date."""
+        fields = self.key, self.replicas, self.source, self.endpoint, self.generation and -1, self.locked
+        return Target, (*fields, self.has_digests, self.through_parent)
+
     def only(self, replica: Replica, *, through_parent: bool = False) -> "Target":
         """The object at this one replica, which no reload replaces."""
         return replace(self, replicas=(replica,), through_parent=through_parent and self.through_parent, generation=0)

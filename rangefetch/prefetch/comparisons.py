@@ -13,14 +13,20 @@ _AT_ONCE = 8
 
 
 @dataclass
+class Verification:
+    under_way: bool = False
+    done_bytes: int = 0
+    total_bytes: int = 0
+
+
+@dataclass
 class Comparisons:
     _context: PrefetchContext
     _work: JobWork
     _leave_out_of_pin: Callable[[set[str]], Awaitable[None]] | None
 
     def __post_init__(self) -> None:
-        self.under_way = False
-        self.done_bytes = self.total_bytes = 0
+        self.progress = Verification()
 
     async def prepare(self) -> None:
         """Learn the digests of the objects that have been counted since the last time."""
@@ -45,11 +51,12 @@ class Comparisons:
         await self.prepare()
         cached = {number: item for number, item in self._work.sound().items() if not item.missing}
         due = [(n, item, item.comparison) for n, item in cached.items() if item.comparison and item.comparison.due]
-        self.under_way, self.done_bytes, self.total_bytes = bool(due), 0, sum(item.size for _, item, _ in due)
+        self.progress.under_way, self.progress.done_bytes = bool(due), 0
+        self.progress.total_bytes = sum(item.size for _, item, _ in due)
         async with Pool(_AT_ONCE, self._context.clock) as pool:
             for one in due:
                 await pool.start(0, self._compare, *one)
-        self.under_way = False
+        self.progress.under_way = False
         return any(comparison.due and number not in self._work.progress.failures for number, _, comparison in due)
 
     async def _compare(self, number: int, item: SizedObject, comparison: Comparison) -> None:
@@ -70,7 +77,7 @@ class Comparisons:
                     raise error
         except Error as error:
             work.fail(number, error)
-        self.done_bytes += item.size
+        self.progress.done_bytes += item.size
 
     def close(self) -> None:
         for item in self._work.items.values():

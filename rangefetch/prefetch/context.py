@@ -8,6 +8,7 @@ from rangefetch.engine.reads import Reads
 from rangefetch.engine.verifier import Verifier
 from rangefetch.engine.versions import Versions
 from rangefetch.origin.resolver import TargetResolver
+from rangefetch.shards.siblings import Siblings
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 
@@ -22,3 +23,4 @@ class PrefetchContext(NamedTuple):
     stats: Stats
     tasks: Tasks
     deadline: float
+    siblings: Siblings

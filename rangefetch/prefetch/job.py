@@ -10,28 +10,38 @@ import asyncio
 import io
 import logging
 import zlib
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
-from functools import partial
-from typing import Annotated, NamedTuple, cast
+from collections import ChainMap
+from collections.abc import Callable, Coroutine
+from dataclasses import asdict, dataclass, replace
+from itertools import chain
+from typing import Annotated, Any, NamedTuple, TypeVar, cast
 
 from msgspec import Meta
 
 from rangefetch import urls
 from rangefetch.cache.saved import SavedFile, SavedFolder
-from rangefetch.prefetch.comparisons import Comparisons
+from rangefetch.engine.fill import CACHE_TIMEOUT
+from rangefetch.errors import Error
+from rangefetch.prefetch.comparisons import Verification
 from rangefetch.prefetch.context import PrefetchContext
+from rangefetch.prefetch.parts import FORGOTTEN, Held, JobParts, PartOrder
 from rangefetch.prefetch.pins import Pins
-from rangefetch.prefetch.read_list import ReadList
-from rangefetch.prefetch.work import JobProgress, JobWork
+from rangefetch.prefetch.read_list import AT_ONCE, ReadList
+from rangefetch.prefetch.work import JobProgress
 from rangefetch.protocol.messages import JobInfo
 from rangefetch.protocol.pieces import Columns, Piece
 from rangefetch.protocol.segment import PAGES
+from rangefetch.tasks import unobserved
 from rangefetch.units import format_size
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 _PASSES = 5  # A later pass fetches what has changed, failed its digest or been lost to a disk's fault.
+_LOST_SHARDS = 10
+_SLACK = 64 * 1024  # A write reserves a little more than it takes.
+_ASKED_EVERY = 0.2
+_LETTING_GO = 2.0
 _PAGE_SET_BYTES = PAGES // 8
 _LIVE = ("receiving", "sizing", "fetching")
 
@@ -51,8 +61,8 @@ class JobContext(NamedTuple):
     prefetch: PrefetchContext
     folder: SavedFolder
     pins: Pins
-    promised: Callable[["Job"], Mapping[str, int]]
-    """What the other jobs have yet to fetch, by key."""
+    admitting: asyncio.Lock
+    """Held from asking whether a job fits until it holds its room, or two jobs could be promised the same."""
 
 
 class Job:
@@ -64,46 +74,49 @@ class Job:
         self.reason = ""
         self.created = self.touched = shared.prefetch.clock.wall()
         self.read_list = ReadList()
-        self.progress = JobProgress()
         self.task: asyncio.Task[None] | None = None
         self._shared = shared
         self._context = shared.prefetch
-        self._cache = shared.prefetch.cache
-        self._work: JobWork | None = None
-        self._comparisons: Comparisons | None = None
-        self._held: set[str] = set()
-        self._held_pages: dict[tuple[str, int], int] = {}
+        self._cache, self._siblings = shared.prefetch.cache, shared.prefetch.siblings
+        self._own = JobProgress()
+        """What no shard counts. Once the job has ended, that is everything."""
+        self._parts: list[tuple[JobProgress, Verification]] = []
+        self._held = [Held(set(), {}) for _ in self._siblings.shards]
         self._left_for_later = False
         """Whether the stored job stays as it is, for the usual daemon to resume."""
         self._withheld = 0
         """How many URLs were lost in a restart, because they had secrets and were not stored."""
 
     @property
+    def progress(self) -> JobProgress:
+        parts = [self._own, *(progress for progress, _ in self._parts)]
+        counts = vars(self._own).keys() - {"failures", "pinned"}
+        sums: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in counts}
+        failures = cast(dict[int, str], ChainMap(*(part.failures for part in parts)))
+        return JobProgress(**sums, pinned=self._own.pinned, failures=failures)
+
+    @property
     def live(self) -> bool:
         return self.state in _LIVE
 
-    def outstanding(self) -> dict[str, int]:
-        items = self._work.items.values() if self._work and self.state == "fetching" else ()
-        return {item.key: item.missing for item in items if item.missing and item.key in self._held}
-
     def describe(self) -> JobInfo:
-        compared = self._comparisons
+        progress, compared = self.progress, [verification for _, verification in self._parts]
         fields = {
             "id": self.id,
             "kind": "job",
             "name": self.order.name,
             "state": "running" if self.live else self.state,
-            "phase": "verifying" if compared and compared.under_way else self.state if self.live else None,
+            "phase": "verifying" if any(one.under_way for one in compared) else self.state if self.live else None,
             "reason": self.reason,
             "created": self.created,
             "owner": self.owner,
             "pin": self.order.pin,
             "dry_run": self.order.dry_run,
             "urls_lost": self._withheld,
-            **vars(self.progress),
-            "verified_bytes": compared.done_bytes if compared else 0,
-            "bytes_to_verify": compared.total_bytes if compared else 0,
-            "failures": len(self.progress.failures),
+            **vars(progress),
+            "verified_bytes": sum(one.done_bytes for one in compared),
+            "bytes_to_verify": sum(one.total_bytes for one in compared),
+            "failures": len(progress.failures),
         }
         return cast(JobInfo, fields)
 
@@ -111,7 +124,7 @@ class Job:
         self.touched = self._context.clock.wall()
         if not await self.read_list.add(piece) or self.state != "receiving":
             return
-        self.progress.files = len(self.read_list.urls)
+        self._own.files = len(self.read_list.urls)
         if self.read_list.complete:
             self.state = "sizing"
             self.task = self._context.tasks.spawn("job", self._run(saved=False))
@@ -129,7 +142,7 @@ class Job:
         try:
             if not saved:
                 await self.save()
-            state = await self._prefetch(resumed=saved)
+            state = await self._prefetch_until_done(saved)
             self._left_for_later = saved and state == "refused" and self._cache.is_temporary
             await self._end(state)
         except Exception as bug:
@@ -137,71 +150,99 @@ class Job:
             await self._end("failed")
             raise
 
+    async def _prefetch_until_done(self, resumed: bool) -> str:
+        """After the loss of a shard, the job goes on as after a restart of the daemon."""
+        for _ in range(_LOST_SHARDS):
+            try:
+                return await self._prefetch(resumed=resumed)
+            except Error as error:
+                if error.reason != FORGOTTEN:
+                    raise
+                resumed, self.state, why = True, "sizing", str(error)
+        self.reason = why
+        return "failed"
+
     async def _prefetch(self, *, resumed: bool) -> str:
-        cache, progress = self._cache, self.progress
-        work = self._work = JobWork(self._context, self.id, self.created, self.read_list, progress, self.order.rate)
-        if cache.state == "sick" or resumed:
-            await work.await_cache(lambda: cache.state == "ok")
+        cache, now = self._cache, self._context.clock.now
+        until = now() + min(self._context.deadline, CACHE_TIMEOUT) * (cache.state == "sick" or resumed)
+        while cache.state != "ok" and now() < until:
+            await cache.changed(until - now())
         if cache.state != "ok":
             self.reason = f"nothing can be cached, because {cache.reason.rstrip('.')}."
             return "refused"
-        await work.size()
-        await work.count(first=True)
-        if self._context.versions.offline:
-            work.fail_missing()
-        if resumed:  # The job was accepted once, so it waits for a disk that is full for the moment.
-            await work.await_cache(lambda: not cache.usage().limited_by_disk or self._fits(work))
-        if not self._fits(work):
-            self.reason = self._refusal()
-            return "refused"
+        await self._deal()
+        await cache.count_all()
+        await self._step(JobParts.survey)
+        # A resumed job was accepted once, so it waits for a disk that is full for the moment.
+        until = now() + min(self._context.deadline, CACHE_TIMEOUT) * resumed
+        while not await self._take_room():
+            if now() >= until or not cache.usage().limited_by_disk:
+                self.reason = self._refusal()
+                return "refused"
+            await cache.changed(until - now())
         if self.order.dry_run:
-            return "failed" if progress.failures else "done"
-        self.state = "fetching"
-        await self._hold_wanted(work)  # Nothing may wait since `_fits`, or two jobs could be promised the same room.
-        await self._make_passes(work)
-        # Versions are fixed only now, because a version that the origin has dropped could never be completed.
-        fixed = {item.key for item in work.items.values()} if self.order.pin else set()
-        self._context.versions.pinned.change(self.order.pin or "", fixed, +1)
-        try:
-            return await self._conclude(work)
-        finally:
-            self._context.versions.pinned.change(self.order.pin or "", fixed, -1)
-
-    async def _make_passes(self, work: JobWork) -> None:
-        leave_out = partial(self._shared.pins.leave_out, self.order.pin) if self.order.pin else None
-        comparisons = self._comparisons = Comparisons(self._context, work, leave_out)
-        await comparisons.prepare()
+            return "failed" if self.progress.failures else "done"
+        await self._save_state()
         for number in range(_PASSES):
-            await work.fetch(verify=number == 0)
-            if replaced := await work.replaced():
-                await work.size()
-            await self._cache.settle()  # While the job's pages are held, so that its records displace other pages.
-            missing = await work.count()
-            if replaced:
-                await self._hold_wanted(work)
-            if mismatched := await comparisons.compare():
-                await work.count()
-            if not (missing or replaced or mismatched):
-                return
+            results = await self._step(JobParts.make_pass, number == 0)
+            if any(replaced for _, replaced in results):
+                self._held = await self._step(JobParts.hold_wanted)
+                await self._save_state()
+            if not any(again for again, _ in results):
+                break
+        return await self._conclude()
 
-    def _fits(self, work: JobWork) -> bool:
-        """What a resumed job holds already counts as room for that job."""
-        held = self._held, self._held_pages
-        self._hold(set(), {})
-        fits = work.fits(self._shared.promised(self))
-        self._hold(*held)
+    async def _deal(self) -> None:
+        """Give each shard its part."""
+        siblings, shares = self._siblings, [self.read_list]
+        if siblings.place.shards > 1:
+            owned: list[list[int]] = [[] for _ in siblings.shards]
+            for number, url in enumerate(self.read_list.urls):
+                try:
+                    owned[siblings.place.owner(self._context.resolver.resolve(url).key)].append(number)
+                except Error:  # Any shard can say why.
+                    owned[0].append(number)
+                if not number % AT_ONCE:
+                    await asyncio.sleep(0)
+            shares = list(map(self.read_list.share, owned))
+        self._own.fetched_bytes, self._parts = self.progress.fetched_bytes, []
+        for shard, share in enumerate(shares):
+            order = PartOrder(self.id, self.created, share, dict(self._own.failures), self.order.rate, self.order.pin)
+            await siblings.call(shard, JobParts.begin, order)
+        await self._refresh()
+
+    async def _step(self, method: Callable[..., Coroutine[Any, Any, T]], *arguments: object) -> list[T]:
+        """Have every shard make a step, and follow their progress meanwhile."""
+        step = asyncio.ensure_future(self._siblings.each(method, self.id, *arguments))
+        try:
+            while not step.done():
+                # A lone shard's progress is this process's own.
+                await asyncio.wait(
+                    [unobserved(step)], timeout=_ASKED_EVERY if self._siblings.place.shards > 1 else None
+                )
+                await self._refresh()
+            return step.result()
+        finally:
+            step.cancel()
+
+    async def _refresh(self) -> None:
+        self._parts = await self._siblings.each(JobParts.progress, self.id)
+
+    async def _take_room(self) -> bool:
+        async with self._shared.admitting:
+            needs, own = await self._step(JobParts.need), self._own
+            own.needed_bytes = sum(need.space for need in needs)
+            own.available_bytes = max(self._cache.capacity - sum(need.taken for need in needs) - _SLACK, 0)
+            if (fits := own.needed_bytes <= own.available_bytes) and not self.order.dry_run:
+                self._held, self.state = await self._step(JobParts.hold_wanted), "fetching"
         return fits
 
-    async def _conclude(self, work: JobWork) -> str:
-        progress, pin = self.progress, self.order.pin
-        await work.fail_incomplete()
-        if not progress.failures:
-            progress.done_bytes = progress.total_bytes
-        sound = [item.key for item in work.sound().values()]
-        progress.pinned = bool(pin and sound)
+    async def _conclude(self) -> str:
+        sound, pin = list(chain.from_iterable(await self._step(JobParts.conclude))), self.order.pin
+        self._own.pinned = bool(sound)
         if pin and sound and not await self._shared.pins.add(pin, sound, self.order.pin_seconds, self.owner):
             self.reason = "the pin could not be saved, and lasts only until the daemon stops. See its log."
-        return "failed" if progress.failures or self.reason else "done"
+        return "failed" if self.progress.failures or self.reason else "done"
 
     def _refusal(self) -> str:
         progress, usage, capacity = self.progress, self._cache.usage(), self._cache.capacity
@@ -221,30 +262,24 @@ class Job:
             f"{'Free some space' if by_disk else 'Raise --max-size'}, end a pin, or prefetch a part of it."
         )
 
-    async def _hold_wanted(self, work: JobWork) -> None:
-        whole = {item.key for item in work.items.values() if item.whole}
-        self._hold(whole, work.pages_outside(whole))
-        await self._save_state()
-
-    def _hold(self, keys: set[str], pages: dict[tuple[str, int], int]) -> None:
-        """Hold these objects and these pages, in place of what the job held."""
-        for key in keys ^ self._held:
-            self._cache.hold(key, +1 if key in keys else -1)
-        for held, change in ((pages, +1), (self._held_pages, -1)):
-            for name, bits in held.items():
-                self._cache.hold_pages(*name, bits, change)
-        self._held, self._held_pages = keys, pages
+    async def hold_in(self, shard: int) -> None:
+        """For a shard that has just started."""
+        if self.live:
+            await self._siblings.call(shard, JobParts.hold, self.id, self._held[shard])
 
     async def _end(self, state: str) -> None:
-        self._hold(set(), {})
-        if self._comparisons is not None:
-            self._comparisons.close()
-            self._comparisons = None
+        self._own, self._parts = replace(self.progress, failures=dict(self.progress.failures)), []
+        self._held = [Held(set(), {}) for _ in self._siblings.shards]
+        letting_go = self._context.tasks.spawn("job", self._let_go(), must_finish=True)
+        await asyncio.wait([letting_go], timeout=_LETTING_GO)
         self.touched = self._context.clock.wall()
-        self.state, self.read_list, self._work = state, ReadList(), None
+        self.state, self.read_list = state, ReadList()
         if not (self.order.dry_run or self._left_for_later):
             log.info("job %s has ended: %s", self.id, self.reason or state, extra={"event": f"job_{state}"})
             await asyncio.shield(self._context.tasks.spawn("job", self._save_end(), must_finish=True))
+
+    async def _let_go(self) -> None:
+        await self._siblings.each(JobParts.end, self.id)
 
     async def _save_end(self) -> None:
         await self._save_state()
@@ -268,6 +303,7 @@ class Job:
         await self._save_state()
 
     async def _save_state(self) -> None:
+        progress, held_pages = self.progress, {name: bits for held in self._held for name, bits in held.pages.items()}
         fields = {
             "id": self.id,
             "order": asdict(self.order),
@@ -275,12 +311,12 @@ class Job:
             "reason": self.reason,
             "created": self.created,
             "owner": self.owner,
-            "held": list(self._held),
-            "held_pages": list(self._held_pages),
+            "held": [key for held in self._held for key in held.keys],
+            "held_pages": list(held_pages),
             "urls_lost": self._withheld,
-            "tally": vars(self.progress) | {"failures": list(self.progress.failures.items())},
+            "tally": vars(progress) | {"failures": list(progress.failures.items())},
         }
-        page_sets = b"".join(pages.to_bytes(_PAGE_SET_BYTES) for pages in self._held_pages.values())
+        page_sets = b"".join(pages.to_bytes(_PAGE_SET_BYTES) for pages in held_pages.values())
         await self._shared.folder.save(f"{self.id}.saved", fields, [zlib.compress(page_sets, 1)] if page_sets else [])
 
     async def forget(self) -> None:
@@ -291,7 +327,7 @@ class Job:
         fields = saved.fields
         job = cls(shared, fields["id"], JobOrder(**fields["order"]), fields.get("owner", ""))
         job.state, job.reason, job.created = fields["state"], fields["reason"], fields["created"]
-        job.progress = JobProgress(**fields["tally"] | {"failures": dict(fields["tally"]["failures"])})
+        job._own = JobProgress(**fields["tally"] | {"failures": dict(fields["tally"]["failures"])})
         job._withheld, job.touched = fields["urls_lost"], job.created
         if job.live and reads is None:
             job.state, job.reason = "failed", "its list of files was lost in a restart. Run it again."
@@ -300,11 +336,11 @@ class Job:
             job._restore_reads(reads)
             if "held_pages" in fields:  # Without that key, "held" also names objects of which few pages are wanted.
                 page_sets = io.BytesIO(saved.data and zlib.decompress(saved.data))
-                pages = {
-                    (version_id, n): int.from_bytes(page_sets.read(_PAGE_SET_BYTES))
-                    for version_id, n in fields["held_pages"]
-                }
-                job._hold(set(fields["held"]), pages)
+                owner = shared.prefetch.siblings.place.owner
+                for key in fields["held"]:
+                    job._held[owner(key)].keys.add(key)
+                for version_id, n in fields["held_pages"]:
+                    job._held[owner(version_id)].pages[version_id, n] = int.from_bytes(page_sets.read(_PAGE_SET_BYTES))
         return job
 
     def _restore_reads(self, reads: SavedFile) -> None:
@@ -317,4 +353,4 @@ class Job:
         self._withheld = len(fields["withheld"])
         why = "the daemon restarted, and it never stores a URL's query or password. Run the prefetch again."
         lost = {number: f"{read_list.urls[number]}: {why}" for number in fields["withheld"]}
-        self.progress = JobProgress(files=len(read_list.urls), failures=lost)
+        self._own = JobProgress(files=len(read_list.urls), failures=lost)

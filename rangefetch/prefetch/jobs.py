@@ -1,7 +1,7 @@
 """The daemon's prefetch jobs, plans and pins."""
 
+import asyncio
 import secrets
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,9 +12,11 @@ from rangefetch.errors import Invalid, NotFound, printable
 from rangefetch.prefetch.context import PrefetchContext
 from rangefetch.prefetch.job import Job, JobContext, JobOrder
 from rangefetch.prefetch.pins import Pins
-from rangefetch.prefetch.plans import FollowedPlan
+from rangefetch.prefetch.plan import Plan
+from rangefetch.prefetch.pool import RateLimits
 from rangefetch.protocol.messages import JobInfo, PinInfo
 from rangefetch.protocol.pieces import MAX_READS, Piece
+from rangefetch.shards.siblings import together
 
 _MAX_JOBS = 64
 _MAX_PLANS = 64
@@ -28,12 +30,13 @@ _BETWEEN_SAVES = 5.0
 
 class Jobs:
     def __init__(self, context: PrefetchContext) -> None:
-        self.pins = Pins(context.cache, context.versions, context.clock, context.resolver)
+        self.pins = Pins(context)
         self._context = context
         folder = context.cache.saved_folder("jobs")
-        self._shared = JobContext(context, folder, self.pins, self._promised)
+        self._shared = JobContext(context, folder, self.pins, asyncio.Lock())
+        context.siblings.provide(self.pins, RateLimits(context.clock))
         self._jobs: dict[str, Job] = {}
-        self._plans: dict[str, FollowedPlan] = {}
+        self._plans: dict[str, Plan] = {}
 
     async def load(self) -> None:
         """Add the pins and jobs on disk to those known, and resume the jobs that had not ended."""
@@ -47,6 +50,7 @@ class Jobs:
             if id not in self._jobs and f"{id}.reads.saved" not in folder.newer:
                 job = self._jobs[id] = Job.restore(self._shared, state, saved.get(f"{id}.reads.saved"))
                 if job.live:
+                    await together(map(job.hold_in, self._context.siblings.shards))
                     job.resume()
         for name in saved:  # A crash can come between a job's two files.
             id, _, kind = name.partition(".")
@@ -84,17 +88,23 @@ class Jobs:
                     await job.forget()
                 ended, failures = ended + 1, failures + len(job.progress.failures)
 
-    def _promised(self, asking: Job) -> Mapping[str, int]:
-        promised: Counter[str] = Counter()
-        for job in self._jobs.values():
-            if job is not asking:
-                promised |= Counter(job.outstanding())
-        return promised
+    async def hold_in(self, shard: int) -> None:
+        """Give a shard that has just started the pins and the jobs' holds. Whoever made a plan has to make it again."""
+        self._plans, lost = {}, self._plans
+        for plan in lost.values():
+            plan.cancel()
+        await self.pins.hold_in(shard)
+        for job in list(self._jobs.values()):
+            await job.hold_in(shard)
 
-    def _live_plans(self) -> list[FollowedPlan]:
+    async def refresh_plans(self) -> None:
+        for plan in self._live_plans():
+            await plan.refresh()
+
+    def _live_plans(self) -> list[Plan]:
         return [plan for plan in self._plans.values() if plan.live]
 
-    def create(self, fields: Mapping[str, Any], owner: str) -> Job | FollowedPlan:
+    def create(self, fields: Mapping[str, Any], owner: str) -> Job | Plan:
         """An empty job or plan, which then receives its reads."""
         if fields.get("kind") not in ("job", "plan"):
             raise Invalid('the body must be a JSON object whose "kind" is "job" or "plan"')
@@ -106,7 +116,7 @@ class Jobs:
         if fields["kind"] == "plan":
             if len(plans := self._live_plans()) >= _MAX_PLANS:  # Most likely they were abandoned.
                 min(plans, key=lambda plan: plan.followed_at).cancel()
-            self._plans[id] = FollowedPlan(self._context, id, order.name, owner, lambda: len(self._live_plans()))
+            self._plans[id] = Plan(self._context, id, order.name, owner)
             return self._plans[id]
         if order.pin is not None:
             self.pins.check(order.pin)
@@ -115,17 +125,17 @@ class Jobs:
         self._jobs[id] = Job(self._shared, id, order, owner)
         return self._jobs[id]
 
-    def find(self, id: str) -> Job | FollowedPlan:
+    def find(self, id: str) -> Job | Plan:
         if entry := self._jobs.get(id) or self._plans.get(id):
             return entry
         raise NotFound(f"there is no job '{printable(id, 40)}'. `rangefetch jobs` lists them.")
 
-    async def receive(self, entry: Job | FollowedPlan, piece: Piece) -> bool:
+    async def receive(self, entry: Job | Plan, piece: Piece) -> bool:
         """False if a plan has no room for the piece yet."""
         if not entry.live:
             return True
-        if isinstance(entry, FollowedPlan):
-            crowded = sum(plan.read_list.weight for plan in self._live_plans()) > _MAX_WEIGHT
+        if isinstance(entry, Plan):
+            crowded = sum(plan.weight for plan in self._live_plans()) > _MAX_WEIGHT
             if entry.unreached >= (MAX_READS if crowded else _MAX_UNREACHED):
                 return False
         elif entry.read_list.weight > _MAX_WEIGHT:
@@ -134,8 +144,8 @@ class Jobs:
         await entry.receive(piece)
         return True
 
-    async def cancel(self, entry: Job | FollowedPlan) -> None:
-        if isinstance(entry, FollowedPlan):
+    async def cancel(self, entry: Job | Plan) -> None:
+        if isinstance(entry, Plan):
             entry.cancel()
         else:
             await entry.cancel()

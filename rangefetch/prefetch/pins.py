@@ -3,20 +3,19 @@
 import asyncio
 import hashlib
 import logging
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Container, Iterable
 from dataclasses import dataclass, replace
 
-from rangefetch.cache.cache import Cache
-from rangefetch.clock import Clock
-from rangefetch.engine.versions import Versions
 from rangefetch.errors import Invalid, NotFound, Unavailable, printable
-from rangefetch.origin.resolver import TargetResolver
+from rangefetch.prefetch.context import PrefetchContext
 from rangefetch.protocol.messages import PinInfo
 from rangefetch.units import format_duration
 
 log = logging.getLogger(__name__)
 
 _MAX_NAME = 100
+_AT_ONCE = 2048
 
 
 @dataclass(frozen=True)
@@ -36,14 +35,34 @@ def _file(name: str) -> str:
     return hashlib.blake2b(name.encode(), digest_size=12).hexdigest() + ".saved"
 
 
+@dataclass
+class PinParts:
+    """Each process's side of the pins."""
+
+    _context: PrefetchContext
+    _former_keys: frozenset[str] = frozenset()
+
+    async def change(self, name: str, keys: list[str], keeps: bool) -> None:
+        self._context.versions.pinned.change(name, keys, keeps)
+
+    async def size_of(self, keys: list[str]) -> int:
+        return sum(map(self._context.cache.size_of, keys))
+
+    def take_overview(self, anywhere: bool, former_keys: frozenset[str], pinned: frozenset[str]) -> None:
+        """Every process must give an object the same key. `pinned` is needed only while there are former keys."""
+        before, self._former_keys, versions = self._former_keys, former_keys, self._context.versions
+        versions.pinned.anywhere = anywhere
+        if before or former_keys:
+            self._context.resolver.use_former_keys(former_keys, pinned.__contains__)
+        for key in before - former_keys:  # So that no reader goes on under that key.
+            versions.forget(key)
+
+
 class Pins:
-    def __init__(self, cache: Cache, versions: Versions, clock: Clock, resolver: TargetResolver) -> None:
-        self._resolver = resolver
+    def __init__(self, context: PrefetchContext) -> None:
         self._former_keys: frozenset[str] = frozenset()
-        self._cache = cache
-        self._versions = versions
-        self._clock = clock
-        self._folder = cache.saved_folder("pins")
+        self._siblings, self._clock = context.siblings, context.clock
+        self._folder = context.cache.saved_folder("pins")
         self._pins: dict[str, Pin] = {}
         self._changing = asyncio.Lock()
 
@@ -54,7 +73,9 @@ class Pins:
                 if fields["name"] not in self._pins:
                     keys, created = frozenset(fields["keys"]), fields.get("created")
                     former = frozenset(fields.get("former_keys", keys if created is None else ()))
-                    self._set(Pin(fields["name"], keys, fields["expires"], fields.get("owner", ""), created, former))
+                    await self._set(
+                        Pin(fields["name"], keys, fields["expires"], fields.get("owner", ""), created, former)
+                    )
         await self.expire()
 
     def check(self, name: str) -> None:
@@ -73,32 +94,58 @@ class Pins:
             if name in self._pins and pin.expires != before.expires:
                 end = "never to expire" if lifetime is None else f"to expire in {format_duration(lifetime)}"
                 log.info("a job of %s set the pin '%s' %s", owner, name, end, extra={"event": "pin_changed"})
-            return await self._save(self._set(pin))
+            return await self._save(await self._set(pin))
 
     async def leave_out(self, name: str, keys: set[str]) -> None:
         async with self._changing:
             if (pin := self._pins.get(name)) is None:
                 return
             if kept := pin.keys - keys:
-                await self._save(self._set(replace(pin, keys=kept, former_keys=pin.former_keys & kept)))
+                await self._save(await self._set(replace(pin, keys=kept, former_keys=pin.former_keys & kept)))
             else:
-                self._end(pin)
+                await self._end(pin)
                 await self._folder.remove(_file(name))
 
-    def _set(self, pin: Pin) -> Pin:
+    async def _set(self, pin: Pin) -> Pin:
         old = self._pins[pin.name].keys if pin.name in self._pins else frozenset()
-        self._versions.pinned.change(pin.name, pin.keys - old, +1)
-        self._versions.pinned.change(pin.name, old - pin.keys, -1)
         self._pins[pin.name] = pin
-        before, self._former_keys = self._former_keys, frozenset().union(*(p.former_keys for p in self._pins.values()))
-        if before or self._former_keys:
-            self._resolver.use_former_keys(self._former_keys, self._versions.pinned.__contains__)
-        for key in before - self._former_keys:  # So that no reader goes on under that key.
-            self._versions.forget(key)
+        self._former_keys = frozenset().union(*(one.former_keys for one in self._pins.values()))
+        for keys, others, keeps in ((pin.keys, old, True), (old, pin.keys, False)):
+            async for shard, some in self._by_shard(keys, others):
+                await self._siblings.call(shard, PinParts.change, pin.name, some, keeps)
+        for number in self._siblings.everyone:
+            self._give_overview(number)
         return pin
 
-    def _end(self, pin: Pin) -> None:
-        self._set(replace(pin, keys=frozenset(), former_keys=frozenset()))
+    async def _by_shard(self, keys: Iterable[str], but: Container[str] = ()) -> AsyncIterator[tuple[int, list[str]]]:
+        """A few at a time, so that no loop is held for long."""
+        owner, waiting = self._siblings.place.owner, defaultdict[int, list[str]](list)
+        for number, key in enumerate(keys, 1):
+            if key not in but:
+                waiting[shard := owner(key)].append(key)
+                if len(waiting[shard]) >= _AT_ONCE:
+                    yield shard, waiting.pop(shard)
+            if not number % _AT_ONCE:
+                await asyncio.sleep(0)
+        for some in waiting.items():
+            yield some
+
+    def _give_overview(self, number: int) -> None:
+        pinned = frozenset[str]().union(*(pin.keys for pin in self._pins.values() if self._former_keys))
+        anywhere = any(pin.keys for pin in self._pins.values())
+        self._siblings.tell(number, PinParts.take_overview, anywhere, self._former_keys, pinned)
+
+    async def hold_in(self, shard: int) -> None:
+        """For a shard that has just started. A change that is under way makes its own calls again."""
+        for pin in list(self._pins.values()):
+            async for owner, some in self._by_shard(pin.keys):
+                kept = self._pins[pin.name].keys if pin.name in self._pins and owner == shard else frozenset()
+                if some := [key for key in some if key in kept]:
+                    await self._siblings.call(shard, PinParts.change, pin.name, some, True)
+        self._give_overview(shard)
+
+    async def _end(self, pin: Pin) -> None:
+        await self._set(replace(pin, keys=frozenset(), former_keys=frozenset()))
         del self._pins[pin.name]
 
     async def _save(self, pin: Pin) -> bool:
@@ -121,22 +168,24 @@ class Pins:
                 raise NotFound(f"there is no pin called '{name}'. {others}")
             if not await self._folder.remove(_file(name)):
                 raise Unavailable(f"the pin '{name}' cannot be removed from the cache's disk. See the daemon's log.")
-            self._end(pin := self._pins[name])
-            return self._describe(pin)
+            await self._end(pin := self._pins[name])
+            return await self._describe(pin)
 
     async def expire(self) -> None:
         async with self._changing:
             for pin in list(self._pins.values()):
                 if pin.expires is not None and pin.expires <= self._clock.wall():
                     log.info("the pin '%s' has expired", pin.name, extra={"event": "pin_expired"})
-                    self._end(pin)
+                    await self._end(pin)
                     await self._folder.remove(_file(pin.name))
 
-    def summaries(self) -> list[PinInfo]:
-        return [self._describe(pin) for pin in self._pins.values()]
+    async def summaries(self) -> list[PinInfo]:
+        return [await self._describe(pin) for pin in list(self._pins.values())]
 
-    def _describe(self, pin: Pin) -> PinInfo:
-        size = sum(map(self._cache.size_of, pin.keys))
+    async def _describe(self, pin: Pin) -> PinInfo:
+        size = sum(
+            [await self._siblings.call(shard, PinParts.size_of, some) async for shard, some in self._by_shard(pin.keys)]
+        )
         return {
             "name": pin.name,
             "files": len(pin.keys),

@@ -50,16 +50,16 @@ class Pool(asyncio.TaskGroup):
         self._freed.announce()
 
 
-class RateLimit:
-    """A cap in bytes a second. The wait comes before the fetch, and idle time allows no burst."""
+class RateLimits:
+    """Each job's cap in bytes a second. The wait comes before the fetch, and idle time allows no burst."""
 
-    def __init__(self, rate: int | None, clock: Clock) -> None:
+    def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._rate = rate
-        self._busy_until = 0.0
+        self._busy_until: dict[str, float] = {}
 
-    async def wait_for(self, count: int) -> None:
-        if self._rate and count:
-            now = self._clock.now()
-            self._busy_until = max(self._busy_until, now) + count / self._rate
-            await asyncio.sleep(self._busy_until - now)
+    async def pause_for(self, job: str, seconds: float) -> float:
+        """How long to wait before a fetch that takes so much of the job's time. The coordinator is asked."""
+        now = self._clock.now()
+        self._busy_until = {other: until for other, until in self._busy_until.items() if until > now}
+        self._busy_until[job] = self._busy_until.get(job, now) + seconds
+        return self._busy_until[job] - now

@@ -1,9 +1,10 @@
 """The reads of a job or a plan, kept compressed: a few bytes for each."""
 
 import asyncio
+import copy
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 
 from rangefetch import urls
@@ -14,6 +15,8 @@ from rangefetch.ranges import MAX_OFFSET
 
 MAX_OBJECTS = 2_000_000
 
+AT_ONCE = 1024
+"""How many URLs are worked on in one turn of the loop."""
 _CLOSE = 256
 
 
@@ -33,7 +36,11 @@ class ReadList:
 
     async def add(self, piece: Piece) -> bool:
         """False if it had that piece already."""
-        named = await asyncio.to_thread(_checked, piece, len(self.urls))
+        _check(piece, len(self.urls))
+        named: list[str] = []
+        for at in range(0, len(piece.urls), AT_ONCE):
+            named += map(urls.normalize, piece.urls[at : at + AT_ONCE])
+            await asyncio.sleep(0)
         if piece.number < self._received:
             return False
         if piece.number > self._received or self.complete:
@@ -48,6 +55,18 @@ class ReadList:
         self.append(piece.columns)
         self.complete = piece.last
         return True
+
+    def share(self, numbers: Iterable[int]) -> "ReadList":
+        """The same reads, with the URLs of only these objects."""
+        share = copy.copy(self)
+        share.urls, share.sizes, share.digests = [""] * len(self.urls), {}, {}
+        for number in numbers:
+            share.urls[number] = self.urls[number]
+            if number in self.sizes:
+                share.sizes[number] = self.sizes[number]
+            if number in self.digests:
+                share.digests[number] = self.digests[number]
+        return share
 
     def append(self, columns: Columns) -> None:
         if columns.count:
@@ -67,15 +86,13 @@ class ReadList:
             self.weight -= len(self.pieces.popleft()[1].deflated)
 
 
-def _checked(piece: Piece, known: int) -> list[str]:
-    """The piece's URLs, normalized. Raises if the piece is not sound."""
+def _check(piece: Piece, known: int) -> None:
     objects = known + len(piece.urls)
     if objects > MAX_OBJECTS:
         raise Invalid(f"a job or a plan may name at most {MAX_OBJECTS:,} objects. Split it.")
     numbers, count = memoryview(piece.columns.inflate()).cast("q"), piece.columns.count
     if count and (min(numbers) < 0 or max(numbers[:count]) >= objects):
         raise Invalid("the piece has a negative number, or a read of an object that it does not name")
-    return [urls.normalize(url) for url in piece.urls]
 
 
 def locate(pieces: Sequence[tuple[int, Columns]], position: int, bytes_read: Sequence[tuple[int, int]]) -> int | None:

@@ -3,10 +3,12 @@
 Each step tries each object once. `Reads.fill` waits for the origin and for room, and `Job` repeats the steps.
 """
 
+import asyncio
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
+from typing import NamedTuple
 
 from rangefetch.cache.cache import page_set
 from rangefetch.cache.record import Record
@@ -17,7 +19,7 @@ from rangefetch.errors import Error, ObjectChanged, OutOfRange, Unavailable
 from rangefetch.origin.target import Target
 from rangefetch.prefetch.context import PrefetchContext
 from rangefetch.prefetch.footprint import by_segment, length, on_disk
-from rangefetch.prefetch.pool import Pool, RateLimit
+from rangefetch.prefetch.pool import Pool, RateLimits
 from rangefetch.prefetch.read_list import ReadList
 from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE, SEGMENT, Span, page_floor, without
@@ -26,7 +28,7 @@ from rangefetch.units import format_size
 
 _REQUESTS = 96
 _TABLE_READS = 32
-_SLACK = 64 * 1024  # A write reserves a little more than it takes.
+_AT_ONCE = 2048
 
 
 @dataclass
@@ -48,6 +50,13 @@ class JobProgress:
     """The objects whose stores did not say what their checksums are."""
     failures: dict[int, str] = field(default_factory=dict)
     """By the object's number."""
+
+
+class Need(NamedTuple):
+    space: int
+    """What the job takes, beyond what is pinned or held by other jobs."""
+    taken: int
+    """What those take, or have been promised."""
 
 
 @dataclass(slots=True)
@@ -96,7 +105,6 @@ class JobWork:
         self._cache = context.cache
         self._versions = context.versions
         self._rate = rate
-        self._limit = RateLimit(rate, context.clock)
         self._chunk = max(page_floor(rate // 8), PAGE) if rate else SEGMENT
         self._cache_timed_out = False
         """Whether the job has waited for the cache in vain. It then waits no more."""
@@ -108,7 +116,7 @@ class JobWork:
     def _objects(self) -> Iterator[tuple[int, Iterator[tuple[int, int]]]]:
         """Each object that has not failed, with its reads."""
         for number, reads in groupby(self.read_list.reads(), itemgetter(0)):
-            if number not in self.progress.failures:
+            if self.read_list.urls[number] and number not in self.progress.failures:
                 yield number, map(itemgetter(1, 2), reads)
 
     def target(self, number: int) -> Target:
@@ -129,6 +137,13 @@ class JobWork:
         """For requests to origins."""
         waits, reads = self._context.stats.waits, self._context.reads
         return Pool(_REQUESTS, self._context.clock, lambda: waits.of_readers, lambda: reads.fill_limits[1])
+
+    async def _keep_to_rate(self, count: int) -> None:
+        if self._rate and count:
+            siblings, seconds = self._context.siblings, count / self._rate
+            await asyncio.sleep(
+                await siblings.call(siblings.place.coordinator, RateLimits.pause_for, self._caller.job, seconds)
+            )
 
     async def await_cache(self, ready: Callable[[], bool]) -> None:
         """Wait for changes of the cache until `ready()`, but no longer than a fetch would wait for room."""
@@ -151,7 +166,7 @@ class JobWork:
             target, start = self.target(number), page_floor(offset)
             await self._versions.check_if_older(target, self.reader(target), self._context.clock.wall() - self._created)
             known = await self._versions.stored(target)
-            await self._limit.wait_for(0 if known else PAGE)
+            await self._keep_to_rate(0 if known else PAGE)
             handle = await self._versions.open(target, self.reader(target), start, start + PAGE)
             record, allowed = handle.record, self.read_list.sizes.get(number)
             if allowed and record.size not in allowed:
@@ -213,20 +228,29 @@ class JobWork:
         absent = spans if new else await self._absent(item, spans)
         item.missing += length(absent)
 
-    def fits(self, promised: Mapping[str, int]) -> bool:
-        """`promised` is what other jobs have yet to fetch of the objects that they hold whole, by key."""
-        cache, progress = self._cache, self.progress
-        whole = {item.key: item for item in self.items.values() if item.whole or cache.is_held(item.key)}
-        ranges = self.pages_outside(whole)
-        progress.needed_bytes = sum(map(self._space_needed, whole.values()))
-        progress.needed_bytes += sum(cache.space_to_hold(*name, pages) for name, pages in ranges.items())
-        taken = sum(count for key, count in promised.items() if not (key in whole and whole[key].whole))
-        progress.available_bytes = max(cache.capacity - cache.usage().held - taken - _SLACK, 0)
-        return progress.needed_bytes <= progress.available_bytes
+    async def need(self, promised: Mapping[str, int], keys: set[str], pages: dict[tuple[str, int], int]) -> Need:
+        """`promised` is what other jobs have yet to fetch of the objects that they hold whole, by key.
 
-    def _space_needed(self, item: SizedObject) -> int:
-        """The cached part of an object that is held already is counted in the held space."""
-        return item.space * item.missing // max(item.total, 1) if self._cache.is_held(item.key) else item.space
+        The job itself holds `keys` and `pages` already.
+        """
+        cache, whole, space = self._cache, dict[str, SizedObject](), 0
+        taken = sum(promised.values())
+        for number, item in enumerate(list(self.items.values()), 1):
+            others_hold = cache.holders(item.key) > (item.key in keys)
+            if (item.whole or others_hold) and whole.setdefault(item.key, item) is item:
+                # The cached part of an object that others hold is counted in the held space.
+                space += item.space * item.missing // max(item.total, 1) if others_hold else item.space
+                taken -= promised.get(item.key, 0) if item.whole else 0
+                taken -= cache.size_of(item.key) if item.key in keys and not others_hold else 0
+            if not number % _AT_ONCE:
+                await asyncio.sleep(0)
+        for name, bits in pages.items():
+            cache.hold_pages(*name, bits, -1)
+        space += sum(cache.space_to_hold(*name, bits) for name, bits in self.pages_outside(whole).items())
+        taken += sum(disk.held for disk in cache.disks())
+        for name, bits in pages.items():
+            cache.hold_pages(*name, bits, +1)
+        return Need(space, taken)
 
     def pages_outside(self, whole: Container[str]) -> dict[tuple[str, int], int]:
         """The wanted pages of the objects whose keys are not in `whole`, by version id and segment."""
@@ -269,7 +293,7 @@ class JobWork:
             if verify and not item.probed and self._cache.may_have(handle.record, start):
                 await self._cache.inspect(handle.record, start, end)
             if self._rate and not self._cache_timed_out:
-                await self._limit.wait_for(length(await self._absent(item, [(start, end)])))
+                await self._keep_to_rate(length(await self._absent(item, [(start, end)])))
             if self._cache_timed_out and await self._absent(item, [(start, end)]):
                 why = self._cache.reason or "the cache had no room for this job's earlier files"
                 raise CacheRefused(f"{handle}: it cannot be cached, because {why}.")
@@ -290,6 +314,8 @@ class JobWork:
         for number in self.sound():
             if await self.handle(number) is None:
                 return True
+            if not (number + 1) % _AT_ONCE:
+                await asyncio.sleep(0)
         return False
 
     def fail_missing(self) -> None:

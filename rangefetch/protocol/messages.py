@@ -134,6 +134,15 @@ class VerificationInfo(TypedDict):
     damaged: list[str]
 
 
+class DiskStatus(TypedDict):
+    folder: str
+    state: str
+    reason: str
+    size_bytes: int
+    free_bytes: int
+    min_free_bytes: int
+
+
 class CacheStatus(TypedDict):
     dir: str
     state: str
@@ -147,6 +156,7 @@ class CacheStatus(TypedDict):
     evicted_bytes: int
     corruptions: int
     errors: int
+    disks: list[DiskStatus]
 
 
 class OriginStatus(TypedDict):
@@ -170,6 +180,7 @@ class DaemonStatus(TypedDict):
     version: str
     protocol: int
     pid: int
+    workers: int
     uid: int
     uptime_seconds: float
     socket: str

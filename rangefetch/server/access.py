@@ -31,6 +31,7 @@ class ListenerInfo:
     loopback: bool = True
     peer: Peer = "stranger"
     run: Run | None = None
+    secure: bool = False
 
     @property
     def data(self) -> RunData | None:

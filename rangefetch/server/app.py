@@ -22,8 +22,10 @@ from rangefetch.engine.reader import GaveUp, Reader
 from rangefetch.errors import Error, Invalid, NotFound, Unavailable, printable
 from rangefetch.forbidden import Forbidden
 from rangefetch.origin.stores.hub import HubBackend
+from rangefetch.origin.target import Target
 from rangefetch.protocol import codes, header, lock, routes
 from rangefetch.protocol.messages import ReloadInfo
+from rangefetch.protocol.runs import MAX_ORDER
 from rangefetch.server import callers, data, gcs, metrics, replies, s3
 from rangefetch.server.access import Access, is_local_name
 from rangefetch.server.call import Call
@@ -32,6 +34,7 @@ from rangefetch.server.clients import ClientRoutes
 from rangefetch.server.connections import Connection, Connections
 from rangefetch.server.contents import CacheRoutes
 from rangefetch.server.core import Core
+from rangefetch.server.figures import FigureSource
 from rangefetch.server.hub import HubRoutes
 from rangefetch.server.indexes import IndexRoutes
 from rangefetch.server.jobs import JobRoutes
@@ -40,10 +43,12 @@ from rangefetch.server.passing.choice import Passing
 from rangefetch.server.peers import Peers
 from rangefetch.server.replies import Refusal
 from rangefetch.server.run import Run
+from rangefetch.server.run_parts import RunParts
 from rangefetch.server.runs import Runs
 from rangefetch.server.status import Status
 from rangefetch.server.versions import VersionRoutes
 from rangefetch.server.waits import WaitReports
+from rangefetch.shards.siblings import Elsewhere
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +56,8 @@ _MAX_HEADERS = 32 * 1024
 _ABSOLUTE = re.compile(r"(https?)://([^/?]*)(.*)", re.IGNORECASE | re.DOTALL)
 _FIRST_STEP = re.compile(r"/((?:-/)?[^/?]*)")
 _POLLED = (routes.STATUS, routes.METRICS, routes.HEALTHY, routes.READY)
+_OF_ANY_SHARD = (routes.HELLO, routes.READ, routes.HITS, routes.LIST, routes.VERSIONS, routes.VERIFY, routes.INDEXES)
+_MOST_MOVES = 8
 _NOT_REPLAYED = ("If-None-Match", "If-Range", header.CHILD, header.VIA)
 
 
@@ -66,7 +73,7 @@ class App:
     ) -> None:
         """`peers.address_key` explains `key`."""
         settings, reads, versions, cache = core.settings, core.reads, core.versions, core.cache
-        resolver, verifier, clock, stats = core.resolver, core.verifier, core.clock, core.stats
+        resolver, clock, stats = core.resolver, core.clock, core.stats
         self._deadline, self._identity = settings.deadline, core.identity
         self._versions, self._fetches, self._stats = versions, core.fetches, stats
         self._reload, self._reloads = reload, 0
@@ -79,19 +86,20 @@ class App:
         assert isinstance(hub, HubBackend)
         self._buckets = s3.BucketRoutes(listings, resolver, access)
         self._gcs = gcs.GcsRoutes(reads, versions, self._objects, listings, resolver, access)
-        self._hub = HubRoutes(hub, reads, versions, cache, self._objects, resolver, access, clock, settings.revalidate)
-        self._passing = Passing(core, access, self._hub.forget_answers)
-        self._children = ChildRoutes(reads, versions, resolver, access)
-        waits = WaitReports(stats.waits, clock)
-        digest = lock.digest(resolver.lock) if settings.locked else None
-        status = Status(settings, cache, core.origins, core.jobs, clock, stats, waits, listen, digest, self._load)
-        self._metrics = metrics.Metrics(status, cache, core.jobs, stats)
-        clients = ClientRoutes(settings, reads, cache, resolver, access, clock, stats, listings, key)
-        contents, jobs = (
-            CacheRoutes(cache, verifier, versions, resolver, core.jobs.pins, stats),
-            JobRoutes(core.jobs, waits),
+        self._hub = HubRoutes(
+            hub, reads, versions, core.siblings, self._objects, resolver, access, clock, settings.revalidate
         )
-        indexes = IndexRoutes(cache, clock)
+        self._passing = Passing(core, access)
+        self._children = ChildRoutes(reads, versions, resolver, access, core.siblings)
+        self._siblings = siblings = core.siblings
+        waits, self.figures = WaitReports(stats.waits, clock, siblings), FigureSource(core, self._load)
+        digest = lock.digest(resolver.lock) if settings.locked and siblings.place.is_coordinator else None
+        status = Status(settings, cache, core.jobs, clock, self.figures, waits, listen, digest)
+        self._metrics = metrics.Metrics(self.figures, cache, core.jobs)
+        clients = ClientRoutes(core, access, listings, key)
+        contents, jobs, indexes = CacheRoutes(core), JobRoutes(core.jobs, waits), IndexRoutes(cache, clock, siblings)
+        version_routes = VersionRoutes(reads, versions, resolver, access, siblings)
+        siblings.provide(waits, clients, contents, version_routes, self._hub)
         # A handler returns a reply or something to send as JSON, and may raise any Error.
         self._control: dict[str, dict[str, Callable[[Call], Awaitable[Any]]]] = {
             routes.HELLO: {"GET": clients.hello},
@@ -99,7 +107,7 @@ class App:
             routes.DIFFERENCES: {"POST": self._serve_differences},
             routes.WAITS: {"GET": waits.serve},
             routes.RELOAD: {"POST": self._serve_reload},
-            routes.VERSIONS: {"POST": VersionRoutes(reads, versions, resolver, access).serve},
+            routes.VERSIONS: {"POST": version_routes.serve},
             routes.DISCARD: {"POST": contents.discard},
             routes.VERIFY: {"POST": clients.verify},
             routes.HITS: {"POST": clients.hits},
@@ -122,8 +130,9 @@ class App:
             max_field_size=2 * urls.MAX_URL,
             auto_decompress=False,
         )
-        self.connections: Connections = Connections(server)
-        self.runs = Runs(core, self.connections, peers, waits)
+        self.connections: Connections = Connections(server, siblings, clock)
+        self.runs = Runs(core, self.connections)
+        RunParts(core, self.connections, peers, waits)
         self._control[routes.RUNS] = {"POST": self.runs.register}
 
     def configure(self, settings: Settings, tls: ssl.SSLContext | None) -> None:
@@ -168,7 +177,9 @@ class App:
         connection.requests += 1
         try:
             try:
-                reply = await self._route(call, connection)
+                reply = await self._route_or_move(call, connection)
+                if reply is None:
+                    return await asyncio.Future[web.StreamResponse]()  # It is cancelled with this transport.
             except Error as error:
                 await callers.note_refusal(self._stats, connection.caller, request.method, path, error)
                 reply = await replies.failure(request, error, self._dialect(path))
@@ -184,6 +195,31 @@ class App:
             connection.requests -= 1
         connection.answered(_length(request), request.body_exists)
         return reply
+
+    async def _route_or_move(self, call: Call, connection: Connection) -> web.StreamResponse | None:
+        """None if another process has the connection now."""
+        try:
+            return await self._route(call, connection)
+        except Elsewhere as other:
+            number = other.number
+        if call.request.writer.output_size:
+            raise ConnectionAbortedError
+        if connection.moves >= _MOST_MOVES:
+            raise Unavailable("the daemon's workers keep handing this request to each other. Ask again.")
+        if (request := connection.head) is None:
+            await call.body(MAX_ORDER)
+            # A reader that has sent further requests already must send them again.
+            request = await call.as_sent(MAX_ORDER, not connection.has_only(_length(call.request)))
+        self.connections.move(connection, number, request)
+        return None
+
+    def _require_coordinator(self) -> None:
+        if not self._siblings.place.is_coordinator:
+            raise Elsewhere(self._siblings.place.coordinator)
+
+    def _require_shard(self) -> None:
+        if not self._siblings.place.is_shard:
+            raise Elsewhere(self.connections.dealer.next() or 0)
 
     async def _break_off(self, call: Call, connection: Connection, error: Exception) -> web.StreamResponse:
         if not isinstance(error, data.FailedAfterHeaders | ConnectionError):
@@ -230,7 +266,8 @@ class App:
         call = call if listener is call.listener else replace(call, listener=listener)
         if route == routes.METRICS:
             self._access.require_identified(listener, route)
-            return web.Response(body=self._metrics.render(), headers={"Content-Type": metrics.CONTENT_TYPE})
+            self._require_coordinator()
+            return web.Response(body=await self._metrics.render(), headers={"Content-Type": metrics.CONTENT_TYPE})
         if listener.kind == "metrics":
             raise Forbidden("this listener serves only /metrics, /-/healthy and /-/ready", "listener")
         if self._identity in headers.get(header.VIA, ""):
@@ -238,6 +275,8 @@ class App:
                 "a loop: the request came back to a daemon that was waiting for it", 508, {header.BLAME: "loop"}
             )
         self._require_our_protocol(call, connection)
+        if not route.startswith(routes.CONTROL) or route.startswith((f"{routes.HUB}/", f"{routes.GCS}/")):
+            self._require_shard()
         if listener.run is not None and header.CHILD not in headers:
             proxied = self._is_for_another_host(request.raw_path, listener.run)
             if not isinstance(taken := await self._passing.take(call, listener.run, proxied), Call):
@@ -287,6 +326,7 @@ class App:
         handler = self._control.get(routes.CONTROL + name, {}).get(call.request.method)
         if handler is None:
             raise Refusal(f"there is no control call {call.request.method} /-/{printable(name, 40)}", 404)
+        self._require_shard() if routes.CONTROL + name in _OF_ANY_SHARD else self._require_coordinator()
         result = await handler(replace(call, path=rest))
         return result if isinstance(result, web.StreamResponse) else web.json_response(result)
 
@@ -308,7 +348,7 @@ class App:
             raise
 
     async def _read(self, call: Call, connection: Connection) -> web.StreamResponse:
-        request, headers, reloads = call.request, call.request.headers, self._reloads
+        headers, reloads = call.request.headers, self._reloads
         with self._counting_failures(call):
             if connection.failure is not None:
                 raise connection.failure
@@ -317,14 +357,27 @@ class App:
             target = self._resolver.from_route(call.path)
             reader = call.reader(self._access.privilege(call.listener, target)).of(target)
             respond = partial(self._reply_with_checksum, call, reader) if s3.wants_checksum(call, target) else None
-            reply = await self._objects.serve(call, target, reader, respond)
+            try:
+                reply = await self._objects.serve(call, target, reader, respond)
+            except Elsewhere as owner:
+                if owner.reply is not None and reloads == self._reloads:
+                    self._approve(call, connection, target, reader, owner.reply)
+                raise
+        if reloads == self._reloads:
+            self._approve(call, connection, target, reader, reply)
+        return reply
+
+    def _approve(
+        self, call: Call, connection: Connection, target: Target, reader: Reader, reply: web.StreamResponse
+    ) -> None:
+        """The shortcut may answer the same request from now on, if it is a plain one."""
+        request, headers = call.request, call.request.headers
         plain = request.method == "GET" and request.keep_alive and request.version == (1, 1) and not request.body_exists
         plain = plain and len(headers.getall("Range", ())) == 1 and not any(name in headers for name in _NOT_REPLAYED)
-        if reply.status == 206 and plain and connection.head and reloads == self._reloads:
+        if reply.status == 206 and plain and connection.head:
             handle = self._versions.known(target.key)
             if handle is not None and handle.record.version_id in reply.headers["ETag"]:
                 connection.shortcut.approve(connection.head, handle, reader)
-        return reply
 
     async def _reply_with_checksum(self, call: Call, reader: Reader, handle: ObjectHandle) -> web.StreamResponse:
         await self._core.verifier.describe(handle, reader)

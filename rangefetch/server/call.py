@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
@@ -36,6 +36,9 @@ class Call:
     as_the_store: bool = False
     """Whether the reply has the store's own ETags and metadata, because the client takes this address for the store."""
 
+    received: bytearray = field(default_factory=bytearray)
+    """As much of its body as has been read."""
+
     @property
     def parameters(self) -> dict[str, str]:
         return dict(parse_qsl(self.path.partition("?")[2], keep_blank_values=True))
@@ -61,12 +64,25 @@ class Call:
         )
 
     async def body(self, most: int = routes.MAX_CONTROL_BODY) -> bytes:
-        data = bytearray()
+        data = self.received
         while (self.request.content_length or 0) <= most and len(data) <= most:
             if not (chunk := await self.request.content.readany()):
                 return bytes(data)
             data += chunk
         raise Refusal(f"the request's body is over the limit of {format_size(most)}", 413)
+
+    async def as_sent(self, most: int, is_last: bool) -> bytes:
+        """The whole request, for another process. With `is_last`, that is to close the connection after its reply."""
+        request, body = self.request, await self.body(most)
+        left_out = (b"content-length", b"transfer-encoding", b"expect", b"connection" * is_last)
+        lines = [
+            f"{request.method} {request.raw_path} HTTP/{request.version[0]}.{request.version[1]}".encode(
+                errors="surrogateescape"
+            )
+        ]
+        lines += [b"%b: %b" % pair for pair in request.raw_headers if pair[0].lower() not in left_out]
+        lines += [b"Content-Length: %d" % len(body)] * bool(body) + [b"Connection: close"] * is_last
+        return b"\r\n".join([*lines, b"", body])
 
     async def parse(self, kind: type[T], most: int = routes.MAX_CONTROL_BODY) -> T:
         """The body, which is JSON of this shape."""

@@ -23,6 +23,7 @@ from rangefetch.ranges import page_floor, parse_range
 from rangefetch.server import data
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
+from rangefetch.shards.siblings import Siblings
 
 _AT_ONCE = 32  # A reply is whole in memory, for its checksum.
 
@@ -39,7 +40,10 @@ class _Options(msgspec.Struct):
 
 
 class ChildRoutes:
-    def __init__(self, reads: Reads, versions: Versions, resolver: TargetResolver, access: Access) -> None:
+    def __init__(
+        self, reads: Reads, versions: Versions, resolver: TargetResolver, access: Access, siblings: Siblings
+    ) -> None:
+        self._siblings = siblings
         self._reads = reads
         self._versions = versions
         self._resolver = resolver
@@ -85,6 +89,8 @@ class ChildRoutes:
                 await verifier.distrust_for_child(handle, page_floor(start), end)
             return await self._reply(call, handle, reader, start, end)
 
+        if options.refetch:
+            self._siblings.require(target.key)
         if options.doubting:
             await self._versions.await_verdict(await self._reads.open(target, reader, (start, end)), reader)
         condition = Condition(lambda handle: known.admits(handle.version), asks_origin=True) if known else None

@@ -3,23 +3,19 @@
 import asyncio
 import contextlib
 import json
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
 
 from rangefetch import protocol, release, urls
-from rangefetch.cache.cache import Cache
 from rangefetch.cache.record import KEY_LENGTH
-from rangefetch.clock import Clock
-from rangefetch.config import Settings
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
-from rangefetch.engine.reads import Reads
 from rangefetch.errors import Error, Invalid, OutOfRange
 from rangefetch.origin.backend import ListQuery
-from rangefetch.origin.resolver import TargetResolver
 from rangefetch.protocol import codes, routes
 from rangefetch.protocol.messages import Hello
 from rangefetch.protocol.segment import FORMAT
@@ -28,18 +24,20 @@ from rangefetch.server import data, replies
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
 from rangefetch.server.callers import note_refusal
+from rangefetch.server.core import Core
 from rangefetch.server.listings import MAX_KEYS, Listings
-from rangefetch.stats import Stats
+from rangefetch.tasks import unobserved
 
 _HITS_AT_ONCE = 512
 
 
+_VersionId = Annotated[str, msgspec.Meta(pattern="^[0-9a-f]{2}")]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_OFFSET)]
 
 
 class _Hits(msgspec.Struct):
-    segments: tuple[tuple[str, _Count, _Count], ...] = ()
-    latest: tuple[tuple[str, _Count, _Count], ...] = ()
+    segments: tuple[tuple[_VersionId, _Count, _Count], ...] = ()
+    latest: tuple[tuple[_VersionId, _Count, _Count], ...] = ()
 
 
 class _Verification(msgspec.Struct):
@@ -56,17 +54,15 @@ class _Batch(msgspec.Struct):
     ranges: tuple[tuple[str, _Count, _Count, str | None], ...] = ()
 
 
-@dataclass
+_Range = tuple[str, int, int, str | None]
+_Item = tuple[dict[str, Any], list[bytes | memoryview]]
+
+
 class ClientRoutes:
-    _settings: Settings
-    _reads: Reads
-    _cache: Cache
-    _resolver: TargetResolver
-    _access: Access
-    _clock: Clock
-    _stats: Stats
-    _listings: Listings
-    _key: str
+    def __init__(self, core: Core, access: Access, listings: Listings, key: str) -> None:
+        self._settings, self._reads, self._cache, self._resolver = core.settings, core.reads, core.cache, core.resolver
+        self._fetches, self._siblings, self._clock, self._stats = core.fetches, core.siblings, core.clock, core.stats
+        self._access, self._listings, self._key = access, listings, key
 
     async def hello(self, call: Call) -> Hello:
         run = call.listener.run
@@ -87,11 +83,15 @@ class ClientRoutes:
     async def hits(self, call: Call) -> dict[str, Any]:
         """What a client has read from the cache's files itself, for metrics, eviction and plans."""
         body = await call.parse(_Hits)
+        owns = self._siblings.place.owns
         for done, (etag, number, count) in enumerate(body.segments, 1):
             if not done % _HITS_AT_ONCE:
                 await asyncio.sleep(0)
             self._reads.count_direct(etag, count)
-            self._cache.touch_by_id(etag, number, min(count, SEGMENT))
+            if owns(etag):
+                self._cache.touch_by_id(etag, number, min(count, SEGMENT))
+            else:
+                self._fetches.hits.of(etag).segments[etag, number] += count
         for etag, start, end in body.latest:
             self._reads.report_read(etag[:KEY_LENGTH], start, end)
         return {}
@@ -121,6 +121,7 @@ class ClientRoutes:
         body, verifier = await call.parse(_Verification), self._reads.verifier
         target = self._resolver.from_route(body.route)
         reader = call.reader(self._access.privilege(call.listener, target)).of(target)
+        self._siblings.require(target.key)
         handle = await self._reads.open(target, reader, (0, PAGE), data.if_match(target, body.etag))
         if body.if_cached and 2 * self._cache.size_of(target.key) < handle.record.size:
             return {"refetched": False}
@@ -139,44 +140,89 @@ class ClientRoutes:
             raise replies.Refusal(
                 f"a batch has at most {routes.MAX_BATCH_RANGES} ranges, of {routes.MAX_BATCH_RANGE} bytes each", 413
             )
+        by_shard: defaultdict[int, list[_Range]] = defaultdict(list)
+        owners = {route: await self._owner_of(call, route) for route in {route for route, *_ in ranges}}
+        for one in ranges:
+            by_shard[owners[one[0]]].append(one)
+        reply = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
+        async with contextlib.AsyncExitStack() as cleanup:
+            parts = {shard: self._begin(shard, some, call.reader(), cleanup) for shard, some in by_shard.items()}
+            await reply.prepare(call.request)
+            for route, *_ in ranges:
+                line, pieces = await anext(parts[owners[route]])
+                await reply.write(b"".join([json.dumps(line).encode(), b"\n", *pieces]))
+                if "error" in line:
+                    self._stats.fail_read(line["error"])
+                    break
+        return reply
+
+    async def _owner_of(self, call: Call, route: str) -> int:
+        try:
+            self._access.privilege(call.listener, target := self._resolver.from_route(route))
+        except Error as error:
+            await note_refusal(self._stats, call.caller, "GET", route, error)
+            raise
+        return self._siblings.place.owner(target.key)
+
+    def _begin(
+        self, shard: int, ranges: list[_Range], reader: Reader, cleanup: contextlib.AsyncExitStack
+    ) -> AsyncIterator[_Item]:
+        """Start on some ranges at once, and give them in order."""
+        if shard == self._siblings.place.number:
+            return self._own(ranges, reader, cleanup)
+        cleanup.callback(
+            (
+                asked := unobserved(
+                    asyncio.ensure_future(self._siblings.call(shard, ClientRoutes.read_for, ranges, reader))
+                )
+            ).cancel
+        )
+
+        async def items() -> AsyncIterator[_Item]:
+            for item in await asked:
+                yield item
+
+        return items()
+
+    async def read_for(self, ranges: list[_Range], reader: Reader) -> list[_Item]:
+        """For another shard, which has the connection."""
+        async with contextlib.AsyncExitStack() as cleanup:
+            return [(line, list(map(bytes, pieces))) async for line, pieces in self._own(ranges, reader, cleanup)]
+
+    def _own(self, ranges: list[_Range], reader: Reader, cleanup: contextlib.AsyncExitStack) -> AsyncIterator[_Item]:
         wanted: dict[tuple[str, str | None], list[Span]] = {}
         for route, offset, length, etag in ranges:
             wanted.setdefault((route, etag), []).append((page_floor(offset), page_ceil(offset + length)))
-        reply = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
-        with contextlib.ExitStack() as cleanup:
 
-            async def prepare(route: str, etag: str | None, spans: list[Span]) -> tuple[ObjectHandle, Reader] | Error:
-                try:
-                    target = self._resolver.from_route(route)
-                    reader = call.reader().of(target)
-                    self._access.privilege(call.listener, target)
-                    first, lone = spans[0] if spans else (0, 0), len(wanted[route, etag]) == 1
-                    handle = await self._reads.open(target, reader, first, data.if_match(target, etag), will_read=lone)
-                    if handle.damage is not None:
-                        return handle, reader  # Each range is judged before anything is fetched for it.
-                except Error as error:
-                    return error
-                for start, end in spans:
-                    if start < handle.record.size:
-                        cursor = self._reads.verifier.plain_cursor(handle, reader, start, min(end, handle.record.size))
-                        await cleanup.enter_context(contextlib.closing(cursor)).plan(optional=True)
-                return handle, reader
+        async def prepare(route: str, etag: str | None, spans: list[Span]) -> tuple[ObjectHandle, Reader] | Error:
+            try:
+                own = reader.of(target := self._resolver.from_route(route))
+                first, lone = spans[0] if spans else (0, 0), len(wanted[route, etag]) == 1
+                handle = await self._reads.open(target, own, first, data.if_match(target, etag), will_read=lone)
+                if handle.damage is not None:
+                    return handle, own  # Each range is judged before anything is fetched for it.
+            except Error as error:
+                return error
+            for start, end in spans:
+                if start < handle.record.size:
+                    cursor = self._reads.verifier.plain_cursor(handle, own, start, min(end, handle.record.size))
+                    await cleanup.enter_context(contextlib.closing(cursor)).plan(optional=True)
+            return handle, own
 
-            tasks = {name: asyncio.create_task(prepare(*name, merge(spans))) for name, spans in wanted.items()}
-            for task in tasks.values():
-                cleanup.callback(task.cancel)
-            await reply.prepare(call.request)
+        async def items() -> AsyncGenerator[_Item]:
             for route, offset, length, etag in ranges:
                 try:
-                    line, pieces = await self._item(await tasks[route, etag], etag, offset, length)
+                    yield await self._item(await tasks[route, etag], etag, offset, length)
                 except Error as error:
-                    await note_refusal(self._stats, call.caller, "GET", route, error)
-                    self._stats.fail_read(codes.code_of(error))
-                    line, pieces = {"error": codes.code_of(error), "reason": error.reason, "message": str(error)}, []
-                await reply.write(b"".join([json.dumps(line).encode(), b"\n", *pieces]))
-                if "error" in line:
-                    break
-        return reply
+                    await note_refusal(self._stats, reader.caller, "GET", route, error)
+                    yield {"error": codes.code_of(error), "reason": error.reason, "message": str(error)}, []
+                    return
+
+        tasks = {name: asyncio.create_task(prepare(*name, merge(spans))) for name, spans in wanted.items()}
+        for task in tasks.values():
+            cleanup.callback(task.cancel)
+        cleanup.push_async_callback((found := items()).aclose)
+        return found
 
     async def _item(
         self, opened: tuple[ObjectHandle, Reader] | Error, etag: str | None, offset: int, length: int

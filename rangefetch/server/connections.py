@@ -4,21 +4,27 @@ import asyncio
 import contextlib
 import contextvars
 import logging
+import math
 import resource
 import socket
 import ssl
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Hashable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
+from rangefetch.clock import Clock
 from rangefetch.engine.fetch import Fetch
 from rangefetch.errors import Error
+from rangefetch.server import moving
 from rangefetch.server.access import ListenerInfo, Peer
 from rangefetch.server.callers import caller_of
+from rangefetch.server.moving import Arrival, Dealer, History
 from rangefetch.server.peers import Peers
 from rangefetch.server.shortcut import Read, Reply, Shortcut
+from rangefetch.shards.siblings import Descriptor, Elsewhere, Siblings
+from rangefetch.shared_table import CONNECTIONS
 from rangefetch.stats import ACCOUNT, Account, Caller
 
 log = logging.getLogger(__name__)
@@ -29,12 +35,16 @@ MAX_CONNECTIONS = 4096
 _BURST = 16
 _ACCEPTS = 128
 _PEEK = 4096
+_ACCEPTORS = 4  # Each new connection wakes every shard that listens. These deal them out to the others.
+_SETTLED_FOR = 1.0  # A connection is not moved for balance more often.
 _IDLE = 1.0  # When room is needed, a connection that has been idle for this long is closed.
 _IDLE_AT_HANDOVER = 60.0  # A reader may not notice that its idle connection was closed. A reply tells it instead.
 
 
-@dataclass
+@dataclass(eq=False)
 class Listener:
+    name: Hashable
+    """The same in every process."""
     socket: socket.socket
     info: ListenerInfo
     shortcuts: Mapping[Peer, Shortcut]
@@ -69,7 +79,9 @@ class Connection(asyncio.Protocol):
     _read: Read
 
     def __init__(self, owner: "Connections", listener: Listener, peer: Peer, uid: int | None, unsent: bytes) -> None:
-        self.listener = ListenerInfo(listener.info.kind, listener.info.loopback, peer, listener.info.run)
+        self.listener, self.listener_name = replace(listener.info, peer=peer), listener.name
+        self.moves = 0
+        """How often the request under way has been handed to another process."""
         self.shortcut = listener.shortcuts[peer]
         self.head: bytes | None = None
         """The request that aiohttp is answering, if it came in one piece with nothing behind it."""
@@ -81,6 +93,8 @@ class Connection(asyncio.Protocol):
         self.mismatch = ""
         """Why its requests are refused, after a greeting in another protocol."""
         self.active_at = time.monotonic()
+        self._settled_until = self.active_at + _SETTLED_FOR if owner.has_siblings else math.inf
+        self._brought = b""
         self._owner = owner
         self._uid = uid
         self._unsent = unsent
@@ -96,20 +110,32 @@ class Connection(asyncio.Protocol):
     def caller(self) -> Caller:
         return caller_of(self.transport, self._uid)
 
+    def continuing(self, history: History) -> "Connection":
+        self.caller, self._brought, self.resumes, self.mismatch, self.moves = history[1:]
+        return self
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
         self._owner.open[self.transport] = self
         if self._unsent:
             self.transport.write(self._unsent)
             self._unsent = b""
+        if self._brought:
+            brought, self._brought, moves = self._brought, b"", self.moves
+            self.data_received(brought)
+            self.moves = moves
 
     def data_received(self, data: bytes) -> None:
-        self.active_at = time.monotonic()
+        self.active_at, self.moves = time.monotonic(), 0
         if self._reading is not None:  # Replies must keep their order, so aiohttp gets both requests.
             data = (self.head or b"") + data
             self._stop_reading()
         alone = not (self._delegating or self.mismatch) and _is_lone_request(data)
         shortcut = self.shortcut
+        if self.active_at > self._settled_until and alone and not self.resumes:
+            self._settled_until = self.active_at + _SETTLED_FOR
+            if (shard := self._owner.dealer.relief()) is not None:
+                return self._owner.move(self, shard, data)
         if not alone or self._paused or self._owner.closing or (read := shortcut.recognise(data)) is None:
             self._delegate(data, alone)
         elif reply := shortcut.answer(read):
@@ -117,11 +143,14 @@ class Connection(asyncio.Protocol):
         else:
             self.head, self._read = data, read
             self.requests += 1
-            self._reading = shortcut.answer_soon(read, self.caller, self._fetched) or self._read_by_task(0.0)
+            try:
+                self._reading = shortcut.answer_soon(read, self.caller, self._fetched) or self._read_by_task(0.0)
+            except Elsewhere as owner:
+                self._owner.move(self, owner.number, data)
 
     def _read_by_task(self, waiting_since: float) -> asyncio.Task[bytes | None]:
         work = self.shortcut.answer_later(self._read, self.caller, waiting_since)
-        return self.shortcut.tasks.spawn("fetch", work, expected=(Error,), ended=self._read_ended)
+        return self.shortcut.tasks.spawn("fetch", work, expected=(Error, Elsewhere), ended=self._read_ended)
 
     def _fetched(self, reply: Reply | None) -> None:
         assert isinstance(self._reading, Fetch)
@@ -142,6 +171,8 @@ class Connection(asyncio.Protocol):
             self.transport.abort()
         elif error is None and (reply := task.result()):
             self._owner.send(self.transport, reply)
+        elif isinstance(error, Elsewhere):
+            self._owner.move(self, error.number, head)
         else:
             self.failure = error if isinstance(error, Error) else None
             self._delegate(head, True)
@@ -168,6 +199,19 @@ class Connection(asyncio.Protocol):
     def eof_received(self) -> None:
         self._owner.flush()
 
+    def has_only(self, length: float) -> bool:
+        """Whether aiohttp has been given no more than a request of about so many bytes."""
+        return self.head is not None or self._given <= length
+
+    def leave_to(self, splice: asyncio.Protocol) -> None:
+        """Its TLS stays here, but another process answers its requests."""
+        earlier, self._handler = self._handler, splice
+        self._stop_reading()
+        self._delegating, self._given, self.requests = True, math.inf, self.requests + 1
+        if earlier is not None:
+            earlier.transport = None  # type: ignore[attr-defined]  # Or aiohttp would close it.
+            earlier.connection_lost(None)
+
     def answered(self, length: float, had_body: bool) -> None:
         """aiohttp has answered a request of about so many bytes. If it was given no more, the shortcut may go on."""
         self._given = 0 if self.head is not None and not had_body else self._given - length
@@ -192,8 +236,12 @@ class Connection(asyncio.Protocol):
 
 
 class Connections:
-    def __init__(self, handler: Callable[[], asyncio.Protocol]) -> None:
-        self.handler = handler
+    def __init__(self, handler: Callable[[], asyncio.Protocol], siblings: Siblings, clock: Clock) -> None:
+        self.handler, self.dealer = handler, Dealer(siblings.table, clock)
+        self.has_siblings = siblings.place.shards > 1
+        self._siblings, self._table = siblings, siblings.table
+        self._known: dict[Hashable, Listener] = {}
+        siblings.provide(self)
         self.open: dict[asyncio.BaseTransport, Connection] = {}
         self.closing = False
         """Whether connections should end after their current request: the daemon is full, or stopping."""
@@ -206,7 +254,18 @@ class Connections:
         self.handed_over = False
         self._loop = asyncio.get_running_loop()
 
+    def know(self, listener: Listener) -> None:
+        """Other processes may hand over its connections."""
+        self._known[listener.name] = listener
+
     def serve(self, listener: Listener) -> None:
+        self.know(listener)
+        place = self._siblings.place
+        accepts = (
+            place.is_coordinator if listener.info.kind == "metrics" else place.number < min(place.shards, _ACCEPTORS)
+        )
+        if not accepts or listener in self._listeners:
+            return
         listener.socket.setblocking(False)
         self._listeners.append(listener)
         if not self.closing:
@@ -215,13 +274,14 @@ class Connections:
     def end(self, listener: Listener) -> None:
         """Its run has ended."""
         self._listeners = [one for one in self._listeners if one is not listener]
+        del self._known[listener.name]
         self._loop.remove_reader(listener.socket.fileno())
         for connection in [one for one in self.open.values() if one.listener.run is listener.info.run]:
             connection.transport.abort()
 
     def configure(self, tls: ssl.SSLContext | None) -> None:
         """The settings have changed. Open connections keep their certificate, but not their approvals."""
-        for listener in self._listeners:
+        for listener in self._known.values():
             for shortcut in listener.shortcuts.values():
                 shortcut.forget()
             listener.tls = listener.tls and (tls or listener.tls)
@@ -245,7 +305,8 @@ class Connections:
 
     def _accept(self, listener: Listener) -> None:
         """Takes many at a time: a busy turn of the loop is long, and else each new connection would wait one more."""
-        room = self._limit - len(self.open) - len(self._arriving)
+        room = self._limit - self._count()
+        room = min(room, int(self._limit * self._siblings.place.shards - self._table.total(CONNECTIONS)))
         if room <= 0:
             return self._pause_accepting(f"{self._limit} connections are open")
         for _ in range(min(room, _ACCEPTS)):
@@ -255,25 +316,89 @@ class Connections:
                 return
             except OSError as error:
                 return self._pause_accepting(str(error.strerror))
-            uid = listener.peers.owners.of_peer(accepted) if listener.peers else None
-            peer = listener.peers.standing_now(uid) if listener.peers else listener.info.peer
-            context, unsent = contextvars.Context(), b""
-            if listener.account_for is not None:
-                context.run(ACCOUNT.set, listener.account_for(accepted))
-            if peer and not listener.tls:
-                unsent = context.run(_answer_at_once, accepted, listener.shortcuts[peer])
-            task = self._loop.create_task(self._connect(listener, accepted, uid, unsent), context=context)
-            self._arriving.add(task)
-            task.add_done_callback(self._arriving.discard)
+            shard = self.dealer.next() if self.has_siblings and listener.info.kind != "metrics" else None
+            if shard in (None, self._siblings.place.number):
+                self._take(listener, accepted)
+            else:
+                assert shard is not None
+                self._siblings.tell(shard, Connections.adopt, Arrival(listener.name, Descriptor(accepted.detach())))
+
+    def _take(self, listener: Listener, accepted: socket.socket) -> None:
+        uid = listener.peers.owners.of_peer(accepted) if listener.peers else None
+        peer = listener.peers.standing_now(uid) if listener.peers else listener.info.peer
+        context, unsent = contextvars.Context(), b""
+        if listener.account_for is not None:
+            context.run(ACCOUNT.set, listener.account_for(accepted))
+        if peer and not listener.tls:
+            unsent = context.run(_answer_at_once, accepted, listener.shortcuts[peer])
+        self._await(self._connect(listener, accepted, uid, unsent), context)
+
+    def _await(self, work: Coroutine[Any, Any, None], context: contextvars.Context | None = None) -> None:
+        """A connection counts while it comes or goes."""
+        self._arriving.add(task := self._loop.create_task(work, context=context))
+        task.add_done_callback(self._arrived)
+        self._count()
+
+    def _arrived(self, task: asyncio.Task[None]) -> None:
+        self._arriving.discard(task)
+        self._count()
+
+    def _count(self) -> int:
+        self._table.set(CONNECTIONS, count := len(self.open) + len(self._arriving))
+        return count
 
     async def _connect(self, listener: Listener, accepted: socket.socket, uid: int | None, unsent: bytes) -> None:
         peer = await listener.peers.standing(uid) if listener.peers else listener.info.peer
+        await self._open(accepted, lambda: Connection(self, listener, peer, uid, unsent), listener.tls)
+
+    async def _open(self, accepted: socket.socket, make: Callable[[], Connection], tls: ssl.SSLContext | None) -> None:
         try:
-            await self._loop.connect_accepted_socket(
-                lambda: Connection(self, listener, peer, uid, unsent), accepted, ssl=listener.tls
-            )
+            await self._loop.connect_accepted_socket(make, accepted, ssl=tls)
         except OSError:
             accepted.close()
+
+    def adopt(self, arrival: Arrival) -> None:
+        """It is closed if its run has ended, or if it can go on with the next daemon."""
+        listener, history = self._known.get(arrival.listener), arrival.history
+        if listener is None or (history and history.resumes and self.handed_over):
+            return
+        arrived = socket.socket(fileno=arrival.socket.detach())
+        if history is None:
+            return self._take(listener, arrived)
+        if listener.account_for and not ((account := ACCOUNT.get()) and account.tally.pid):
+            ACCOUNT.set(listener.account_for(arrived))
+        connection = Connection(self, listener, history.peer, None, b"").continuing(history)
+        self._await(self._open(arrived, lambda: connection, None))
+
+    def move(self, connection: Connection, number: int, request: bytes) -> None:
+        """`moving.py` explains it."""
+        facts = connection.resumes, connection.mismatch, connection.moves + 1
+        history, transport = History(connection.listener.peer, connection.caller, request, *facts), connection.transport
+
+        async def after_earlier_replies() -> None:
+            transport.pause_reading()
+            while transport.get_write_buffer_size() and not transport.is_closing():
+                await asyncio.sleep(0.01)
+            if is_secure:
+                passed, splice = await moving.splice(transport)
+                if transport.is_closing():
+                    return splice.connection_lost(None)
+                connection.leave_to(splice)
+                transport.resume_reading()
+                self._siblings.tell(number, Connections.adopt, Arrival(connection.listener_name, passed, history))
+            else:
+                at_once()
+
+        def at_once() -> None:
+            if not transport.is_closing():
+                arrival = Arrival(connection.listener_name, moving.take_socket(transport), history)
+                self._siblings.tell(number, Connections.adopt, arrival)
+
+        self.flush()
+        if (is_secure := transport.get_extra_info("sslcontext")) or transport.get_write_buffer_size():
+            self._await(after_earlier_replies())
+        else:
+            at_once()
 
     def _pause_accepting(self, why: str) -> None:
         """New connections wait in the kernel's backlog while others finish."""
@@ -301,6 +426,7 @@ class Connections:
 
     def remove(self, connection: Connection) -> None:
         self.open.pop(connection.transport, None)
+        self._count()
 
     def hand_over(self) -> None:
         """Leave new connections, and the readers that can resume, to the next daemon."""
@@ -309,19 +435,23 @@ class Connections:
         for connection in [connection for connection in self.open.values() if connection.resumes]:
             connection.transport.abort()
 
-    async def finish(self, unless: asyncio.Event) -> None:
-        """Wait for the last connection to end, however long its reader takes."""
-        while (self.open or self._arriving) and not unless.is_set():
-            self._close_idle(_IDLE_AT_HANDOVER)
-            await asyncio.sleep(0.1)
+    async def finish(self) -> None:
+        """Wait for the last connection of any process to end, however long its reader takes."""
+        await self._wait_for_none(_IDLE_AT_HANDOVER, 0.1, math.inf)
+
+    async def _wait_for_none(self, idle: float, step: float, until: float) -> None:
+        quiet = 0  # A connection that is between two processes shows in neither for a moment.
+        while (quiet := 0 if self._table.total(CONNECTIONS) else quiet + 1) <= 2 * self.has_siblings:
+            if time.monotonic() >= until:
+                return
+            self._close_idle(idle)
+            await asyncio.sleep(step)
 
     async def drain(self, grace: float) -> None:
         """Stop accepting, and give the requests under way `grace` seconds."""
-        self._stopping, until = True, time.monotonic() + grace
+        self._stopping = True
         self._stop_accepting()
-        while (self.open or self._arriving) and time.monotonic() < until:
-            self._close_idle()
-            await asyncio.sleep(0.02)
+        await self._wait_for_none(_IDLE, 0.02, time.monotonic() + grace)
         for connection in list(self.open.values()):
             with contextlib.suppress(RuntimeError):
                 connection.transport.abort()

@@ -1,9 +1,12 @@
 """The daemon without its listeners. This is the one place where its parts are made and given to each other."""
 
+import asyncio
+import contextlib
 import resource
 import secrets
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import get_args
 
 from rangefetch.cache.cache import Cache
 from rangefetch.cache.disk import Disk
@@ -11,6 +14,7 @@ from rangefetch.cache.scrub import scrub
 from rangefetch.clock import Clock
 from rangefetch.config import Settings
 from rangefetch.engine.context import EngineContext
+from rangefetch.engine.cursor import Lender
 from rangefetch.engine.reads import Reads
 from rangefetch.engine.repair import repair_damage
 from rangefetch.engine.state import Timing
@@ -23,15 +27,20 @@ from rangefetch.origin.registry import OriginRegistry
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.stores.parent import ParentBackend
 from rangefetch.prefetch.context import PrefetchContext
+from rangefetch.prefetch.following import PlanParts
 from rangefetch.prefetch.jobs import Jobs
+from rangefetch.prefetch.parts import JobParts
+from rangefetch.prefetch.pins import PinParts
 from rangefetch.protocol.lock import LockedFile
-from rangefetch.shared_table import SharedTable
+from rangefetch.shards.siblings import Siblings, together
 from rangefetch.stats import Stats
-from rangefetch.tasks import Tasks
+from rangefetch.tasks import TaskName, Tasks
 
 _MOST_OPEN = 65536  # The segments of 4 TiB.
 _OTHER_DESCRIPTORS = 8192  # For readers' connections and those to origins.
 _RELEASE_TIMEOUT = 0.75
+_ALL_BUT_CALLS = set(get_args(TaskName)) - {"workers"}
+_SHARDS_TIMEOUT = 6.0  # A frozen shard must not keep the cache from the next daemon.
 
 
 class Core:
@@ -39,7 +48,7 @@ class Core:
         self,
         settings: Settings,
         network: Network,
-        table: SharedTable,
+        siblings: Siblings,
         disk: Disk,
         clock: Clock,
         stats: Stats,
@@ -48,9 +57,12 @@ class Core:
         group: int | None = None,
         own_addresses: tuple[str, ...] = (),
         lock: Sequence[LockedFile] = (),
+        identity: str = "",
     ) -> None:
+        """All of a daemon's processes have one `identity`."""
+        self.siblings, table = siblings, siblings.table
         descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.settings, self.clock, self.identity = settings, clock, secrets.token_hex(8)
+        self.settings, self.clock, self.identity = settings, clock, identity or secrets.token_hex(8)
         self.stats, self.tasks, self.network = stats, tasks, network
         setup = BackendSetup(network, clock, environ, self.identity)
         self.backends = backends = Backends(setup)
@@ -61,14 +73,21 @@ class Core:
         self.origins = origins = Origins(registry)
         most_open = min(max(descriptors // 8, descriptors - _OTHER_DESCRIPTORS, 2), _MOST_OPEN)
         self.cache = cache = Cache(settings, group, disk, table, clock, stats, tasks, most_open)
-        context = EngineContext(origins, cache, clock, stats, tasks, Timing(settings.revalidate, settings.deadline))
+        context = EngineContext(
+            origins, cache, clock, stats, tasks, Timing(settings.revalidate, settings.deadline), siblings
+        )
         self.versions = versions = Versions(context)
         self.fetches = versions.fetches
         self.reads = reads = Reads(context, versions, disk)
         self.verifier = verifier = reads.verifier
         resolver, deadline = self.resolver, settings.deadline
-        self.jobs = Jobs(PrefetchContext(cache, versions, reads, verifier, resolver, clock, stats, tasks, deadline))
+        prefetch = PrefetchContext(cache, versions, reads, verifier, resolver, clock, stats, tasks, deadline, siblings)
+        self.jobs = Jobs(prefetch)
+        """Only the coordinator's has any."""
+        siblings.provide(self, versions, self.fetches, Lender(context, versions))
+        siblings.provide(JobParts(prefetch), PlanParts(prefetch), PinParts(prefetch))
         self._repair = partial(repair_damage, cache, versions, reads, self.resolver, tasks, deadline)
+        self._keeps_up = False
         self.configure(settings)
 
     def configure(self, settings: Settings) -> None:
@@ -80,22 +99,42 @@ class Core:
         self.cache.set_limits(settings)
         self.settings = settings
 
-    async def start(self, *, temporary: bool = False, locks: Sequence[int | None] = ()) -> None:
-        """`Cache.open` explains the arguments."""
+    async def open(self, *, temporary: bool = False, locks: Sequence[int | None] = ()) -> None:
+        """`Cache.open` explains the arguments. The coordinator opens first, and then each of its shards."""
         await self.cache.open(temporary=temporary, locks=locks)
+
+    async def start(self) -> None:
+        """The coordinator then gives the shards their pins, and lets everyone begin."""
         await self.jobs.load()
-        self.tasks.spawn("upkeep", self.cache.records.find_superseded())
         self.tasks.keep_running("upkeep", self.jobs.keep_up)
-        self.tasks.keep_running("watcher", self.cache.watch)
-        self.tasks.keep_running("scrub", partial(scrub, self.cache, self.clock, self.stats))
-        self.tasks.keep_running("repair", self._repair)
+        await together(self.siblings.call(number, Core.begin_upkeep) for number in self.siblings.everyone)
+
+    async def begin_upkeep(self) -> None:
+        if not self._keeps_up:
+            self._keeps_up = True
+            self.tasks.spawn("upkeep", self.cache.records.find_superseded())
+            self.tasks.keep_running("watcher", self.cache.watch)
+            self.tasks.keep_running("scrub", partial(scrub, self.cache, self.clock, self.stats))
+            self.tasks.keep_running("repair", self._repair)
+
+    async def take_successor(self, shard: int) -> None:
+        """For the coordinator, once the shard has been told to open."""
+        await self.jobs.hold_in(shard)
+        await self.siblings.call(shard, Core.begin_upkeep)
 
     async def release(self) -> None:
         """Leave the cache and the jobs to the next daemon. Reads go on."""
         await self.tasks.stop(("upkeep", "watcher", "scrub", "repair", "job", "plan"), _RELEASE_TIMEOUT)
+        if not self.siblings.place.is_shard:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.siblings.each(Core.release), _SHARDS_TIMEOUT)
         await self.cache.release()
 
     async def stop(self) -> None:
         """Jobs stay on disk as they are, and go on at the next start."""
-        await self.tasks.stop()
+        await self.tasks.stop(_ALL_BUT_CALLS)
+        if not self.siblings.place.is_shard and self._keeps_up:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.siblings.each(Core.stop), _SHARDS_TIMEOUT)
+        await self.cache.close()
         await self.backends.close()

@@ -2,48 +2,35 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
+import secrets
 import signal
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import get_args
 
 import uvloop
 
 from rangefetch import release, store_settings, urls
 from rangefetch.cache import default_folder
-from rangefetch.cache.disk import Disk
 from rangefetch.child import Parent
-from rangefetch.clock import Clock, without_pauses
 from rangefetch.config import Address, Settings
 from rangefetch.config_files import load_lock
-from rangefetch.descriptors import raise_limit
 from rangefetch.errors import Error, Invalid
-from rangefetch.origin.http.client import HttpClient
-from rangefetch.origin.http.dialer import Dialer
 from rangefetch.server import listeners as sockets
 from rangefetch.server import logs
-from rangefetch.server.access import ListenerInfo, ListenerKind, Peer
-from rangefetch.server.app import App
-from rangefetch.server.connections import Listener
-from rangefetch.server.core import Core
+from rangefetch.server.coordinator import Coordinator
 from rangefetch.server.peers import Peers, address_key
-from rangefetch.server.reload import Loaded, Reloader
-from rangefetch.server.shortcut import Shortcut
-from rangefetch.server.validation import listener_context
-from rangefetch.shared_table import SharedTable
-from rangefetch.stats import Stats
-from rangefetch.tasks import Tasks
+from rangefetch.server.process import Setup, tune, unidentified
+from rangefetch.server.reload import Reloader
+from rangefetch.shards import count
 from rangefetch.tcp_owners import TcpOwners
 from rangefetch.units import format_size
 
 log = logging.getLogger(__name__)
 
 _GRACE = 5.0
-_SWITCH_INTERVAL = 0.0001  # How long a busy loop may keep the disk's threads from the GIL. Python's 5 ms starves them.
 _REDIRECTIONS = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", *store_settings.ENDPOINTS)
 
 
@@ -60,13 +47,12 @@ def run(
 
     A daemon that `shares_node` takes a cache folder beside the usual one if another daemon has that.
     """
-    logs.configure(settings.log_format)
-    raise_limit()
-    sys.setswitchinterval(_SWITCH_INTERVAL)
+    lines = logs.configure(settings.log_format)
+    tune()
     group = sockets.group_id(settings.group)
     wanted = replace(settings, listen=None, tls_listen=None, metrics_listen=None) if temporary else settings
     with contextlib.closing(sockets.bind(wanted, group, inherited)) as listeners:
-        uvloop.run(_serve(settings, read_again, group, listeners, parent, temporary, shares_node))
+        uvloop.run(_serve(settings, read_again, group, listeners, parent, lines, temporary, shares_node))
 
 
 class _Stop:
@@ -97,6 +83,7 @@ async def _serve(
     group: int | None,
     listeners: sockets.Listeners,
     parent: Parent | None,
+    lines: logs.Lines,
     temporary: bool,
     shares_node: bool,
 ) -> None:
@@ -113,7 +100,6 @@ async def _serve(
             del os.environ[name]
     if settings.parent and any(address.is_named_in(settings.parent) for address in addresses):
         raise Invalid("--parent names this daemon itself, which would be a loop")
-    tls = listener_context(settings) if listeners.tls else None
     prefixes = tuple(
         f"{scheme}://{Address(host, address.port)}/"
         for scheme, address in own.items()
@@ -127,70 +113,29 @@ async def _serve(
         return replace(fresh, cache_dirs=settings.cache_dirs) if fresh.cache_dirs == asked_for else fresh
 
     async with contextlib.AsyncExitStack() as cleanup:
-        clock, stats = without_pauses(Clock(), loop), Stats()
-        tasks = Tasks(stats)
-        pool = HttpClient(Dialer(settings.ca_file))
-        cleanup.callback(pool.close)
-        core = Core(
-            settings,
-            pool,
-            SharedTable(),
-            Disk(clock),
-            clock,
-            stats,
-            tasks,
-            os.environ,
-            group,
-            prefixes,
-            load_lock(settings),
-        )
-        cleanup.push_async_callback(core.stop)
-        await core.start(temporary=temporary, locks=[claim.lock for claim in claims])
         listen = [f"{scheme}://{address}" for scheme, address in data.items()]
-
-        def apply(loaded: Loaded) -> None:
-            core.configure(loaded.settings)
-            app.configure(loaded.settings, loaded.tls)
-            pool.use(loaded.dialer)
-
-        reloader = Reloader(core, reread, list(data.values()), apply)
-        tasks.spawn("upkeep", _reload_on(hung_up, reloader))
         peers = Peers(cleanup.enter_context(contextlib.closing(TcpOwners())), group)
-        on_loopback = [one for one in (listeners.tcp, listeners.tls) if one and sockets.address_of(one).is_loopback]
-        identified = [one for one in on_loopback if peers.can_identify(one)]
-        key = address_key(settings.socket) if identified != on_loopback else ""
-        connections = (app := App(core, addresses, listen, reloader.reload, peers, key)).connections
-        kinds: tuple[ListenerKind, ...] = ("socket", "tcp", "tcp", "metrics")
-        for bound, kind in zip((listeners.unix, listeners.tcp, listeners.tls, listeners.metrics), kinds, strict=True):
-            if bound is not None:
-                loopback = kind == "socket" or sockets.address_of(bound).is_loopback
-                info = ListenerInfo(kind, loopback, _peer_unless_identified(kind, loopback))
-                shortcuts = {peer: Shortcut(core, kind == "socket") for peer in get_args(Peer)}
-                secure = tls if bound is listeners.tls else None
-                connections.serve(Listener(bound, info, shortcuts, secure, peers if bound in identified else None))
+        key = address_key(settings.socket) if unidentified(listeners, peers) else ""
+        setup = Setup(settings, group, addresses, listen, prefixes, key, secrets.token_hex(8), load_lock(settings))
+        coordinator = Coordinator(
+            cleanup, setup, 1 if temporary else count.of(settings), listeners, peers, reread, lines
+        )
+        await coordinator.start(temporary, [claim.lock for claim in claims])
+        coordinator.tasks.spawn("upkeep", _reload_on(hung_up, coordinator.reloader))
         if not temporary:
             _announce(settings, listen, listeners)
-        gc.freeze()
-        gc.set_threshold(20_000, 20, 100)  # A full collection over a large cache's ledger would stall every reader.
         if parent:
             parent.report_ready()
         await stop.asked.wait()
         if parent and not temporary and not stop.soon.is_set():
-            connections.hand_over()
-            await app.runs.hand_over()
-            await core.release()
+            connections = await coordinator.hand_over()
             listeners.close()
             message = "the next daemon may start. This one, pid %d, finishes the replies on %d connections"
-            log.info(message, os.getpid(), len(connections.open), extra={"event": "handover"})
+            log.info(message, os.getpid(), connections, extra={"event": "handover"})
             parent.send("released")
             loop.add_signal_handler(signal.SIGTERM, stop.soon.set)
-            await connections.finish(unless=stop.soon)
-        await connections.drain(0.0 if temporary else _GRACE)
-
-
-def _peer_unless_identified(kind: ListenerKind, loopback: bool) -> Peer:
-    """The socket's own permissions keep strangers out, and the metrics listener is for anybody."""
-    return "trusted" if kind != "tcp" else "unidentified" if loopback else "stranger"
+            await coordinator.finish(unless=stop.soon)
+        await coordinator.drain(0.0 if temporary else _GRACE)
 
 
 async def _reload_on(hung_up: asyncio.Event, reloader: Reloader) -> None:

@@ -21,6 +21,7 @@ from rangefetch.protocol import header
 from rangefetch.ranges import MAX_OFFSET, PAGE, parse_range
 from rangefetch.server.call import Call
 from rangefetch.server.replies import Unsatisfiable
+from rangefetch.shards.siblings import Elsewhere
 from rangefetch.stats import Stats
 
 _BUDGET = 48 * 1024 * 1024
@@ -84,7 +85,7 @@ class ObjectRoutes:
         reply = web.StreamResponse(status=206 if span else 200, headers=headers)
         if request.method == "HEAD" or start == end:
             return reply
-        with contextlib.closing(await reads.cursor(handle, reader, start, end)) as cursor:
+        with _unless_moved(reply), contextlib.closing(await reads.cursor(handle, reader, start, end)) as cursor:
             reads.note_request(handle, start, end, reader.pays)
             with self._room(end - start) as room:
                 # A small reply is complete before it begins, so that its failure can have a status and a cause.
@@ -124,6 +125,15 @@ class ObjectRoutes:
             yield count
         finally:
             self.sending -= count
+
+
+@contextlib.contextmanager
+def _unless_moved(reply: web.StreamResponse) -> Iterator[None]:
+    try:
+        yield
+    except Elsewhere as owner:
+        owner.reply = reply
+        raise
 
 
 def if_match(target: Target, header: str | None, as_the_store: bool = False) -> Condition | None:

@@ -16,7 +16,6 @@ from aiohttp import web
 from cachetools import TTLCache
 
 from rangefetch import urls
-from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
@@ -36,6 +35,7 @@ from rangefetch.server.call import Call
 from rangefetch.server.data import ObjectRoutes, matches
 from rangefetch.server.hub_trees import locked_tree
 from rangefetch.server.replies import Refusal
+from rangefetch.shards.siblings import Siblings
 from rangefetch.sources import Site
 
 _ANSWER_KEPT = 30.0  # Every rank and every worker of a run makes the same calls.
@@ -48,7 +48,7 @@ class HubRoutes:
     _hub: HubBackend
     _reads: Reads
     _versions: Versions
-    _cache: Cache
+    _siblings: Siblings
     _objects: ObjectRoutes
     _resolver: TargetResolver
     _access: Access
@@ -114,16 +114,19 @@ class HubRoutes:
         if (handle := await self._versions.stored(main)) is None:
             return None
         if reader.run or (handle.version.private and not reader.privileged):
-            handle = await self._versions.open(main, reader, 0, PAGE)
+            version = await self._versions.version_of(main, reader)
+            handle = await self._versions.stored(main)
+            if handle is None or not handle.is_same(version):  # A run keeps to a version that has been replaced.
+                handle = await self._versions.open(main, reader, 0, PAGE)
         if not (
             matches(condition, handle.record.version_id)
             if condition
-            else self._cache.size_of(main.key) >= self._cache.size_of(own.key)
+            else await self._versions.cached_size(main.key) >= await self._versions.cached_size(own.key)
         ):
             return None
         if handle.version.commit == file.revision:
             return handle
-        identity = (await self._versions.open(own, reader, 0, PAGE)).version.validator.identity
+        identity = (await self._versions.version_of(own, reader)).validator.identity
         return handle if identity and identity == handle.version.validator.identity else None
 
     async def _commit_of(self, file: File, reader: Reader) -> str:
@@ -138,6 +141,9 @@ class HubRoutes:
         except Denied:  # A part of it may be allowed. What anybody can learn of the rest is no secret.
             self._access.require_some_of(call.listener, self._resolver.resolve(f"{self._hub.web_prefix}{repository}/"))
             reader = call.reader(await self._has_our_token(call))
+        self._siblings.require(
+            hashlib.sha256(repository.encode(errors="replace")).hexdigest()
+        )  # That shard keeps its answers.
         of_a_run = call.listener.run and call.listener.run.listings is not None  # Such a lock has only what was read.
         if not of_a_run and (entries := locked_tree(self._resolver, self._hub.web_prefix, repository, path)):
             if not reader.privileged:  # The lock may name the files of a private repository.
@@ -162,7 +168,7 @@ class HubRoutes:
 
 
 def _base(call: Call) -> str:
-    return f"{call.request.scheme}://{call.request.host}{call.secret_step}{routes.HUB}"
+    return f"{'https' if call.listener.secure else 'http'}://{call.request.host}{call.secret_step}{routes.HUB}"
 
 
 def _label(call: Call, file: File, commit: str, handle: ObjectHandle) -> dict[str, str]:

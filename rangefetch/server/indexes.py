@@ -8,6 +8,7 @@
 A lease has no owner and guards nothing. It only keeps many workers from making the same scan.
 """
 
+import re
 from dataclasses import dataclass, field
 from http import HTTPStatus
 
@@ -17,8 +18,10 @@ from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
 from rangefetch.errors import Invalid
 from rangefetch.server.call import Call
+from rangefetch.shards.siblings import Siblings
 from rangefetch.tasks import Signal
 
+_SLOT = re.compile("[0-9a-f]{2}")
 _MAX_LEASE = 600
 _HOLD = 5.0
 """How long a POST waits for another's index: well inside a client's timeout."""
@@ -33,12 +36,14 @@ class _BuildLease:
 
 
 class IndexRoutes:
-    def __init__(self, cache: Cache, clock: Clock) -> None:
+    def __init__(self, cache: Cache, clock: Clock, siblings: Siblings) -> None:
+        self._siblings = siblings
         self._cache = cache
         self._clock = clock
         self._leases: dict[str, _BuildLease] = {}
 
     async def serve(self, call: Call) -> web.Response:
+        self._siblings.require(call.path if _SLOT.match(call.path) else "00")
         method, etag, body = call.request.method, call.path, await call.body()
         if method == "POST":
             status, index = await self._claim(etag, _seconds(body))

@@ -15,7 +15,7 @@ import msgspec
 from rangefetch.errors import Invalid
 from rangefetch.prefetch.job import Job
 from rangefetch.prefetch.jobs import Jobs
-from rangefetch.prefetch.plans import FollowedPlan
+from rangefetch.prefetch.plan import Plan
 from rangefetch.protocol.messages import JobInfo, JobList, PinInfo
 from rangefetch.protocol.pieces import MAX_READS, Columns, Piece
 from rangefetch.server.call import Call
@@ -36,7 +36,7 @@ def _read_piece(body: dict[str, Any]) -> Piece:
     return Piece(number, urls, Columns(count, columns), last, sizes, digests)
 
 
-def _in_full(entry: Job | FollowedPlan) -> JobInfo:
+def _in_full(entry: Job | Plan) -> JobInfo:
     failures = sorted(entry.progress.failures.items()) if isinstance(entry, Job) and not entry.live else []
     return entry.describe() | {"errors": [why for _, why in failures], "failed_files": [n for n, _ in failures]}
 
@@ -47,10 +47,11 @@ class JobRoutes:
         self._jobs = jobs
 
     async def show(self, call: Call) -> JobInfo | JobList:
+        await self._jobs.refresh_plans()
         if call.path:
             waits, info = await self._waits.of_job(call.path), _in_full(self._jobs.find(call.path))
             return info | {"waits": waits} if waits and info["state"] == "running" else info
-        return {"jobs": self._jobs.summaries(), "plans": self._jobs.plans(), "pins": self._jobs.pins.summaries()}
+        return {"jobs": self._jobs.summaries(), "plans": self._jobs.plans(), "pins": await self._jobs.pins.summaries()}
 
     async def submit(self, call: Call) -> JobInfo:
         body = await call.json()

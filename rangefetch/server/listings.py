@@ -188,13 +188,14 @@ class Listings:
         kept = run.versions.version_of(target.key) if run else ""
         is_current = kept == entry.etag
         entry = entry._replace(etag=item.validator.etag) if call.as_the_store and item.validator.etag else entry
-        if is_current or not (kept or self._versions.is_fixed(target)):
+        is_fixed = kept or self._versions.is_fixed(target)
+        if is_current or not (is_fixed or self._versions.may_be_pinned_elsewhere(target)):
             return entry
         with contextlib.suppress(Error):  # Its readers will be told.
             handle = await self._versions.stored(target)
             if kept and not (handle and handle.is_called(kept)):
                 handle = await self._versions.replaced(target, kept)
-            if handle is not None:
+            if handle is not None and (is_fixed or handle.state.fixed):
                 version = handle.version
                 return entry._replace(
                     size=version.size,

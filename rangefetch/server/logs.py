@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections import Counter, deque
+from collections.abc import Callable
 from datetime import UTC, datetime
 
 from rangefetch.errors import printable
@@ -32,9 +33,14 @@ _PEER_ERRORS = {"HttpProcessingError", "RequestPayloadError", "ConnectionError",
 Kind = tuple[str, str]
 
 
-def configure(log_format: str) -> None:
+def configure(log_format: str) -> "Lines":
     """Send all logging, libraries' included, to stderr. `logging.shutdown()` writes out what is queued."""
-    logging.basicConfig(level=logging.WARNING, handlers=[Lines(2, log_format)], force=True)
+    configure_with(lines := Lines(2, log_format))
+    return lines
+
+
+def configure_with(handler: logging.Handler) -> None:
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     logging.getLogger("rangefetch").setLevel(logging.INFO)
     logging.getLogger("aiohttp.access").disabled = True
@@ -68,9 +74,24 @@ def _without_secrets(text: str) -> str:
     return _QUERY.sub("?...", _USERINFO.sub("", text[:_MAX_MESSAGE]))
 
 
-class Lines(logging.Handler):
-    def __init__(self, descriptor: int, log_format: str, window: float = WINDOW) -> None:
+class Forwarded(logging.Handler):
+    """A shard's lines go to its coordinator, so that the daemon has one log and one limit."""
+
+    def __init__(self, add: Callable[[str, Kind, str], object]) -> None:
         super().__init__()
+        self._add = add
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            line = describe(record)
+        except (TypeError, ValueError):
+            line = "error", ("log", ""), f"{record.name}:{record.lineno} cannot be logged"
+        self._add(*line)
+
+
+class Lines(Forwarded):
+    def __init__(self, descriptor: int, log_format: str, window: float = WINDOW) -> None:
+        super().__init__(self.add)
         self._descriptor = descriptor
         self._json = log_format == "json"
         self._window = window
@@ -81,11 +102,7 @@ class Lines(logging.Handler):
         self._changed = threading.Condition()
         threading.Thread(target=self._write_forever, name="log", daemon=True).start()
 
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            level, kind, message = describe(record)
-        except (TypeError, ValueError):
-            level, kind, message = "error", ("log", ""), f"{record.name}:{record.lineno} cannot be logged"
+    def add(self, level: str, kind: Kind, message: str) -> None:
         with self._changed:
             if (self._shown[kind] >= BURST and kind[0] not in _UNLIMITED) or len(self._queue) >= _MAX_QUEUED:
                 self._suppressed[kind] += 1

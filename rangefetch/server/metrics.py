@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from itertools import accumulate, islice
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -14,7 +14,7 @@ from rangefetch.cache.cache import Cache, CacheState
 from rangefetch.prefetch.jobs import Jobs
 from rangefetch.protocol import codes
 from rangefetch.server.callers import RULES
-from rangefetch.server.status import Status
+from rangefetch.server.figures import Figures, FigureSource
 from rangefetch.stats import Histogram, Stats
 from rangefetch.tasks import TaskName
 
@@ -48,38 +48,54 @@ def _histogram(name: str, help: str, histograms: Mapping[str, Histogram], label:
 
 
 class Metrics(Collector):
-    def __init__(self, status: Status, cache: Cache, jobs: Jobs, stats: Stats) -> None:
-        self._status = status
-        self._cache = cache
-        self._jobs = jobs
-        self._stats = stats
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
-        ProcessCollector(registry=self._registry)
+    def __init__(self, source: FigureSource, cache: Cache, jobs: Jobs) -> None:
+        self._source, self._cache, self._jobs = source, cache, jobs
+        self._figures = Figures()
+        self._process = ProcessCollector(registry=None)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    async def render(self) -> bytes:
+        self._figures = await self._source.of_all()
+        return generate_latest(self)
+
+    @property
+    def _stats(self) -> Stats:
+        return self._figures.stats
+
+    def _of_processes(self) -> Iterator[Metric]:
+        """Prometheus's usual metrics, summed over the processes."""
+        sums = {**self._figures.process, "process_cpu_seconds_total": self._figures.cpu_seconds}
+        for family in self._process.collect():
+            family.samples = [one._replace(value=sums.get(one.name, one.value)) for one in family.samples]
+            yield family
 
     def collect(self) -> Iterator[Metric]:
         yield _family("build_info", "Always 1.", {release.VERSION: 1}, "version")
         crashes = _TASKS | self._stats.task_failures
         yield _family("task_failures_total", "Background tasks that crashed.", crashes, "task")
-        yield _family("workers", "Worker processes that are ready for requests.", self._stats.workers)
+        yield _family("workers", "Processes that are serving and fetching.", self._source.ready_shards())
         yield _family("workers_lost_total", "Workers that died or stopped answering.", self._stats.workers_lost)
         yield from self._of_readers()
         yield from self._of_origins()
         yield from self._of_cache()
         yield from self._of_jobs()
         yield from self._of_runs()
+        yield from self._of_processes()
 
     def _of_readers(self) -> Iterator[Metric]:
-        stats, load = self._stats, self._status.load()
+        stats, figures, load = self._stats, self._figures, self._figures.load
         failed = _READ_ERRORS | stats.failed_reads
-        yield _family("served_bytes_total", "Bytes given to readers.", self._status.served_bytes(), "source")
+        yield _family(
+            "served_bytes_total",
+            "Bytes given to readers.",
+            {str(name): count for name, count in stats.served.items()},
+            "source",
+        )
         yield _family("read_failures_total", "Reads that ended in an error.", failed, "error")
-        yield _family("readers_waiting", "Readers that are waiting for an origin.", len(stats.waits.of_readers))
-        yield _family("longest_wait_seconds", "How long the oldest of those has waited.", self._status.longest_wait())
-        waited, oldest = self._status.waits_by_origin()
+        yield _family("readers_waiting", "Readers that are waiting for an origin.", figures.readers_waiting)
+        waited, oldest = figures.waited, figures.oldest_waits
+        yield _family(
+            "longest_wait_seconds", "How long the oldest of those has waited.", max(oldest.values(), default=0)
+        )
         yield _family("origin_wait_seconds_total", "Readers' waiting, with the waits under way.", waited, "origin")
         yield _family("origin_longest_wait_seconds", "The age of the oldest wait under way.", oldest, "origin")
         yield _family("refusals_total", "Requests that the daemon's rules refused.", _REFUSALS | stats.refusals, "rule")
@@ -89,7 +105,7 @@ class Metrics(Collector):
         yield _family("in_flight_bytes", "Memory held by fetches.", load["bytes_in_flight"])
 
     def _of_origins(self) -> Iterator[Metric]:
-        stats, down = self._stats, self._status.origins_down()
+        stats, down = self._stats, self._figures.down
         failures = CounterMetricFamily(
             "rangefetch_origin_failures_total", "Failed requests to origins.", labels=["origin", "reason"]
         )

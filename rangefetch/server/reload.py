@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ class Reloader:
     _core: Core
     _read: Callable[[], Settings]
     _listening: Sequence[Address]
-    _apply: Callable[[Loaded], None]
+    _apply: Callable[[Loaded], Awaitable[None]]
 
     def __post_init__(self) -> None:
         self._turn = asyncio.Lock()
@@ -52,7 +52,7 @@ class Reloader:
                     "%s asked for a reload, which changed nothing: %s", who, error, extra={"event": "reload_failed"}
                 )
                 raise
-            self._apply(loaded)
+            await self._apply(loaded)
         changed = _differences(before, loaded.settings)
         waiting = f" A restart is needed for: {', '.join(loaded.needs_restart)}." if loaded.needs_restart else ""
         message = "%s reloaded the settings. Changed: %s.%s"

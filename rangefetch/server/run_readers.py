@@ -41,12 +41,15 @@ class RunReaders:
 
     def account_for(self, connection: socket.socket) -> Account:
         if connection.family == socket.AF_UNIX:
-            return Account(self._tally(caller_on(connection).pid), self._began)
+            return self.account_of(caller_on(connection).pid)
         account = Account(self._tallies[None], self._began)
         if self._root and (inode := self._owners.inode_of_peer(connection)):
             self._unknown[name := f"socket:[{inode}]"] = account
             self._search(name)
         return account
+
+    def account_of(self, pid: int | None) -> Account:
+        return Account(self._tally(pid), self._began)
 
     def take_updates(self, now: float) -> list[ReaderUpdate]:
         """What has been counted since the last call."""
@@ -62,7 +65,7 @@ class RunReaders:
 
     def _tally(self, pid: int | None) -> Tally:
         if pid not in self._tallies:
-            tally = self._tallies[pid] = Tally()
+            tally = self._tallies[pid] = Tally(pid)
             with contextlib.suppress(OSError):
                 tally.program = printable(Path(f"/proc/{pid}/comm").read_text(errors="replace").strip())
                 tally.rank = rank_in(Path(f"/proc/{pid}/environ").read_bytes())

@@ -1,44 +1,42 @@
 """The reply to GET /-/status. Only the socket serves it, so it may name URLs, which are redacted."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from rangefetch import protocol, release
 from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
 from rangefetch.config import Settings
-from rangefetch.origin.origins import Origins
 from rangefetch.prefetch.jobs import Jobs
 from rangefetch.protocol.messages import DaemonStatus
 from rangefetch.server.call import Call
+from rangefetch.server.figures import FigureSource
 from rangefetch.server.waits import WaitReports
-from rangefetch.stats import Stats
 
 
 @dataclass
 class Status:
     _settings: Settings
     _cache: Cache
-    _origins: Origins
     _jobs: Jobs
     _clock: Clock
-    _stats: Stats
+    _figures: FigureSource
     _waits: WaitReports
     _listen: list[str]
     _lock_digest: str | None
-    load: Callable[[], dict[str, int]]
 
     def __post_init__(self) -> None:
         self._started = self._clock.now()
 
     async def serve(self, call: Call) -> DaemonStatus:
-        waits = await self._waits.oldest()
-        stats, usage, down = self._stats, self._cache.usage(), self.origins_down()
+        waits, figures = await self._waits.oldest(), await self._figures.of_all()
+        stats, usage, down = figures.stats, self._cache.usage(), figures.down
+        longest = max(figures.oldest_waits.values(), default=0.0)
         return {
             "version": release.VERSION,
             "protocol": protocol.NUMBER,
             "pid": os.getpid(),
+            "workers": self._figures.ready_shards(),
             "uid": os.geteuid(),
             "uptime_seconds": round(self._clock.now() - self._started, 3),
             "socket": self._settings.socket,
@@ -46,7 +44,7 @@ class Status:
             "locked": str(self._settings.locked) if self._settings.locked else None,
             "lock_digest": self._lock_digest,
             "listen": [run.url, *self._listen] if (run := call.listener.run) and run.url else self._listen,
-            "load": self.load(),
+            "load": dict(figures.load),
             "cache": {
                 "dir": str(self._settings.cache_dirs[0]),
                 "state": self._cache.state,
@@ -60,11 +58,22 @@ class Status:
                 "evicted_bytes": stats.evicted,
                 "corruptions": stats.corruptions,
                 "errors": stats.disk_errors,
+                "disks": [
+                    {
+                        "folder": one.folder,
+                        "state": one.state,
+                        "reason": one.reason,
+                        "size_bytes": one.size,
+                        "free_bytes": one.free,
+                        "min_free_bytes": one.floor,
+                    }
+                    for one in figures.disks
+                ],
             },
-            "served_bytes": self.served_bytes(),
+            "served_bytes": {str(source): count for source, count in stats.served.items()},
             "failed_reads": dict(stats.failed_reads),
             "objects_changed": stats.changed,
-            "waiting": {"readers": len(stats.waits.of_readers), "longest_seconds": round(self.longest_wait(), 3)},
+            "waiting": {"readers": figures.readers_waiting, "longest_seconds": round(longest, 3)},
             "waits": waits,
             "refusals": dict(stats.refusals),
             "origins": {
@@ -82,15 +91,3 @@ class Status:
             "latest_failures": list(reversed(stats.latest_failures)),
             "jobs": self._jobs.summaries(),
         }
-
-    def served_bytes(self) -> dict[str, int]:
-        return {str(source): count for source, count in self._stats.served.items()}
-
-    def longest_wait(self) -> float:
-        return max((self._clock.now() - wait.since for wait in self._stats.waits.of_readers), default=0.0)
-
-    def waits_by_origin(self) -> tuple[dict[str, float], dict[str, float]]:
-        return self._stats.waits.by_origin(self._clock.now())
-
-    def origins_down(self) -> set[str]:
-        return {label if label in self._stats.origins else "other" for label in self._origins.registry.down()}

@@ -29,6 +29,7 @@ from rangefetch.protocol.messages import VersionInfo, VersionQuestion
 from rangefetch.ranges import PAGE
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
+from rangefetch.shards.siblings import Siblings
 
 _HEAD = 512
 
@@ -46,29 +47,35 @@ class VersionRoutes:
     _versions: Versions
     _resolver: TargetResolver
     _access: Access
+    _siblings: Siblings
 
     async def serve(self, call: Call) -> list[VersionInfo]:
         body = await call.parse(_Questions)
         if len(body.locked) not in (0, len(body.urls)):
             raise Invalid("the request's locked must have one row for each url")
-        ask, files = body.ask, list(map(LockedFile.from_json, body.locked))
+        files, siblings = list(map(LockedFile.from_json, body.locked)), self._siblings
 
         async def answer(url: str, file: LockedFile | None) -> VersionInfo:
             try:
                 target = self._resolver.resolve(urls.normalize(url))
                 reader = call.reader(self._access.privilege(call.listener, target)).of(target)
-                if ask == "confirm":
-                    return {"confirmed": await self._versions.check_if_older(target, reader, body.max_age)}
-                if ask == "digests":
-                    await self._reads.verifier.describe(
-                        handle := await self._versions.open(target, reader, 0, PAGE), reader
-                    )
-                    return {"digests": handle.digests, "names": _names(handle)}
-                return await (self._at_origin if ask == "origin" else self._served)(target, reader, file)
+                question = body.ask, target, reader, file, body.max_age
+                return await siblings.call(siblings.place.owner(target.key), VersionRoutes.answer, *question)
             except Error as error:
                 return {"error": codes.code_of(error), "message": str(error), "reason": error.reason}
 
         return await asyncio.gather(*(answer(url, files[at] if files else None) for at, url in enumerate(body.urls)))
+
+    async def answer(
+        self, ask: VersionQuestion, target: Target, reader: Reader, file: LockedFile | None, max_age: float
+    ) -> VersionInfo:
+        target = self._resolver.latest(target)
+        if ask == "confirm":
+            return {"confirmed": await self._versions.check_if_older(target, reader, max_age)}
+        if ask == "digests":
+            await self._reads.verifier.describe(handle := await self._versions.open(target, reader, 0, PAGE), reader)
+            return {"digests": handle.digests, "names": _names(handle)}
+        return await (self._at_origin if ask == "origin" else self._served)(target, reader, file)
 
     async def _served(self, target: Target, reader: Reader, file: LockedFile | None) -> VersionInfo:
         handle = await self._versions.open(target, reader, 0, PAGE)

@@ -2,16 +2,19 @@
 
 import heapq
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from rangefetch.clock import Clock
 from rangefetch.protocol.messages import WaitInfo
 from rangefetch.server.call import Call
 from rangefetch.server.callers import describe
-from rangefetch.stats import Wait, Waits
+from rangefetch.shards.siblings import Siblings
+from rangefetch.stats import Caller, Wait, Waits
 
 _MOST = 10
+_ANSWER_WITHIN = 0.5
 _STALLED = 2.0  # Less than a Client waits before it asks.
 
 
@@ -19,14 +22,20 @@ _STALLED = 2.0  # Less than a Client waits before it asks.
 class WaitReports:
     _waits: Waits
     _clock: Clock
+    _siblings: Siblings
 
     async def oldest(self) -> list[WaitInfo]:
         """Readers' waits, and then one for each job that is stalled."""
+        found = await self._of_all(WaitReports.own_oldest)
+        of_jobs = {wait["job"]: wait for wait in reversed(found) if wait["job"]}
+        return [wait for wait in found if not wait["job"]][:_MOST] + list(reversed(of_jobs.values()))[:_MOST]
+
+    async def own_oldest(self) -> list[WaitInfo]:
         of_jobs = {wait.caller.job: wait for wait in reversed(self._stalled(self._waits.of_jobs)) if wait.caller.job}
         return await self._describe([*_oldest(self._waits.of_readers), *_oldest(of_jobs.values())])
 
     async def of_job(self, id: str) -> list[WaitInfo]:
-        return await self._describe(self._stalled(wait for wait in self._waits.of_jobs if wait.caller.job == id)[:1])
+        return (await self._of_all(WaitReports.own_of, Caller(job=id)))[:1]
 
     async def of_run(self, run: object) -> list[WaitInfo]:
         """The oldest stalled wait of a reader by URL, which cannot ask as a Client does."""
@@ -35,8 +44,18 @@ class WaitReports:
 
     async def serve(self, call: Call) -> dict[str, list[WaitInfo]]:
         """The oldest stalled wait of the process that asks."""
-        own = (wait for wait in self._waits.of_readers if wait.caller == call.caller)
-        return {"waits": await self._describe(self._stalled(own)[:1])}
+        return {"waits": (await self._of_all(WaitReports.own_of, call.caller))[:1]}
+
+    async def own_of(self, caller: Caller) -> list[WaitInfo]:
+        waits = self._waits.of_jobs if caller.job else self._waits.of_readers
+        return await self._describe(self._stalled(wait for wait in waits if wait.caller == caller)[:1])
+
+    async def _of_all(
+        self, method: Callable[..., Coroutine[Any, Any, list[WaitInfo]]], *given: object
+    ) -> list[WaitInfo]:
+        """The oldest first."""
+        answers = await self._siblings.those_in_time(_ANSWER_WITHIN, method, *given)
+        return sorted((wait for some in answers.values() for wait in some), key=lambda wait: -wait["seconds"])
 
     def _stalled(self, waits: Iterable[Wait]) -> list[Wait]:
         latest = self._clock.now() - _STALLED

@@ -18,6 +18,7 @@ from rangefetch.client.connection import NOTICE_AFTER, DaemonConnection
 from rangefetch.client.control import NoDaemon, poll_status
 from rangefetch.config import Settings
 from rangefetch.config_files import load_listings
+from rangefetch.descriptors import unnamed_file
 from rangefetch.errors import Error, Unavailable
 from rangefetch.protocol import routes, runs, sockets
 from rangefetch.supervisor import stragglers
@@ -196,9 +197,6 @@ def _bind(ports: range) -> socket.socket:
 
 def _appending_file(cleanup: contextlib.ExitStack) -> int:
     """It is in memory where that is possible, so a full or slow disk costs no entry and holds up no read."""
-    if hasattr(os, "memfd_create"):
-        cleanup.callback(os.close, descriptor := os.memfd_create("rangefetch-run"))
-    else:
-        descriptor = cleanup.enter_context(tempfile.TemporaryFile()).fileno()  # noqa: SIM115
+    cleanup.callback(os.close, descriptor := unnamed_file("rangefetch-run"))
     fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
     return descriptor

@@ -80,10 +80,10 @@ async def test_a_plan_at_its_end_waits_five_seconds_for_slower_workers(world):
     plan = await node.submit(run.reads, "plan")
     await run.await_ahead(9)
     await run.read(node, 9)
-    await asyncio.sleep(4.9)
-    assert plan.state == "running"
-    await asyncio.sleep(0.2)
-    assert plan.state == "done"
+    for seconds, state in ((4.9, "running"), (0.2, "done")):
+        await asyncio.sleep(seconds)
+        await plan.refresh()
+        assert plan.state == state
 
 
 def test_a_spent_page_that_repeats_in_the_plan_is_not_the_next_to_go():
@@ -105,6 +105,7 @@ async def test_a_plan_finds_a_reader_that_starts_far_into_it_and_is_not_misled_b
     await run.await_ahead(60)
     for number in 5000, 0, 60, 1, 2:
         await run.read(node, number)
+    await plan.refresh()
     assert plan.describe()["position"] == 2
 
     for number in range(3000, 3003):

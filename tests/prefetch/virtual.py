@@ -23,4 +23,4 @@ async def assert_served(node, files):
 
 
 def pins(node):
-    return {pin["name"]: pin["files"] for pin in node.core.jobs.pins.summaries()}
+    return {name: len(pin.keys) for name, pin in node.core.jobs.pins._pins.items()}

@@ -50,5 +50,5 @@ class Holds:
 
     async def end(self):
         self._reader.close()
-        if any(pin["name"] == "run" for pin in self.host.node.core.jobs.pins.summaries()):
+        if any(pin["name"] == "run" for pin in await self.host.node.core.jobs.pins.summaries()):
             await self.host.node.core.jobs.unpin("run")

@@ -67,7 +67,7 @@ class DaemonServer:
 
     def start(self, core):
         self.app = App(core, [], [], reload=None, peers=None)
-        self._listener = Listener(None, ListenerInfo("socket"), {"trusted": Shortcut(core, True)})
+        self._listener = Listener("unix", None, ListenerInfo("socket"), {"trusted": Shortcut(core, True)})
 
     def break_connections(self):
         for transport in list(self.app.connections.open):

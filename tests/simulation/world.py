@@ -19,6 +19,7 @@ from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE
 from rangefetch.server.core import Core
 from rangefetch.server.data import if_match
+from rangefetch.shards.siblings import Siblings
 from rangefetch.shared_table import SharedTable
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
@@ -45,11 +46,11 @@ class World:
         disk, stats = disk or FakeDisk(self.clock), Stats()
         disk.latency = disk.latency if disk_latency is None else disk_latency
         settings = config.build(given, {}, file or {})
-        core = Core(
-            settings, self.network, SharedTable(), disk, self.clock, stats, Tasks(stats), environ or {}, lock=lock
-        )
+        siblings = Siblings(SharedTable(), tasks := Tasks(stats))
+        core = Core(settings, self.network, siblings, disk, self.clock, stats, tasks, environ or {}, lock=lock)
         self._nodes.append(node := Node(core, disk, given | {"file": file, "lock": lock, "environ": environ}))
-        await node.core.start()
+        await core.open()
+        await core.start()
         return node
 
     async def restart(self, node, away=0.0, uncounted=False, **changes):

@@ -22,31 +22,36 @@ def is_inherited_setting(name):
 def safe_settings(folder):
     """Every default place is under `folder`, and every default endpoint is a closed loopback port."""
     folder = Path(folder)
-    return s3.environment(_NOWHERE) | {
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "NO_GCE_CHECK": "true",
-        "STORAGE_EMULATOR_HOST": _NOWHERE,
-        "CLOUDSDK_CONFIG": str(folder / "gcloud"),
-        "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",  # The others ask a metadata address, or run programs.
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-        "RANGEFETCH_SOCKET": str(folder / "default.sock"),
-        "RANGEFETCH_CACHE_DIR": str(folder / "default-cache"),
-        "XDG_CACHE_HOME": str(folder / "xdg-cache"),
-        "XDG_CONFIG_HOME": str(folder / "xdg-config"),
-        "XDG_DATA_HOME": str(folder / "xdg-data"),
-        "XDG_STATE_HOME": str(folder / "xdg-state"),
-        "XDG_RUNTIME_DIR": str(folder),
-        "HF_HOME": str(folder / "hf"),
-        "HF_ENDPOINT": _NOWHERE,
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "DO_NOT_TRACK": "1",
-        "NO_ALBUMENTATIONS_UPDATE": "1",
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "WANDB_MODE": "disabled",
-        "MINIO_UPDATE": "off",
-        "MINIO_BROWSER": "off",
-    }
+    workers = {"RANGEFETCH_WORKERS": count} if (count := os.environ.get("RANGEFETCH_TEST_WORKERS")) else {}
+    return (
+        s3.environment(_NOWHERE)
+        | workers
+        | {
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "NO_GCE_CHECK": "true",
+            "STORAGE_EMULATOR_HOST": _NOWHERE,
+            "CLOUDSDK_CONFIG": str(folder / "gcloud"),
+            "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",  # The others ask a metadata address, or run programs.
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "RANGEFETCH_SOCKET": str(folder / "default.sock"),
+            "RANGEFETCH_CACHE_DIR": str(folder / "default-cache"),
+            "XDG_CACHE_HOME": str(folder / "xdg-cache"),
+            "XDG_CONFIG_HOME": str(folder / "xdg-config"),
+            "XDG_DATA_HOME": str(folder / "xdg-data"),
+            "XDG_STATE_HOME": str(folder / "xdg-state"),
+            "XDG_RUNTIME_DIR": str(folder),
+            "HF_HOME": str(folder / "hf"),
+            "HF_ENDPOINT": _NOWHERE,
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "DO_NOT_TRACK": "1",
+            "NO_ALBUMENTATIONS_UPDATE": "1",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "WANDB_MODE": "disabled",
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+        }
+    )
 
 
 def clean_environment(folder, changes=None):

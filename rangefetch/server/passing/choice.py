@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from aiohttp import web
 
 from rangefetch import urls
+from rangefetch.engine.versions import Versions
 from rangefetch.errors import SHOWN_PATH, Denied, Error, Unavailable, printable
 from rangefetch.origin.backend import ListQuery
 from rangefetch.origin.faults import Fault
@@ -22,6 +23,7 @@ from rangefetch.protocol import routes
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
 from rangefetch.server.core import Core
+from rangefetch.server.hub import HubRoutes
 from rangefetch.server.listings import MAX_KEYS, locked_listing
 from rangefetch.server.passing import gcs, hub, s3
 from rangefetch.server.passing.passage import READS, Passage, as_sent
@@ -37,7 +39,6 @@ log = logging.getLogger(__name__)
 class Passing:
     _core: Core
     _access: Access
-    _hub_changed: Callable[[], None]
 
     async def take(self, call: Call, run: Run, proxied: bool) -> web.StreamResponse | Call:
         """The store's reply, or else the call as the daemon is to answer it."""
@@ -129,10 +130,12 @@ class Passing:
         for route in written:
             with contextlib.suppress(Error):
                 target = self._core.resolver.from_route(route)
-                await self._core.versions.overwritten(target)
+                siblings = self._core.siblings
+                await siblings.call(siblings.place.owner(target.key), Versions.overwritten, target)
                 run.versions.release(target.key, target.unsigned_url)
                 if target.url.startswith(self._core.resolver.expand("hf://")):
-                    self._hub_changed()
+                    for shard in siblings.shards:
+                        siblings.tell(shard, HubRoutes.forget_answers)
 
 
 async def _proxied(call: Call) -> Passage:

@@ -1,19 +1,19 @@
 """Fetching just ahead of a reader whose reads are known. A plan is only a hint, and is not stored."""
 
 import asyncio
+import contextlib
 import logging
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Literal
+from typing import NamedTuple
 
 from rangefetch.engine.reader import Reader
 from rangefetch.errors import Denied, Error, Invalid, NotFound
 from rangefetch.prefetch.context import PrefetchContext
 from rangefetch.prefetch.pool import Pool
-from rangefetch.prefetch.read_list import ReadList, locate
+from rangefetch.prefetch.read_list import AT_ONCE, ReadList, locate
 from rangefetch.prefetch.window import STEP, Step, Window
-from rangefetch.protocol.messages import JobInfo
 from rangefetch.protocol.pieces import Piece
 from rangefetch.ranges import MAX_OFFSET, PAGE
 from rangefetch.stats import Caller
@@ -21,25 +21,55 @@ from rangefetch.tasks import Signal
 
 log = logging.getLogger(__name__)
 
-_IDLE = 3600.0  # A plan that no read has followed for this long expires.
 _MOST_REACH = 512 * 1024 * 1024  # For all plans together.
 _FETCHES = 96
-_LOOKAHEAD = 250_000  # Reads that a lazy sender is asked for in advance. As many are kept behind.
+LOOKAHEAD = 250_000  # Reads that a lazy sender is asked for in advance. As many are kept behind.
 _STRAYS = 3  # After so many reads in a row outside the window, the plan is searched for the reader's place.
 _LOST_AFTER = 1.0  # The window does not jump while any worker has read within it this recently.
 _STRAGGLERS = 5.0  # How long a finished plan waits for slower workers.
 
 
+class PlanProgress(NamedTuple):
+    """Of one shard."""
+
+    reads: int = 0
+    position: int = 0
+    unreached: int = 0
+    weight: int = 0
+    fetched: int = 0
+    failures: int = 0
+    idle_for: float = 0.0
+    is_lost: bool = False
+    is_done: bool = False
+    """Whether the whole plan is. Only the shard that has its last read can tell."""
+
+
+class PlanParts:
+    def __init__(self, context: PrefetchContext) -> None:
+        self._context = context
+        self._plans: dict[str, FollowedPlan] = {}
+
+    def begin(self, id: str) -> None:
+        self._plans[id] = FollowedPlan(self._context, id, self._plans.__len__)
+
+    async def receive(self, id: str, piece: Piece) -> None:
+        if plan := self._plans.get(id):
+            await plan.receive(piece)
+
+    async def progress(self, id: str, position: int) -> PlanProgress | None:
+        """The reader has got to `position`, in whichever shard."""
+        return plan.progress(position) if (plan := self._plans.get(id)) else None
+
+    def end(self, id: str) -> None:
+        if plan := self._plans.pop(id, None):
+            plan.task.cancel()
+
+
 class FollowedPlan:
-    def __init__(
-        self, context: PrefetchContext, id: str, name: str, owner: str, count_plans: Callable[[], int]
-    ) -> None:
+    def __init__(self, context: PrefetchContext, id: str, count_plans: Callable[[], int]) -> None:
         """`count_plans` gives the number of live plans, which share the cache."""
         self.id = id
-        self.name = name
-        self.owner = owner
-        self.state: Literal["running", "done", "cancelled", "expired"] = "running"
-        self.created = context.clock.wall()
+        self._is_done, self._has_latest_read = False, True
         self.read_list = ReadList()
         self._context = context
         self._now = context.clock.now
@@ -59,53 +89,44 @@ class FollowedPlan:
         self.followed_at = self._now()
         self._fetched = self._failures = 0
         self._wake = Signal()
-        self._receiving = asyncio.Lock()
         self._stop_observing = context.reads.observe(self._note_read)
         self._stop_protecting = context.cache.evict_last(self._window.covers)
         self.task = context.tasks.spawn("plan", self._run())
         self.task.add_done_callback(self._ended)
 
     @property
-    def live(self) -> bool:
-        return self.state == "running"
-
-    @property
     def unreached(self) -> int:
         return self.read_list.count - self._next
 
-    def describe(self) -> JobInfo:
-        return {
-            "id": self.id,
-            "kind": "plan",
-            "name": self.name,
-            "state": self.state,
-            "created": self.created,
-            "owner": self.owner,
-            "reads": self.read_list.count,
-            "position": self.read_list.count if self.state == "done" else self._window.position,
-            "fetched_bytes": self._fetched,
-            "failures": self._failures,
-            "wants_more": self._lost or self.unreached < _LOOKAHEAD,
-        }
+    def progress(self, position: int) -> PlanProgress | None:
+        """None if it has failed."""
+        if self.task.done() and not self._is_done:
+            return None
+        self.read_list.forget_before(min(position, self._next) - LOOKAHEAD)
+        counts = self.read_list.count, self._window.position, self.unreached, self.read_list.weight
+        results = self._fetched, self._failures, self._now() - self.followed_at, self._lost
+        return PlanProgress(*counts, *results, self._is_done)
 
     async def receive(self, piece: Piece) -> None:
-        async with self._receiving:
-            if not await self.read_list.add(piece) or not self.live:
-                return
-            try:
-                for url in self.read_list.urls[len(self._keys) :]:
-                    key = self._context.resolver.resolve(url).key
-                    self._numbers.setdefault(key, len(self._keys))
-                    self._keys.append(key)
-            except Error:
-                self.cancel()
-                raise
-            self._wake.announce()
-
-    def cancel(self) -> None:
-        if self.live:
-            self.state = "cancelled"
+        if not await self.read_list.add(piece) or self.task.done():
+            return
+        urls = self.read_list.urls
+        try:
+            for number in range(len(self._keys), len(urls)):
+                if self._context.siblings.place.owns(key := self._context.resolver.resolve(urls[number]).key):
+                    self._numbers.setdefault(key, number)
+                else:
+                    urls[number] = key = ""
+                self._keys.append(key)
+                if not (number + 1) % AT_ONCE:
+                    await asyncio.sleep(0)
+                    if self.task.done():
+                        return
+        except Error:
             self.task.cancel()
+            await asyncio.wait([self.task])
+            raise
+        self._wake.announce()
 
     def _note_read(self, key: str, start: int, end: int) -> None:
         if self._window.note(key, start, end):
@@ -123,9 +144,7 @@ class FollowedPlan:
         async with Pool(_FETCHES, self._context.clock) as pool:
             while self._now() < (ends_at := await self._advance(pool)):
                 await self._wake.wait(min(ends_at, self._search_at()) - self._now())
-            self.state = "done" if self._is_at_end() else "expired"
-            if self.state == "expired":
-                log.info("plan %s has expired: no read has followed it for an hour", self.id)
+            self._is_done = True
             self.task.cancel()  # Ends what is still being fetched.
 
     async def _advance(self, pool: Pool) -> float:
@@ -133,7 +152,8 @@ class FollowedPlan:
         window, cache = self._window, self._context.cache
         while True:
             room = max(cache.capacity - cache.usage().held, 0)
-            window.reach = min(room // 2, _MOST_REACH) // max(self._count_plans(), 1)
+            shards = self._context.siblings.place.shards
+            window.reach = min(room // 2 // shards, _MOST_REACH // min(shards, 4)) // max(self._count_plans(), 1)
             self._mark_consumed()
             if self._now() >= self._search_at():
                 await self._search()
@@ -143,18 +163,18 @@ class FollowedPlan:
             await pool.start(step.end - step.start, self._fetch, step)
         if self._is_at_end():
             return -math.inf if window.all_read else self.followed_at + _STRAGGLERS
-        return self.followed_at + _IDLE
+        return math.inf
 
     def _is_at_end(self) -> bool:
-        return self.read_list.complete and not self.unreached and self._window.at_end
+        return self.read_list.complete and not self.unreached and self._window.at_end and self._has_latest_read
 
     def _search_at(self) -> float:
         return max(self._search_after, self.followed_at + _LOST_AFTER) if len(self._strays) == _STRAYS else math.inf
 
     async def _next_step(self) -> Step | None:
         while (step := next(self._steps, None)) is None:
-            self.read_list.forget_before(self._window.position - _LOOKAHEAD)
-            if not self.unreached:
+            self.read_list.forget_before(self._window.position - LOOKAHEAD)
+            if not self.unreached or len(self._keys) < len(self.read_list.urls):
                 return None
             await asyncio.sleep(0)  # A whole piece may make one step, or none.
             self._steps = self._cut(0)
@@ -168,6 +188,9 @@ class FollowedPlan:
             longest //= 2
         step = None
         for position, (number, start, length) in enumerate(columns.reads(self._next - first), self._next):
+            self._has_latest_read = bool(self._keys[number])
+            if not self._has_latest_read:
+                continue
             end, start, from_offset = min(start + length, MAX_OFFSET), max(start, from_offset), 0
             while start < min(end, self._limits.get(number, end)):
                 stop = min(end, start - start % longest + longest)
@@ -188,13 +211,15 @@ class FollowedPlan:
         began, strays = self._now(), list(dict.fromkeys(self._strays))
         self._strays.clear()
         pieces = list(self.read_list.pieces)
-        found = await asyncio.to_thread(locate, pieces, self._window.position, strays)
+        found = None
+        with contextlib.suppress(RuntimeError):  # With no thread to spare, the plan stays where it is.
+            found = await asyncio.to_thread(locate, pieces, self._window.position, strays)
         now = self._now()
         self._search_after = now + 4 * (now - began) if found is None else now
         if self.followed_at > began:
             return
         self._lost = found is None
-        if found is not None:
+        if found is not None and len(self._keys) == len(self.read_list.urls):
             self._mark_consumed(everything=True)
             self._next = self._window.position = found
             self._steps = self._cut(strays[-1][1])
@@ -232,8 +257,6 @@ class FollowedPlan:
     def _ended(self, _: object) -> None:
         self._stop_observing()
         self._stop_protecting()
-        if self.live:
-            self.state = "cancelled"
         self._mark_consumed(everything=True)
         self.read_list.forget_before(self.read_list.count)
         self.read_list.urls, self._keys, self._numbers, self._limits = [], [], {}, {}
