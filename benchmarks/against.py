@@ -15,12 +15,12 @@ def ratios(row, samples):
             f"`{row.name}`{name.removeprefix(OURS)}",
             *(f"{report.figure(statistics.median(side))} {row.unit}" for side in (ours, theirs)),
             f"{statistics.median(each):.2f}x ({min(each):.2f} to {max(each):.2f})",
-            f"{sum(ratio > 1 for ratio in each)} of {len(each)}",
+            f"{sum(ratio < 1 if row.lower_is_better else ratio > 1 for ratio in each)} of {len(each)}",
         )
 
 
 def compare(rows, scale, other):
-    """Returns a table. Every warm row is a rate, so a ratio above 1 means that this checkout is faster."""
+    """Returns a table. This checkout wins with a ratio above 1 in a rate, and below 1 in a cost."""
     lines = []
     for row in rows:
         for line in ratios(row, row.measure(scale, other=other)):

@@ -34,7 +34,7 @@ def _panel(row, samples, left, top):
 
 
 def draw(results):
-    panels = [(row, samples) for row, samples in measured(results) if row.targets[0].subject.startswith(OURS)]
+    panels = [(row, samples) for row, samples in measured(results) if row.subject]
     shapes, top = [], 56
     for number, (words, colour) in enumerate(((OURS, _OURS), ("peer", _PEER), ("no cache", _REFERENCE))):
         x = _MARGIN + number * 110

@@ -7,7 +7,7 @@ from functools import partial
 
 from benchmarks import loops, peers, readers
 from benchmarks.distant import Link, distant_origin
-from benchmarks.peers import NGINX_SMALL, OBSTORE_ASYNC, OBSTORE_THREADS, OURS
+from benchmarks.peers import FOUR, NGINX_SMALL, OBSTORE_ASYNC, OBSTORE_THREADS, OURS, RCLONE_TUNED
 from benchmarks.processes import cpu_used, together
 from benchmarks.shards import SMALL, GiB, KiB, MiB, scaled, sparse, written
 from benchmarks.trials import interleave, percentile
@@ -39,6 +39,17 @@ def one_shard(scale, *, far):
     with written(1, scaled(GiB, scale)) as shards:
         link = _FAR if far else None
         return interleave({name: partial(_whole, cache, shards, link) for name, cache in peers.CACHES.items()}, 9)
+
+
+def from_a_fresh_daemon(scale):
+    """A shard so small that what a cache does only once, such as opening its connections, counts."""
+    caches = {
+        OURS: peers.ours,
+        FOUR: partial(peers.ours, flags=("--workers", 4)),
+        RCLONE_TUNED: peers.CACHES[RCLONE_TUNED],
+    }
+    with written(1, scaled(192 * MiB, scale)) as shards:
+        return interleave({name: partial(_whole, cache, shards, _FAR) for name, cache in caches.items()}, 6)
 
 
 def through_a_full_cache(scale):

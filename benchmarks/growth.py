@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import glob
+import itertools
 import re
 import time
 from dataclasses import replace
@@ -26,6 +28,7 @@ from rangefetch.protocol import routes, segment
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 from rangefetch.urls import to_route
+from tests.support.children import children_of
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
 
@@ -33,7 +36,18 @@ FEW, MANY, MILLION = "10,000 objects", "100,000 objects", "1,000,000 objects"
 START, COUNTED, METRICS = "start to first hit", "start to counted", "/metrics"
 HITS = FIRST_HIT, HTTP_HIT, CLIENT_HIT = "an object's first hit", "hit over HTTP", "hit through Client"
 MEMORY, AT_REST = "peak memory", "memory once counted"
-UNITS = {START: "s", COUNTED: "s", **dict.fromkeys(HITS, "µs"), METRICS: "ms", MEMORY: "MiB", AT_REST: "MiB"}
+READY = AFTER_STOP, AFTER_CHANGE, AFTER_STOP_OF_FOUR = (
+    "restart to first writes",
+    "restart to first writes from one shard to four",
+    "restart to first writes with four shards",
+)
+UNITS = {
+    **dict.fromkeys((START, COUNTED, *READY), "s"),
+    **dict.fromkeys(HITS, "µs"),
+    METRICS: "ms",
+    MEMORY: "MiB",
+    AT_REST: "MiB",
+}
 _SIZE = 4 * KiB
 _KINDS = 251  # Distinct contents, so that one object's bytes rarely pass for another's.
 _SAMPLE = 500
@@ -58,7 +72,12 @@ def _check(bodies, shards, numbers):
 
 
 def _peak_memory(daemon):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon.pid}/status").read_text())[1]) / KiB
+    statuses = [Path(f"/proc/{pid}/status").read_text() for pid in (daemon.pid, *children_of(daemon.pid))]
+    return sum(int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses) / KiB
+
+
+def _key(url):
+    return TargetResolver((), Backends(BackendSetup(None, Clock(), {}, ""))).resolve(url).key
 
 
 def _plant(_, cache_dir, model, origin, shards, numbers):
@@ -170,19 +189,48 @@ def _read_each(_, daemon_base, origin, shards, numbers):
         _check([read(index, 0, _SIZE)], shards, [number])
 
 
+def _list(daemon, count):
+    """It waits until the cache has been counted."""
+    with contextlib.closing(daemon.connect("socket", 900)) as connection:
+        connection.request("POST", routes.CACHE_LS, b"{}")
+        listing = connection.getresponse()
+        if listing.status != 200 or sum(map(len, iter(lambda: listing.read(MiB), b""))) < 50 * count:
+            raise Failed("the cache was not listed")
+
+
+def _until_it_writes(daemon, origin, shards, unread):
+    """After a clean stop, the seconds from the launch until eight new objects in a row have reached the cache."""
+    if status := daemon.stop():
+        raise Failed(f"the daemon exited with {status}")
+    objects, start = StoreFolder(daemon.cache_dir, None).objects, time.perf_counter()
+    daemon.start()
+    while time.perf_counter() - start < 900:
+        numbers = list(itertools.islice(unread, 8))
+        _check([daemon.get(_url(origin, number)).body for number in numbers], shards, numbers)
+        keys = [_key(_url(origin, number)) for number in numbers]
+        for _ in range(10):
+            if not (keys := [key for key in keys if not glob.glob(f"{objects}/{key[:2]}/{key}*.seg")]):
+                return time.perf_counter() - start
+            time.sleep(0.02)
+    raise Failed("the daemon stored nothing for 900 s")
+
+
 def million(scale):
     """Enough objects are read to fill every table that the daemon keeps of recent ones. Then all are listed."""
-    count = max(round(1_000_000 * scale), 200)
-    with written(_KINDS, _SIZE) as shards, Daemon("--revalidate", "24h", "--deadline", "5s") as daemon:
+    count, flags = max(round(1_000_000 * scale), 200), ("--revalidate", "24h", "--deadline", "5s", "--workers", 1)
+    with written(_KINDS, _SIZE) as shards, Daemon(*flags) as daemon:
         with peers.fast_origin(shards) as origin:
             allocated = _stock(daemon, origin, shards, count)
         figures = _start(daemon, origin, shards, allocated, 1, 0) | {AT_REST: _peak_memory(daemon)}
         for turn in range(4):
             together(_read_each, *[(daemon.base, origin, shards, range(4 * turn + n, count, 100)) for n in range(4)])
-        with contextlib.closing(daemon.connect("socket")) as connection:
-            connection.request("POST", routes.CACHE_LS, b"{}")
-            listing = connection.getresponse()
-            if listing.status != 200 or sum(map(len, iter(lambda: listing.read(MiB), b""))) < 50 * count:
-                raise Failed("the cache was not listed")
+        _list(daemon, count)
         figures[MEMORY] = _peak_memory(daemon)
+        with peers.fast_origin(shards) as origin:
+            restart = partial(_until_it_writes, daemon, origin, shards, itertools.count(count))
+            figures[AFTER_STOP] = restart()
+            daemon.flags[-1] = "4"
+            figures[AFTER_CHANGE] = restart()
+            _list(daemon, count)
+            figures[AFTER_STOP_OF_FOUR] = restart()
         return {series(name, MILLION): [value] for name, value in figures.items()}

@@ -86,8 +86,12 @@ def in_tasks(read, reads, count, received):
     uvloop.run(gather())
 
 
-def cpu_of_reads(_, opener, run, shards, warm_up, plan, concurrency, daemon_pid):
-    """The CPU seconds of this process and of the daemon, if any. Every read is compared, which is not counted.
+def cpu_of_reads(*arguments):
+    return sum(cpu_by_process(*arguments))
+
+
+def cpu_by_process(_, opener, run, shards, warm_up, plan, concurrency, daemon_pid):
+    """The CPU seconds of this process, then of the daemon's, if any. Every read is compared, which is not counted.
 
     `run` is `in_threads` or `in_tasks`.
     """
@@ -104,7 +108,7 @@ def cpu_of_reads(_, opener, run, shards, warm_up, plan, concurrency, daemon_pid)
         start = time.process_time()
         run(read, iter(plan), concurrency, compare)
         own = time.process_time() - start - sum(comparing)
-    return own + sum(used.values())
+    return [own, *used.values()]
 
 
 def scattered(_, opener, shards, count, threads, seed):

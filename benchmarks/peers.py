@@ -23,6 +23,7 @@ from tests.support.environment import program_of
 from tests.support.ports import free_port
 
 OURS, OTHER = "rangefetch", "the other checkout"
+FOUR = "rangefetch, --workers 4"
 NGINX_LARGE, NGINX_SMALL = NGINX = "nginx, 1 MiB slices", "nginx, 16 KiB slices"
 RCLONE, RCLONE_TUNED = "rclone", "rclone, parallel streams"
 FSSPEC, S5CMD = "fsspec blockcache", "s5cmd"

@@ -1,4 +1,4 @@
-"""Downloading a corpus from an S3 endpoint over TLS. One run gives the speed, the CPU, and the processes' shares."""
+"""Downloading a corpus from an S3 endpoint over TLS. One run gives the speed and the CPU."""
 
 import functools
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import loops, machine, peers, readers
-from benchmarks.peers import OURS, S5CMD
+from benchmarks.peers import FOUR, OURS, S5CMD
 from benchmarks.processes import cpu_used, program
 from benchmarks.shards import Failed, GiB, MiB, scaled, written
 from benchmarks.trials import interleave
@@ -19,8 +19,6 @@ from tests.support import jobs
 from tests.support.daemon import Daemon
 from tests.support.waiting import wait_until
 
-FOUR, NO_WORKERS = "rangefetch, --workers 4", "rangefetch, --workers 0"
-BUSIEST, MAIN = "the busiest process", "the main process"
 _ROUNDS = 9
 _COPIES = 4
 
@@ -28,7 +26,7 @@ _COPIES = 4
 class Cost(NamedTuple):
     seconds: float
     cpu: list[float]
-    """Of each process, the main one first."""
+    """Of each process."""
 
 
 def _files(shards):
@@ -58,13 +56,14 @@ def _ours(shards, store, flags, _):
                 time.sleep(0.1)
             return sum(used.values()) < 0.02
 
-        wait_until(at_rest, "the workers to start")
+        wait_until(at_rest, "the daemon to come to rest")
+        os.sync()
         machine.prepare_free_memory(len(files) * shards.size)
         with cpu_used(daemon.pid) as used:
             start = time.perf_counter()
             _job(daemon, jobs.whole(files))
+            os.sync()
             seconds = time.perf_counter() - start
-        os.sync()  # A disk that is flushing can hold a read for a second, which then goes to the origin.
         fetched = daemon.status()["served_bytes"]["origin"]
         for url, index in files.items():
             _compare(shards, index, functools.partial(daemon.client().read, url))
@@ -77,11 +76,13 @@ def _s5cmd(shards, store, _):
     with tempfile.TemporaryDirectory(prefix="rf-peer-") as folder:
         copies = {Path(folder, str(number)): item for number, item in enumerate(_files(shards).items())}
         commands = "".join(f"cp {url} {path}\n" for path, (url, _) in copies.items())
+        os.sync()
         machine.prepare_free_memory(len(copies) * shards.size)
         before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
         done = subprocess.run(
             [program("s5cmd"), "run"], input=commands, env=os.environ | store, capture_output=True, text=True
         )
+        os.sync()
         seconds, after = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
         if done.returncode:
             raise Failed(done.stderr[-1000:])
@@ -95,7 +96,7 @@ def _s5cmd(shards, store, _):
 def _costs(scale):
     """The corpus's size, and the costs by contestant."""
     with written(2, scaled(256 * MiB, scale)) as shards, peers.tls_store(shards) as store:
-        flags = {OURS: (), FOUR: ("--workers", 4), NO_WORKERS: ("--workers", 0)}
+        flags = {OURS: (), FOUR: ("--workers", 4)}
         trials = {name: functools.partial(_ours, shards, store, flags[name]) for name in flags}
         trials[S5CMD] = functools.partial(_s5cmd, shards, store)
         return _COPIES * shards.count * shards.size, interleave(trials, _ROUNDS)
@@ -109,11 +110,3 @@ def speed(scale, costs_at=_costs):
 def cpu(scale, costs_at=_costs):
     size, costs = costs_at(scale)
     return {name: [sum(cost.cpu) / (size / GiB) for cost in each] for name, each in costs.items()}
-
-
-def shares(scale):
-    costs = _costs(scale)[1][FOUR]
-    return {
-        BUSIEST: [100 * max(cost.cpu) / sum(cost.cpu) for cost in costs],
-        MAIN: [100 * cost.cpu[0] / sum(cost.cpu) for cost in costs],
-    }

@@ -7,9 +7,10 @@ import re
 import statistics
 from collections import Counter
 
+from benchmarks import workloads
 from benchmarks.faults import OUTCOMES, WRONG
 from benchmarks.peers import OURS
-from benchmarks.rows import FAULTS, ROWS
+from benchmarks.rows import FAULTS, ROWS, WORKLOADS
 from benchmarks.shards import Failed
 
 _LINE = re.compile(r"^\| (.+?) +\| ([\d.,]+) [^|]*\| ([\d.,]+) to ([\d.,]+) ", re.MULTILINE)
@@ -51,9 +52,8 @@ def verdicts(results):
 def details(row, samples):
     if row is FAULTS:
         return _faults(samples)
-    subject = row.targets[0].subject
-    compared = subject.startswith(OURS)
-    lines = [["", "Median", "Least to most", *(["rangefetch / this"] if compared else [])]]
+    subject = row.subject
+    lines = [["", "Median", "Least to most", *(["rangefetch / this"] if subject else [])]]
     for name, values in samples.items():
         median = statistics.median(values)
         line = [
@@ -61,7 +61,7 @@ def details(row, samples):
             f"{figure(median)} {row.unit_of(name)}",
             f"{figure(min(values))} to {figure(max(values))}",
         ]
-        if compared:
+        if subject:
             ratio = statistics.median(samples[subject]) / median
             ahead = (ratio > 1 if row.lower_is_better else ratio < 1) and not name.startswith(OURS)
             remark = " (**beats rangefetch**)" if ahead else ""
@@ -79,6 +79,24 @@ def _faults(outcomes):
     counts = [Counter(column.values()) for column in columns]
     totals = [" / ".join(str(count[outcome]) for outcome in OUTCOMES) for count in counts]
     return table(["Fault", *outcomes], *lines, [f"Total: {' / '.join(OUTCOMES)}", *totals])
+
+
+def _with_cores(page, results):
+    """The page with the cores that eight H100s need, if the results have the costs that those follow from."""
+    if WORKLOADS.name not in results:
+        return page
+    samples = results[WORKLOADS.name]["samples"]
+    lines = [
+        (
+            one.name,
+            one.described,
+            *(f"{float(f'{workloads.cores(samples, one, way):.2g}'):g}" for way in workloads.WAYS),
+        )
+        for one in workloads.WORKLOADS
+    ]
+    return with_part(
+        page, "cores", table(("Workload", "Eight H100s read", *(f"Cores, {way}" for way in workloads.WAYS)), *lines)
+    )
 
 
 def machines(results):
@@ -121,6 +139,7 @@ def update(page, results):
         sections[row.name] = f"{_section(row, samples)}\n\nMeasured on {results[row.name]['machine'].splitlines()[0]}"
     if FAULTS.name in results:
         page = with_part(page, "faults", _faults(results[FAULTS.name]["samples"]))
+    page = _with_cores(page, results)
     return with_part(page, "figures", "\n\n".join(sections[row.name] for row in ROWS if row.name in sections))
 
 
@@ -134,7 +153,7 @@ def rewrite(page, results):
     }
     for name, text in parts.items():
         page = with_part(page, name, text)
-    return page
+    return _with_cores(page, results)
 
 
 def with_part(page, name, text):

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import cold, epochs, faults, growth, mounts, outage, prefetch, traffic, uploads, warm
+from benchmarks import cold, cores, epochs, faults, growth, mounts, outage, prefetch, traffic, uploads, warm, workloads
 from benchmarks.growth import FEW, MANY, series
-from benchmarks.peers import NGINX, OBSTORE_THREADS, OURS, PEERS, RCLONE_MOUNT, S5CMD
+from benchmarks.peers import FOUR, NGINX, OBSTORE_THREADS, OURS, PEERS, RCLONE_MOUNT, RCLONE_TUNED, S5CMD
 from benchmarks.shards import KiB
 from benchmarks.trials import Target
 
@@ -25,6 +25,11 @@ class Row:
     @property
     def lower_is_better(self):
         return not self.unit.endswith("/s")
+
+    @property
+    def subject(self):
+        """The contestant with which the others are compared, if any."""
+        return next((target.subject for target in self.targets[:1] if target.subject.startswith(OURS)), None)
 
     def unit_of(self, name):
         return self.unit or growth.UNITS[name.partition(",")[0]]
@@ -59,25 +64,52 @@ _GROWTH = (
 )
 
 FAULTS = Row("faults", "Faults", faults.measure)
+WORKLOADS = Row("workloads", "One read of each workload, four shards: CPU", workloads.costs, "ms a read")
+_SHARES = {cores.COLD_CLIENT: 35, cores.COLD_HTTP: 35, cores.CACHED: 40, cores.HOT: 45, cores.PARENT: 45}
 ROWS = (
-    Row("prefetch", "Prefetch over TLS", prefetch.speed, "MiB/s", _both(0.75, 1, (S5CMD,), "s5cmd")),
+    Row(
+        "prefetch",
+        "Prefetch over TLS, flushed to disk",
+        prefetch.speed,
+        "MiB/s",
+        (Target("must", OURS, 1, (S5CMD,), "s5cmd"),),
+    ),
     Row(
         "prefetch-cpu",
-        "Prefetch over TLS: CPU",
+        "Prefetch over TLS, flushed to disk: CPU",
         prefetch.cpu,
         "s a GiB",
-        _both(1.5, 1, (S5CMD,), "s5cmd", at_most=True),
+        _both(1.1, 1, (S5CMD,), "s5cmd", at_most=True),
     ),
     Row(
-        "prefetch-shares",
-        "Prefetch over TLS with four workers: shares of the CPU",
-        prefetch.shares,
+        "busiest",
+        "Four shards: the busiest process's share of the CPU",
+        cores.busiest,
         "%",
-        (
-            Target("must", prefetch.BUSIEST, 35, label="%", at_most=True),
-            Target("aim", prefetch.MAIN, 5, label="%", at_most=True),
-        ),
+        tuple(Target("must", work, most, label="%", at_most=True) for work, most in _SHARES.items()),
     ),
+    Row(
+        "coordinator",
+        "Four shards: the coordinator's CPU",
+        cores.coordinator,
+        "µs a read",
+        tuple(Target("must", work, 5, label="µs", at_most=True) for work in cores.SMALL_READS),
+    ),
+    Row(
+        "four-shards",
+        "Cold random 112 KiB through Client, four shards and one: CPU",
+        cores.four_over_one,
+        "µs a read",
+        (Target("must", FOUR, 1.3, (cores.ONE,), "one shard", at_most=True),),
+    ),
+    Row(
+        "http-cpu",
+        "Cached shards by HTTP, 32 connections: CPU",
+        cores.cached_by_http,
+        "s a GiB",
+        (Target("aim", FOUR, 1.3, (cores.ONE,), "one shard", at_most=True),),
+    ),
+    WORKLOADS,
     Row(
         "upload",
         "A checkpoint of 1 GiB, in parts",
@@ -157,6 +189,16 @@ ROWS = (
         _both(1, 1.5, PEERS, "the best peer"),
     ),
     Row(
+        "cold-fresh",
+        "One cold shard of 192 MiB, 30 ms away, from a fresh daemon",
+        cold.from_a_fresh_daemon,
+        "MiB/s",
+        (
+            Target("must", FOUR, 1, (RCLONE_TUNED,), "tuned rclone"),
+            Target("aim", OURS, 1, (RCLONE_TUNED,), "tuned rclone, by default"),
+        ),
+    ),
+    Row(
         "late",
         "Cold random 16 KiB, 1% of replies 2 s late: p99.9",
         cold.with_late_replies,
@@ -222,10 +264,14 @@ ROWS = (
         "million",
         "A million objects",
         growth.million,
-        targets=_both(500, 250, (), "MiB", series(growth.MEMORY, growth.MILLION), at_most=True),
+        targets=(
+            *_both(500, 250, (), "MiB", series(growth.MEMORY, growth.MILLION), at_most=True),
+            *(Target("must", series(ready, growth.MILLION), 5, label="s", at_most=True) for ready in growth.READY),
+        ),
         by_default=False,
     ),
     FAULTS,
 )
 WARM = ("client-1", "client-8", "requests", "wrk", "curl", "client-1mib", "silent", "mount-slices", "mount-stream")
+WARM += ("http-cpu",)
 """Their `measure` takes `other`, a checkout, and then has the two checkouts as its only contestants."""

@@ -94,7 +94,7 @@ def _read_data(path):
                 os.pread(file.fileno(), min(MiB, end - at), at)
 
 
-def _taking_turns(trials, folders, rounds=_ROUNDS):
+def taking_turns(trials, folders, rounds=_ROUNDS):
     """Virtual machines may drop idle page cache, so each contestant's files are read just before its turn."""
 
     def turn(name, number):
@@ -134,7 +134,7 @@ def small_from_python(scale, processes, other=None):
         }
         others = {name: ours.folder if name.startswith(OURS) else wide.folder for name in trials}
         rounds = 7 if processes == 1 else 5
-        return _taking_turns(trials, others | _folders(running), PAIRED_ROUNDS if other else rounds)
+        return taking_turns(trials, others | _folders(running), PAIRED_ROUNDS if other else rounds)
 
 
 def large_from_python(scale, other=None):
@@ -142,7 +142,7 @@ def large_from_python(scale, other=None):
         openers = {name: peer.opener for name, peer in running.items()} | ({} if other else _local(shards))
         trials = {name: partial(_steady, opener, shards, MiB, 1, 0.3 * scale) for name, opener in openers.items()}
         folders = dict.fromkeys(trials, shards.folder) | _folders(running)
-        return _taking_turns(trials, folders, PAIRED_ROUNDS if other else _ROUNDS)
+        return taking_turns(trials, folders, PAIRED_ROUNDS if other else _ROUNDS)
 
 
 def through_requests(scale, other=None):
@@ -151,7 +151,7 @@ def through_requests(scale, other=None):
             name: partial(_steady, partial(readers.requests_get, running[name].urls), shards[name], SMALL, 1, scale / 2)
             for name in (OURS, OTHER if other else NGINX_SMALL)
         }
-        return _taking_turns(trials, _folders(running), 27)
+        return taking_turns(trials, _folders(running), 27)
 
 
 @contextlib.contextmanager
@@ -184,7 +184,7 @@ def under_wrk(scale, other=None):
 
     with _spread(scale, other, nginx_workers=1) as (shards, running):
         trials = {name: partial(trial, name) for name in running}
-        return _taking_turns(trials, _folders(running), PAIRED_ROUNDS if other else _ROUNDS)
+        return taking_turns(trials, _folders(running), PAIRED_ROUNDS if other else _ROUNDS)
 
 
 def through_curl(scale, other=None):
@@ -203,7 +203,7 @@ def through_curl(scale, other=None):
         for peer in running.values():  # curl compares no bytes.
             together(loops.whole, (peer.open_stream, peer.urls, shards, False))
         trials = {name: partial(trial, peer) for name, peer in running.items()}
-        return _taking_turns(trials, _folders(running), _MANY_ROUNDS)
+        return taking_turns(trials, _folders(running), _MANY_ROUNDS)
 
 
 def scrape(url):
@@ -238,4 +238,4 @@ def metrics_under_load(scale):
             UNDER_SMALL: partial(loaded, SMALL, 128),
             UNDER_WHOLE: partial(loaded, shards.size, 8),
         }
-        return _taking_turns(trials, dict.fromkeys(trials, peer.folder), 3)
+        return taking_turns(trials, dict.fromkeys(trials, peer.folder), 3)

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import against, chart, loops, readers, report
+from benchmarks import against, chart, loops, readers, report, workloads
 from benchmarks.distant import Link, distant_origin
 from benchmarks.peers import NGINX_LARGE, NGINX_SMALL, OTHER, OURS, RCLONE
 from benchmarks.processes import together
@@ -61,6 +61,19 @@ def test_two_checkouts_are_compared_round_by_round():
     assert list(against.ratios(row, {OURS: [10, 30, 80], OTHER: [5, 40, 40]})) == [
         ("`curl`", "30 MiB/s", "40 MiB/s", "2.00x (0.75 to 2.00)", "2 of 3")
     ]
+
+
+def test_the_lower_cost_wins_a_round():
+    (row,) = [row for row in ROWS if row.name == "http-cpu"]
+    assert next(against.ratios(row, {OURS: [1, 1, 3], OTHER: [2, 2, 2]}))[-1] == "2 of 3"
+
+
+def test_the_page_derives_cores_from_the_cost_of_a_read():
+    samples = {workloads.series(one, way): [1, 2, 9] for one in workloads.WORKLOADS for way in workloads.WAYS}
+    before = (REPOSITORY / "docs/performance.md").read_text(encoding="utf-8")
+    page = report.update(before, {"workloads": {"samples": samples, "machine": "A machine."}})
+    derived = page.partition("<!-- begin cores -->")[2].partition("<!-- end cores -->")[0].strip()
+    assert [line[-1] for line in cells(derived)] == ["2", "29", "4.6", "0.34"]
 
 
 def test_the_chart_ranks_the_contestants():
