@@ -1,25 +1,28 @@
-"""Processes read and compare while the origin misbehaves, the cache rots, and the daemon and its workers are killed.
+"""Processes read and compare while the origin misbehaves, the cache rots, and the daemon, shards and a disk die.
 
     python -m tests.soak --seconds 600
 
 It fails on any wrong byte, on any failed read by Client or mount, on a traceback in the daemon's log, and unless the
-daemon's descriptors, tasks and bytes in flight come back to rest. Plain HTTP readers have no retries, so a
-kill may break their reads, but must not falsify them. The last daemon lives through the final third of the
-run, so that a leak has time to show.
+descriptors, tasks and bytes in flight of all its processes come back to rest. Plain HTTP readers have no retries, so a
+kill may break their reads, but must not falsify them. The last daemon, and half of its shards, live through the final
+third of the run, so that a leak has time to show.
 """
 
 import argparse
+import glob
 import http.client
+import json
 import mmap
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import sys
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
 
 from rangefetch.ranges import PAGE
@@ -36,7 +39,8 @@ from tests.support.waiting import wait_until
 MIB = 2**20
 CORPUS = [Virtual(f"soak/part-{n:02}.bin", (70 if n == 0 else 4) * MIB + 4099 * n) for n in range(32)]
 CACHE = 96 * MIB
-GAUGES = ("descriptors", "tasks", "bytes_in_flight", "workers")
+GAUGES = ("descriptors", "tasks", "bytes_in_flight")
+DISKS = 3
 
 
 class Reader:
@@ -80,7 +84,7 @@ class Reader:
         self.compare("Client", got, content, offset, length)
 
     def read_far(self):
-        """Long enough to be spread over the daemon's workers."""
+        """Long enough to be fetched in several requests at once."""
         content, length = CORPUS[0], self.chance.randint(8 * MIB, 32 * MIB)
         offset = self.chance.randrange(len(content) - length)
         got = b"".join(self.client.stream(f"{self.origin_base}/{content.key}", offset, length))
@@ -127,14 +131,53 @@ class Reader:
         return self.counts, self.problems, self.slowest
 
 
-def misbehave(daemon, origin, mount, seconds, chance, counts):
-    started = time.monotonic()
-    next_kill, next_outage, back_at, next_worker_kill = chance.uniform(2, 4), chance.uniform(3, 8), 0, 0
+class Disk:
+    """A cache folder that is removed, or replaced by a file. It comes back as it was, or empty."""
+
+    def __init__(self, folder):
+        self.folder, self._hidden = folder, folder.with_name(f"{folder.name}-away")
+        self.is_away = False
+
+    def _force(self, step):
+        """The daemon makes a missing folder again, perhaps just before the step."""
+        for _ in range(100):
+            with suppress(OSError):
+                return step()
+            shutil.rmtree(self.folder, ignore_errors=True)
+        return step()
+
+    def lose(self, chance):
+        if not self.folder.exists():
+            return
+        self.folder.rename(self._hidden)
+        self.is_away = True
+        if chance.random() < 0.7:
+            self._force(lambda: self.folder.touch(exist_ok=False))
+        if chance.random() < 0.4:
+            shutil.rmtree(self._hidden, ignore_errors=True)
+
+    def bring_back(self):
+        if self.is_away and self.folder.is_file():
+            self.folder.unlink()
+        if self.is_away and self._hidden.exists():
+            self._force(lambda: self._hidden.rename(self.folder))
+        self.is_away = False
+
+
+def stored(disks, pattern="objects/*/*.seg"):
+    return sorted(Path(path) for disk in disks for path in glob.glob(f"{disk.folder}/rangefetch-store/{pattern}"))
+
+
+def misbehave(daemon, disks, origin, mount, seconds, chance, counts):
+    started, spared = time.monotonic(), None
+    next_kill, next_outage, back_at = chance.uniform(2, 4), chance.uniform(3, 8), 0
+    next_shard_kill, next_freeze, next_disk_change = 1, chance.uniform(4, 6), chance.uniform(1, 3)
     while (now := time.monotonic() - started) < seconds:
         time.sleep(0.1)
         assert daemon.process.poll() is None, f"the daemon died by itself:\n{daemon.log[-5000:]}"
-        if files := daemon.segments():
-            damage.at_random(chance.choice(files), chance)
+        if files := stored(disks):
+            with suppress(NotADirectoryError):
+                damage.at_random(chance.choice(files), chance)
             counts["cache files damaged"] += 1
         if mount and chance.random() < 0.03:
             counts["mount servers killed"] += mount.kill_server()
@@ -144,27 +187,50 @@ def misbehave(daemon, origin, mount, seconds, chance, counts):
             back_at, next_outage = now + chance.uniform(0.5, 5), now + chance.uniform(20, 60)
         elif now > back_at:
             origin.start()
+        if now > next_disk_change:  # The first disk begins with the catalog.
+            disks[0].bring_back() if disks[0].is_away else disks[0].lose(chance)
+            counts["disks lost"] += disks[0].is_away
+            next_disk_change = now + chance.uniform(0.5, 8)
         if next_kill < now < seconds * 2 / 3:
-            counts["corruptions counted"] += int(daemon.metric("rangefetch_cache_corruptions_total"))
-            workers = children_of(daemon.pid)
+            with suppress(OSError, http.client.HTTPException), closing(daemon.connect("socket", 2)) as connection:
+                connection.request("GET", "/-/status")  # A frozen shard may hold it.
+                counts["corruptions counted"] += json.load(connection.getresponse())["cache"]["corruptions"]
+            shards = children_of(daemon.pid)
             daemon.kill()
-            wait_until(lambda workers=workers: not any(map(is_alive, workers)), "the workers to end with the daemon")
+            wait_until(lambda shards=shards: not any(map(is_alive, shards)), "the shards to end with the daemon")
             daemon.start()
             counts["kills"] += 1
             next_kill = time.monotonic() - started + chance.uniform(0.2, 12)
-        if now > next_worker_kill and daemon.metric("rangefetch_workers") and (workers := children_of(daemon.pid)):
-            os.kill(chance.choice(workers), signal.SIGKILL)
-            counts["workers killed"] += 1
-            next_worker_kill = now + chance.uniform(0.2, 6)
+        shards = children_of(daemon.pid)
+        if spared is None and now > seconds * 2 / 3:  # Only now does a daemon surely live to notice a frozen shard.
+            spared, next_freeze = shards[: len(shards) // 2], now
+        if now > min(next_shard_kill, next_freeze) and (shards := [one for one in shards if one not in (spared or ())]):
+            freezes = now > next_freeze
+            with suppress(ProcessLookupError):
+                os.kill(chance.choice(shards), signal.SIGSTOP if freezes else signal.SIGKILL)
+                counts["shards frozen" if freezes else "shards killed"] += 1
+            next_freeze = now + chance.uniform(15, 40) if freezes else next_freeze
+            next_shard_kill = now + (12 if freezes and spared else chance.uniform(0.2, 6))
     origin.start()
+    disks[0].bring_back()
 
 
-def gauges(daemon):
-    """The daemon keeps one descriptor for each cached file that it has read, and those are left out."""
-    load = daemon.status()["load"] | {"workers": len(children_of(daemon.pid))}
-    opened = {Path(os.path.realpath(link)) for link in Path(f"/proc/{daemon.pid}/fd").iterdir()}
-    load["descriptors"] -= len(opened & {path.resolve() for path in daemon.segments()})
+def gauges(daemon, disks):
+    """Of all its processes. Each keeps one descriptor for each cached file that it has used, and those are left out."""
+    load, kept = daemon.status()["load"], {*stored(disks), *stored(disks, "catalog/*"), *stored(disks, "indexes/*")}
+    for pid in (daemon.pid, *children_of(daemon.pid)):
+        load["descriptors"] -= len(kept & {Path(os.path.realpath(link)) for link in glob.glob(f"/proc/{pid}/fd/*")})
     return {name: load[name] for name in GAUGES}
+
+
+def unrest(daemon, disks, workers, rest):
+    """What is not yet as it was before the run."""
+    status, now, processes = daemon.status(), gauges(daemon, disks), len(children_of(daemon.pid))
+    found = [f"{name} stayed at {now[name]}, not {rest[name]}" for name in GAUGES if now[name] > rest[name]]
+    found += [f"{one['folder']} stayed {one['state']}" for one in status["cache"]["disks"] if one["state"] != "ok"]
+    if workers > 1 and not status["workers"] == processes == workers:
+        found.append(f"{status['workers']} shards are ready in {processes} processes, not {workers}")
+    return found
 
 
 def soak(seconds, readers, workers, seed):
@@ -172,12 +238,16 @@ def soak(seconds, readers, workers, seed):
     counts, problems, slowest = Counter(), [], 0.0
     common, stalls = faults.Mix(0.1, seed), faults.Mix(0.002, seed + 1, ["stalls"])
     origin = Origin({content.key: content for content in CORPUS})
-    with origin, Daemon("--max-size", CACHE, "--revalidate", "30s", "--workers", workers) as daemon:
+    daemon = Daemon("--max-size", CACHE, "--revalidate", "30s", "--workers", workers)
+    disks = [Disk(daemon.cache_dir), *(Disk(daemon.folder / f"disk-{number}") for number in range(1, DISKS))]
+    daemon.flags += [f"--cache-dir={disk.folder}" for disk in disks[1:]]
+    with origin, daemon:
         client = daemon.client()
-        daemon.get(origin.url("absent"), method="HEAD")  # The first look-up opens the catalog, for good.
+        for number in range(8 * workers):  # A shard's first look-up opens what it keeps for good.
+            daemon.get(origin.url(f"absent-{number}"), method="HEAD")
         origin.drop_connections()
         time.sleep(1)
-        rest = gauges(daemon)
+        rest = gauges(daemon, disks)
         client.size(origin.url(CORPUS[0].key))
         client.close()
         origin.fault = lambda request, reply: common(request, reply) or stalls(request, reply)
@@ -188,36 +258,33 @@ def soak(seconds, readers, workers, seed):
             until, folder = time.time() + seconds, mount and mount.folder
             team = [Reader(client, origin.base, daemon.port, folder, f"{seed} {n}") for n in range(readers)]
             runs = [pool.submit(reader.run, until) for reader in team]
-            misbehave(daemon, origin, mount, seconds, random.Random(seed), counts)
+            misbehave(daemon, disks, origin, mount, seconds, random.Random(seed), counts)
             for run in runs:
                 its_counts, its_problems, its_slowest = run.result()
                 counts.update(its_counts)
                 problems += its_problems
                 slowest = max(slowest, its_slowest)
-        counts["corruptions counted"] += int(daemon.metric("rangefetch_cache_corruptions_total"))
         origin.fault = None
         with suppress(AssertionError):
-            wait_until(
-                lambda: all(now <= rest[name] for name, now in gauges(daemon).items()),
-                timeout=120,
-                interval=1,
-            )
-        end = gauges(daemon)
-        problems += [f"{name} stayed at {end[name]}, not {rest[name]}" for name in GAUGES if end[name] > rest[name]]
+            wait_until(lambda: not unrest(daemon, disks, workers, rest), timeout=120, interval=1)
+        problems += unrest(daemon, disks, workers, rest)
+        counts["corruptions counted"] += daemon.status()["cache"]["corruptions"]
+        end, shards = gauges(daemon, disks), children_of(daemon.pid)
         if status := daemon.stop():
             problems.append(f"the daemon exited with {status}")
+        problems += [f"the shard with pid {pid} outlived the daemon" for pid in filter(is_alive, shards)]
     if not counts["Client reads"]:
         problems.append("no read finished")
     figures = {
-        "run": f"{seconds:g} s, {readers} readers, {workers} workers, seed {seed}",
+        "run": f"{seconds:g} s, {readers} readers, {workers} shards, {DISKS} disks, seed {seed}",
         "corpus, cache": f"{format_size(sum(map(len, CORPUS)))}, {format_size(CACHE)}",
         "bytes compared": format_size(counts["bytes"]),
         **{name: counts[name] for name in ("Client reads", "HTTP reads", "HTTP reads broken")},
         "mount reads": why_no_fuse() or counts["mount reads"],
         "origin requests": len(origin.requests),
         "origin faults": ", ".join(f"{n} {kind}" for kind, n in sorted((common.injected + stalls.injected).items())),
-        **{name: counts[name] for name in ("outages", "kills", "workers killed", "mount servers killed")},
-        **{name: counts[name] for name in ("cache files damaged", "corruptions counted")},
+        **{name: counts[name] for name in ("outages", "kills", "shards killed", "shards frozen", "disks lost")},
+        **{name: counts[name] for name in ("mount servers killed", "cache files damaged", "corruptions counted")},
         "slowest call": f"{slowest:.1f} s",
         **{name.replace("_", " "): f"{rest[name]} before, {end[name]} after" for name in GAUGES},
         **{name: counts[name] for name in ("wrong reads", "failed reads")},
@@ -229,7 +296,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--readers", type=int, default=16)
-    parser.add_argument("--workers", type=int, default=4, help="the daemon's")
+    parser.add_argument("--workers", type=int, default=4, help="the daemon's shards")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     figures, problems = soak(options.seconds, options.readers, options.workers, options.seed)
