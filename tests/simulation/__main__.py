@@ -24,6 +24,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=0)
     parser.add_argument("--only", choices=KINDS, help="give origins only this kind of fault")
     parser.add_argument("--brief", action="store_true", help="run a shorter and lighter scenario, as the tests do")
+    parser.add_argument("--shards", type=int, help="of each node; otherwise the seed chooses")
     options = parser.parse_args()
     first = seed = random.randrange(10**9) if options.seed is None else options.seed
     until, counts, failures = time.monotonic() + options.seconds, Counter(), 0
@@ -31,7 +32,8 @@ def main():
     while seed == first or time.monotonic() < until:
         with tempfile.TemporaryDirectory(prefix="rf-") as folder:
             try:
-                counts += run_scenario(seed, Path(folder), not options.seconds, options.only, options.brief).counts
+                choices = options.only, options.brief, options.shards
+                counts += run_scenario(seed, Path(folder), not options.seconds, *choices).counts
             except Exception as failure:
                 failures += 1
                 traceback.print_exception(failure, limit=0 if isinstance(failure, AssertionError) else None)

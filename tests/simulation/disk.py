@@ -29,18 +29,18 @@ class FakeDisk(Disk):
         super().__init__(clock)
         self.free = self.size = 1 << 40
         self.latency = 0.0
-        self._queues = []
+        self.queues = []
         self.error = None
         """An errno that system calls fail with: those that write if it is ENOSPC, and else all."""
 
     def queue(self, threads):
-        self._queues.append(_Queue(self))
-        return self._queues[-1]
+        self.queues.append(_Queue(self))
+        return self.queues[-1]
 
     def forget_calls(self):
         """The process that made them has ended."""
-        while self._queues:
-            self._queues.pop().ended = True
+        while self.queues:
+            self.queues.pop().ended = True
 
     def free_at(self, path):
         return self.free

@@ -29,6 +29,10 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         """Let time pass in which nothing runs."""
         self._jumping.now += seconds
 
+    def monotonic(self):
+        """So that the loop can stand in for the module `time`."""
+        return self._jumping.now
+
     def time(self):
         self._jumping.now += 1e-9  # As with a real clock, no two readings are equal.
         return self._jumping.now

@@ -9,6 +9,7 @@ from unittest import mock
 
 from rangefetch.cache import pages
 from rangefetch.ranges import PAGE, SEGMENT
+from rangefetch.server import connections
 from tests.simulation.disk import FakeDisk
 from tests.simulation.holds import Holds
 from tests.simulation.model import RECOVERY, Episode, History, Timeline, require
@@ -38,6 +39,8 @@ class Host:
         self.server, self.small = world.network.add_daemon(), small
         self.node, self.up = None, asyncio.Event()
         self.life, self.ready_at = 0, 0.0
+        self.changing = asyncio.Lock()
+        """Held while the node restarts, or a shard is replaced."""
         self.known = set()
         """The objects that its present node has served."""
         self.disk_faults = Timeline()
@@ -46,15 +49,29 @@ class Host:
 
     def start(self, node):
         self.node, self.ready_at = node, node.core.clock.now()
-        launch = node.core.fetches.launch
+        self.server.start()
+        for core in node.processes.cores:
+            self._add(core)
+        self.up.set()
+
+    def _add(self, core):
+        launch = core.fetches.launch
 
         def counted_launch(handle, *arguments, **options):
             self.fetches[handle.target.url.rpartition("/")[2]] += 1
             return launch(handle, *arguments, **options)
 
-        node.core.fetches.launch = counted_launch
-        self.server.start(node.core)
-        self.up.set()
+        core.fetches.launch = counted_launch
+        self.server.add(core)
+
+    async def replace_shard(self, number, after):
+        """Readers may be cut off and held up meanwhile, as by a restart."""
+        self.life, self.known = self.life + 1, set()
+        self.server.doors[number].break_connections()
+        await self.node.processes.kill(number)
+        await asyncio.sleep(after)
+        await self.node.processes.replace(number, self._add)
+        self.life, self.known, self.ready_at = self.life + 1, set(), self.node.core.clock.now()
 
     def stop(self):
         self.life, self.known = self.life + 1, set()
@@ -65,9 +82,10 @@ class Host:
 class Scenario:
     MOST_PAUSED = 5000.0
 
-    def __init__(self, world, seed, only=None, brief=False):
+    def __init__(self, world, seed, only=None, brief=False, shards=None):
         self._world, self._brief, self._share = world, brief, _BRIEF if brief else 1
         self._chance = chance = random.Random(seed)
+        self.shards = shards or random.Random(f"shards {seed}").choice([1, 1, 2, 3])
         self.now = world.clock.now
         self.deadline = chance.choice([30, 60, 120])
         self.revalidate = chance.choice([0, 1, 5, 60])
@@ -155,13 +173,14 @@ class Scenario:
             self._parent = await self._host(flags)
             flags["parent"] = self._parent.server.base
         self._hosts = [await self._host(flags) for _ in range(2 if self._parent else 1)]
-        self.note(f"{flags}; small caches: {[host.small for host in self._all_hosts]}")
+        self.note(f"{flags}; {self.shards} shards; small caches: {[host.small for host in self._all_hosts]}")
 
     async def _host(self, flags):
         host = Host(self._world, self._chance.random() < 0.3)
         disk = FakeDisk(self._world.clock)
         disk.reads_without_waiting = not self._harms_disks  # Such reads pass by the queues, where faults strike.
-        host.start(await self._world.node(**flags, disk=disk, max_size="4MiB" if host.small else "1GiB"))
+        size = "4MiB" if host.small else "1GiB"
+        host.start(await self._world.node(**flags, disk=disk, max_size=size, workers=self.shards))
         return host
 
     @property
@@ -214,6 +233,8 @@ class Scenario:
                 self._begin(self._repeat, 40, self._fail_disk, host)
             if chance.random() < 0.4 or (self._holds and host is self._holds.host):
                 self._begin(self._repeat, 60, self._restart, host)
+            if self.shards > 1 and chance.random() < 0.6:
+                self._begin(self._repeat, 60, self._kill_shard, host)
 
     async def _repeat(self, chance, gap, fault, *arguments):
         while True:
@@ -304,7 +325,17 @@ class Scenario:
         episode.end += disk.latency
         setattr(disk, field, usual)
 
+    async def _kill_shard(self, chance, host):
+        async with host.changing:
+            self.note(f"shard {(number := chance.randrange(self.shards))} of {host.server.port} is killed")
+            self.counts["shards killed"] += 1
+            await host.replace_shard(number, chance.choice([0.01, 0.5, 2]))
+
     async def _restart(self, chance, host):
+        async with host.changing:
+            await self._start_again(chance, host)
+
+    async def _start_again(self, chance, host):
         loses_cache = self._harms_disks and chance.random() < 0.5
         self.note(f"{host.server.port} restarts{', with an empty cache' if loses_cache else ''}")
         host.stop()
@@ -342,8 +373,9 @@ class Scenario:
     async def _check_gauges(self):
         await self._pass(100)
         gauges = {f"requests to the {origin.name}": origin.active for origin in self._origins}
-        for host in self._all_hosts:
-            core, load = host.node.core, host.server.app._load()
+        processes = [(host, core) for host in self._all_hosts for core in host.node.processes.cores]
+        for host, core in processes:
+            load = host.server.doors[number := core.siblings.place.number].app._load()
             healths = core.origins.registry._healths.values()
             found = {
                 "bytes in flight": load["bytes_in_flight"],
@@ -354,8 +386,8 @@ class Scenario:
                 "held bytes": core.cache.usage().held,
                 "cache out of use": core.cache.state != "ok",
             }
-            gauges |= {f"{name} at {host.server.port}": value for name, value in found.items()}
-        tasks = {task for host in self._all_hosts for task in host.node.core.tasks._running}
+            gauges |= {f"{name} in process {number} of {host.server.port}": value for name, value in found.items()}
+        tasks = {task for _, core in processes for task in core.tasks._running}
         await self._pass(5)  # The standing tasks start short ones.
         names = [task.get_coro().__qualname__ for task in tasks if not task.done()]
         gauges |= Counter(f"tasks in {name}" for name in names if "keep_running" not in name)
@@ -375,22 +407,24 @@ class _Log(logging.Handler):
             self._scenario.note(f"  {record.getMessage()}")
 
 
-def run_scenario(seed, folder, verbose=False, only=None, brief=False):
+def run_scenario(seed, folder, verbose=False, only=None, brief=False, shards=None):
     """Any failure says how to repeat it. With `verbose`, it also has the faults and the nodes' logs.
 
     `only` names the one kind of fault that origins then have. A `brief` scenario is shorter, and has fewer
-    readers and no large object.
+    readers and no large object. The seed chooses the number of `shards`, unless that is given.
     """
     world = World(folder)
-    scenario = Scenario(world, seed, only, brief)
+    scenario = Scenario(world, seed, only, brief, shards)
     logging.getLogger().addHandler(log := _Log(scenario, verbose))
     try:
-        with mock.patch.object(pages, "_NOWAIT", 0):  # What the kernel has in memory would differ between runs.
+        # What the kernel has in memory, and when a connection is moved for balance, would differ between runs.
+        with mock.patch.object(pages, "_NOWAIT", 0), mock.patch.object(connections, "time", world.loop):
             world.run(scenario.run())
         require(not log.crashes, f"a traceback in the log: {log.crashes[:1]}")
     except Exception as failure:
         failure.add_note("\n".join([*(scenario.events if verbose else ()), *log.crashes[:1]]))
         flags = (f" --only {only!r}" if only else "") + (" --brief" if brief else "")
+        flags += f" --shards {shards}" if shards else ""
         failure.add_note(f"Repeat it with: python -m tests.simulation --seed {seed}{flags}")
         raise
     finally:

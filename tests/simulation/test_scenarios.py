@@ -14,13 +14,13 @@ from tests.simulation.model import Violation
 from tests.simulation.scenario import run_scenario
 
 
-@pytest.mark.parametrize(("seed", "brief"), [(1, True), (2, False), (3, True), (4, False)])
-def test_the_invariants_hold(tmp_path, seed, brief):
-    assert run_scenario(seed, tmp_path, brief=brief).counts["reads"] > 100
+@pytest.mark.parametrize(("seed", "brief", "shards"), [(1, True, 3), (2, False, 1), (4, True, 2)])
+def test_the_invariants_hold(tmp_path, seed, brief, shards):
+    assert run_scenario(seed, tmp_path, brief=brief, shards=shards).counts["reads"] > 100
 
 
 def test_cached_reads_do_not_keep_waiting_behind_a_parent_that_lacks_some_first_pages(tmp_path):
-    assert run_scenario(623757832, tmp_path).counts["reads"] > 100
+    assert run_scenario(623757832, tmp_path, shards=1).counts["reads"] > 100
 
 
 @pytest.mark.parametrize(
@@ -31,11 +31,11 @@ def test_cached_reads_do_not_keep_waiting_behind_a_parent_that_lacks_some_first_
     ],
 )
 def test_the_invariants_hold_at_a_rare_coincidence(tmp_path, seed):
-    assert run_scenario(seed, tmp_path).counts["reads"] > 100
+    assert run_scenario(seed, tmp_path, shards=1).counts["reads"] > 100
 
 
 def test_a_seed_repeats_its_scenario(tmp_path):
-    first, second = (run_scenario(3, tmp_path / name, brief=True) for name in "ab")
+    first, second = (run_scenario(3, tmp_path / name, brief=True, shards=2) for name in "ab")
     assert (first.events, first.counts) == (second.events, second.counts)
 
 
@@ -103,7 +103,7 @@ def test_a_fault_that_is_put_back_fails_a_scenario_that_passes_without_it(tmp_pa
     with monkeypatch.context() as patch, pytest.raises(Violation) as caught:
         put_back(patch)
         for seed in range(first, first + 400):
-            run_scenario(seed, tmp_path / str(seed), only=kind, brief=True)
+            run_scenario(seed, tmp_path / str(seed), only=kind, brief=True, shards=1)
     print(f"caught by seed {seed}: {caught.value}")
     assert f"--seed {seed} --only {kind!r} --brief" in caught.value.__notes__[-1]
-    run_scenario(seed, tmp_path / "without", only=kind, brief=True)
+    run_scenario(seed, tmp_path / "without", only=kind, brief=True, shards=1)

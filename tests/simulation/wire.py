@@ -9,7 +9,9 @@ from rangefetch.origin.http.dialer import Route, Server
 from rangefetch.server.access import ListenerInfo
 from rangefetch.server.app import App
 from rangefetch.server.connections import Connection, Listener
+from rangefetch.server.moving import History
 from rangefetch.server.shortcut import Shortcut
+from rangefetch.shards.siblings import Descriptor
 
 _SCRATCH = memoryview(bytearray(256 * 1024))
 
@@ -19,7 +21,7 @@ class _End(asyncio.Transport):
 
     def __init__(self, protocol, server):
         super().__init__()
-        self.protocol, self.peer = protocol, None
+        self.protocol, self.peer, self._successor = protocol, None, None
         self._server, self._closing = server, False
         self._loop = asyncio.get_running_loop()
 
@@ -28,6 +30,8 @@ class _End(asyncio.Transport):
             self._loop.call_soon(self.peer.deliver, bytes(data))
 
     def deliver(self, data):
+        if self._successor is not None:
+            return self._successor.deliver(data)
         if self._closing:
             return
         if not isinstance(self.protocol, asyncio.BufferedProtocol):
@@ -43,9 +47,19 @@ class _End(asyncio.Transport):
         if not self._closing:
             self._closing = True
             self._loop.call_soon(self.protocol.connection_lost, None)
-            self._loop.call_soon(self.peer.close)
+            self._loop.call_soon(self.peer.hang_up)
 
     abort = close
+
+    def hang_up(self):
+        self._successor.hang_up() if self._successor is not None else self.close()
+
+    def take(self):
+        """As `moving.take_socket`: this end closes, and the connection stays open in the one that is returned."""
+        self._closing, self._successor = True, _End(asyncio.Protocol(), self._server)
+        self._successor.peer, self.peer.peer = self.peer, self._successor
+        self._loop.call_soon(self.protocol.connection_lost, None)
+        return self._successor
 
     def is_closing(self):
         return self._closing
@@ -56,6 +70,38 @@ class _End(asyncio.Transport):
     resume_reading = pause_reading
 
 
+class _Door:
+    """A process's server. It does the one step of a move for which a real one passes a descriptor."""
+
+    def __init__(self, core, moving):
+        self.app, self._siblings, self._moving = App(core, [], [], reload=None, peers=None), core.siblings, moving
+        self.listener = Listener("unix", None, ListenerInfo("socket"), {"trusted": Shortcut(core, True)})
+        self.connections = self.app.connections
+        self.connections.move = self._move
+        core.siblings.provide(self)
+
+    def take(self, end, history=None):
+        end.protocol = Connection(self.connections, self.listener, "trusted", None, b"")
+        (end.protocol.continuing(history) if history else end.protocol).connection_made(end)
+        self.connections._count()
+
+    def _move(self, connection, number, request):
+        self.connections.flush()
+        if not connection.transport.is_closing():
+            facts, passed = (connection.resumes, connection.mismatch, connection.moves + 1), Descriptor(-1)
+            self._moving[passed] = connection.transport.take()
+            history = History(connection.listener.peer, connection.caller, request, *facts)
+            self._siblings.tell(number, _Door.adopt, passed, history)
+
+    def adopt(self, passed, history):
+        if (end := self._moving.pop(passed, None)) and not end.is_closing():
+            self.take(end, history)
+
+    def break_connections(self):
+        for transport in list(self.connections.open):
+            transport.abort()
+
+
 class DaemonServer:
     """An address at which one node after another may listen."""
 
@@ -64,14 +110,24 @@ class DaemonServer:
         self.silent = False
         """Whether all that is sent, either way, is lost."""
         self.app = self._listener = None
+        """With several shards, these are the coordinator's."""
+        self.doors, self._moving = {}, {}
 
-    def start(self, core):
-        self.app = App(core, [], [], reload=None, peers=None)
-        self._listener = Listener("unix", None, ListenerInfo("socket"), {"trusted": Shortcut(core, True)})
+    def start(self, *cores):
+        self.doors = {}
+        for core in cores:
+            self.add(core)
+
+    def add(self, core):
+        door = self.doors[core.siblings.place.number] = _Door(core, self._moving)
+        if core.siblings.place.is_coordinator:
+            self.app, self._listener = door.app, door.listener
 
     def break_connections(self):
-        for transport in list(self.app.connections.open):
-            transport.abort()
+        for door in self.doors.values():
+            door.break_connections()
+        while self._moving:
+            self._moving.popitem()[1].abort()
 
     def stop(self):
         self._listener = None
@@ -87,9 +143,10 @@ class DaemonServer:
         await asyncio.sleep(0.0002)
         if self._listener is None:
             raise Fault("connect", f"cannot connect to 127.0.0.1:{self.port}: Connection refused")
-        near = _End(connection.Connection(_SCRATCH), self)
-        far = _End(Connection(self.app.connections, self._listener, "trusted", None, b""), self)
+        if (door := self.doors.get(self.app.connections.dealer.next() if len(self.doors) > 1 else 0)) is None:
+            raise Fault("connect", f"cannot connect to 127.0.0.1:{self.port}: no shard is ready")
+        near, far = _End(connection.Connection(_SCRATCH), self), _End(None, self)
         near.peer, far.peer = far, near
-        for end in (near, far):
-            end.protocol.connection_made(end)
+        near.protocol.connection_made(near)
+        door.take(far)
         return near.protocol

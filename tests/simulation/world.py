@@ -7,6 +7,7 @@ async def test_something(world):
 
 import asyncio
 import random
+import secrets
 
 import pytest
 
@@ -19,14 +20,11 @@ from rangefetch.protocol.pieces import WHOLE
 from rangefetch.ranges import PAGE
 from rangefetch.server.core import Core
 from rangefetch.server.data import if_match
-from rangefetch.shards.siblings import Siblings
-from rangefetch.shared_table import SharedTable
-from rangefetch.stats import Stats
-from rangefetch.tasks import Tasks
 from tests.faults.shards import MIB, assert_same
 from tests.simulation.disk import FakeDisk
 from tests.simulation.loop import VirtualLoop, until
 from tests.simulation.network import FakeNetwork
+from tests.simulation.processes import Processes
 
 
 class World:
@@ -40,23 +38,25 @@ class World:
     def origin(self, **options):
         return self.network.add(**options)
 
-    async def node(self, disk_latency=None, disk=None, file=None, lock=(), environ=None, **flags):
+    async def node(self, disk_latency=None, disk=None, file=None, lock=(), environ=None, workers=1, **flags):
         """`flags` are those of `rangefetch serve`, `file` is its config file, and `lock` has LockedFiles."""
         given = {"cache_dir": str(self.folder / f"cache-{len(self._nodes)}"), "min_free": "0"} | flags
-        disk, stats = disk or FakeDisk(self.clock), Stats()
+        disk, identity = disk or FakeDisk(self.clock), secrets.token_hex(8)
         disk.latency = disk.latency if disk_latency is None else disk_latency
         settings = config.build(given, {}, file or {})
-        siblings = Siblings(SharedTable(), tasks := Tasks(stats))
-        core = Core(settings, self.network, siblings, disk, self.clock, stats, tasks, environ or {}, lock=lock)
-        self._nodes.append(node := Node(core, disk, given | {"file": file, "lock": lock, "environ": environ}))
-        await core.open()
-        await core.start()
+
+        def make_core(siblings, stats, tasks):
+            parts = self.network, siblings, disk, self.clock, stats, tasks
+            return Core(settings, *parts, environ or {}, lock=lock, identity=identity)
+
+        flags = given | {"file": file, "lock": lock, "environ": environ, "workers": workers}
+        self._nodes.append(node := Node(Processes(workers, disk, make_core), disk, flags))
+        await node.processes.start()
         return node
 
     async def restart(self, node, away=0.0, uncounted=False, **changes):
         """Another node on the same disk, `away` seconds later. If `uncounted`, it finds no ledger, as after a crash."""
-        await node.core.stop()
-        await node.core.cache.close()
+        await node.processes.stop()
         node.disk.forget_calls()
         for path in node.core.settings.cache_dirs if uncounted else ():
             (path / "rangefetch-store/counts").unlink()
@@ -71,24 +71,30 @@ class World:
                 runner.run(test)
             finally:
                 for node in self._nodes:
-                    runner.run(node.core.stop())
-                    runner.run(node.core.cache.close())
-        assert not any(node.stats.task_failures for node in self._nodes)
+                    runner.run(node.processes.stop())
+        assert not any(core.stats.task_failures for node in self._nodes for core in node.processes.cores)
 
 
 class Node:
-    def __init__(self, core, disk, flags):
-        self.core, self.disk, self.flags, self.stats = core, disk, flags, core.stats
-        self._reader = Reader(core.settings.deadline)
+    def __init__(self, processes, disk, flags):
+        self.processes, self.disk, self.flags = processes, disk, flags
+        self.core, self.stats = processes.coordinator, processes.coordinator.stats
+        """With several shards, these are the coordinator's."""
+        self._reader = Reader(self.core.settings.deadline)
+
+    def _at_owner(self, url):
+        """The Reads of the object's shard, and its Target."""
+        core = self.processes.cores[self.core.siblings.place.owner(self.core.resolver.resolve(url).key)]
+        return core.reads, core.resolver.resolve(url)
 
     async def open(self, url, start=0, end=PAGE, name=None):
         """A reader that has read a version gives its `name`."""
-        target = self.core.resolver.resolve(url)
-        return await self.core.reads.open(target, self._reader, (start, end), if_match(target, name))
+        reads, target = self._at_owner(url)
+        return await reads.open(target, self._reader, (start, end), if_match(target, name))
 
     async def fetch(self, url, offset, length, name=None):
         """As a route reads, but once: it does not begin again with a new version."""
-        reads, target, span = self.core.reads, self.core.resolver.resolve(url), (offset, offset + length)
+        (reads, target), span = self._at_owner(url), (offset, offset + length)
         handle = await reads.open(target, self._reader, span, if_match(target, name), will_read=True)
         reads.note_request(handle, *span)
         return b"".join(await reads.read(handle, self._reader, *span))
@@ -126,7 +132,8 @@ class Node:
 
     async def lock(self, url):
         """What `rangefetch lock` would record of the object now."""
-        version = (await self.core.reads.probe(self.core.resolver.resolve(url), self._reader)).version
+        reads, target = self._at_owner(url)
+        version = (await reads.probe(target, self._reader)).version
         return LockedFile(url, version.size, *version.validators[""], first_page=version.sample)
 
     async def pin(self, url, name="run"):
