@@ -12,7 +12,7 @@ from typing import NamedTuple
 from benchmarks import loops, machine, peers, readers
 from benchmarks.peers import FOUR, OURS, S5CMD
 from benchmarks.processes import cpu_used, program
-from benchmarks.shards import Failed, GiB, MiB, scaled, written
+from benchmarks.shards import SMALL, Failed, GiB, MiB, scaled, written
 from benchmarks.trials import interleave
 from rangefetch.client.jobs import updates
 from tests.support import jobs
@@ -49,7 +49,8 @@ def _job(daemon, reads):
 def _ours(shards, store, flags, _):
     files = _files(shards)
     with Daemon(*flags, env=store) as daemon:
-        _job(daemon, [(f"s3://copy-{_COPIES + n}/{shards.names[0]}", 0, min(16 * MiB, shards.size)) for n in range(4)])
+        lengths = 4 * [min(16 * MiB, shards.size)] + 28 * [SMALL]  # Enough objects for each shard to load its S3 code.
+        _job(daemon, [(f"s3://copy-{_COPIES + n}/{shards.names[0]}", 0, length) for n, length in enumerate(lengths)])
 
         def at_rest():
             with cpu_used(daemon.pid) as used:
