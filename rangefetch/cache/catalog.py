@@ -81,6 +81,7 @@ class Catalog:
         self._enabled = self._trimming = False
         self._unsaved: dict[str, bytes | None] = {}
         self._saving: asyncio.Task[None] | None = None
+        queue.when_idle = self._close_connection
 
     def enable(self, enabled: bool) -> None:
         """It is off while the folder is not ours to touch."""
@@ -229,11 +230,15 @@ class Catalog:
         except OSError:
             return 0
 
-    def _disconnect(self) -> None:
+    def _close_connection(self) -> None:
+        """Each thread opens its own. That of a thread that has ended would stay open until a full collection."""
         if self._database is not None:
             with contextlib.suppress(Exception):
                 self._database.close()
-            self._database = None
+
+    def _disconnect(self) -> None:
+        self._close_connection()
+        self._database = None
 
     def _begin_again(self, error: Exception) -> None:
         if self._inode and self._found() != self._inode:  # Another shard has done it.

@@ -53,6 +53,8 @@ class DiskQueue:
         self._most = threads
         self._counting = threading.Lock()
         self._threads = self._unfinished = 0
+        self.when_idle: Callable[[], object] = bool
+        """A thread calls this before it ends."""
 
     @property
     def busy_for(self) -> float:
@@ -99,6 +101,7 @@ class DiskQueue:
             try:
                 self._call(*self._queue.get(timeout=_IDLE))
             except Empty:
+                self.when_idle()
                 with self._counting:
                     if self._unfinished < self._threads:
                         self._threads -= 1
