@@ -46,7 +46,8 @@ def _cold(scale):
 
     def trial(peer, opener, number):
         reads = plan[filling + number * (warm_up + count) :]
-        return _seconds_a_read(peer.pid, opener, shards, reads[warm_up : warm_up + count], reads[:warm_up])
+        each_file = [(index, 0, 1) for index in range(shards.count)]  # A Client learns which shard has it.
+        return _seconds_a_read(peer.pid, opener, shards, reads[warm_up : warm_up + count], each_file + reads[:warm_up])
 
     with sparse(200, 4 * GiB, [(start, _SAMPLE) for start in starts]) as shards, contextlib.ExitStack() as stack:
         origin, plan, trials = stack.enter_context(peers.fast_origin(shards)), shards.plan(_SAMPLE, 0), {}
