@@ -1,5 +1,6 @@
 """What every part of the engine works with."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rangefetch.cache.cache import Cache
@@ -20,3 +21,5 @@ class EngineContext:
     tasks: Tasks
     timing: Timing
     siblings: Siblings
+    spare_memory: Callable[[], float]
+    """How many more bytes this process may take."""

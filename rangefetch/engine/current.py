@@ -144,7 +144,7 @@ class CurrentVersions:
         handle = ObjectHandle(target, lease.record, lease.version, ObjectState(self._context.timing))
         handle.state.hold(lease.holds)
         handle.state.borrow(now + lease.fresh_for)
-        handle.matched, handle.damage = lease.matched, Damage() if lease.is_doubted else None
+        handle.matched, handle.damage = lease.matched, Damage(failures=1) if lease.is_doubted else None
         handle.lent_until = now + max(lease.fresh_for, _SHORTEST_LEASE)
         self._admit(handle)
 

@@ -33,6 +33,7 @@ from rangefetch.tasks import Signal
 
 _BUDGET = 192 * 1024 * 1024
 _RESERVE = 16 * 1024 * 1024  # Never used for fetching ahead.
+_LEAST = 8 * 1024 * 1024  # For fetching ahead, however short memory is.
 _MOST_AHEAD = 256 * 1024 * 1024
 SMALL = 64 * 1024
 """A fetch of this size is always allowed. The number of connections bounds these."""
@@ -78,7 +79,7 @@ class Fetches:
     @property
     def room_ahead(self) -> int:
         """What all fetches together may take before none is started ahead of its reader."""
-        return _BUDGET - _RESERVE
+        return int(min(max((self._context.spare_memory() + self.bytes) / 2 - _RESERVE, _LEAST), _BUDGET - _RESERVE))
 
     @property
     def share(self) -> int:
@@ -179,7 +180,7 @@ class Fetches:
         return fetch.launch("fetch", self._run(fetch, data))
 
     def _afford(self, count: int, optional: bool) -> bool:
-        if self.bytes + count <= _BUDGET - _RESERVE:
+        if self.bytes + count <= _LEAST:
             return True
         room = self.room_ahead + (0 if optional else _RESERVE)
         while self.bytes + count > room and self._finished:

@@ -225,7 +225,7 @@ class Reads:
     @property
     def fill_limits(self) -> tuple[int, int]:
         """The bytes that one `fill` should ask for, and that a job's fills should together."""
-        return self._fetches.largest, (self._fetches.room_ahead - 8 * LARGE) * 3 // 4
+        return self._fetches.largest, max((self._fetches.room_ahead - 8 * LARGE) * 3 // 4, LARGE)
 
     # Other requests
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from rangefetch import schemes, urls
@@ -52,10 +52,6 @@ class LockedListing:
     def __init__(self, index: "LockIndex", starts: Sequence[str]) -> None:
         self._index, self._starts = index, starts
 
-    def __len__(self) -> int:
-        """At least as many as it has."""
-        return self._index.count
-
     def first_from(self, key: str) -> ListedObject | None:
         found = [(one[0][len(at) :], one[1]) for at in self._starts if (one := self._index.first_from(at, key))]
         if not found:
@@ -68,7 +64,6 @@ class LockedListing:
 class LockIndex:
     def __init__(self, locked: Mapping[str, LockedFolder], backends: Backends) -> None:
         """It is empty until the steps of `build` have been taken."""
-        self.count = 0
         self._locked, self._backends = locked, backends
         self._folders: dict[str, tuple[_Folder, ...]] = {}
         """By place."""
@@ -78,7 +73,6 @@ class LockIndex:
     def build(self, resolve: Callable[[str], Target]) -> Iterator[None]:
         for done, (url, folder) in enumerate(self._locked.items(), 1):
             target = resolve(url)
-            self.count += len(folder.names)
             for place in self._places(target.replicas, places.HUB_REVISION):
                 self._folders[place] = (*self._folders.get(place, ()), (url, target.url, target.endpoint))
             if not done % _FOLDERS_AT_ONCE:
@@ -110,8 +104,7 @@ class LockIndex:
         # A mirror has other revisions, and whoever names a commit must not be given the bytes of another commit.
         return replace(file, revision="")
 
-    def listing(self, folders: Sequence[Replica]) -> Any:
-        """A `LockedListing`, for `trees.page_of`."""
+    def listing(self, folders: Sequence[Replica]) -> LockedListing:
         return LockedListing(self, list(self._places(folders, places.HUB_COMMIT)))
 
     def first_from(self, start: str, key: str) -> tuple[str, LockedFile] | None:

@@ -82,10 +82,11 @@ class App:
         self._resolver = resolver
         self._access = access = Access(settings, resolver, key)
         self._objects = data.ObjectRoutes(reads, clock, stats)
-        listings, hub = Listings(reads, versions, resolver, core.backends, access), core.backends.of("hf://")
+        listings = Listings(reads, versions, resolver, core.backends, access, core.siblings)
+        hub = core.backends.of("hf://")
         assert isinstance(hub, HubBackend)
         self._buckets = s3.BucketRoutes(listings, resolver, access)
-        self._gcs = gcs.GcsRoutes(reads, versions, self._objects, listings, resolver, access)
+        self._gcs = gcs.GcsRoutes(reads, versions, self._objects, listings, resolver, access, core.siblings)
         self._hub = HubRoutes(
             hub, reads, versions, core.siblings, self._objects, resolver, access, clock, settings.revalidate
         )

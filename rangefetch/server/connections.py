@@ -264,7 +264,7 @@ class Connections:
         accepts = (
             place.is_coordinator if listener.info.kind == "metrics" else place.number < min(place.shards, _ACCEPTORS)
         )
-        if not accepts or listener in self._listeners:
+        if not accepts or self._stopping or listener in self._listeners:
             return
         listener.socket.setblocking(False)
         self._listeners.append(listener)

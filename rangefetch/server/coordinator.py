@@ -93,7 +93,9 @@ class Coordinator:
 
     async def hand_over(self) -> int:
         """Leave the listeners, the cache and the jobs to the next daemon. Returns how many connections are open."""
-        await self._siblings.those_in_time(_FOR_A_FROZEN_SHARD, Process.hand_over)
+        answered = await self._siblings.those_in_time(_FOR_A_FROZEN_SHARD, Process.hand_over)
+        if self._crew is not None:
+            self._crew.release_listeners(set(self._siblings.shards) - answered.keys())
         await self._process.app.runs.hand_over()
         await self._core.release()
         return int(self._siblings.table.total(CONNECTIONS))

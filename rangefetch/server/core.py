@@ -32,6 +32,7 @@ from rangefetch.prefetch.jobs import Jobs
 from rangefetch.prefetch.parts import JobParts
 from rangefetch.prefetch.pins import PinParts
 from rangefetch.protocol.lock import LockedFile
+from rangefetch.shards import count
 from rangefetch.shards.siblings import Siblings, together
 from rangefetch.stats import Stats
 from rangefetch.tasks import TaskName, Tasks
@@ -73,9 +74,8 @@ class Core:
         self.origins = origins = Origins(registry)
         most_open = min(max(descriptors // 8, descriptors - _OTHER_DESCRIPTORS, 2), _MOST_OPEN)
         self.cache = cache = Cache(settings, group, disk, table, clock, stats, tasks, most_open)
-        context = EngineContext(
-            origins, cache, clock, stats, tasks, Timing(settings.revalidate, settings.deadline), siblings
-        )
+        timing, spare = Timing(settings.revalidate, settings.deadline), count.spare_memory(table.place.shards)
+        context = EngineContext(origins, cache, clock, stats, tasks, timing, siblings, spare)
         self.versions = versions = Versions(context)
         self.fetches = versions.fetches
         self.reads = reads = Reads(context, versions, disk)

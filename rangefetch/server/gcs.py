@@ -32,6 +32,7 @@ from rangefetch.server.call import Call
 from rangefetch.server.listings import Entry, Listings
 from rangefetch.server.replies import ConditionFailed, Refusal
 from rangefetch.server.s3 import page_size, timestamp
+from rangefetch.shards.siblings import Siblings
 
 _PATH = re.compile(rf"{routes.GCS}(?:/download)?/storage/v1/b/([^/?]+)(?:/(o)(?:/([^?]*))?)?(?:\?.*)?")
 _GLOB = re.compile(r"([^*?\[{]*)(\*\*?)([^*?\[{]*)")
@@ -70,6 +71,7 @@ class GcsRoutes:
     _listings: Listings
     _resolver: TargetResolver
     _access: Access
+    _siblings: Siblings
 
     async def serve(self, call: Call) -> web.StreamResponse:
         bucket, of_objects, key = _parts(call)
@@ -111,6 +113,8 @@ class GcsRoutes:
 
         kept_by_the_store = chosen is not None and chosen < _MADE_UP and not self._versions.is_fixed(target)
         try:
+            if kept_by_the_store and (current := await self._current_elsewhere(target, reader, wanted)):
+                raise _OtherGeneration(current)
             return await serve(target)
         except NotFound:
             if not kept_by_the_store:
@@ -122,6 +126,15 @@ class GcsRoutes:
             return await serve(_at_generation(target, str(chosen)) if kept_by_the_store else target)
         except _OtherGeneration as other:
             raise self._versions.pinned.explain(other.handle, _not_met(other.handle, wanted)) from None
+
+    async def _current_elsewhere(self, target: Target, reader: Reader, wanted: int | None) -> ObjectHandle | None:
+        """Another shard's object, if it has another generation. Its owner would only hand the request back."""
+        if self._siblings.place.owns(target.key):
+            return None
+        if (handle := await self._versions.stored(target)) is None or wanted not in _generations(handle):
+            await self._versions.version_of(target, reader)
+            handle = await self._versions.stored(target)
+        return handle if handle and wanted not in _generations(handle) else None
 
     async def _download(self, call: Call, reader: Reader, handle: ObjectHandle) -> web.StreamResponse:
         version = handle.version

@@ -141,16 +141,16 @@ class HubRoutes:
         except Denied:  # A part of it may be allowed. What anybody can learn of the rest is no secret.
             self._access.require_some_of(call.listener, self._resolver.resolve(f"{self._hub.web_prefix}{repository}/"))
             reader = call.reader(await self._has_our_token(call))
-        self._siblings.require(
-            hashlib.sha256(repository.encode(errors="replace")).hexdigest()
-        )  # That shard keeps its answers.
+        name = hashlib.sha256(repository.encode(errors="replace")).hexdigest()
+        self._siblings.require(name)  # That shard keeps the repository's answers.
         of_a_run = call.listener.run and call.listener.run.listings is not None  # Such a lock has only what was read.
-        if not of_a_run and (entries := locked_tree(self._resolver, self._hub.web_prefix, repository, path)):
+        if not of_a_run and (tree := locked_tree(self._resolver, self._hub.web_prefix, repository, path)):
             if not reader.privileged:  # The lock may name the files of a private repository.
                 await self._answer(f"{File(repository, '', '').api}/tree/main", reader)
-            return web.json_response(entries)
-        body = await call.body(_MAX_BODY) if call.request.method == "POST" else None
-        answer = await self._answer(path, reader, body, call.request.headers.get("Content-Type", ""))
+            answer = Answer(json.dumps(tree.entries).encode(), tree.next_query)
+        else:
+            body = await call.body(_MAX_BODY) if call.request.method == "POST" else None
+            answer = await self._answer(path, reader, body, call.request.headers.get("Content-Type", ""))
         following = f'<{_base(call)}/{path.partition("?")[0]}{answer.next_query}>; rel="next"'
         return web.Response(
             body=answer.body, content_type="application/json", headers={"Link": following} if answer.next_query else {}

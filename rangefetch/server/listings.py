@@ -23,13 +23,14 @@ from rangefetch.forbidden import Forbidden
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.resolver import TargetResolver
-from rangefetch.origin.stores.trees import page_of
+from rangefetch.origin.stores.trees import Entries, page_of
 from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.version import Version, sample_of
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
 from rangefetch.server.data import etag_of
 from rangefetch.server.replies import Refusal
+from rangefetch.shards.siblings import Siblings
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +94,7 @@ class Listings:
     _resolver: TargetResolver
     _backends: Backends
     _access: Access
+    _siblings: Siblings
 
     def url_of(self, root: str, key: str) -> str:
         return root + (key if schemes.of(root).literal else urls.encode(key))
@@ -113,6 +115,7 @@ class Listings:
         # A prefix may be that of a source or of --allow, less its slash.
         inner = target if folder == query.prefix else self._resolve(root, f"{query.prefix}/")
         reader = call.reader(self._access.privilege(call.listener, inner))
+        self._siblings.require(target.key)  # Readers that list a folder at once share its owner's calls.
         replica, backend = replace(target.replicas[0], site=inner.replicas[0].site), self._backends.of(target.url)
         after, position = "" if query.token else query.start_after, Position.parse(query.token)
         if after > folder and not after.startswith(folder):
@@ -206,13 +209,13 @@ class Listings:
         return entry._replace(size=locked.size, identity=locked.identity) if (locked := target.locked) else entry
 
 
-def locked_listing(resolver: TargetResolver, folder: tuple[Replica, ...], prefix: str = "") -> Sequence[ListedObject]:
+def locked_listing(resolver: TargetResolver, folder: tuple[Replica, ...], prefix: str = "") -> Entries:
     """All the locked files below a folder, or none unless a key of theirs begins with `prefix`."""
-    files = resolver.lock_index.listing(folder) if resolver.lock_index else []
+    files: Entries = resolver.lock_index.listing(folder) if resolver.lock_index else ()
     return files if page_of(files, ListQuery(prefix, 1)).objects else ()
 
 
-def _from_lock(files: Sequence[ListedObject], folders: list[str], query: ListQuery) -> ListPage:
+def _from_lock(files: Entries, folders: list[str], query: ListQuery) -> ListPage:
     """The `folders` are those that a run found, whether or not it looked into them."""
     page, after = page_of(files, query), query.token or query.start_after
     more = (name for name in folders if query.delimiter and after < name <= (page.token or name))

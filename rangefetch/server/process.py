@@ -124,6 +124,9 @@ class Process:
 
     async def hand_over(self) -> None:
         self._connections.hand_over()
+        if not self.core.siblings.place.is_coordinator:
+            for listener in self._listeners:
+                listener.socket.close()
 
     async def finish(self) -> None:
         await self._connections.finish()

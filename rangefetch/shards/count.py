@@ -5,6 +5,7 @@ import math
 import os
 import resource
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from rangefetch.config import Settings
@@ -13,6 +14,7 @@ _MOST = 32
 _CACHE_FOR_EACH = 8 << 30
 _MEMORY_FOR_EACH = 512 << 20
 _MEMORY_SHARE = 1 / 8  # The rest is the trainer's.
+_SPARE_SHARE = 1 / 4
 _LOCK_IN_MEMORY = 5  # Times its file's size. Each process has the whole lock.
 _TASKS_FOR_EACH = 128  # A shard has about a quarter as many threads.
 
@@ -27,20 +29,26 @@ def of(settings: Settings, root: Path = Path("/")) -> int:
     with contextlib.suppress(OSError):
         lock = settings.locked.stat().st_size if settings.locked else 0
     cpus = min(len(os.sched_getaffinity(0)), _limit(root, "cpu.max"), _limit_of_v1_cpu(root))
-    by_memory = memory(root) * _MEMORY_SHARE / (_MEMORY_FOR_EACH + _LOCK_IN_MEMORY * lock)
+    by_memory = _memory(root) * _MEMORY_SHARE / (_MEMORY_FOR_EACH + _LOCK_IN_MEMORY * lock)
     processes = min(_limit(root, "pids.max"), _limit(root, "pids.max", "pids"), _rlimit(resource.RLIMIT_NPROC))
     return max(
         int(min(cpus / 2, by_memory, processes / _TASKS_FOR_EACH, settings.max_size / _CACHE_FOR_EACH, _MOST)), 1
     )
 
 
-def memory(root: Path = Path("/")) -> float:
+def spare_memory(shards: int) -> Callable[[], float]:
+    """For one shard. The limit of a control group may be the trainer's too."""
+    share = _memory(Path("/")) * _SPARE_SHARE / shards
+    return lambda: min(_address_space_left(), share)
+
+
+def _memory(root: Path) -> float:
     """Of the machine, or of the daemon's control group."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(installed, _limit(root, "memory.max"), _limit(root, "memory.limit_in_bytes", "memory"))
 
 
-def address_space_left() -> float:
+def _address_space_left() -> float:
     """Under `ulimit -v`."""
     with contextlib.suppress(OSError):
         if (limit := _rlimit(resource.RLIMIT_AS)) < math.inf:

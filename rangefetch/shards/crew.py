@@ -6,7 +6,7 @@ import logging
 import mmap
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from rangefetch import child, shared_table
@@ -92,6 +92,13 @@ class Crew:
             if self._loop.time() >= ticked_at + _TICK:
                 ticked_at = self._loop.time()
                 self._kill_the_frozen()
+
+    def release_listeners(self, still_holding: Iterable[int]) -> None:
+        """The next daemon binds them anew. So a successor gets none, and a frozen shard is killed now."""
+        self._listeners = []
+        for number in still_holding:
+            if self._beats[number][1]:
+                self._children[number].kill()
 
     def _kill_the_frozen(self) -> None:
         for (number, shard), beat in zip(self._children.items(), self.table.row(HEARTBEAT), strict=False):

@@ -10,8 +10,8 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
-# All of each node's memory, which --exclusive alone does not give. On a shared node, add 4 GiB for the daemon
-# (700 MiB, and 200 MiB for each of its 16 workers) to what the trainer needs, and as much again to restart it.
+# All of each node's memory, which --exclusive alone does not give. On a shared node, add a seventh to what the trainer
+# needs: the daemon takes up to an eighth of the job's memory.
 #SBATCH --mem=0
 set -euo pipefail
 

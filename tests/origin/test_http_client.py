@@ -75,7 +75,7 @@ def test_a_tls_reply_is_whole_although_the_server_closes_at_once(authority, size
     body = random.Random(0).randbytes(size)
     for _ in range(5):
         with one_reply(body, authority[0]) as (address, _):
-            got = get(f"https://{address}/", authority[1], memoryview(bytearray(size)) if in_place else None)
+            got = get(f"https://{address}/", authority[1], size if in_place else 0)
         assert len(got) == size and got == body
 
 

@@ -206,6 +206,18 @@ def test_the_hubs_tree_of_a_locked_folder_is_the_locks(call, paths):
     locked = resolver(
         *(LockedFile(f"{HUB}/main/{name}", 5, identity="x") for name in ("a.npy", "d/b.npy", "d/e%20f/c.npy"))
     )
-    entries = locked_tree(locked, "https://huggingface.co/", "datasets/org/set", f"api/datasets/org/set/{call}")
+    tree = locked_tree(locked, "https://huggingface.co/", "datasets/org/set", f"api/datasets/org/set/{call}")
+    entries = tree.entries if tree else []
     assert [entry["path"] for entry in entries] == paths
     assert all((entry["size"], entry["oid"]) == (5, "x") for entry in entries if entry["path"].endswith(".npy"))
+
+
+def test_a_large_locked_tree_comes_in_pages_that_name_everything_once():
+    names = [f"d{number % 3}/e/{number:04}.npy" for number in range(2500)]
+    locked, pages, query = resolver(*(LockedFile(f"{HUB}/main/{name}", 5) for name in names)), [], "?recursive=True"
+    while query:
+        call = f"api/datasets/org/set/tree/main{query}"
+        entries, query = locked_tree(locked, "https://huggingface.co/", "datasets/org/set", call)
+        pages.append([entry["path"] for entry in entries])
+    folders = [f"d{number}{rest}" for number in range(3) for rest in ("", "/e")]
+    assert len(pages) == 3 and sorted(path for page in pages for path in page) == sorted(names + folders)

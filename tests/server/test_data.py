@@ -101,7 +101,7 @@ def test_errors_cannot_be_taken_for_data(module_daemon, origin):
     assert len(module_daemon.get(url, {"Range": f"bytes=0-{length - 1}"}).body) != length
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [1, 2])
 def test_a_whole_object_streams_across_segments_in_bounded_memory(start_daemon, origin, workers):
     daemon, size = start_daemon("--max-size", "0", "--workers", workers), 5 * SEGMENT + 5
     content = origin.add_virtual("large", size)
@@ -111,7 +111,7 @@ def test_a_whole_object_streams_across_segments_in_bounded_memory(start_daemon, 
     while data := reply.read(8 << 20):
         assert data == content[at : at + len(data)], at
         at, most = at + len(data), max(most, daemon.status()["load"]["bytes_in_flight"])
-    assert at == size and most <= (100 + 96 * workers) << 20 and origin.bytes_sent <= 1.2 * size
+    assert at == size and most <= 196 << 20 and origin.bytes_sent <= 1.2 * size
 
 
 def test_the_proxy_form_and_the_prefix_are_one_object(module_daemon, origin, shard):

@@ -97,10 +97,12 @@ def test_a_copy_that_keeps_the_size_and_the_time_is_another_version(serve, root)
 
 
 def test_a_hung_file_holds_up_neither_other_reads_nor_the_exit(serve, root, tmp_path):
-    for name in ("hangs-1", "hangs-2"):
+    for name in ("hangs-1", "hangs-2", "first"):
         (root / name).write_bytes(b"late")
     daemon = serve("--deadline", "3s", launcher=("-c", _HANGING.format(flag=str(flag := tmp_path / "hang"))))
     client, threads = daemon.client(), lambda: len(os.listdir(f"/proc/{daemon.pid}/task"))
+    assert client.read("nfs://first", 0, 4) == b"late"
+    wait_until(daemon.segments, "the cache's threads to start")
     flag.touch()
     before = threads()
     with ThreadPoolExecutor(8) as pool:

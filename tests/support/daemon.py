@@ -16,7 +16,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -163,14 +163,17 @@ class Daemon:
 
     @contextmanager
     def paused(self):
-        """Inside, the process does nothing."""
-        self.process.send_signal(signal.SIGSTOP)
+        """Inside, its processes do nothing."""
+        for pid in (pids := [self.pid, *self.shards()]):
+            os.kill(pid, signal.SIGSTOP)
         try:
-            threads = list(Path(f"/proc/{self.pid}/task").glob("*/status"))
+            threads = [status for pid in pids for status in Path(f"/proc/{pid}/task").glob("*/status")]
             wait_until(lambda: not any(map(_is_running, threads)), "every thread to stop")
             yield
         finally:
-            self.process.send_signal(signal.SIGCONT)
+            for pid in pids:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGCONT)
 
     def close(self):
         """End the process and remove its folder. Fails if the log has a traceback."""
@@ -201,6 +204,16 @@ class Daemon:
     @property
     def pid(self):
         return self.process.pid
+
+    def shards(self):
+        """The pids of the processes beside the coordinator, oldest first."""
+        found = []
+        for children in Path(f"/proc/{self.pid}/task").glob("*/children"):
+            with suppress(OSError):
+                for pid in children.read_text().split():
+                    with suppress(OSError):
+                        found += [int(pid)] * (b"rangefetch.server\0" in Path(f"/proc/{pid}/cmdline").read_bytes())
+        return found
 
     @property
     def log(self):

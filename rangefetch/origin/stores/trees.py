@@ -36,6 +36,9 @@ class SortedEntries(Protocol):
         """The entry with the least key that is not below this one."""
 
 
+Entries = Sequence[ListedObject] | SortedEntries
+
+
 def folder_entry(key: str) -> ListedObject:
     return ListedObject(f"{key}/", 0, 0.0, Validator())
 
@@ -138,7 +141,7 @@ class TreeListings:
             scan.abandon_step()
 
 
-def page_of(entries: Sequence[ListedObject] | SortedEntries, query: ListQuery) -> ListPage:
+def page_of(entries: Entries, query: ListQuery) -> ListPage:
     """One page of sorted entries. No I/O."""
     first_from = partial(_first_in, entries) if isinstance(entries, Sequence) else entries.first_from
     prefix, after = query.prefix, query.token or query.start_after
