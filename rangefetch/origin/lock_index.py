@@ -71,7 +71,7 @@ class LockIndex:
         self._folders_at = lru_cache(maxsize=1024)(self._find_folders)
 
     def build(self, resolve: Callable[[str], Target]) -> Iterator[None]:
-        for done, (url, folder) in enumerate(self._locked.items(), 1):
+        for done, url in enumerate(self._locked, 1):
             target = resolve(url)
             for place in self._places(target.replicas, places.HUB_REVISION):
                 self._folders[place] = (*self._folders.get(place, ()), (url, target.url, target.endpoint))

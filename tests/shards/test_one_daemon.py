@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from http.client import HTTPSConnection
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 import trustme
@@ -34,12 +35,13 @@ def on_every_shard(daemon, url, start=0, length=PAGE):
     return {daemon.get(url, {"Range": f"bytes={start}-{start + length - 1}"}).body for _ in range(9)}
 
 
-def test_readers_on_all_shards_share_one_fetch_of_each_page(three, start_origin):
+@pytest.mark.parametrize("listener", ["tcp", "socket"])
+def test_readers_on_all_shards_share_one_fetch_of_each_page(three, start_origin, listener):
     files = shards(origin := start_origin(latency=0.01), 6, 2 * MiB, "once")
     pages = [(url, at) for url in files for at in range(0, 2 * MiB, 16 * PAGE)]
 
     def read_all(seed):
-        with closing(three.connect(["tcp", "socket"][seed % 2])) as connection:
+        with closing(three.connect(listener)) as connection:
             for url, at in random.Random(seed).sample(pages, len(pages)):
                 assert read(connection, url, at, PAGE) == files[url][at : at + PAGE]
 
@@ -88,6 +90,7 @@ def test_an_old_generation_is_served_whichever_shards_own_it_and_the_current_one
         for name in "abcdef":
             gcs.add(f"public/{name}", old := os.urandom(100))
             first = gcs.generation(f"public/{name}")
+            urlopen(f"{gcs.base}/download/storage/v1/b/public/o/{name}?alt=media").close()  # The mock now keeps it.
             gcs.add(f"public/{name}", b"new")
             assert daemon.get(f"/-/gcs/storage/v1/b/public/o/{name}?alt=media&generation={first}").body == old
 
