@@ -110,8 +110,8 @@ class Fetch(Work[None]):
         end = self.received if self.received == self.end else page_floor(self.received)
         if end <= self.assembled:
             return None
-        pending, self._pending = self._pending, []
-        data = pending[0] if len(pending) == 1 else buffers.join(pending)
+        data = self._pending[0] if len(self._pending) == 1 else buffers.join(self._pending)
+        self._pending = []
         if end < self.received:
             view = memoryview(data)
             data, self._pending = view[: end - self.assembled], [view[end - self.assembled :]]

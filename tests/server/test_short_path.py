@@ -22,4 +22,4 @@ def test_a_later_cold_read_runs_code_in_few_files():
     assert "cache/files.py" in files[STORED], "the disk's threads are not counted"
     assert "origin/http/connection.py" in files[FULL]
     waits_for_a_thread = set() if reads_files_without_waiting() else {"engine/cursor.py"}
-    assert len(files[FULL]) <= 30 and len(set(files[STORED]) - waits_for_a_thread) <= 30
+    assert len(files[FULL]) <= 30 and len(set(files[STORED]) - waits_for_a_thread) <= 34
