@@ -40,7 +40,8 @@ def _seconds_a_read(pid, opener, shards, plan, warm_up=()):
 
 @functools.cache
 def _cold(scale):
-    count, warm_up, filling = max(round(1500 * scale), 100), max(round(300 * scale), 50), _FULL_CACHE // _SAMPLE * 2
+    count = warm_up = max(round(2000 * scale), 100)  # The warm-up opens the reader's connections to each shard.
+    filling = _FULL_CACHE // _SAMPLE * 2
     # No two reads touch, and none crosses the end of a file.
     starts = random.Random(0).sample(range(0, 200 * 4 * GiB, 256 * KiB), filling + _ROUNDS * (warm_up + count))
 

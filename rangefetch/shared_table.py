@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rangefetch.protocol import segment
 
-ROWS = 65536
+ROWS = 65_000
 # Where each part of the daemon has its rows.
 SERVER_ROWS, CACHE_ROWS, ORIGIN_ROWS = range(16), range(16, 1024), range(1024, ROWS)
 HEARTBEAT, CONNECTIONS = SERVER_ROWS[:2]

@@ -14,7 +14,7 @@ ANY_SHARD, COORDINATOR = -1, -2
 """Places, besides the shards' numbers. A new connection is at any shard."""
 
 _ANSWERED_BY_ANY = (routes.HELLO, routes.READ, routes.HITS, routes.LIST, routes.VERSIONS)
-_FOR_THREADS, _FOR_EACH_SHARD, _MOST_IDLE = 14, 2, 160
+_FOR_EACH_SHARD, _MOST_IDLE = 32, 160  # All of a reader's threads may be waiting for one shard.
 
 
 class Pool:
@@ -25,7 +25,7 @@ class Pool:
 
     @property
     def _full(self) -> bool:
-        return len(self.idle) >= min(_FOR_THREADS + _FOR_EACH_SHARD * self.shards, _MOST_IDLE)
+        return len(self.idle) >= min(_FOR_EACH_SHARD * self.shards, _MOST_IDLE)
 
     def take(self, target: str, version_id: str) -> DaemonConnection | None:
         """The best connection for a request, or None if a new one is better. `version_id` is "" if it is unknown."""

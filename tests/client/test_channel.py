@@ -1,7 +1,5 @@
 """What a client's pool of connections does when the daemon stops answering."""
 
-import signal
-
 import pytest
 
 from rangefetch.client.channel import Channel
@@ -13,9 +11,8 @@ def test_a_frozen_daemon_costs_one_timeout_for_all_idle_connections(daemon):
     channel.pool.idle = [channel.connect() for _ in range(8)]
     for connection in channel.pool.idle:
         connection.socket.settimeout(0.1)
-    daemon.process.send_signal(signal.SIGSTOP)
     tries = 0
-    with pytest.raises(Unavailable, match="not answering"):
+    with daemon.paused(), pytest.raises(Unavailable, match="not answering"):
         for attempt in channel.tries():
             tries += 1
             with attempt:

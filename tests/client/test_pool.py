@@ -57,7 +57,7 @@ def test_the_reply_about_a_new_object_tells_where_its_connection_is():
     assert (shards.made, shards.moves) == (1, 1)
 
 
-@pytest.mark.parametrize(("count", "most"), [(1, 16), (32, 78), (256, 160)])
+@pytest.mark.parametrize(("count", "most"), [(1, 32), (4, 128), (32, 160)])
 def test_a_full_pool_lends_its_connections_and_makes_no_more(count, most):
     shards = Shards(count)
     for connection in [shards.begin("/s3/bucket/key", "00a") for _ in range(200)]:
