@@ -67,7 +67,7 @@ class Pages:
     def _reused(self, size: int) -> memoryview | None:
         return self._memory.take(size) if size >= _LEAST_REUSED else None
 
-    def read_now(self, record: Record, start: int, end: int) -> memoryview | None:
+    def read_now(self, record: Record, start: int, end: int, into: memoryview | None = None) -> memoryview | None:
         """Pages from `start` up to `end`, within one segment, without blocking. None if `read` must be used."""
         descriptor = self._open.get((record.version_id, start // SEGMENT))
         began = self._now()
@@ -85,7 +85,7 @@ class Pages:
             if table.startswith(_ABSENT):
                 return _NOTHING
             length = end - start if single else min(segment.present(table) * PAGE, end - start)
-            data = self._reused(length) or bytearray(length)
+            data = into[:length] if into else self._reused(length) or bytearray(length)
             length = os.preadv(number, [data], DATA_AT + page % PAGES * PAGE, _NOWAIT)
         except OSError as error:
             if error.errno in (errno.EOPNOTSUPP, errno.EINVAL, errno.ENOSYS):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Iterator
 
 from rangefetch.cache.counting import Counting
 from rangefetch.cache.disk import DISK_TIMEOUT
@@ -10,6 +11,9 @@ from rangefetch.cache.record import Record
 from rangefetch.cache.room import Room
 from rangefetch.cache.updates import SegmentUpdates
 from rangefetch.ranges import PAGE, SEGMENT, Span, merge, page_floor, segment_end
+
+BLOCK = 512 * 1024
+"""So much stays in a core's own cache while it is read, verified and sent."""
 
 _NOTHING = memoryview(b"")
 
@@ -20,6 +24,7 @@ class Reading:
         self._pages = pages
         self._room = room
         self._updates = updates
+        self._block = memoryview(bytearray(BLOCK))
 
     def may_have(self, record: Record, offset: int) -> bool:
         """Whether the segment with this offset has a file, or may have one that this process does not know of."""
@@ -30,6 +35,12 @@ class Reading:
     def read_now(self, record: Record, start: int, end: int) -> memoryview | None:
         """As `read`, but None where that would have to wait."""
         return self._pages.read_now(record, start, end)
+
+    def blocks_now(self, record: Record, start: int, end: int) -> Iterator[memoryview]:
+        """As `read_now`, a block at a time. Each block overwrites the last, so the caller must keep none."""
+        while start < end and (block := self._pages.read_now(record, start, min(start + BLOCK, end), self._block)):
+            yield block
+            start += len(block)
 
     async def read(self, record: Record, start: int, end: int, *, even_if_slow: bool = False) -> memoryview:
         """Verified pages from the boundary `start` on, at most up to `end` and within one segment. Empty is a miss.

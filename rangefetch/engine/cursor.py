@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from rangefetch.engine.context import EngineContext
@@ -23,6 +24,9 @@ _WINDOW_RATE = 8 * 1024**3  # The first window covers a round trip at this many 
 _LONG = 48 * 1024 * 1024
 _RETRY_DISK_AFTER = 2.0
 _LOOKED_AT = 16 * SEGMENT
+
+Send = Callable[[memoryview], bool]
+"""Takes bytes that are overwritten once it has returned, and says whether it has room for more."""
 
 
 class Cursor:
@@ -99,6 +103,21 @@ class Cursor:
         if self.waited and self._planned < self._last:
             await self.plan()
         return data
+
+    def pour(self, send: Send) -> None:
+        """Send the next few MiB, as far as they are in memory. A read that has had to fetch goes on with `next`."""
+        handle, start = self.handle, self.position
+        if self.waited or (handle.version.private and not self._reader.privileged):
+            return
+        at = page_floor(start)
+        for block in self._cache.blocks_now(handle.record, at, min(at + LARGE, self._last, segment_end(at))):
+            takes_more = send(block[self.position - at : self.end - at])
+            at += len(block)
+            self.position = min(at, self.end)
+            if not takes_more:
+                break
+        if self._counted and self.position > start:
+            self._fetches.count_served(handle, "cache", start, self.position - start)
 
     async def _require_all_cached(self) -> None:
         """The owner reads ahead, so it is the better shard for a span with holes."""

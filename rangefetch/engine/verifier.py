@@ -17,7 +17,7 @@ from rangefetch.cache.disk import Disk, DiskQueue
 from rangefetch.digests import Digest, Digests, Mismatch, PieceSums, is_crc
 from rangefetch.engine.checks import BRIEF_WAIT
 from rangefetch.engine.context import EngineContext
-from rangefetch.engine.cursor import Cursor
+from rangefetch.engine.cursor import Cursor, Send
 from rangefetch.engine.handle import Damage, ObjectHandle
 from rangefetch.engine.reader import Reader
 from rangefetch.engine.state import Hold
@@ -275,6 +275,11 @@ class WholeCursor:
                     await self._conclude(self._digests)
         self.position += len(data)
         return data
+
+    def pour(self, send: Send) -> None:
+        if self._digests is None and not self._handle.unverified:
+            self._cursor.pour(send)
+            self.position = self._cursor.position
 
     async def _all_at_once(self) -> memoryview:
         """Nothing has been given out, so a mismatch costs only a second fetch."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 
@@ -9,6 +10,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from rangefetch.clock import Clock
+from rangefetch.engine.cursor import Send
 from rangefetch.engine.fetches import LARGE
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
@@ -101,7 +103,10 @@ class ObjectRoutes:
                 while cursor.position < end:
                     before = cursor.position
                     with self._room(end - before) as room:
-                        await reply.write(await next_piece(cursor, room))
+                        if room > SMALL_PIECE and (send := _direct_sender(request.transport)):
+                            cursor.pour(send)
+                        if cursor.position == before:
+                            await reply.write(await next_piece(cursor, room))
                         await request.writer.drain()
                     if before - start >= LARGE:  # A plan takes only the start of a long read as consumed.
                         reads.report_read(handle.target.key, before, cursor.position)
@@ -125,6 +130,26 @@ class ObjectRoutes:
             yield count
         finally:
             self.sending -= count
+
+
+def _direct_sender(transport: asyncio.Transport | None) -> Send | None:
+    """Writes to the socket itself, since a transport keeps what it is given. It is good until the next `await`."""
+    if transport is None or transport.is_closing() or transport.get_write_buffer_size():
+        return None
+    if transport.get_extra_info("sslcontext") or (socket := transport.get_extra_info("socket")) is None:
+        return None
+    descriptor = socket.fileno()
+
+    def send(data: memoryview) -> bool:
+        try:
+            sent = os.write(descriptor, data)
+        except BlockingIOError:
+            sent = 0
+        if sent < len(data):
+            transport.write(bytes(data[sent:]))
+        return sent == len(data)
+
+    return send
 
 
 @contextlib.contextmanager
