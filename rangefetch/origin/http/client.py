@@ -51,7 +51,9 @@ class HttpClient:
         try:
             # Requests leave together after this turn of the loop, so that waking a peer does not interrupt the turn.
             self._loop.call_soon(connection.send, request)
+            connection.expects_bulk = expected >= _BULK
             head = await connection.read_head()
+            connection.expects_bulk = False
             into = self._memory.take(expected) if expected >= _BULK else None
             return HttpResponse(connection, head, into, None if fresh else keep, head_only)
         except BaseException:

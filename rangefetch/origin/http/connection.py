@@ -69,6 +69,8 @@ class Connection(asyncio.BufferedProtocol):
         self.error: Exception | None = None
         self.idle_since = 0.0
         self.filled = 0
+        self.expects_bulk = False
+        """Whether the reply's body will get a target. What is read before that would be copied twice."""
         self._scratch = scratch
         self._target: memoryview | None = None
         self._enough = 0
@@ -89,7 +91,7 @@ class Connection(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         if self._target is None:
             self.buffered += self._scratch[:nbytes]
-            if len(self.buffered) >= 4 * len(self._scratch) and not self._paused:
+            if (self.expects_bulk or len(self.buffered) >= 4 * len(self._scratch)) and not self._paused:
                 self._paused = True
                 self.transport.pause_reading()
         else:
