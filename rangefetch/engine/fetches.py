@@ -88,8 +88,8 @@ class Fetches:
 
     @property
     def largest(self) -> int:
-        """The most that one fetch asks for. Each request costs CPU."""
-        return min(LARGE, self._origins.largest)
+        """The most to ask for when no reader waits. Each request costs CPU, and so does each connection in use."""
+        return min(4 * LARGE if self.room_ahead >= _BUDGET / 2 else LARGE, self._origins.largest)
 
     def at(self, handle: ObjectHandle, offset: int) -> Fetch | None:
         fetches = self._by_version.get(handle.record.version_id)
@@ -164,7 +164,7 @@ class Fetches:
             fetches = self._by_version.get(handle.record.version_id, [])
             index = bisect_right(fetches, start, key=_START)
             following = fetches[index].start if index < len(fetches) else end
-            end = min(end, start + self.largest, segment_end(start), following)
+            end = min(end, start + self._origins.largest, segment_end(start), following)
         if data is None and not self._afford(end - start, optional):
             if optional:
                 return None

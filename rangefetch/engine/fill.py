@@ -41,6 +41,7 @@ async def fill(
             raise ObjectChanged(f"{handle}: it changed or was removed at the origin during the prefetch.")
         if cache.state != "ok":
             return None
+        stop = min(stop, at + fetches.largest)
         fetch = fetches.launch(handle, at, stop, reader, optional=stop - at > 4 * PAGE, ahead=True)
         fetched += fetch.end - fetch.start if fetch else 0
         return fetch

@@ -173,11 +173,11 @@ async def test_a_job_waits_a_whole_deadline_for_a_dead_origin_only_once(world):
 
 
 def test_a_job_outlives_a_killed_daemon_and_no_secret_reaches_the_disk(origin, daemon):
-    go, files = threading.Event(), shards(origin, 2, 6 * MiB)
-    origin.fault = faults.when(lambda request: request.span(1 << 40)[0] >= 4 * MiB, faults.hold(go))
-    signed = origin.add("signed", bytes(6 * MiB)) + "?signature=hunter2"
+    go, files = threading.Event(), shards(origin, 2, 18 * MiB)
+    origin.fault = faults.when(lambda request: request.span(1 << 40)[0] >= 16 * MiB, faults.hold(go))
+    signed = origin.add("signed", bytes(18 * MiB)) + "?signature=hunter2"
     id = submit(daemon, whole([*files, signed]))
-    wait_until(lambda: call(daemon, "GET", f"/-/jobs/{id}")["done_bytes"] == 12 * MiB)
+    wait_until(lambda: call(daemon, "GET", f"/-/jobs/{id}")["done_bytes"] == 48 * MiB)
     daemon.kill()
     assert not any(b"hunter2" in path.read_bytes() for path in daemon.cache_dir.rglob("*") if path.is_file())
 
@@ -185,10 +185,10 @@ def test_a_job_outlives_a_killed_daemon_and_no_secret_reaches_the_disk(origin, d
     origin.clear_log()
     daemon.start()
     job = ended(daemon, id)
-    assert (job["state"], job["done_bytes"], job["failures"]) == ("failed", 12 * MiB, 1)
+    assert (job["state"], job["done_bytes"], job["failures"]) == ("failed", 36 * MiB, 1)
     assert "signed?...: the daemon restarted" in job["errors"][0]
     revalidation = (0, PAGE)  # Due if the kill came before the catalog's write.
-    assert min({request.span(1 << 40) for request in origin.requests} - {revalidation})[0] == 4 * MiB
+    assert min({request.span(1 << 40) for request in origin.requests} - {revalidation})[0] == 16 * MiB
     origin.stop()
     daemon.restart()
     assert ended(daemon, id) == job

@@ -1,12 +1,15 @@
 import http.client
+import io
 import itertools
 import socket
+from contextlib import ExitStack, closing
 
 import pytest
 
 from rangefetch.ranges import SEGMENT
 from rangefetch.urls import to_route
-from tests.support import faults
+from tests.support import damage, faults, jobs
+from tests.support.jobs import MiB
 from tests.support.waiting import wait_until
 
 SIZE = 100_000
@@ -143,3 +146,20 @@ def test_pipelined_requests_are_answered_in_order(module_daemon, origin, shard):
         wait_until(lambda: origin.requests, "the miss to reach the origin")
         peer.sendall(request % (0, 9))  # A hit, which must wait its turn.
         assert (body(), body()) == (content[50000:50010], content[:10])
+
+
+@pytest.mark.parametrize("over", ["tcp", "socket"])
+def test_long_hits_that_take_turns_get_their_own_bytes_past_a_damaged_page(daemon, origin, over):
+    files = jobs.shards(origin, 3, 12 * MiB)
+    jobs.prefetch(daemon, jobs.whole(files))
+    damage.flip(daemon.segments()[0], damage.page_at(500) + 9)
+    with ExitStack() as stack:
+        replies = []
+        for start, (url, content) in enumerate(files.items()):
+            connection = stack.enter_context(closing(daemon.connect(over)))
+            connection.request("GET", to_route(url), headers={"Range": f"bytes={start}-{12 * MiB - 1 - start}"})
+            replies.append((connection.getresponse(), io.BytesIO(content[start : 12 * MiB - start])))
+        for _, (reply, expected) in itertools.product(range(50), replies):
+            assert reply.read(300_000) == expected.read(300_000)
+        assert all(reply.isclosed() for reply, _ in replies)
+    wait_until(lambda: sum(daemon.status()["served_bytes"].values()) == 36 * MiB - 6, "each byte to be counted once")
