@@ -1,7 +1,6 @@
 """Reused memory for large replies. Fresh memory costs a page fault every 4 KiB."""
 
 import asyncio
-import contextlib
 import ctypes
 import mmap
 from collections.abc import Sequence
@@ -44,8 +43,6 @@ class Arena:
 
     def __init__(self, size: int) -> None:
         self._memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages, and they can be switched off.
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
         self.lent = bytearray(size // _UNIT)
 
     def take(self, size: int) -> memoryview | None:

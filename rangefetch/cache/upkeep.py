@@ -97,7 +97,7 @@ class Upkeep:
             self._peers.publish()
 
     async def _keep_limit(self) -> None:
-        while True:
+        while self._room.place.is_shard:
             for tally in self._peers.tallies if self._peers.exist else ():
                 if set(tally.disks) <= set(self._room.whole.disks):
                     await self._eviction.give_way(tally)

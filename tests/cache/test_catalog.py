@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 
 import diskcache
@@ -9,6 +10,7 @@ from rangefetch.cache.disk import DiskQueue
 from rangefetch.clock import Clock
 from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
+from tests.support.waiting import wait_until
 
 
 class Bomb:
@@ -63,3 +65,18 @@ def test_lost_permissions_are_given_back(tmp_path):
     database.chmod(0), database.parent.chmod(0)
     assert asyncio.run(opened(database.parent).get("size")) == b"1"
     assert (database.parent.stat().st_mode & 0o777, database.stat().st_mode & 0o777) == (0o700, 0o600)
+
+
+def test_a_thread_that_ends_leaves_no_connection_open(tmp_path, monkeypatch):
+    monkeypatch.setattr("rangefetch.cache.disk._IDLE", 0.05)
+    catalog = opened(tmp_path / "catalog")
+    assert asyncio.run(catalog.put("name", b"value"))
+    before = len(os.listdir("/dev/fd"))
+    gc.disable()
+    try:
+        for _ in range(5):
+            wait_until(lambda: not catalog._queue._threads, "the idle thread to end")
+            assert asyncio.run(catalog.get("name")) == b"value"
+        assert len(os.listdir("/dev/fd")) <= before + 3  # The database, its log and its index.
+    finally:
+        gc.enable()

@@ -11,7 +11,7 @@ import pytest
 from rangefetch.client import disk
 from rangefetch.client.direct import DirectReader
 from rangefetch.protocol import segment
-from rangefetch.ranges import PAGE
+from rangefetch.ranges import PAGE, SEGMENT
 from tests.faults.shards import Shard
 
 
@@ -65,3 +65,14 @@ def test_a_hung_disk_costs_only_its_own_versions(cache, monkeypatch):
         assert len(stuck) == 1
     finally:
         answers.set()
+
+
+def test_a_client_reads_one_object_from_several_disks_with_no_daemon(start_daemon, origin, tmp_path):
+    daemon = start_daemon("--cache-dir", tmp_path / "second", "--revalidate", "1h")
+    content, url, client = origin.add_virtual("long", 32 * SEGMENT), origin.url("long"), daemon.client()
+    seams = range(SEGMENT - 100, 32 * SEGMENT - 100, SEGMENT)
+    for at in [*seams, *seams]:
+        client.read(url, at, 200)
+    assert 0 < len(list(tmp_path.glob("second/*/objects/*/*.seg"))) < 32
+    with daemon.paused():
+        assert all(client.read(url, at, 200) == content[at : at + 200] for at in seams)
