@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from rangefetch.errors import Denied, Error, Unavailable
 
-"""The reason of a fault that is the daemon's own, and so is not held against the origin."""
-
 LINK_LOCAL = "LinkLocal"
 """The `store_code` of a refusal by the link-local guard."""
 
