@@ -222,8 +222,8 @@ def million(scale):
         with peers.fast_origin(shards) as origin:
             allocated = _stock(daemon, origin, shards, count)
         figures = _start(daemon, origin, shards, allocated, 1, 0) | {AT_REST: _peak_memory(daemon)}
-        for turn in range(4):
-            together(_read_each, *[(daemon.base, origin, shards, range(4 * turn + n, count, 100)) for n in range(4)])
+        for turn in range(16):
+            together(_read_each, *[(daemon.base, origin, shards, range(4 * turn + n, count, 400)) for n in range(4)])
         _list(daemon, count)
         figures[MEMORY] = _peak_memory(daemon)
         with peers.fast_origin(shards) as origin:
