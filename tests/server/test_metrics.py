@@ -64,19 +64,19 @@ def test_an_outage_shows_while_it_lasts(daemon, origin):
 
 
 def test_a_prefetch_shows_in_metrics_and_status(daemon, origin):
-    origin.add_virtual("a.bin", 8 << 20)
+    origin.add_virtual("a.bin", 40 << 20)
     released = threading.Event()
-    origin.fault = faults.when(lambda request: request.span(8 << 20)[1] > 4 << 20, faults.hold(released))
+    origin.fault = faults.when(lambda request: request.span(40 << 20)[1] > 20 << 20, faults.hold(released))
     try:
         assert daemon.cli("prefetch", "--detach", "--pin", "run", origin.url("a.bin")).returncode == 0
-        wait_until(lambda: 0 < daemon.metric("rangefetch_job_done_bytes") < 8 << 20, "some progress")
-        assert daemon.metric("rangefetch_job_size_bytes") == 8 << 20
+        wait_until(lambda: 0 < daemon.metric("rangefetch_job_done_bytes") < 40 << 20, "some progress")
+        assert daemon.metric("rangefetch_job_size_bytes") == 40 << 20
         assert daemon.metric("rangefetch_jobs", state="running") == 1
-        assert re.search(r"(?s)running.* of 8.0 MiB", daemon.cli("status").stdout)
+        assert re.search(r"(?s)running.* of 40.0 MiB", daemon.cli("status").stdout)
     finally:
         released.set()
     wait_until(lambda: daemon.metric("rangefetch_jobs", state="done") == 1, "the job to end")
-    assert daemon.metric("rangefetch_cache_pinned_bytes") >= 8 << 20
+    assert daemon.metric("rangefetch_cache_pinned_bytes") >= 40 << 20
 
 
 def test_many_origins_share_one_label(daemon, start_origin):

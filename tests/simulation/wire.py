@@ -29,6 +29,9 @@ class _End(asyncio.Transport):
         if not self._closing and not self._server.silent:
             self._loop.call_soon(self.peer.deliver, bytes(data))
 
+    def get_write_buffer_size(self):
+        return 0
+
     def deliver(self, data):
         if self._successor is not None:
             return self._successor.deliver(data)
