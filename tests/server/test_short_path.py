@@ -7,7 +7,7 @@ from tests.support.read_path import FULL, STORED, cold_read_files, describe
 
 
 def reads_files_without_waiting():
-    """Conda's Python cannot, nor can every file system."""
+    """Conda's Python cannot, nor can every file system. A read then needs a cursor, which asks for spare memory."""
     with tempfile.TemporaryFile(dir="/tmp", buffering=0) as file:
         file.write(b"x")
         try:
@@ -21,5 +21,5 @@ def test_a_later_cold_read_runs_code_in_few_files():
     print(describe(files))
     assert "cache/files.py" in files[STORED], "the disk's threads are not counted"
     assert "origin/http/connection.py" in files[FULL]
-    waits_for_a_thread = set() if reads_files_without_waiting() else {"engine/cursor.py"}
-    assert len(files[FULL]) <= 30 and len(set(files[STORED]) - waits_for_a_thread) <= 34
+    of_a_cursor = set() if reads_files_without_waiting() else {"engine/cursor.py", "shards/count.py"}
+    assert len(files[FULL]) <= 30 and len(set(files[STORED]) - of_a_cursor) <= 34

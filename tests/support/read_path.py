@@ -23,6 +23,7 @@ ROUTED = "the page is stored, and each request has a new header, so that it take
 _PAGE, _MIB = 16 * 1024, 1 << 20
 _CACHE = 4 * _MIB
 _READS = 9
+_FIRST = 63  # In MiB: the read that makes the object known. If its page is stored, the others look into that file.
 
 
 def _take_files(report):
@@ -48,14 +49,14 @@ def _files_of_misses(daemon, origin, report, key, *, stored, routed=False):
             assert len(origin.requests) > asked, "the read was not a miss"
 
         route = to_route(origin.url(key))
-        read(63 * _MIB)
+        read(_FIRST * _MIB)
         for number in range(_READS, 0, -1):  # Backwards, so that nothing is read ahead.
             _take_files(report)
             read(number * _MIB)
             if stored:
                 wait_until(lambda: _holds(daemon, shard, number * _MIB), "the page's write", interval=0.002)  # noqa: B023
             counts.update(_take_files(report))
-    if not stored and any(_holds(daemon, shard, number * _MIB) for number in range(1, _READS + 1)):
+    if not stored and any(_holds(daemon, shard, number * _MIB) for number in (*range(1, _READS + 1), _FIRST)):
         return None
     return sorted(name for name, count in counts.items() if count > _READS / 2)
 
