@@ -14,6 +14,8 @@ PAGE = 16 * 1024
 SEGMENT = 4096 * PAGE
 """How much of an object one cache file holds. No request to an origin crosses a multiple of it."""
 
+SMALL_OBJECT = 256 * 1024
+"""An object below this size is fetched whole, where its size is known or can be guessed."""
 MAX_OFFSET = 2**63 - 1
 
 _RANGE = re.compile(r"\s*bytes\s*=[\s,]*([0-9]*)\s*-\s*([0-9]*)[\s,]*", re.IGNORECASE)

@@ -201,9 +201,11 @@ class Cache(Reading):
 
     # Changing pages
 
-    def write(self, record: Record, start: int, data: bytes | memoryview, claim: Claim) -> asyncio.Task[bool] | None:
-        """Begin to store whole pages within one segment. None if they will not be."""
-        return self._space.write(record, start, data, claim) if self.place.owns(record.version_id) else None
+    def write(
+        self, record: Record, start: int, data: bytes | memoryview, claim: Claim, read_soon: bool = False
+    ) -> asyncio.Task[bool] | None:
+        """Begin to store whole pages within one segment. None if they will not be. Those `read_soon` stay in memory."""
+        return self._space.write(record, start, data, claim, read_soon) if self.place.owns(record.version_id) else None
 
     async def next_damage(self) -> tuple[Record, list[Span]]:
         """Wait until pages have been dropped as damaged, and say which."""

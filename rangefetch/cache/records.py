@@ -7,6 +7,7 @@ only the ledger hears of it, so a crash costs each object one early check.
 
 import asyncio
 import contextlib
+import math
 from dataclasses import dataclass, replace
 
 from rangefetch.cache.catalogs import Catalogs
@@ -112,6 +113,13 @@ class Records:
                 self._catalogs.put_record(record)
         elif has_file and not returns:
             self._rewrite(record)
+
+    def confirm(self, version_id: str, checked: float) -> float:
+        """The origin has shown this version to be current. Returns when it last did, or infinity if it is unknown."""
+        if (version := self._ledger.version(version_id)) is None or version.superseded:
+            return math.inf
+        before, version.checked = version.checked, max(version.checked, checked)
+        return before
 
     def supersede(self, record: Record) -> None:
         """The origin has replaced or removed this version. Its pages stay, and are the first to go for room."""

@@ -68,7 +68,9 @@ class Space:
         while name in self.writes:
             await self._written.wait()
 
-    def write(self, record: Record, start: int, data: bytes | memoryview, claim: Claim) -> asyncio.Task[bool] | None:
+    def write(
+        self, record: Record, start: int, data: bytes | memoryview, claim: Claim, read_soon: bool = False
+    ) -> asyncio.Task[bool] | None:
         room, number, end, cost = self._room, start // SEGMENT, start + len(data), len(data) + _WRITE_COST
         if start % PAGE or (end % PAGE and end != record.size) or end > segment_end(start):
             raise ValueError("not whole pages of one segment")  # They would get valid sums in the wrong places.
@@ -100,7 +102,7 @@ class Space:
         self.writes[record.version_id, number].count += 1
         room.whole.reserve(cost)
         volume.tally.reserve(cost)
-        return self._tasks.spawn("disk", self._write(volume, record, start, data, claim), must_finish=True)
+        return self._tasks.spawn("disk", self._write(volume, record, start, data, claim, read_soon), must_finish=True)
 
     async def _write_once_counted(self, record: Record, start: int, data: bytes | memoryview) -> bool:
         room = self._room
@@ -142,7 +144,9 @@ class Space:
             self._peers.ask(tally, kind, end - start + _WRITE_COST, demand)
         return admitted
 
-    async def _write(self, volume: Volume, record: Record, start: int, data: bytes | memoryview, claim: Claim) -> bool:
+    async def _write(
+        self, volume: Volume, record: Record, start: int, data: bytes | memoryview, claim: Claim, read_soon: bool
+    ) -> bool:
         cost, name = len(data) + _WRITE_COST, (record.version_id, start // SEGMENT)
         try:
             if not await self._make_room(cost, volume, record, name[1], claim):
@@ -152,7 +156,7 @@ class Space:
                 self._catalogs.put_record(record)
             self._at_disk += 1
             try:
-                if written := await self._updates.write(volume, record, start, data):
+                if written := await self._updates.write(volume, record, start, data, read_soon):
                     self._policy.wrote(record, start, start + len(data), claim)
             finally:
                 self._at_disk -= 1

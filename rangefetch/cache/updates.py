@@ -79,13 +79,15 @@ class SegmentUpdates:
             self._ledger.note_only_held((record.version_id, number), keep)
         return max(before - change.allocated, 0)
 
-    async def write(self, volume: Volume, record: Record, start: int, data: bytes | memoryview) -> bool:
+    async def write(
+        self, volume: Volume, record: Record, start: int, data: bytes | memoryview, read_soon: bool
+    ) -> bool:
         sums = segment.sums(data, segment.seed(record.version_id) + start // PAGE)
         number, opened = start // SEGMENT, None
 
         def write(expected: bool) -> SegmentChange:
             nonlocal opened
-            direct = len(data) >= _LEAST_DIRECT and volume.unwritten <= _DISK_IS_BEHIND
+            direct = len(data) >= _LEAST_DIRECT and volume.unwritten <= _DISK_IS_BEHIND and not read_soon
             change = volume.files.write(record, start, data, sums, expected, direct)
             if not expected and len(data) < min(record.size, _SPARSE):  # The next read of the file needs no thread.
                 with contextlib.suppress(OSError):

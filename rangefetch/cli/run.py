@@ -18,7 +18,7 @@ from rangefetch.client.control import poll_status
 from rangefetch.config import Settings
 from rangefetch.config_files import load_settings
 from rangefetch.errors import Error, Invalid, printable
-from rangefetch.mount.for_run import mounted, parse_mounts
+from rangefetch.mount.for_run import RunMounts, parse_mounts
 from rangefetch.supervisor import redirects as steering
 from rangefetch.supervisor.addresses import SharedAddress
 from rangefetch.supervisor.daemons import DaemonChoice
@@ -124,14 +124,17 @@ def run(
         variables = wanted.variables(registered.socket, url, registered.secret, os.environ, registered.folder)
         environment = shared.moved_to(registered.address, os.environ) | variables
         with contextlib.ExitStack() as while_running:
+            # A run that writes a lock must see every read, so it shares no mount.
+            group = registered.socket if write_lock else choice.lease.socket
+            own = while_running.enter_context(RunMounts(registered.socket, group, settings.workers))
             for folder, named in folders.items():
-                while_running.enter_context(mounted(folder, named, registered.socket))
+                own.add(folder, named)
             if launch is not None and url is not None:
                 words = olmo.command(launch, registered.socket, url, str(registered.folder))
                 _beside(while_running, partial(olmo.fetch_ahead, launch, registered.socket, _say))
             try:
                 words = list(shared.moved_to(registered.address, dict(enumerate(words))).values())
-                command.start(words, environment, (choice.lease.descriptor, registered.link.fileno()))
+                command.start(words, environment, (choice.lease.descriptor, registered.link.fileno()), own.enter)
             except OSError as error:
                 _say(f"{printable(words[0])}: {error.strerror}")
                 raise SystemExit(126) from None
@@ -142,7 +145,7 @@ def run(
             _say(f"the daemon goes on serving what the command has left running: pid {', '.join(map(str, left[:9]))}")
         registered.end()
         has_data = bool(corpora or folders or for_olmo or (redirects and settings.allow))
-        for line in run_summary.summary(registered.totals, endpoints, has_data):
+        for line in run_summary.summary(registered.totals, endpoints, has_data, own.has_joined):
             _say(line)
         raise SystemExit(_write_outputs(registered, report, write_lock, status))
 

@@ -18,7 +18,7 @@ _LONGEST_NAME = 200  # Its draft has a longer one.
 _NOTICEABLE = 0.05  # A shorter wait would be shown as 0s.
 
 
-def summary(totals: RunTotals, variables: list[str], has_data: bool) -> Iterator[str]:
+def summary(totals: RunTotals, variables: list[str], has_data: bool, has_joined: bool = False) -> Iterator[str]:
     """`variables` are those that sent the stores' clients to the daemon."""
     counts, examples = totals.counts, {name: printable(text, 2000) for name, text in totals.examples.items()}
     requests, reads = with_prefix(counts, "fault:"), with_prefix(counts, "error:")
@@ -26,7 +26,9 @@ def summary(totals: RunTotals, variables: list[str], has_data: bool) -> Iterator
     hits = hit_ratio({"served": counts["read_bytes"], "hits": hit_bytes(counts)})
     fetched = f"{format_size(counts['origin_bytes'])} in {counted(counts['origin_requests'], 'request')}"
     yield f"served {format_size(counts['read_bytes'])} ({hits}), fetched {fetched}"
-    if not (counts["read_bytes"] or reads):
+    if has_joined:
+        yield "it shared a mount, whose reads count for the earliest of the runs that were using it"
+    elif not (counts["read_bytes"] or reads):
         yield f"the command read nothing through the daemon. {_why_unused(totals, variables, has_data)}"
     if counts["wait_seconds"] >= _NOTICEABLE:
         waits = totals.waits_by_rank()

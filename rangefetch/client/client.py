@@ -10,7 +10,6 @@ from operator import methodcaller
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from rangefetch.client import notices
 from rangefetch.client.channel import Channel
 from rangefetch.client.control import ControlClient
 from rangefetch.client.direct import DirectReader
@@ -56,6 +55,13 @@ class ObjectVersion:
     """In seconds since 1970, or 0 if the origin does not say."""
     fresh_for: float = field(default=0.0, compare=False)
     """The seconds for which it could count as current when it was looked up."""
+
+    @classmethod
+    def from_reply(cls, url: str, headers: dict[str, str]) -> ObjectVersion:
+        from email.utils import parsedate_to_datetime
+
+        modified = parsedate_to_datetime(headers["last-modified"]).timestamp()
+        return cls(url, headers["etag"].strip('"'), int(headers["content-length"]), modified, float(headers[FRESH]))
 
 
 class Client:
@@ -167,12 +173,7 @@ class Client:
 
     def current(self, url: str) -> ObjectVersion:
         """The version that a new reader would get. The one that `read` keeps to is not affected."""
-        from email.utils import parsedate_to_datetime
-
-        headers = self._fetcher.head(url)
-        modified = parsedate_to_datetime(headers["last-modified"]).timestamp()
-        size, fresh_for = int(headers["content-length"]), float(headers[FRESH])
-        return ObjectVersion(url, headers["etag"].strip('"'), size, modified, fresh_for)
+        return ObjectVersion.from_reply(url, self._fetcher.head(url))
 
     def read_version(self, version: ObjectVersion, offset: int, length: int) -> bytes:
         """As `read`, of this version. The daemon fetches nothing ahead of it."""
@@ -204,14 +205,7 @@ class Client:
 
     def listing(self, prefix: str, recursive: bool = False) -> Iterator[Listed]:
         """The objects and folders whose URLs begin with `prefix`."""
-        token = None
-        while True:
-            page = self._channel.call("POST", routes.LIST, {"prefix": prefix, "recursive": recursive, "token": token})
-            for name, why in page["left_out"]:
-                notices.say(f"{name} is left out of the listing: {why}")
-            yield from (Listed(*entry) for entry in page["entries"])
-            if not (token := page["token"]):
-                return
+        return (Listed(url, size) for url, size, _ in self.control.entries(prefix, recursive))
 
     def open(self, url: str) -> File:
         """The object as a seekable binary file, whose reads are short only at its end."""

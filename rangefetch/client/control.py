@@ -94,11 +94,22 @@ class ControlClient:
             self._channel.call("POST", routes.VERIFY, body | {"if_cached": if_cached, "again": again})["refetched"]
         )
 
+    def entries(self, prefix: str, recursive: bool) -> Iterator[tuple[str, int | None, float]]:
+        """As `Client.listing`, with the time at which each object was stored."""
+        token = None
+        while True:
+            page = self._channel.call("POST", routes.LIST, {"prefix": prefix, "recursive": recursive, "token": token})
+            for name, why in page["left_out"]:
+                notices.say(f"{name} is left out of the listing: {why}")
+            yield from page["entries"]
+            if not (token := page["token"]):
+                return
+
     def is_listed(self, url: str, within: float) -> bool:
         """Whether a store has an object of this very name. Raises Unavailable if it does not say so in time."""
         entries = self._channel.call("POST", routes.LIST, {"prefix": url}, within=within)["entries"]
         decode = str if schemes.of(url).name else unquote
-        return any(decode(name) == decode(url) for name, size in entries if size is not None)
+        return any(decode(name) == decode(url) for name, size, _ in entries if size is not None)
 
     def is_cached(self, url: str) -> bool:
         """Whether the daemon can tell the object's version, with next to no time for its origin."""

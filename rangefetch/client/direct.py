@@ -63,13 +63,13 @@ class DirectReader:
             return found
         return None if at_once else self._wait(found, version_id, offset, length)
 
-    def read_into(self, version_id: str, offset: int, view: memoryview) -> int:
+    def read_into(self, version_id: str, offset: int, view: memoryview, at_once: bool = False) -> int:
         """How many bytes of `view`, from its start on, are filled and sound. The rest may hold anything."""
         done = 0
         while part := view[done : done + _STEP - (offset + done) % _STEP]:
             found = self._read(version_id, offset + done, len(part), part)
             if type(found) is list:  # A thread never gets the caller's memory: it might write there long afterwards.
-                found = self._wait(found, version_id, offset + done, len(part))
+                found = None if at_once else self._wait(found, version_id, offset + done, len(part))
             if found is None:
                 break
             if found is not part:

@@ -65,11 +65,11 @@ class Fetcher:
             url, headers["etag"], int(headers["content-length"]), headers[FRESH], headers[_UNVERIFIED]
         )
 
-    def head(self, url: str) -> dict[str, str]:
+    def head(self, url: str, asking: str = "", about: str = "") -> dict[str, str]:
         checked_span(url, 0, 0)
         for attempt in self._channel.tries():
             with attempt:
-                headers = attempt.send("HEAD", self._channel.route(url)).expect(200).headers
+                headers = attempt.send("HEAD", self._channel.route(url), asking, about=about).expect(200).headers
                 if "etag" not in headers:  # The S3 routes answer a HEAD of a bucket with 200.
                     raise IsBucket(f"{urls.redact(url)} is a bucket. Name an object in it.")
                 return headers

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from rangefetch import sniff
 from rangefetch.client.client import Client
 from rangefetch.client.control import error_in
-from rangefetch.client.listing import without_markers
+from rangefetch.client.listing import Listed, without_markers
 from rangefetch.corpus.locations import is_remote, show
 from rangefetch.digests import Digest
 from rangefetch.errors import Denied, Error, Invalid, NotFound, ObjectChanged, Unavailable
@@ -47,6 +47,8 @@ class Store:
         """The files whose cached versions were used because their origins did not answer."""
         self.left_out: dict[str, None] = {}
         """The leftovers that were found in folders, or matched by wildcards."""
+        self.listed: dict[str, tuple[int, float]] | None = None
+        """Given a dict, it keeps the size and the time of each file that a store lists."""
         self.has_listed = False
         """Whether the daemon was asked for a listing."""
         self._silent: set[str] = set()
@@ -224,7 +226,7 @@ class Store:
         """
         if is_remote(prefix):
             self.has_listed = True
-            for entry in without_markers(self.client.listing(prefix, recursive=deep)):
+            for entry in without_markers(self._listing(prefix, deep)):
                 if entry.size is not None and not entry.url.endswith("/"):
                     self._files += 1
                     yield entry.url
@@ -240,6 +242,12 @@ class Store:
                 for name in sorted(names):
                     self._files += 1
                     yield os.path.join(folder, name)
+
+    def _listing(self, prefix: str, deep: bool) -> Iterator[Listed]:
+        for url, size, modified in self.client.control.entries(prefix, deep):
+            if self.listed is not None and size is not None:
+                self.listed[url] = size, modified
+            yield Listed(url, size)
 
 
 def saved_instead(head: bytes, name: str) -> str | None:

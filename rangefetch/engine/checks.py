@@ -139,7 +139,7 @@ class Check(Work[ObjectHandle]):
         from_mirror = min(answer.version.validators)
         if from_mirror and now - progress.asked_at > _FAILOVER:
             health.slow_at = now
-        elif progress.last_try_took < BRIEF_WAIT and answer.data:  # An origin may send headers, and stall each body.
+        elif progress.last_try_took < BRIEF_WAIT and (answer.data or answer.start % PAGE):  # It may stall each body.
             # A parent answers at once from its cache, even while it waits for the origin about other objects.
             may_hide_an_outage = health.slow and self._context.origins.registry.parent and self._others_are_late(now)
             health.slow_at = health.slow_at if may_hide_an_outage else -math.inf

@@ -18,7 +18,7 @@ from rangefetch.stats import Source
 
 _LEAST_SPLIT = 1024 * 1024
 _SPLITS = 38  # Requests to a window: more cost CPU, fewer leave a far origin idle.
-_TAPER = 32
+_TAPER = 4
 _LEAST_WINDOW = 32 * 1024 * 1024
 _WINDOW_RATE = 8 * 1024**3  # The first window covers a round trip at this many bytes a second.
 _LONG = 48 * 1024 * 1024

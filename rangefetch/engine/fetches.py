@@ -120,7 +120,7 @@ class Fetches:
 
     def keep_probed(self, handle: ObjectHandle, result: ProbeResult, urgent: bool) -> None:
         """Treat the bytes that a probe brought as a fetch's, so that they reach its readers and the cache."""
-        if not result.data or self.at(handle, result.start) is not None:
+        if not result.data or result.start % PAGE or self.at(handle, result.start) is not None:
             return
         reader, end = Reader(deadline=0, urgent=urgent), result.start + len(result.data)
         self.launch(handle, result.start, end, reader, ahead=not urgent, data=result.data)
@@ -292,7 +292,8 @@ class Fetches:
             sums.add(*piece)
         if not fetch.is_vouched_for and (last := page_floor(len(piece[1]) - 1)) + piece[0]:
             fetch.handle.latest_page = KnownSpan(piece[0] + last, fetch.assembled, sample_of(piece[1][last:]))
-        write = None if fetch.handle.state.gone else self._cache.write(fetch.handle.record, *piece, fetch.claim)
+        is_gone, record = fetch.handle.state.gone, fetch.handle.record
+        write = None if is_gone else self._cache.write(record, *piece, fetch.claim, fetch.awaits_reader)
         fetch.writes.append((fetch.assembled, write))
         fetch.publish()
         if write is not None:

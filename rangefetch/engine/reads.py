@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar
 
 from rangefetch.cache.disk import Disk
@@ -22,7 +23,7 @@ from rangefetch.errors import NotFound, ObjectChanged
 from rangefetch.origin.backend import Demand, Request
 from rangefetch.origin.target import Replica, Target
 from rangefetch.origin.version import ProbeResult
-from rangefetch.ranges import PAGE, SEGMENT, Span, page_ceil
+from rangefetch.ranges import PAGE, SEGMENT, Span, merge, page_ceil, page_floor, without
 from rangefetch.stats import Caller
 from rangefetch.tasks import SingleFlight
 
@@ -221,6 +222,31 @@ class Reads:
         gaps = await self._fetches.gaps(handle, start, end)
         if not handle.state.gone:
             all(self._fetches.cover(handle, gaps, launch))
+
+    async def fetch_for(self, handle: ObjectHandle, reader: Reader, start: int, end: int) -> bool:
+        """Fetch a span that its reader will take from the cache's files. False if not all of it is there afterwards.
+
+        What a full cache turns away waits in memory for a few seconds.
+        """
+        fetches, start, end = self._fetches, page_floor(start), min(page_ceil(end), handle.record.size)
+        probed = fetches.at(handle, start)
+        gaps = [(start, end)] if probed and probed.end >= end else await fetches.gaps(handle, start, end)
+        if gaps:
+            self._context.siblings.require(handle.target.key)
+        handle.read_at = self._clock.now()
+
+        def launch(at: int, stop: int) -> Fetch | None:
+            if fetch := fetches.launch(handle, at, stop, reader, optional=True):
+                fetch.awaits_reader = True
+                handle.probed += fetch.end - fetch.start if reader.urgent else 0
+            return fetch
+
+        begun = list(takewhile(bool, fetches.cover(handle, gaps, launch))) if not handle.state.gone else []
+        for fetch in filter(None, begun):
+            await fetch.finish(reader, f"{handle} bytes {start}-{end - 1}")
+            if fetch.error:
+                raise self._versions.pinned.explain(handle, fetch.error)
+        return not without(gaps, merge((fetch.start, fetch.ready) for fetch in begun if fetch and fetch.cached))
 
     @property
     def fill_limits(self) -> tuple[int, int]:

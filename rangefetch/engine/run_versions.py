@@ -28,6 +28,8 @@ class RunVersions:
         self._entries, self._lock_rows, self._read_to = entries, lock_rows, 0
         self._buckets = defaultdict[bytes, bytearray](bytearray)
         """The entries in force, by the start of their keys. A dict of a million would take five times the memory."""
+        self._listed = defaultdict[bytes, bytearray](bytearray)
+        """Likewise, the cached versions that the run's own listings have shown. This shard alone knows them."""
         _by_start[began] = self
         self._recorded: set[int] = set()
         for descriptor in filter(None, (entries, lock_rows)):
@@ -56,6 +58,14 @@ class RunVersions:
         bucket = self._buckets.get(name[:2], b"")
         return "" if (at := bucket.find(name)) < 0 else bucket[at : at + _ENTRY].hex()
 
+    def note_listed(self, version_id: str) -> None:
+        if not self.has_listed(version_id):
+            name = bytes.fromhex(version_id)
+            self._listed[name[:2]] += name
+
+    def has_listed(self, version_id: str) -> bool:
+        return (name := bytes.fromhex(version_id)) in self._listed.get(name[:2], b"")
+
     def keep(self, version_id: str) -> None:
         os.write(self._entries, bytes.fromhex(version_id))
 
@@ -77,6 +87,7 @@ class RunVersions:
 
 
 _by_start = weakref.WeakValueDictionary[float, RunVersions]()
+begun_at = _by_start.get
 
 
 def _of_run(began: float) -> RunVersions:

@@ -134,6 +134,12 @@ class ObjectState:
         """A request that was sent at this time has shown that the version is current."""
         self._fresh_until = max(self._fresh_until, asked_at + self._timing.revalidate)
 
+    def see_listed(self, asked_at: float) -> bool:
+        """As `confirm`, for a listing. False if there is a doubt, which only a check may settle."""
+        if is_believed := not (self.gone or self.doubt or self.written_at is not None):
+            self.confirm(asked_at)
+        return is_believed
+
     def borrow(self, until: float) -> None:
         """The shard that owns the version takes it to be current until then."""
         self._fresh_until = until

@@ -1,6 +1,8 @@
 """Giving a reader the right version of an object: when to ask the origin, and how long to wait for its answer."""
 
+import asyncio
 import math
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from rangefetch.engine import locked
@@ -12,6 +14,7 @@ from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.names import learn_names
 from rangefetch.engine.reader import Reader
 from rangefetch.engine.run_versions import RunVersions
+from rangefetch.engine.small_files import SmallFiles
 from rangefetch.engine.state import Hold, ObjectState, Phase, Verdict
 from rangefetch.errors import Denied, Error, NotFound, ObjectChanged
 from rangefetch.origin.attempt import Again
@@ -20,18 +23,22 @@ from rangefetch.origin.faults import OTHER_BYTES, fault_of
 from rangefetch.origin.retry import Progress
 from rangefetch.origin.target import Target
 from rangefetch.origin.version import ProbeResult, Validator, Version
-from rangefetch.ranges import PAGE, Span, page_ceil, page_floor, segment_end
+from rangefetch.ranges import PAGE, SMALL_OBJECT, Span, page_ceil, page_floor, segment_end
 from rangefetch.stats import charge
 from rangefetch.tasks import SingleFlight
 
-_MAX_PROBE = 256 * 1024
 _FIRST_PAGE = (0, PAGE)
+_ONE_BYTE = (1, 2)  # Not the first, which a probe takes for the start of the first page.
+_WORTH_A_SWEEP = 2.0  # With a shorter --revalidate, a listing is out of date before it is of use.
 
 
 class Versions(CurrentVersions):
     def __init__(self, context: EngineContext) -> None:
         super().__init__(context, Fetches(context, self._review_fetch))
         self._checks = SingleFlight[Check]()
+        self.small_files = SmallFiles()
+        self.before_check: Callable[[Target, Reader, float], Awaitable[None]] = lambda *_: asyncio.sleep(0)
+        """`Sweeps.before_check`, once that exists."""
 
     async def open(
         self, target: Target, reader: Reader, start: int, end: int, *, will_read: bool = False, name: str = ""
@@ -53,7 +60,7 @@ class Versions(CurrentVersions):
         name = "" if name in self._left_at or self.offline else name
         if handle is None or (handle.version.private and not reader.privileged):
             first = page_floor(start)
-            last = min(max(page_ceil(end), first + PAGE), first + _MAX_PROBE, segment_end(first))
+            last = min(max(page_ceil(end), first + PAGE), first + SMALL_OBJECT, segment_end(first))
             handle = await self._learn(target, reader, (first, last), "" if handle else name)
         else:
             self._note_use(handle, target, reader)
@@ -88,7 +95,7 @@ class Versions(CurrentVersions):
     ) -> ObjectHandle:
         """The version that the run has read before, or else the one that the origin has now."""
         while not (kept := run.version_of(target.key)):
-            handle = await self._open_fresh(target, reader, run.began, span, name)
+            handle = await self._open_fresh(target, reader, run, span, name)
             if not run.version_of(target.key):
                 if run.writes_lock:
                     run.record("read", (target.locked or locked.file_of(target, handle.version)).to_json())
@@ -109,8 +116,10 @@ class Versions(CurrentVersions):
             raise self.lost_to_run(target, None, ObjectChanged(f"{target}: it has been replaced."))
         return current
 
-    async def _open_fresh(self, target: Target, reader: Reader, began: float, span: Span, name: str) -> ObjectHandle:
-        """For the first read of a run that `began` then. What the run's own job or plan has confirmed is fresh."""
+    async def _open_fresh(
+        self, target: Target, reader: Reader, run: RunVersions, span: Span, name: str
+    ) -> ObjectHandle:
+        """For a run's first read. What the run's own job, plan or listing has confirmed is fresh."""
         self._siblings.require(target.key)
         has_parent = self._origins.registry.parent is not None  # Its word may be as old as its own --revalidate.
         if has_parent and await self.stored(target) is None:
@@ -119,8 +128,9 @@ class Versions(CurrentVersions):
             if handle.state.written_at is not None:
                 await self.await_verdict(handle, reader)
                 continue
-            if has_parent or handle.confirmed_for != began:
-                checked = await self._verdict_if_quick(handle, reader, self._clock.wall() - began)
+            if has_parent or not (handle.confirmed_for == run.began or run.has_listed(handle.record.version_id)):
+                await self.before_check(target, reader, run.began)
+                checked = await self._verdict_if_quick(handle, reader, self._clock.wall() - run.began)
                 charge("unconfirmed", checked is None)
             break
         return await self._open(target, reader, *span, False, name)
@@ -136,11 +146,14 @@ class Versions(CurrentVersions):
     async def _learn(self, target: Target, reader: Reader, span: Span, name: str) -> ObjectHandle:
         """An object that a lock or a reader names has existed, so a refusal must last to be believed."""
         demand, expected = Demand(reader.urgent, reader.pays, reader.via, reader.privileged), None
+        wants_all = not span[0] and (reader.urgent or span[1] > PAGE)  # A job asks for a page until it may have more.
         if (file := target.locked) is not None:
             fits, span = partial(locked.is_locked_version, file, target), _FIRST_PAGE
             expected = Expected(self._new_state(target), fits, locked.version_of(file))
         elif name:
             expected = Expected(ObjectState(self._context.timing), lambda _: True)
+        if wants_all and self.small_files.is_likely(target):
+            demand, span = demand._replace(expects_small=True), (0, SMALL_OBJECT)
 
         def check(page: int | None) -> Check:
             return self._check(target, demand, (name, page), expected, span, partial(self._conclude, None, name))
@@ -151,7 +164,8 @@ class Versions(CurrentVersions):
             await (shared := check(span[0])).finish(reader, target)
         if reader.urgent:
             self._context.stats.wait.observe(self._clock.now() - since)
-        return shared.result(target)
+        self.small_files.note(target, (handle := shared.result(target)).record.size)
+        return handle
 
     async def _revalidate(self, handle: ObjectHandle, reader: Reader, reads_at: int | None) -> ObjectHandle:
         self._siblings.require(handle.target.key)
@@ -159,6 +173,8 @@ class Versions(CurrentVersions):
         state.confirm(elapsed() - self._origins.confirmed_ago(handle.target, handle.version))
         if reads_at is not None and await self._fetch_would_confirm(handle, reads_at):
             return handle
+        if state.phase(elapsed()) is Phase.DUE and (period := self._context.timing.revalidate) >= _WORTH_A_SWEEP:
+            await self.before_check(handle.target, reader, self._clock.wall() - period / 2)
         if state.phase(elapsed()) not in (Phase.FRESH, Phase.GONE):
             if checked := await self._verdict_if_quick(handle, reader, None):
                 return checked
@@ -175,10 +191,13 @@ class Versions(CurrentVersions):
         """Have the origin confirm or replace an older record, if there is one. False if it does not answer."""
         if (handle := await self.stored(target)) is None:
             return True
-        age = min(self._clock.wall() - handle.record.checked, self._origins.confirmed_ago(target, handle.version))
-        if age <= max_age or handle.state.fixed:
-            return age <= max_age or handle.state.holds is not Hold.OFFLINE
-        return await self._verdict_if_quick(handle, reader, max_age) is not None
+        due = self._clock.wall() - max_age
+        if handle.record.checked >= due or self._origins.confirmed_ago(target, handle.version) <= max_age:
+            return True
+        if handle.state.fixed:
+            return handle.state.holds is not Hold.OFFLINE
+        await self.before_check(target, reader, due)
+        return handle.record.checked >= due or await self._verdict_if_quick(handle, reader, max_age) is not None
 
     async def _verdict_if_quick(
         self, handle: ObjectHandle, reader: Reader, max_age: float | None
@@ -190,7 +209,10 @@ class Versions(CurrentVersions):
                 health.slow_at = since
                 self._check_of(handle, reader, Demand(urgent=False))
             return None
-        check = self._check_of(handle, reader, Demand(reader.urgent, suspects_change=thorough))
+        # A page would be much of a small object. A parent gives only whole pages.
+        is_small = _ONE_BYTE[1] < handle.record.size < SMALL_OBJECT and self._origins.registry.parent is None
+        span = _ONE_BYTE if is_small and health.serves_ranges and handle.version.validator else _FIRST_PAGE
+        check = self._check_of(handle, reader, Demand(reader.urgent, suspects_change=thorough), span)
         waits = check.worth_waiting(thorough) > 0
 
         def worth_waiting() -> float:
@@ -255,12 +277,12 @@ class Versions(CurrentVersions):
 
     # Starting checks
 
-    def _check_of(self, handle: ObjectHandle, reader: Reader, demand: Demand) -> Check:
+    def _check_of(self, handle: ObjectHandle, reader: Reader, demand: Demand, span: Span = _FIRST_PAGE) -> Check:
         target = handle.target_for(reader)
         demand = demand.joined_by(Demand(False, reader.pays, reader.via))
         demand = demand._replace(privileged=handle.version.private, refetches=False)
         expected, conclude = Expected(handle.state, handle.is_same, handle.version), partial(self._conclude, handle, "")
-        return self._check(target, demand, handle.record.version_id, expected, _FIRST_PAGE, conclude)
+        return self._check(target, demand, handle.record.version_id, expected, span, conclude)
 
     def _check(
         self, target: Target, demand: Demand, subject: object, expected: Expected | None, span: Span, conclude: Conclude

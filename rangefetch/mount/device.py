@@ -1,4 +1,4 @@
-"""Making and removing a FUSE mount: as root by the system calls, and else through `fusermount3`."""
+"""Making and removing a FUSE mount: by the system calls where we may, and else through `fusermount3`."""
 
 import contextlib
 import ctypes
@@ -10,6 +10,8 @@ import queue
 import re
 import shutil
 import socket
+import stat
+import struct
 import subprocess
 import sys
 import threading
@@ -23,8 +25,23 @@ log = logging.getLogger(__name__)
 _TYPE = "fuse.rangefetch"
 _READ_ONLY_NO_SUID_NO_DEV = 1 | 2 | 4
 _DETACH = 2
+_CLONE = 0x8004E500
+SYS_ADMIN = 21
 _ANSWER_WITHIN = 3.0
-_INSTEAD = "Without FUSE, `rangefetch get CORPUS -o DIR` writes the files instead."
+INSTEAD = "Without FUSE, `rangefetch get CORPUS -o DIR` writes the files instead."
+NO_HELPER = "this user cannot mount without a setuid fusermount3, which is in the package fuse3"
+
+
+def _has_the_right() -> bool:
+    """As root has, or the first process of a user namespace."""
+    effective = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text(errors="replace"))
+    return not os.geteuid() or bool(effective and int(effective[1], 16) >> SYS_ADMIN & 1)
+
+
+def needs_namespace() -> bool:
+    if sys.platform != "linux" or _has_the_right():
+        return False
+    return not ((helper := shutil.which("fusermount3")) and os.stat(helper).st_mode & stat.S_ISUID)
 
 
 def require_fuse() -> None:
@@ -34,11 +51,11 @@ def require_fuse() -> None:
         lacking = "this machine has no /dev/fuse. A container needs --device /dev/fuse and the right to mount"
     elif not os.access("/dev/fuse", os.R_OK | os.W_OK):
         lacking = "this user may not open /dev/fuse"
-    elif os.geteuid() and not shutil.which("fusermount3"):
-        lacking = "only root can mount without fusermount3, which is in the package fuse3"
+    elif needs_namespace():
+        lacking = f"{NO_HELPER}. `rangefetch run --mount` does without it, and so does a shell from `unshare -Urm`"
     else:
         return
-    raise Unavailable(f"{lacking}. {_INSTEAD}")
+    raise Unavailable(f"{lacking}. {INSTEAD}")
 
 
 def warn_of_timeouts() -> None:
@@ -48,11 +65,31 @@ def warn_of_timeouts() -> None:
                 log.warning("fs.fuse.%s is set, so a read that waits for %d s will end the whole mount", name, seconds)
 
 
+def _source_of(folder: str) -> re.Match[str] | None:
+    top = {mount.point: mount for mount in mount_table.read()}.get(folder)
+    return re.fullmatch(r"rangefetch:([0-9]+):?([0-9]*)", top.source) if top and top.kind == _TYPE else None
+
+
+def _pid_namespace() -> str:
+    return str(os.stat("/proc/self/ns/pid").st_ino)
+
+
 def owner_of(folder: str) -> int | None:
     """The pid that made the mount on this folder, if it is one of ours."""
-    top = {mount.point: mount for mount in mount_table.read()}.get(folder)
-    own = re.fullmatch(r"rangefetch:([0-9]+)", top.source) if top and top.kind == _TYPE else None
-    return int(own[1]) if own else None
+    return int(source[1]) if (source := _source_of(folder)) else None
+
+
+def _is_abandoned(folder: str) -> bool:
+    """Whether its maker has gone, although its servers may go on."""
+    if (source := _source_of(folder)) is None or source[2] != _pid_namespace():
+        return False
+    with contextlib.suppress(PermissionError):
+        try:
+            os.kill(int(source[1]), 0)
+            return Path(f"/proc/{source[1]}/stat").read_bytes().rpartition(b") ")[2].startswith(b"Z")
+        except (ProcessLookupError, FileNotFoundError):
+            return True
+    return False
 
 
 def _is_dead(folder: str) -> bool:
@@ -76,7 +113,7 @@ def _refuse_if_mounted(folder: str) -> None:
     if (pid := owner_of(folder)) is not None:
         raise Invalid(
             f"{printable(folder, SHOWN_PATH)} is already mounted, by the rangefetch with pid {pid}. "
-            "Give each run a folder of its own. `fusermount3 -uz DIR` unmounts one."
+            "Only runs with the same --mount and the same daemon share a folder. `fusermount3 -uz DIR` unmounts one."
         )
 
 
@@ -85,7 +122,7 @@ def prepare(given: str) -> str:
     if not given:
         raise Invalid("name the folder to mount on")
     folder, shown = os.path.realpath(given), printable(given, SHOWN_PATH)
-    if owner_of(folder) is not None and _is_dead(folder):
+    if owner_of(folder) is not None and (_is_abandoned(folder) or _is_dead(folder)):
         log.info("clearing the stale mount on %s", shown)
         unmount(folder)
     _refuse_if_mounted(folder)
@@ -102,7 +139,7 @@ def prepare(given: str) -> str:
 
 def mount(folder: str, allow_other: bool, cleanup: contextlib.ExitStack) -> int:
     """The descriptor on which the kernel's requests arrive. `cleanup` unmounts, and then closes it."""
-    options, source = ["allow_other"] if allow_other else [], f"rangefetch:{os.getpid()}"
+    options, source = ["allow_other"] if allow_other else [], f"rangefetch:{os.getpid()}:{_pid_namespace()}"
     _refuse_if_mounted(folder)
     try:
         os.makedirs(folder, exist_ok=True)
@@ -113,7 +150,7 @@ def mount(folder: str, allow_other: bool, cleanup: contextlib.ExitStack) -> int:
         with contextlib.suppress(OSError):  # Of two that start together, the second must see the first's mount.
             fcntl.flock(claim, fcntl.LOCK_EX)
         _refuse_if_mounted(folder)
-        device = (_by_helper if os.geteuid() else _as_root)(folder, source, options)
+        device = (_by_system_call if _has_the_right() else _by_helper)(folder, source, options)
     finally:
         os.close(claim)
     cleanup.callback(os.close, device)
@@ -121,19 +158,27 @@ def mount(folder: str, allow_other: bool, cleanup: contextlib.ExitStack) -> int:
     return device
 
 
+def clone(device: int) -> int:
+    """Another descriptor for the same mount, with its own list of the requests under way. A copy will do too."""
+    with contextlib.suppress(OSError), open("/dev/fuse", "r+b", buffering=0) as new:
+        fcntl.ioctl(new, _CLONE, struct.pack("=I", device))
+        return os.dup(new.fileno())
+    return os.dup(device)
+
+
 def unmount_if_made_by(pid: int, folder: str) -> None:
     if owner_of(folder) == pid:
         unmount(folder)
 
 
-def _as_root(folder: str, source: str, options: list[str]) -> int:
+def _by_system_call(folder: str, source: str, options: list[str]) -> int:
     device = os.open("/dev/fuse", os.O_RDWR)
     data = ",".join([f"fd={device}", "rootmode=40000", f"user_id={os.getuid()}", f"group_id={os.getgid()}", *options])
     names = map(os.fsencode, (source, folder, _TYPE))
     if ctypes.CDLL(None, use_errno=True).mount(*names, ctypes.c_ulong(_READ_ONLY_NO_SUID_NO_DEV), data.encode()):
         why = os.strerror(ctypes.get_errno())
         os.close(device)
-        raise Unavailable(f"cannot mount on {printable(folder, SHOWN_PATH)}: {why}. {_INSTEAD}")
+        raise Unavailable(f"cannot mount on {printable(folder, SHOWN_PATH)}: {why}. {INSTEAD}")
     return device
 
 
@@ -144,7 +189,7 @@ def _by_helper(folder: str, source: str, options: list[str]) -> int:
         environment = os.environ | {"_FUSE_COMMFD": str(theirs.fileno())}
         done = subprocess.run(command, env=environment, pass_fds=[theirs.fileno()], capture_output=True, text=True)
         if done.returncode:
-            raise Unavailable(f"{printable(done.stderr.strip().rstrip('.'), SHOWN_PATH)}. {_INSTEAD}")
+            raise Unavailable(f"{printable(done.stderr.strip().rstrip('.'), SHOWN_PATH)}. {INSTEAD}")
         (device,) = socket.recv_fds(ours, 1, 1)[1]
     os.set_inheritable(device, False)
     return device
@@ -152,7 +197,7 @@ def _by_helper(folder: str, source: str, options: list[str]) -> int:
 
 def unmount(folder: str) -> None:
     """Lazily, so that open files cannot prevent it."""
-    if os.geteuid():
+    if not _has_the_right():
         subprocess.run(["fusermount3", "-uqz", "--", folder], check=False)
     else:
         ctypes.CDLL(None).umount2(os.fsencode(folder), _DETACH)

@@ -3,6 +3,7 @@
 A request is a header and the operation's arguments. A reply is a header and the result, or a header with an error.
 """
 
+import mmap
 import stat
 import struct
 from collections.abc import Iterable
@@ -18,14 +19,17 @@ MAX_NAME = 255
 MAX_BACKGROUND = 1024
 """Page faults count among these, so reads that wait out an outage must not use them up."""
 
+MAX_READ = 1024 * 1024
+
 _MINOR = 31
-_PAGE = 4096
-_MAX_PAGES = 256
-_ASYNC_READ, _PARALLEL_DIROPS, _HAS_MAX_PAGES = 1, 1 << 18, 1 << 22
-_KEEP_CACHE = 2
+_BLOCK = 4096
+_ASYNC_READ, _PARALLEL_DIROPS, _HAS_MAX_PAGES, _HAS_MORE_FLAGS = 1, 1 << 18, 1 << 22, 1 << 30
+_MAPS_DIRECT_FILES = 1 << 4  # Among the further flags, since Linux 6.6.
+_DIRECT_IO, _KEEP_CACHE = 1, 2
+_BY_A_CALL = 2  # FUSE_READ_LOCKOWNER, which only direct reads have.
 
 _REQUEST = struct.Struct("=IIQQIII4x")
-_READ = struct.Struct("=8xQI")
+_READ = struct.Struct("=QQII")
 _REPLY = struct.Struct("=IiQ")
 _ATTRIBUTES = struct.Struct("=6Q10I")
 _DIRECTORY_ENTRY = struct.Struct("=QQII")
@@ -52,9 +56,18 @@ def is_request(room: memoryview) -> bool:
     return any(room[:4])
 
 
-def span(request: memoryview) -> tuple[int, int]:
-    """The offset and the size that a READ or a READDIR asks for."""
+def read(request: memoryview) -> tuple[int, int, int, int]:
+    """Of a READ or a READDIR: the handle that `opened` gave, the offset, the size, and flags for `is_direct`."""
     return _READ.unpack_from(request, _ARGUMENTS)
+
+
+def is_direct(read_flags: int) -> bool:
+    """False if the bytes are for the kernel's cache, as those of a mapping always are."""
+    return bool(read_flags & _BY_A_CALL)
+
+
+def open_flags(request: memoryview) -> int:
+    return int(struct.unpack_from("=I", request, _ARGUMENTS)[0])
 
 
 def name(request: memoryview) -> bytes:
@@ -71,19 +84,26 @@ def reply(unique: int, length: int = 0, error: int = 0) -> bytes:
     return _REPLY.pack(_REPLY.size + length, -error, unique)
 
 
-def initialised(request: memoryview) -> bytes:
-    """The kernel reads ahead by one page only, or every page fault would cost 128 KiB."""
+def can_map_direct_files(request: memoryview) -> bool:
+    """By an INIT."""
+    *_, offered, further = struct.unpack_from("=5I", request, _ARGUMENTS)
+    return bool(offered & _HAS_MORE_FLAGS and further & _MAPS_DIRECT_FILES)
+
+
+def initialised(request: memoryview, page: int = mmap.PAGESIZE) -> bytes:
+    """The kernel reads ahead by one of its pages. With more a fault costs 128 KiB, and with less no advice works."""
     _, minor, _, offered = struct.unpack_from("=4I", request, _ARGUMENTS)
-    flags = offered & (_ASYNC_READ | _PARALLEL_DIROPS | _HAS_MAX_PAGES)
-    limits = MAX_BACKGROUND, MAX_BACKGROUND, _PAGE, 1, _MAX_PAGES
-    return struct.pack("=4I2H2IH34x", 7, min(minor, _MINOR), _PAGE, flags, *limits)
+    flags = offered & (_ASYNC_READ | _PARALLEL_DIROPS | _HAS_MAX_PAGES | _HAS_MORE_FLAGS)
+    limits = MAX_BACKGROUND, MAX_BACKGROUND, _BLOCK, 1, MAX_READ // page
+    further = _MAPS_DIRECT_FILES * can_map_direct_files(request)
+    return struct.pack("=4I2H2IH2xI28x", 7, min(minor, _MINOR), page, flags, *limits, further)
 
 
 def _attributes(of: Attributes) -> bytes:
     mode, time = stat.S_IFDIR | 0o555 if of.is_folder else stat.S_IFREG | 0o444, max(int(of.modified), 0)
     sizes = of.size, -(-of.size // 512)
     # One link tells `find` that a folder's count says nothing about its subfolders.
-    return _ATTRIBUTES.pack(of.inode, *sizes, time, time, time, 0, 0, 0, mode, 1, of.uid, of.gid, 0, _PAGE, 0)
+    return _ATTRIBUTES.pack(of.inode, *sizes, time, time, time, 0, 0, 0, mode, 1, of.uid, of.gid, 0, _BLOCK, 0)
 
 
 def _duration(seconds: float) -> tuple[int, int]:
@@ -99,8 +119,9 @@ def entry(of: Attributes, name_valid_for: float, valid_for: float) -> bytes:
     return struct.pack("=4Q2I", of.inode, 0, name_seconds, seconds, name_nanoseconds, nanoseconds) + _attributes(of)
 
 
-def opened(*, keep_cache: bool) -> bytes:
-    return struct.pack("=QI4x", 0, _KEEP_CACHE * keep_cache)
+def opened(handle: int = 0, *, direct: bool = False) -> bytes:
+    """What the kernel has of the inode stays, since that is of one version."""
+    return struct.pack("=QI4x", handle, _KEEP_CACHE | _DIRECT_IO * direct)
 
 
 def directory(entries: Iterable[tuple[bytes, int, bool]], first: int, room: int) -> bytes:
@@ -116,5 +137,5 @@ def directory(entries: Iterable[tuple[bytes, int, bool]], first: int, room: int)
 
 
 def file_system(files: int) -> bytes:
-    """Its size is not known, because files are sized only when they are looked up."""
-    return struct.pack("=5Q3I28x", 0, 0, 0, files, 0, _PAGE, MAX_NAME, _PAGE)
+    """Its size is not known, because a file that was not listed is sized only when it is looked up."""
+    return struct.pack("=5Q3I28x", 0, 0, 0, files, 0, _BLOCK, MAX_NAME, _BLOCK)

@@ -35,6 +35,8 @@ class Demand(NamedTuple):
     """Whether a parent must find the store's digests of the version."""
     refetches: bool = False
     """Whether these bytes have failed a digest, so that a parent must not send its cached copy again."""
+    expects_small: bool = False
+    """Whether the object that is to be learnt will probably fit into the first request."""
 
     def joined_by(self, other: "Demand") -> "Demand":
         return self._replace(
@@ -136,6 +138,8 @@ class ListPage(NamedTuple):
 class Backend(ABC):
     web_prefix = ""
     """The http(s) URLs that are this store's too, if any."""
+    lists_current_versions = False
+    """Whether each page of a listing is the store's own word, with the labels that a read would find."""
 
     @property
     def has_token(self) -> bool:

@@ -207,7 +207,8 @@ class Job:
             shares = list(map(self.read_list.share, owned))
         self._own.fetched_bytes, self._parts = self.progress.fetched_bytes, []
         for shard, share in enumerate(shares):
-            order = PartOrder(self.id, self.created, share, dict(self._own.failures), self.order.rate, self.order.pin)
+            terms = self.order.rate, self.order.pin, self.order.dry_run
+            order = PartOrder(self.id, self.created, share, dict(self._own.failures), *terms)
             await siblings.call(shard, JobParts.begin, order)
         await self._refresh()
 

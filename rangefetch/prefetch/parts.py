@@ -33,6 +33,7 @@ class PartOrder(NamedTuple):
     failures: dict[int, str]
     rate: int | None
     pin: str | None
+    dry_run: bool
 
 
 @dataclass
@@ -59,7 +60,7 @@ class JobParts:
         """What the job holds from an earlier try stays held."""
         await self._drop(order.id)
         siblings, progress = self._context.siblings, JobProgress(failures=order.failures)
-        work = JobWork(self._context, order.id, order.created, order.read_list, progress, order.rate)
+        work = JobWork(self._context, order.id, order.created, order.read_list, progress, order.rate, order.dry_run)
 
         async def leave_out(keys: set[str]) -> None:
             await siblings.call(siblings.place.coordinator, Pins.leave_out, order.pin or "", keys)

@@ -22,7 +22,7 @@ from rangefetch.prefetch.footprint import by_segment, length, on_disk
 from rangefetch.prefetch.pool import Pool, RateLimits
 from rangefetch.prefetch.read_list import ReadList
 from rangefetch.protocol.pieces import WHOLE
-from rangefetch.ranges import PAGE, SEGMENT, Span, page_floor, without
+from rangefetch.ranges import PAGE, SEGMENT, SMALL_OBJECT, Span, page_floor, without
 from rangefetch.stats import Caller
 from rangefetch.units import format_size
 
@@ -95,6 +95,7 @@ class JobWork:
         read_list: ReadList,
         progress: JobProgress,
         rate: int | None,
+        is_dry_run: bool,
     ) -> None:
         self.items: dict[int, SizedObject] = {}
         self.read_list = read_list
@@ -105,6 +106,9 @@ class JobWork:
         self._cache = context.cache
         self._versions = context.versions
         self._rate = rate
+        room = context.cache.capacity - context.cache.usage().held
+        self._spare = room // 2 // context.siblings.place.shards if not (is_dry_run or rate) else 0
+        """Small objects are fetched whole as they are sized, up to this much, since the job may yet be refused."""
         self._chunk = max(page_floor(rate // 8), PAGE) if rate else SEGMENT
         self._cache_timed_out = False
         """Whether the job has waited for the cache in vain. It then waits no more."""
@@ -159,21 +163,24 @@ class JobWork:
         await self._cache.count_all()
         async with self.pool() as pool:
             for number, reads in self._objects():
-                await pool.start(PAGE, self._size, number, next(reads)[0])
+                await pool.start(PAGE, self._size, number, *next(reads))
 
-    async def _size(self, number: int, offset: int) -> None:
+    async def _size(self, number: int, offset: int, count: int) -> None:
         try:
             target, start = self.target(number), page_floor(offset)
             await self._versions.check_if_older(target, self.reader(target), self._context.clock.wall() - self._created)
             known = await self._versions.stored(target)
+            is_small = count == WHOLE and self._spare > 0 and self._versions.small_files.is_likely(target)
+            asked = SMALL_OBJECT if is_small else PAGE
             await self._keep_to_rate(0 if known else PAGE)
-            handle = await self._versions.open(target, self.reader(target), start, start + PAGE)
+            handle = await self._versions.open(target, self.reader(target), start, start + asked)
             record, allowed = handle.record, self.read_list.sizes.get(number)
             if allowed and record.size not in allowed:
                 raise Unavailable(
                     f"{target}: it has {record.size:,} bytes, but its index says {allowed[0]:,}. Run rangefetch check."
                 )
-            probed = 0 if known else min(max(record.size - start, 0), PAGE)
+            probed = 0 if known else min(max(record.size - start, 0), asked)
+            self._spare -= record.size
             self.progress.fetched_bytes += probed
             item = SizedObject(record.version_id, target.key, record.size, probed)
             if (earlier := self.items.get(number)) and earlier.version_id == item.version_id:

@@ -32,6 +32,7 @@ CACHE_VERIFY = "/-/cache-verify"
 MAX_VERSIONS = 256
 MAX_BATCH_RANGES = 1024
 MAX_BATCH_RANGE = 256 * 1024
+MAX_AHEAD = 16 * 1024 * 1024
 MAX_CONTROL_BODY = 32 * 1024 * 1024
 MAX_HOP = 8 * 1024 * 1024
 """The most that a child may ask of its parent at once."""

@@ -82,7 +82,7 @@ class App:
         self._resolver = resolver
         self._access = access = Access(settings, resolver, key)
         self._objects = data.ObjectRoutes(reads, clock, stats)
-        listings = Listings(reads, versions, resolver, core.backends, access, core.siblings)
+        listings = Listings(reads, versions, resolver, core.backends, access, core.siblings, core.sweeps, clock)
         hub = core.backends.of("hf://")
         assert isinstance(hub, HubBackend)
         self._buckets = s3.BucketRoutes(listings, resolver, access)

@@ -108,10 +108,11 @@ class ClientRoutes:
             rest += "/"
         query = ListQuery(rest, MAX_KEYS, "" if body.get("recursive") else "/", str(body.get("token") or ""))
         page = await self._listings.page(call, root := f"{name}://", query)
-        entries = [(item.key, item.size) for item in page.objects] + [(folder, None) for folder in page.folders]
+        files = [(item.key, item.size, item.modified) for item in page.objects]
+        entries = files + [(folder, None, 0.0) for folder in page.folders]
         entries.sort(key=lambda entry: entry[0])
         return {
-            "entries": [(self._listings.url_of(root, key), size) for key, size in entries],
+            "entries": [(self._listings.url_of(root, key), *facts) for key, *facts in entries],
             "left_out": [(root + key, why) for key, why in page.left_out],
             "token": page.token,
         }

@@ -18,6 +18,7 @@ from rangefetch.engine.cursor import Lender
 from rangefetch.engine.reads import Reads
 from rangefetch.engine.repair import repair_damage
 from rangefetch.engine.state import Timing
+from rangefetch.engine.sweeps import Sweeps
 from rangefetch.engine.versions import Versions
 from rangefetch.origin.backends import Backends
 from rangefetch.origin.http.backend import BackendSetup
@@ -80,11 +81,13 @@ class Core:
         self.fetches = versions.fetches
         self.reads = reads = Reads(context, versions, disk)
         self.verifier = verifier = reads.verifier
+        self.sweeps = Sweeps(context, versions, reads)
+        versions.before_check = self.sweeps.before_check
         resolver, deadline = self.resolver, settings.deadline
         prefetch = PrefetchContext(cache, versions, reads, verifier, resolver, clock, stats, tasks, deadline, siblings)
         self.jobs = Jobs(prefetch)
         """Only the coordinator's has any."""
-        siblings.provide(self, versions, self.fetches, Lender(context, versions))
+        siblings.provide(self, versions, self.fetches, self.sweeps, Lender(context, versions))
         siblings.provide(JobParts(prefetch), PlanParts(prefetch), PinParts(prefetch))
         self._repair = partial(repair_damage, cache, versions, reads, self.resolver, tasks, deadline)
         self._keeps_up = False

@@ -15,11 +15,11 @@ from rangefetch.engine.fetches import LARGE
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
 from rangefetch.engine.reads import PIECE, SMALL_PIECE, Condition, Reads, gather, next_piece
-from rangefetch.errors import ObjectChanged, OutOfRange
+from rangefetch.errors import Invalid, ObjectChanged, OutOfRange
 from rangefetch.origin.http.responses import http_time
 from rangefetch.origin.target import Target
 from rangefetch.origin.version import Validator
-from rangefetch.protocol import header
+from rangefetch.protocol import header, routes
 from rangefetch.ranges import MAX_OFFSET, PAGE, parse_range
 from rangefetch.server.call import Call
 from rangefetch.server.replies import Unsatisfiable
@@ -56,6 +56,8 @@ class ObjectRoutes:
             start, end = (wanted.start, wanted.end or MAX_OFFSET) if wanted else (0, MAX_OFFSET)
             will_read = "If-None-Match" not in headers and "If-Range" not in headers
         condition = if_match(target, ", ".join(headers.getall("If-Match", ())), call.as_the_store)
+        if call.request.method == "HEAD" and (header.WANTED in headers or header.AHEAD in headers):
+            return await self._fetch_first(call, target, reader, condition)
 
         async def answer(handle: ObjectHandle) -> web.StreamResponse:
             if condition is None and (since := http_time(headers.get("If-Unmodified-Since", ""))):
@@ -65,6 +67,22 @@ class ObjectRoutes:
             return await (respond(handle) if respond else self.reply(call, handle, reader, {}))
 
         return await self._reads.serve(target, reader, (start, end), condition, answer, will_read=will_read)
+
+    async def _fetch_first(
+        self, call: Call, target: Target, reader: Reader, condition: Condition | None
+    ) -> web.StreamResponse:
+        """`header.WANTED` explains it."""
+        name = header.WANTED if header.WANTED in call.request.headers else header.AHEAD
+        wanted = parse_range(call.request.headers[name])
+        if wanted is None or wanted.end is None or wanted.end - wanted.start > routes.MAX_AHEAD:
+            raise Invalid(f"{name} must be one range of at most {routes.MAX_AHEAD} bytes")
+        reader, span = reader._replace(urgent=name == header.WANTED), (wanted.start, wanted.end)
+
+        async def answer(handle: ObjectHandle) -> web.StreamResponse:
+            is_cached = await self._reads.fetch_for(handle, reader, *span)
+            return await self.reply(call, handle, reader, {name: f"{is_cached:d}"})
+
+        return await self._reads.serve(target, reader, span, condition, answer)
 
     async def reply(
         self, call: Call, handle: ObjectHandle, reader: Reader, label: dict[str, str]

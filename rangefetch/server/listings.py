@@ -15,8 +15,10 @@ from typing import NamedTuple
 import xxhash
 
 from rangefetch import schemes, urls
+from rangefetch.clock import Clock
 from rangefetch.engine.locked import file_of
 from rangefetch.engine.reads import Reads
+from rangefetch.engine.sweeps import Sweeps, listed_id
 from rangefetch.engine.versions import Versions
 from rangefetch.errors import SHOWN_PATH, Denied, Error, Invalid, Unavailable, printable
 from rangefetch.forbidden import Forbidden
@@ -25,7 +27,7 @@ from rangefetch.origin.backends import Backends
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.stores.trees import Entries, page_of
 from rangefetch.origin.target import Replica, Target
-from rangefetch.origin.version import Version, sample_of
+from rangefetch.origin.version import Version
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
 from rangefetch.server.data import etag_of
@@ -95,6 +97,8 @@ class Listings:
     _backends: Backends
     _access: Access
     _siblings: Siblings
+    _sweeps: Sweeps
+    _clock: Clock
 
     def url_of(self, root: str, key: str) -> str:
         return root + (key if schemes.of(root).literal else urls.encode(key))
@@ -136,11 +140,14 @@ class Listings:
             await ask_store(ListQuery("", 1, "/"))
         left_out: list[tuple[str, str]] = []
         while True:
-            asked = asked._replace(token=position.token)
+            asked, asked_at = asked._replace(token=position.token), self._clock.wall()
             found = await ask_store(asked) if folders is None else _from_lock(locked, folders, asked)
             if run and run.versions.writes_lock:
                 run.versions.record("listed", [name, found.folders, list(self._to_lock(root, folder, found))])
-            page = await self._visible(call, root, folder, found, after) if query.most else Page()
+            listed: list[tuple[Target, ListedObject]] = []
+            page = await self._visible(call, root, folder, found, after, listed) if query.most else Page()
+            if folders is None and backend.lists_current_versions:
+                await self._sweeps.confirm(listed, asked_at)
             left_out += page.left_out
             page = page._replace(left_out=left_out)
             if not (found.token and query.most):
@@ -159,7 +166,10 @@ class Listings:
                 target = self._resolve(root, folder + item.key)
                 yield (target.locked or file_of(target, Version(item.size, {"": item.validator}))).to_json()
 
-    async def _visible(self, call: Call, root: str, folder: str, found: ListPage, after: str) -> Page:
+    async def _visible(
+        self, call: Call, root: str, folder: str, found: ListPage, after: str, listed: list[tuple[Target, ListedObject]]
+    ) -> Page:
+        """The objects of the page are also added to `listed`."""
         left_out: list[tuple[str, str]] = []
 
         def allowed(key: str, why_not: str = "") -> Target | None:
@@ -178,11 +188,8 @@ class Listings:
             log.warning("%s%s is left out of a listing: %s", root, *left_out[-1], extra={"event": "not_listed"})
             return None
 
-        objects = [
-            await self._as_served(call, folder, item, target)
-            for item in found.objects
-            if (target := allowed(folder + item.key, item.left_out))
-        ]
+        listed += [(target, item) for item in found.objects if (target := allowed(folder + item.key, item.left_out))]
+        objects = [await self._as_served(call, folder, item, target) for target, item in listed]
         return Page(objects, [folder + name for name in found.folders if allowed(folder + name)], None, left_out)
 
     async def _as_served(self, call: Call, folder: str, item: ListedObject, target: Target) -> Entry:
@@ -223,9 +230,5 @@ def _from_lock(files: Entries, folders: list[str], query: ListQuery) -> ListPage
 
 
 def _entry(folder: str, item: ListedObject, target: Target) -> Entry:
-    if target.immutable:
-        version = Version(item.size)
-    else:  # As a probe would find it.
-        version = Version(item.size, {"": item.validator}) if item.size else Version(0, sample=sample_of(b""))
-    etag = target.key + version.fingerprint
+    etag = listed_id(target, item)
     return Entry(folder + item.key, item.size, item.modified, etag, item.validator.identity, item.encoding)

@@ -1,16 +1,14 @@
 """What each of the daemon's processes is made of, whether it is a shard, their coordinator, or both."""
 
 import asyncio
-import contextlib
-import ctypes
 import gc
 import os
 import sys
-import threading
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
+from rangefetch import memory
 from rangefetch.cache.disk import Disk
 from rangefetch.clock import Clock, without_pauses
 from rangefetch.config import Address, Settings
@@ -34,8 +32,6 @@ from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks, on_thread
 
 _SWITCH_INTERVAL = 0.0001  # How long a busy loop may keep the disk's threads from the GIL. Python's 5 ms starves them.
-_STACK = 1024 * 1024
-_M_ARENA_MAX = -8
 _BEAT = 0.5
 
 
@@ -57,10 +53,7 @@ class Setup:
 def tune() -> None:
     raise_limit()
     sys.setswitchinterval(_SWITCH_INTERVAL)
-    # Each thread would map 8 MiB of stack, and with glibc 64 MiB of heap, until a limit on the address space is met.
-    threading.stack_size(_STACK)
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    memory.make_threads_small()
 
 
 def unidentified(listeners: Listeners, peers: Peers) -> list[object]:

@@ -4,7 +4,7 @@ import os
 import signal
 import subprocess
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from rangefetch.supervisor.lease import FORWARDED
 
@@ -23,8 +23,22 @@ class Command:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, FORWARDED)
         threading.Thread(target=self._forward_signals, daemon=True).start()
 
-    def start(self, words: Sequence[str], environment: Mapping[str, str], claims: Iterable[int | None]) -> None:
-        """The command inherits the `claims`, so that it keeps its daemon if this process is killed."""
+    def start(
+        self,
+        words: Sequence[str],
+        environment: Mapping[str, str],
+        claims: Iterable[int | None],
+        prepare: Callable[[], None],
+    ) -> None:
+        """The command inherits the `claims`, so that it keeps its daemon if this process is killed.
+
+        `prepare` runs in the new process, before the command.
+        """
+
+        def before() -> None:
+            prepare()
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
         for descriptor in filter(None, claims):
             os.set_inheritable(descriptor, True)
         with self._starting:
@@ -32,7 +46,7 @@ class Command:
                 words,
                 env=environment,
                 close_fds=False,  # MPI launchers talk to their ranks over an inherited descriptor.
-                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, self._mask),
+                preexec_fn=before,
             )
 
     def wait(self) -> int:

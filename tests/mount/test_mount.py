@@ -113,7 +113,7 @@ LOOK_UP = """
 import os, signal, sys
 signal.signal(signal.SIGALRM, lambda *_: None)
 signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
-found = os.path.exists(sys.argv[1])
+found = open(sys.argv[1]) if sys.argv[2] == "open" else os.path.exists(sys.argv[1])
 signal.setitimer(signal.ITIMER_REAL, 0)
 sys.exit(not found)
 """
@@ -126,7 +126,8 @@ def test_a_waiting_look_up_ends_for_ctrl_c_or_a_kill_but_not_for_a_timer(origin,
     mounted = mount(daemon, origin.base + "/a{0..1}.bin")
     origin.clear_log()
     origin.fault = faults.hold(released := threading.Event())
-    with subprocess.Popen([sys.executable, "-c", LOOK_UP, mounted.folder / "a1.bin"]) as reader:
+    call = "open" if how == signal.SIGINT else "stat"
+    with subprocess.Popen([sys.executable, "-c", LOOK_UP, mounted.folder / "a1.bin", call]) as reader:
         try:
             wait_until(lambda: origin.requests)
             time.sleep(0.3)
@@ -285,7 +286,7 @@ print(open(sys.argv[1] + "/a.bin").read())
 def test_fusermount3_mounts_and_unmounts_for_a_user(tmp_path, monkeypatch):
     require_fuse()
     require("fusermount3")
-    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+    monkeypatch.setattr(device, "_has_the_right", lambda: False)
     with ExitStack() as cleanup:
         descriptor = device.mount(str(tmp_path), False, cleanup)
         assert device.owner_of(str(tmp_path)) == os.getpid() and len(os.read(descriptor, 8192)) > 40

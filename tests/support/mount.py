@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from rangefetch.errors import Unavailable
@@ -76,13 +77,18 @@ class Mount:
         os.killpg(self.process.pid, how)
         return self.process.wait(60)
 
-    def kill_server(self):
-        """False if it is being replaced just now."""
+    def servers(self):
+        """One that is being replaced just now is missing."""
+        found = []
         for pid in children_of(self.process.pid):
-            try:
-                if "/dev/fuse" in map(os.readlink, Path(f"/proc/{pid}/fd").iterdir()):
-                    os.kill(pid, signal.SIGKILL)
-                    return True
-            except OSError:
-                continue
+            with suppress(OSError):
+                found += [pid] * ("/dev/fuse" in map(os.readlink, Path(f"/proc/{pid}/fd").iterdir()))
+        return found
+
+    def kill_server(self, how=signal.SIGKILL):
+        """False if there is none just now."""
+        for pid in sorted(self.servers()):
+            with suppress(ProcessLookupError):
+                os.kill(pid, how)
+                return True
         return False

@@ -44,6 +44,8 @@ def install_line(extra: str) -> str:
 
 
 class BucketBackend(HttpBackend):
+    lists_current_versions = True
+
     def split(self, url: str) -> tuple[str, str]:
         """The bucket and the key."""
         bucket, _, key = url.partition("://")[2].partition("/")

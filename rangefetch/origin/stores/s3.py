@@ -104,6 +104,8 @@ class S3Backend(BucketBackend):
             return response.headers
 
     async def read(self, request: Request) -> Reply:
+        if request.demand.expects_small and (whole := await self._read_whole(request)):
+            return whole
         reply = await super().read(request)
         if reply.head.status == 416 and request.known is None and request.span and request.span[0] == 0:
             with contextlib.suppress(Fault):  # The object is empty, and a 416 has none of its labels.
@@ -111,6 +113,18 @@ class S3Backend(BucketBackend):
                 labels = [(name, headers[name]) for name in ("etag", "last-modified") if name in headers]
                 return reply._replace(head=replace(reply.head, metadata=(*_metadata(headers), *labels)))
         return reply
+
+    async def _read_whole(self, request: Request) -> Reply | None:
+        """With no range, so that the checksum comes too. None if the object turns out not to fit into the span."""
+        if not request.span or request.span[0] or not self.split(request.replica.url)[1]:
+            return None
+        reply = self._reply(request, followed := await self._follow(replace(request, span=None)))
+        head, headers = reply.head, followed.response.headers
+        if not (head.status == 200 and head.stored and head.counted and 0 < (head.size or 0) < request.span[1]):
+            reply.body.close()
+            return None
+        digests = None if checksums.composite(headers) else checksums.of_object(headers, whole=True)
+        return reply._replace(head=replace(head, status=206, digests=digests))
 
     def _head(self, request: Request, response: Response, label: Label, is_store: bool) -> Head:
         head = super()._head(request, response, label, is_store)
@@ -137,7 +151,7 @@ class S3Backend(BucketBackend):
         session, headers = await login.get(), dict(site.headers)
         if paid := site.requester_pays or request.demand.pays:
             headers |= _PAYER
-        if request.head_of_part == 0:
+        if request.head_of_part == 0 or not (request.span or request.head_of_part or query):
             headers[checksums.S3_MODE] = "ENABLED"
         advice = {} if paid else _MAY_NEED_PAYING
         if session.anonymous:
