@@ -74,7 +74,7 @@ class _Server:
     async def answer(self, request, writer):
         """Returns whether the connection can take another request."""
         method, target, _ = request.split(" ", 2)
-        name = target.lstrip("/")
+        name = target.partition("?")[0].rpartition("/")[2]  # So any folder serves as an S3 bucket.
         while self.gauges.silent.value:
             await asyncio.sleep(0.1)
         exposed = method == "GET" and name not in ("", PRIMER)

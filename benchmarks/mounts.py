@@ -8,73 +8,87 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from benchmarks import loops, machine, readers
 from benchmarks.peers import OTHER, OURS, RCLONE_MOUNT, S3FS
 from benchmarks.processes import program, together
 from benchmarks.shards import SMALL, Failed, GiB, MiB, scaled, written
 from benchmarks.trials import PAIRED_ROUNDS, interleave
+from tests.support import s3
+from tests.support.content import File
 from tests.support.daemon import Daemon
 from tests.support.environment import program_of
 from tests.support.mount import Mount, forget_pages, why_no_fuse
 from tests.support.origin import Origin
 from tests.support.waiting import wait_until
 
-_BUCKET = "corpus"
+BUCKET = "corpus"
+
+
+class Mounted(NamedTuple):
+    folder: Path
+    pids: tuple[int, ...]
+    """These and their children do its work."""
 
 
 @contextlib.contextmanager
-def _ours(origin, name, checkout=None):
+def ours(endpoint, fresh_for=86400, flags=(), name="", checkout=None):
+    """`flags` go to the daemon and the mount. Without a `name`, it shows the whole bucket."""
     options = program_of(checkout)
-    options["env"] = options.get("env", {}) | origin.aws_environment
+    options["env"] = options.get("env", {}) | s3.environment(endpoint)
     with (
-        Daemon("--revalidate", "24h", **options) as daemon,
-        Mount(daemon, f"s3://{_BUCKET}/{name}") as mount,
+        Daemon("--revalidate", f"{fresh_for}s", *flags, **options) as daemon,
+        Mount(daemon, *flags, f"s3://{BUCKET}/{name}") as mount,
     ):
-        yield mount.folder / name
+        yield Mounted(mount.folder, (daemon.pid, mount.process.pid))
 
 
 @contextlib.contextmanager
-def _peer(command, origin, name):
+def _peer(make_command, endpoint, fresh_for=86400):
     with tempfile.TemporaryDirectory(prefix="rf-peer-") as home:
         (folder := Path(home, "mount")).mkdir()
-        keys = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
+        command = make_command(endpoint, str(folder), home, fresh_for)
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        with subprocess.Popen(command(origin.base, str(folder), home), env=os.environ | keys, **quiet) as process:
+        with subprocess.Popen(command, env=os.environ | s3.environment(endpoint), **quiet) as process:
             try:
                 wait_until(lambda: process.poll() is not None or folder.is_mount(), "the mount")
                 if process.poll() is not None:
                     raise Failed(f"it exited with status {process.returncode}")
-                yield folder / name
+                yield Mounted(folder, (process.pid,))
             finally:
                 process.kill()
                 subprocess.run([program("fusermount3"), "-uqz", folder], check=False)
 
 
-def _rclone(endpoint, folder, home):
-    command = [program("rclone"), "mount", f":s3:{_BUCKET}", folder, "--config=", f"--cache-dir={home}/cache"]
-    command += ["--s3-provider=Other", f"--s3-endpoint={endpoint}"]
-    command += ["--s3-access-key-id=dummy", "--s3-secret-access-key=dummy"]
+def _rclone(endpoint, folder, home, fresh_for):
+    command = [program("rclone"), "mount", f":s3:{BUCKET}", folder, "--config=", f"--cache-dir={home}/cache"]
+    command += ["--s3-provider=Other", f"--s3-endpoint={endpoint}", "--s3-list-version=2", "--use-server-modtime"]
+    command += ["--s3-access-key-id=dummy", "--s3-secret-access-key=dummy", f"--dir-cache-time={fresh_for}s"]
     return [*command, "--read-only", "--vfs-cache-mode=full", "--vfs-fast-fingerprint"]
 
 
-def _s3fs(endpoint, folder, home):
-    options = f"ro,url={endpoint},use_path_request_style,use_cache={home}/cache"
-    return [program("s3fs"), _BUCKET, folder, "-f", "-o", options]
+def _s3fs(endpoint, folder, home, fresh_for):
+    options = f"ro,url={endpoint},use_path_request_style,listobjectsv2,use_cache={home}/cache"
+    return [program("s3fs"), BUCKET, folder, "-f", "-o", f"{options},stat_cache_expire={fresh_for}"]
 
 
-_MOUNTS = {OURS: _ours, RCLONE_MOUNT: partial(_peer, _rclone), S3FS: partial(_peer, _s3fs)}
+MOUNTS = {OURS: ours, RCLONE_MOUNT: partial(_peer, _rclone), S3FS: partial(_peer, _s3fs)}
+
+
+@contextlib.contextmanager
+def bucket_of(paths):
+    """Yields an S3 endpoint that has these files, under their names."""
+    if why := why_no_fuse():
+        raise Failed(why)
+    with Origin({f"{BUCKET}/{Path(path).name}": File(Path(path)) for path in paths}, s3=True) as origin:
+        yield origin
 
 
 @contextlib.contextmanager
 def _served(size):
-    if why := why_no_fuse():
-        raise Failed(why)
-    with written(1, size) as shards, tempfile.TemporaryDirectory(prefix="rf-store-") as root:
-        Path(root, _BUCKET).mkdir()
-        os.link(shards.paths[0], Path(root, _BUCKET, shards.names[0]))
-        with Origin(folder=Path(root), s3=True) as origin:
-            yield shards, origin
+    with written(1, size) as shards, bucket_of(shards.paths[:1]) as origin:
+        yield shards, origin
 
 
 def _slices(_, path, shards, plan):
@@ -110,17 +124,18 @@ def origin_bytes(scale, length, shift):
         def trial(mount, number):
             plan = shards.plan(length, number, shift)[:100]
             origin.clear_log()
-            with mount(origin, shards.names[0]) as path:
-                together(_slices, (path, shards, plan))
+            with mount(origin.base) as mounted:
+                together(_slices, (mounted.folder / shards.names[0], shards, plan))
             return origin.bytes_sent / (length * len(plan))
 
-        return interleave({name: partial(trial, mount) for name, mount in _MOUNTS.items()}, 3)
+        return interleave({name: partial(trial, mount) for name, mount in MOUNTS.items()}, 3)
 
 
 def _warm(scale, other, measure):
-    mounts = {OURS: _ours, OTHER: partial(_ours, checkout=other)} if other else _MOUNTS
+    mounts = {OURS: ours, OTHER: partial(ours, checkout=other)} if other else MOUNTS
     with _served(scaled(256 * MiB, scale)) as (shards, origin), contextlib.ExitStack() as stack:
-        paths = {name: stack.enter_context(mount(origin, shards.names[0])) for name, mount in mounts.items()}
+        folders = {name: stack.enter_context(mount(origin.base)).folder for name, mount in mounts.items()}
+        paths = {name: folder / shards.names[0] for name, folder in folders.items()}
         for path in paths.values():
             together(_stream, (path, shards))
         sent = origin.bytes_sent

@@ -4,7 +4,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks import cold, cores, epochs, faults, growth, mounts, outage, prefetch, traffic, uploads, warm, workloads
+from benchmarks import (
+    cold,
+    cores,
+    epochs,
+    faults,
+    growth,
+    mounted_datasets,
+    mounts,
+    outage,
+    prefetch,
+    traffic,
+    uploads,
+    warm,
+    workloads,
+)
 from benchmarks.growth import FEW, MANY, series
 from benchmarks.peers import FOUR, NGINX, OBSTORE_THREADS, OURS, PEERS, RCLONE_MOUNT, RCLONE_TUNED, S5CMD
 from benchmarks.shards import KiB
@@ -46,6 +60,11 @@ def _mounted_slices(name, kibibytes, shift, most):
     title = f"Mount, cold mapped {kibibytes} KiB slices, {'unaligned' if shift else 'aligned'}: origin bytes"
     measure, unit = partial(mounts.origin_bytes, length=kibibytes * KiB, shift=shift), "x the slices'"
     return Row(name, title, measure, unit, (Target("must", OURS, most, label=unit, at_most=True),))
+
+
+def _mounted_epoch(name, work, measure, unit, most):
+    target = Target("must", OURS, most, (RCLONE_MOUNT,), "rclone", at_most=True)
+    return Row(name, f"Mount, {work} epoch: CPU", measure, unit, (target,))
 
 
 _HALF_OF_PREAD = Target("aim", OURS, 0.5, (warm.PREAD,), "pread")
@@ -236,7 +255,35 @@ ROWS = (
         "Mount, a warm sequential read",
         mounts.warm_stream,
         "MiB/s",
-        (Target("must", OURS, 0.9, PEERS, "the best peer"),),
+        (Target("must", OURS, 1, PEERS, "the best peer"),),
+    ),
+    Row(
+        "mount-requests",
+        "Mount, 20,000 files of 100 KiB: requests",
+        mounted_datasets.requests_a_file,
+        "a file",
+        tuple(
+            Target("must", series(step, OURS), most, label="a file", at_most=True)
+            for step, most in zip(mounted_datasets.STEPS, (0.01, 1.05, 0.05), strict=True)
+        ),
+    ),
+    _mounted_epoch("mount-small-cold", "20,000 files of 100 KiB, first", mounted_datasets.small_cold, "µs a file", 1),
+    _mounted_epoch("mount-small-warm", "20,000 files of 100 KiB, later", mounted_datasets.small_warm, "µs a file", 1),
+    _mounted_epoch("mount-npz-cold", "whole .npz files, first", mounted_datasets.npz_cold, "s a GiB", 1.5),
+    _mounted_epoch("mount-npz-warm", "whole .npz files, later", mounted_datasets.npz_warm, "s a GiB", 0.75),
+    Row(
+        "mount-busiest",
+        "Mount, four servers and 32 readers: the busiest process's share of the CPU",
+        mounted_datasets.busiest,
+        "%",
+        (Target("must", FOUR, 40, label="%", at_most=True),),
+    ),
+    Row(
+        "mount-weights",
+        "Mount, a cold safetensors file of 1 GiB, 30 ms away",
+        mounted_datasets.weights,
+        "s",
+        (Target("must", OURS, 1.25, (S5CMD,), "s5cmd and a local load", at_most=True),),
     ),
     Row(
         "metrics",

@@ -28,11 +28,12 @@ class Shards:
     size: int
     extents: tuple[tuple[int, int, int], ...] = ()
     """The (index, start, end) that hold data, if the files are sparse. Nothing else is read."""
+    suffix: str = ".bin"
 
     @property
     def names(self):
         """The primer is last, so its index is -1."""
-        return [*(f"shard-{index:03}.bin" for index in range(self.count)), PRIMER]
+        return [*(f"shard-{index:03}{self.suffix}" for index in range(self.count)), PRIMER]
 
     @property
     def paths(self):

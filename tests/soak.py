@@ -38,6 +38,7 @@ from tests.support.waiting import wait_until
 
 MIB = 2**20
 CORPUS = [Virtual(f"soak/part-{n:02}.bin", (70 if n == 0 else 4) * MIB + 4099 * n) for n in range(32)]
+PICTURES = [Virtual(f"soak/{n:03}.jpg", 30_000 + 401 * n) for n in range(300)]
 CACHE = 96 * MIB
 GAUGES = ("descriptors", "tasks", "bytes_in_flight")
 DISKS = 3
@@ -102,6 +103,12 @@ class Reader:
                     got = mapped[offset : offset + length]
         self.compare("mount", got, content, offset, length)
 
+    def read_picture(self):
+        content = self.chance.choice(PICTURES)
+        with open(self.folder / Path(content.key).name, "rb") as file:
+            self.compare("small file", file.read(), content, 0, len(content))
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     def read_over_http(self):
         content, url, offset, length = self.pick(self.chance.choice([4 * PAGE] * 20 + [3 * MIB]))
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
@@ -118,11 +125,12 @@ class Reader:
             connection.close()
 
     def run(self, until):
-        ways = [self.read, self.read_many, self.read_file, self.read_far, self.read_over_http, self.read_mounted]
+        ways = [self.read, self.read_many, self.read_file, self.read_far, self.read_over_http]
+        mounted = [self.read_mounted, self.read_picture]
         while time.time() < until and len(self.problems) < 10:
             started = time.monotonic()
             try:
-                self.chance.choices(ways, [80, 4, 1, 0.2, 15, 20 if self.folder else 0])[0]()
+                self.chance.choices(ways + mounted, [80, 4, 1, 0.2, 15, *2 * [20 if self.folder else 0]])[0]()
             except Exception as error:
                 self.counts["failed reads"] += 1
                 self.problems.append(f"{type(error).__name__}: {error}")
@@ -180,7 +188,9 @@ def misbehave(daemon, disks, origin, mount, seconds, chance, counts):
                 damage.at_random(chance.choice(files), chance)
             counts["cache files damaged"] += 1
         if mount and chance.random() < 0.03:
-            counts["mount servers killed"] += mount.kill_server()
+            freezes = chance.random() < 0.1
+            hit = mount.kill_server(signal.SIGSTOP if freezes else signal.SIGKILL, chance.choice)
+            counts["mount servers frozen" if freezes else "mount servers killed"] += hit
         if now > next_outage:
             origin.stop()
             counts["outages"] += 1
@@ -237,14 +247,15 @@ def soak(seconds, readers, workers, seed):
     """Returns the figures and the problems."""
     counts, problems, slowest = Counter(), [], 0.0
     common, stalls = faults.Mix(0.1, seed), faults.Mix(0.002, seed + 1, ["stalls"])
-    origin = Origin({content.key: content for content in CORPUS})
-    daemon = Daemon("--max-size", CACHE, "--revalidate", "30s", "--workers", workers)
+    origin = Origin({content.key: content for content in CORPUS + PICTURES}, s3=True)
+    daemon = Daemon("--max-size", CACHE, "--revalidate", "30s", "--workers", workers, env=origin.aws_environment)
     disks = [Disk(daemon.cache_dir), *(Disk(daemon.folder / f"disk-{number}") for number in range(1, DISKS))]
     daemon.flags += [f"--cache-dir={disk.folder}" for disk in disks[1:]]
     with origin, daemon:
         client = daemon.client()
         for number in range(8 * workers):  # A shard's first look-up opens what it keeps for good.
             daemon.get(origin.url(f"absent-{number}"), method="HEAD")
+            daemon.get(f"s3://soak/absent-{number}", method="HEAD")
         origin.drop_connections()
         time.sleep(1)
         rest = gauges(daemon, disks)
@@ -252,7 +263,7 @@ def soak(seconds, readers, workers, seed):
         client.close()
         origin.fault = lambda request, reply: common(request, reply) or stalls(request, reply)
         with (
-            nullcontext() if why_no_fuse() else Mount(daemon, *(origin.url(one.key) for one in CORPUS)) as mount,
+            nullcontext() if why_no_fuse() else Mount(daemon, "--workers", workers, "s3://soak/") as mount,
             ProcessPoolExecutor(readers, multiprocessing.get_context("spawn")) as pool,
         ):
             until, folder = time.time() + seconds, mount and mount.folder
@@ -280,11 +291,12 @@ def soak(seconds, readers, workers, seed):
         "corpus, cache": f"{format_size(sum(map(len, CORPUS)))}, {format_size(CACHE)}",
         "bytes compared": format_size(counts["bytes"]),
         **{name: counts[name] for name in ("Client reads", "HTTP reads", "HTTP reads broken")},
-        "mount reads": why_no_fuse() or counts["mount reads"],
+        **{name: why_no_fuse() or counts[name] for name in ("mount reads", "small file reads")},
         "origin requests": len(origin.requests),
         "origin faults": ", ".join(f"{n} {kind}" for kind, n in sorted((common.injected + stalls.injected).items())),
         **{name: counts[name] for name in ("outages", "kills", "shards killed", "shards frozen", "disks lost")},
-        **{name: counts[name] for name in ("mount servers killed", "cache files damaged", "corruptions counted")},
+        **{name: counts[name] for name in ("mount servers killed", "mount servers frozen")},
+        **{name: counts[name] for name in ("cache files damaged", "corruptions counted")},
         "slowest call": f"{slowest:.1f} s",
         **{name.replace("_", " "): f"{rest[name]} before, {end[name]} after" for name in GAUGES},
         **{name: counts[name] for name in ("wrong reads", "failed reads")},
@@ -296,7 +308,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--readers", type=int, default=16)
-    parser.add_argument("--workers", type=int, default=4, help="the daemon's shards")
+    parser.add_argument("--workers", type=int, default=4, help="the daemon's shards, and the mount's servers")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     figures, problems = soak(options.seconds, options.readers, options.workers, options.seed)

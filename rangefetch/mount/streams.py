@@ -88,7 +88,7 @@ class Streams:
         self._runs[read.inode, read.thread].pop()
         file, start, end = self._files.setdefault(read.inode, _File()), run[0] * GAP, max(run[-1] * GAP + 1, read.end)
         for stream in file.streams:
-            if 0 <= start - stream.end < _LEAP:
+            if stream.end <= start < stream.ahead + _LEAP:
                 return self._advance(file, stream, end, size, kind, now)
         if now - file.seen_at > _IDLE:
             file.begun = file.covered = 0

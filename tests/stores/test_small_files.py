@@ -89,7 +89,8 @@ def test_a_run_takes_its_own_listing_for_fresh(bucket, start_daemon):
     daemon = start_daemon(env=bucket.aws_environment)
     epoch(daemon, bucket)
     bucket.clear_log()
-    script = "import rangefetch as r; c = r.Client(); print(sum(len(c.read(u, 0, n)) for u, n in c.listing('s3://data/', True)))"
+    script = "import rangefetch as r; c = r.Client(); "
+    script += "print(sum(len(c.read(u, 0, n)) for u, n in c.listing('s3://data/', True)))"
     done = daemon.cli("run", "--", sys.executable, "-c", script)
     assert int(done.stdout) == sum(map(len, bucket.files.values())) and not of_objects(bucket), done.stderr
 

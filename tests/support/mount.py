@@ -85,10 +85,10 @@ class Mount:
                 found += [pid] * ("/dev/fuse" in map(os.readlink, Path(f"/proc/{pid}/fd").iterdir()))
         return found
 
-    def kill_server(self, how=signal.SIGKILL):
+    def kill_server(self, how=signal.SIGKILL, choose=min):
         """False if there is none just now."""
-        for pid in sorted(self.servers()):
+        if servers := self.servers():
             with suppress(ProcessLookupError):
-                os.kill(pid, how)
+                os.kill(choose(servers), how)
                 return True
         return False
