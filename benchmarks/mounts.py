@@ -1,12 +1,13 @@
 """A mapped or streamed file on our mount, rclone's and s3fs's, all of one S3 endpoint."""
 
 import contextlib
+import hashlib
 import mmap
 import os
 import subprocess
 import tempfile
 import time
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -76,12 +77,20 @@ def _s3fs(endpoint, folder, home, fresh_for):
 MOUNTS = {OURS: ours, RCLONE_MOUNT: partial(_peer, _rclone), S3FS: partial(_peer, _s3fs)}
 
 
+class _Uploaded(File):
+    """S3 gives a file that was uploaded in one piece its MD5 as the ETag, which spares rclone a request."""
+
+    @cached_property
+    def tag(self):
+        return hashlib.md5(self[:]).hexdigest() if len(self) < 8 * MiB else super().tag
+
+
 @contextlib.contextmanager
 def bucket_of(paths):
     """Yields an S3 endpoint that has these files, under their names."""
     if why := why_no_fuse():
         raise Failed(why)
-    with Origin({f"{BUCKET}/{Path(path).name}": File(Path(path)) for path in paths}, s3=True) as origin:
+    with Origin({f"{BUCKET}/{Path(path).name}": _Uploaded(Path(path)) for path in paths}, s3=True) as origin:
         yield origin
 
 
