@@ -69,8 +69,7 @@ class Adviser:
     def _fetch(self, version: ObjectVersion, start: int, end: int) -> bool:
         """False if the span is not cached afterwards. A failure is for the reader to meet."""
         with contextlib.suppress(OSError):
-            is_there = all(self._client.read_cached(version, at, 1) for at in (start, (start + end) // 2, end - 1))
-            return is_there or self._client.have_fetched(version, start, end, ahead=True)
+            return self._client.ensure_cached(version, start, end)
         return False
 
     def _read_ahead(self, file: int, version: ObjectVersion, start: int, end: int, is_direct: bool) -> None:

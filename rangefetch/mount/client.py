@@ -15,6 +15,11 @@ class MountClient(Client):
         asking = f'If-Match: "{version.name}"\r\n{name}: bytes={start}-{end - 1}\r\n'
         return self._fetcher.head(version.url, asking, version.name)[name.lower()] == "1"
 
+    def ensure_cached(self, version: ObjectVersion, start: int, end: int) -> bool:
+        """As `have_fetched`, for no reader. The daemon is not asked for a span whose ends and middle are there."""
+        is_there = all(self.read_stored(version, at, 1) for at in (start, (start + end) // 2, end - 1))
+        return is_there or self.have_fetched(version, start, end, ahead=True)
+
     def fill_cached(self, version: ObjectVersion, offset: int, view: memoryview) -> bool:
         """As `read_cached`, into the caller's memory."""
         return self._direct.read_into(version.name, offset, view, at_once=True) == len(view)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from rangefetch.mount.client import MountClient
 from tests.mount.test_mount import KIB, MIB, mapped, pread
 from tests.support import faults
 from tests.support.waiting import wait_until
@@ -91,6 +92,15 @@ def test_whole_files_take_few_requests_and_can_still_be_mapped(origin, start_dae
         files["3.npz"][at : at + 5000] for at in (9 * MIB, 77)
     )
     assert pread(folder / "3.npz", 24 * MIB - 9, MIB) == files["3.npz"][24 * MIB - 9 :]
+
+
+def test_reading_ahead_asks_the_daemon_for_nothing_that_is_cached(origin, daemon, monkeypatch):
+    origin.add("a.bin", random.Random(0).randbytes(MIB))
+    with MountClient(daemon.socket) as client:
+        version = client.current(origin.url("a.bin"))
+        assert client.ensure_cached(version, 0, MIB)
+        monkeypatch.setattr(client, "have_fetched", lambda *_, **__: False)
+        wait_until(lambda: client.ensure_cached(version, 0, MIB), "the pages to be found")
 
 
 def test_weights_that_are_read_tensor_by_tensor_take_few_requests_but_their_header_fetches_little(
