@@ -89,6 +89,8 @@ class Head:
     """As `Version.digests`, in a reply to a request that is to learn the version."""
     encoding: str = ""
     metadata: Metadata = ()
+    unranged: bool = False
+    """Whether it answers a request with no range, so that only the body's length tells the object's size."""
 
 
 class Body(Protocol):

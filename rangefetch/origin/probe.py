@@ -8,6 +8,7 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import TypeVar
 
+from rangefetch.digests import Digests, cheapest
 from rangefetch.origin.attempt import Again, Attempt
 from rangefetch.origin.backend import Head, Reply
 from rangefetch.origin.faults import BRIEF, Fault
@@ -115,6 +116,12 @@ def _agree(first: Head, second: Head, by_size: bool) -> bool:
     return sizes and (by_size or first.status == 416 or first.validator.admits(second.validator))
 
 
+def _is_all_of_it(data: bytearray, head: Head) -> bool:
+    """Whether the object's checksum, or an ETag that turns out to be the MD5, shows that no proxy has cut the body."""
+    (digests := Digests(cheapest(head.digests or {}) or [("md5", head.validator.etag)])).update(memoryview(data))
+    return digests.mismatch() is None
+
+
 def _claim(head: Head) -> str:
     return f"{head.status} with {head.validator} and a size of {'*' if head.size is None else head.size}"
 
@@ -174,6 +181,7 @@ class Probe:
         checkable = (bool(head.validator) and not self._target.has_mirrors) or self._target.immutable
         # A server that gives a slice's length as the total does so for every slice, so a second slice reveals it.
         doubt = head.status != 206 or head.size in (None, first.asked_end)
+        doubt = doubt or (head.unranged and not _is_all_of_it(first.data, head))
         if start and (doubt or head.html or not checkable):
             if head.status == 206 and head.size is not None and not head.html and checkable:
                 yield from self._confirm(first, head, head.size)

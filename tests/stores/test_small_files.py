@@ -43,6 +43,13 @@ def test_a_small_file_costs_one_request_and_a_later_epoch_is_confirmed_by_listin
     assert 0 < len(checks) < len(bucket.files) / 2 and all(check.sent == 1 for check in checks)
 
 
+@pytest.mark.parametrize("share", [0.05, 0.2])
+def test_the_one_request_for_a_small_file_is_no_way_in_for_a_wrong_reply(bucket, start_daemon, share):
+    bucket.fault = faults.Mix(share)
+    epoch(start_daemon(env=bucket.aws_environment), bucket)
+    assert bucket.fault.injected["cut"] > 5
+
+
 def test_a_listing_confirms_only_the_versions_that_it_shows(bucket, start_daemon):
     daemon = start_daemon("--revalidate", "5s", env=bucket.aws_environment)
     bucket.files = dict(list(bucket.files.items())[:12])

@@ -124,7 +124,7 @@ class S3Backend(BucketBackend):
             reply.body.close()
             return None
         digests = None if checksums.composite(headers) else checksums.of_object(headers, whole=True)
-        return reply._replace(head=replace(head, status=206, digests=digests))
+        return reply._replace(head=replace(head, status=206, digests=digests, unranged=True))
 
     def _head(self, request: Request, response: Response, label: Label, is_store: bool) -> Head:
         head = super()._head(request, response, label, is_store)
