@@ -216,8 +216,11 @@ def misbehave(daemon, disks, origin, mount, seconds, chance, counts):
             spared, next_freeze = shards[: len(shards) // 2], now
         if now > min(next_shard_kill, next_freeze) and (shards := [one for one in shards if one not in (spared or ())]):
             freezes = now > next_freeze
-            with suppress(ProcessLookupError):
-                os.kill(chance.choice(shards), signal.SIGSTOP if freezes else signal.SIGKILL)
+            with suppress(ProcessLookupError, FileNotFoundError):
+                shard = chance.choice(shards)
+                # A process that is frozen before it has run any of our code cannot be ended by its parent's death.
+                freezes = freezes and "uvloop" in Path(f"/proc/{shard}/maps").read_text()
+                os.kill(shard, signal.SIGSTOP if freezes else signal.SIGKILL)
                 counts["shards frozen" if freezes else "shards killed"] += 1
             next_freeze = now + chance.uniform(15, 40) if freezes else next_freeze
             next_shard_kill = now + (12 if freezes and spared else chance.uniform(0.2, 6))

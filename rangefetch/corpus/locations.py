@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from urllib.parse import quote, unquote
 
 from rangefetch import schemes, urls
@@ -105,10 +105,10 @@ def steps(location: str) -> list[str]:
     return [host.rpartition("@")[2], *path]
 
 
-def relative_names(files: Sequence[str], folders: Iterable[str]) -> list[str]:
+def relative_names(files: Sequence[str], folders: Iterable[str]) -> Iterator[str]:
     """Each file's path below the deepest folder that holds all the files and folders."""
-    paths = [steps(location) for location in files]
-    parents = [path[:-1] for path in paths] + [steps(inside(folder, "x"))[:-1] for folder in folders]
+    one_in_each = [*{folder_of(file): file for file in files}.values(), *(inside(folder, "x") for folder in folders)]
+    parents = [steps(location)[:-1] for location in one_in_each]
     first, last = min(parents, default=[]), max(parents, default=[])
     shared = next((at for at, step in enumerate(first) if step != last[at]), len(first))
-    return ["/".join(filter(None, path[shared:])) for path in paths]
+    return ("/".join(filter(None, steps(location)[shared:])) for location in files)

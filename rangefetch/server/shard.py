@@ -1,12 +1,10 @@
 """A shard's process, in a daemon that has several. Its coordinator starts it, tells it what to do, and ends it."""
 
 import asyncio
-import ctypes
 import logging
 import mmap
 import os
 import pickle
-import signal
 import socket
 from dataclasses import replace
 from typing import NoReturn
@@ -26,7 +24,6 @@ from rangefetch.stats import Stats
 from rangefetch.tasks import Tasks
 from rangefetch.tcp_owners import TcpOwners
 
-_PR_SET_PDEATHSIG = 1
 _MOST_UNSENT_LINES = 1000
 
 
@@ -74,10 +71,6 @@ async def _run(berth: Berth, parent: Parent) -> None:
 
 
 def main() -> None:
-    # Slurm, systemd and a terminal signal every process. Only the coordinator acts on that.
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))  # A frozen shard would not see its link close.
     process.tune()
     with Parent() as parent:
         if (order := parent.receive()).kind == "order":
