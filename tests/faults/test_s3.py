@@ -49,7 +49,7 @@ def test_keys_are_literal_encoded_once_and_signed_as_sent(daemon, client, origin
     for shard in shards:
         shard.read(client, 0)
         shard.get(daemon, PAGE, over="socket" if ".." in shard.key else "tcp")  # Over TCP nothing may climb.
-    assert {request.status for request in origin.requests} == {206}
+    assert {request.status for request in origin.requests} == {200, 206}  # A 200 is a small object in one request.
     assert {request.raw_path for request in origin.requests} == {f"/{quote(shard.key)}" for shard in shards}
 
 

@@ -154,7 +154,7 @@ async def test_a_resumed_job_holds_what_it_held_before_it_is_sized_again(world):
 @pytest.mark.parametrize("error", [errno.ENOSPC, errno.EIO])
 async def test_a_job_waits_for_a_failing_disk_only_once(world, error):
     origin, node = world.origin(latency=0.1), await world.node()
-    job = await node.submit(whole(shards(origin, 200, 2 * PAGE)))
+    job = await node.submit(whole(shards(origin, 200, 17 * PAGE)))  # Too large to come with their sizes.
     await until(lambda: job.state == "fetching")
     node.disk.error, began = error, now()
     report = await virtual.ended(job)
