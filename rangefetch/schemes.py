@@ -30,7 +30,7 @@ _OF_AWS = (*_OF_CLOUDS, "profile", "region")  # A web source may have them too, 
 _CLOUD = Scheme("", literal=True, listable=True, buckets=True, settings=_OF_CLOUDS)
 _AZURE = _CLOUD._replace(backend="stores.azure:AzureBackend")
 _PRIVATE = Scheme("", literal=True, listable=True, source_only=True)
-_WEB = Scheme("", "http.backend:HttpBackend", anonymous=True, settings=(*_OF_AWS, "ignore_query", "stored_bytes"))
+_WEB = Scheme("", "http.web:WebBackend", anonymous=True, settings=(*_OF_AWS, "ignore_query", "stored_bytes"))
 
 SCHEMES = {
     scheme.name: scheme

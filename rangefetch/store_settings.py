@@ -21,6 +21,7 @@ _VARIABLES = {
     "GCS": re.compile("STORAGE_EMULATOR_HOST|GOOGLE_(APPLICATION_CREDENTIALS|CLOUD_UNIVERSE_DOMAIN)|CLOUDSDK_CONFIG"),
     "Azure": re.compile("AZURE_(STORAGE_.*|(TENANT|CLIENT)_.*|AUTHORITY_HOST|FEDERATED_TOKEN_FILE|CONFIG_DIR)"),
     "hub": re.compile("HF_(ENDPOINT|TOKEN|TOKEN_PATH)|HUGGING_FACE_HUB_TOKEN"),
+    "web": re.compile("NETRC"),
 }
 _DEFAULT_FILES = (  # Two jobs of one user may have different home folders.
     ("S3", "AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials"),
@@ -28,7 +29,7 @@ _DEFAULT_FILES = (  # Two jobs of one user may have different home folders.
     ("GCS", "CLOUDSDK_CONFIG", "~/.config/gcloud"),
     ("Azure", "AZURE_CONFIG_DIR", "~/.azure"),
 )
-_PATHS = ("_FILE", "_PATH", "_DIR", "_CONFIG", "APPLICATION_CREDENTIALS")
+_PATHS = ("_FILE", "_PATH", "_DIR", "_CONFIG", "APPLICATION_CREDENTIALS", "NETRC")
 
 
 def of_environment(environ: Mapping[str, str]) -> Digests:

@@ -33,6 +33,7 @@ _AFTER_SCHEME = re.compile(r"([^/?]*)(.*)", re.DOTALL)
 _OUR_SCHEME = re.compile(r"^\s*(?:rangefetch://\s*)*", re.IGNORECASE)
 # The second form is a password with a slash in it, known by a "port" that is no number.
 _USERINFO = re.compile(r"^(?=((?:[A-Za-z0-9._-]+:/+|/https?/)?))\1(?:[^/?:\[]*:(?![0-9]*(?:[/?]|$))[^@]*@|[^/?]*@)+")
+_TWO_SPELLINGS = re.compile("[\u00df\u1e9e\u03c2\u200c\u200d]")  # Python encodes these by IDNA 2003, browsers by 2008.
 _BUCKET = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._:-]{0,254}")
 
 
@@ -113,6 +114,8 @@ def _authority(scheme: str, authority: str, url: str) -> str:
     if match is None or (match[3] and not 0 < int(match[3]) < 65536):
         raise Invalid(f"'{redact(url)}' has no valid host and port")
     userinfo, host, port = match.groups()
+    if _TWO_SPELLINGS.search(host):
+        raise Invalid(f"'{redact(url)}' has a host whose letters stand for two different names. Write its xn-- form.")
     host = host.lower() if host.isascii() else host.encode("idna").decode()
     if port and int(port) != schemes.of(scheme).port:
         host = f"{host}:{int(port)}"

@@ -17,7 +17,7 @@ from rangefetch.engine.work import Work
 from rangefetch.errors import Denied, Error, NotFound, Unavailable
 from rangefetch.origin.attempt import Again
 from rangefetch.origin.backend import Demand
-from rangefetch.origin.faults import Fault, fault_of
+from rangefetch.origin.faults import ARCHIVED, Fault, fault_of
 from rangefetch.origin.health import SLOW_FOR
 from rangefetch.origin.target import Target
 from rangefetch.origin.version import ProbeResult, Version, sample_of
@@ -105,6 +105,8 @@ class Check(Work[ObjectHandle]):
             self._note_speed(answer, now)
             if self.target.locked is not None:  # A lock compares the first page too.
                 answer.version.sample = sample_of(answer.data)
+        elif answer.reason == ARCHIVED:
+            raise answer
         heard, fault = _classify(self._expected, answer, self.target)
         if heard not in (Answer.SAME, Answer.UNCLEAR) and (old := await self._old_revision()):
             self.target = old

@@ -89,7 +89,7 @@ class Sweeps:
 
     async def before_check(self, target: Target, reader: Reader, due: float) -> None:
         """An object that was last confirmed before `due` is about to be checked. A job waits for the page."""
-        if self._registry.parent is None and self._registry.ways(target)[0].backend.lists_current_versions:
+        if self._registry.parent is None and self._registry.ways(target)[0].backend.lists_current_versions(target.url):
             shard, url = self._siblings.place.owner(key_of(target.origin, "")), target.replicas[0].public_url
             if reader.urgent:
                 self._siblings.tell(shard, Sweeps.count_check, target.origin, url, reader.pays, due)

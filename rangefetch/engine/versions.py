@@ -19,7 +19,7 @@ from rangefetch.engine.state import Hold, ObjectState, Phase, Verdict
 from rangefetch.errors import Denied, Error, NotFound, ObjectChanged
 from rangefetch.origin.attempt import Again
 from rangefetch.origin.backend import Demand
-from rangefetch.origin.faults import OTHER_BYTES, fault_of
+from rangefetch.origin.faults import ARCHIVED, OTHER_BYTES, fault_of
 from rangefetch.origin.retry import Progress
 from rangefetch.origin.target import Target
 from rangefetch.origin.version import ProbeResult, Validator, Version
@@ -224,7 +224,8 @@ class Versions(CurrentVersions):
             if await check.finish(reader, handle, worth_waiting):
                 return check.result(handle)
         except Error as error:
-            if check.keeps_a_child_waiting(reader, since) or (check.ended and (thorough or handle.state.gone)):
+            is_verdict = check.ended and error.reason != ARCHIVED  # The cached bytes of an archived object are good.
+            if check.keeps_a_child_waiting(reader, since) or (is_verdict and (thorough or handle.state.gone)):
                 raise error from None
         if waits and not (check.answers or check.ended) and check.worth_waiting(thorough) <= 0:
             health.slow_at = self._clock.now()
@@ -251,7 +252,7 @@ class Versions(CurrentVersions):
 
     async def _review_fetch(self, handle: ObjectHandle, target: Target, progress: Progress, error: Error) -> None:
         """A fetch was refused, or met another version. Raises `Again` once a check has confirmed the version."""
-        if not isinstance(error, ObjectChanged | NotFound | Denied):
+        if not isinstance(error, ObjectChanged | NotFound | Denied) or error.reason == ARCHIVED:
             raise error
         if handle.state.gone and isinstance(error, ObjectChanged):
             raise error

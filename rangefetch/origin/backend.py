@@ -140,8 +140,6 @@ class ListPage(NamedTuple):
 class Backend(ABC):
     web_prefix = ""
     """The http(s) URLs that are this store's too, if any."""
-    lists_current_versions = False
-    """Whether each page of a listing is the store's own word, with the labels that a read would find."""
 
     @property
     def has_token(self) -> bool:
@@ -164,6 +162,10 @@ class Backend(ABC):
 
     def can_list(self, url: str) -> bool:
         return schemes.of(url).listable
+
+    def lists_current_versions(self, url: str) -> bool:
+        """Whether each page of a listing there is the store's own word, with the labels that a read would find."""
+        return False
 
     async def list(self, request: Request, query: ListQuery) -> ListPage | None:
         """The request's replica is a folder. None asks for another call, after one that made progress.

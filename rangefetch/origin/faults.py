@@ -8,6 +8,9 @@ from rangefetch.errors import Denied, Error, Unavailable
 LINK_LOCAL = "LinkLocal"
 """The `store_code` of a refusal by the link-local guard."""
 
+ARCHIVED = "archived"
+"""The `reason` of an object in cold storage. A restore takes hours, so no reader waits for one."""
+
 OTHER_BYTES = "OtherBytes "
 """Begins the `store_code` of a reply whose labels fit the version, while its bytes do not. Their digest follows."""
 

@@ -26,7 +26,7 @@ _RESPELLINGS = [
 ]
 """Each turns other addresses of a server or a store into its usual address. They apply in order."""
 HUB_REVISION = re.compile(r"/resolve/[^/]+/")
-HUB_COMMIT = re.compile(r"/resolve/[0-9a-f]{40}/")
+HUB_COMMIT = re.compile(r"/resolve/(?:[0-9a-f]{40}|[0-9a-f]{64})/")
 
 
 def of_folder(folder: Replica, endpoint: str, revision: re.Pattern[str]) -> list[str]:

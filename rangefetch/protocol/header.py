@@ -38,6 +38,8 @@ CHECKSUM = "Rangefetch-Checksum"
 """Reply to a child: see `checksum`."""
 REQUEST_PAYER = "x-amz-request-payer"
 """Request: S3's own header, by which a reader agrees that the daemon's account pays."""
+ENCRYPTION_KEYS = ("x-amz-server-side-encryption-customer-key", "x-goog-encryption-key", "x-ms-encryption-key")
+"""With these a reader gives a store the key to an object."""
 
 
 def checksum(version: str, start: int, body: Iterable[bytes | memoryview]) -> str:

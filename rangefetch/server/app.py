@@ -300,6 +300,12 @@ class App:
                 else s3.READ_ONLY
             )
             raise Refusal(hint, 405, {"Allow": "GET, HEAD"})
+        if own_key := next((name for name in header.ENCRYPTION_KEYS if name in headers), None):
+            raise Refusal(
+                f"a reader's own encryption key ({own_key}) is not served, since other readers share the cache. "
+                "Put the key's headers into a source, or read this object from its store.",
+                501,
+            )
         if for_gcs:
             with self._counting_failures(call) if gcs.is_download(call) else contextlib.nullcontext():
                 return await self._gcs.serve(call)

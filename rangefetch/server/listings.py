@@ -146,7 +146,7 @@ class Listings:
                 run.versions.record("listed", [name, found.folders, list(self._to_lock(root, folder, found))])
             listed: list[tuple[Target, ListedObject]] = []
             page = await self._visible(call, root, folder, found, after, listed) if query.most else Page()
-            if folders is None and backend.lists_current_versions:
+            if folders is None and backend.lists_current_versions(target.url):
                 await self._sweeps.confirm(listed, asked_at)
             left_out += page.left_out
             page = page._replace(left_out=left_out)

@@ -7,18 +7,23 @@ import hashlib
 import io
 import json
 import os
+import re
 import ssl
 import subprocess
+import sys
+import time
 from urllib.parse import urlsplit
 
 import botocore.session
 import pytest
 from botocore.endpoint_provider import EndpointProvider
+from botocore.retries import standard
 
 import rangefetch
 from rangefetch.clock import Clock
 from rangefetch.origin.backend import Demand, ListQuery, Request
 from rangefetch.origin.faults import Fault
+from rangefetch.origin.http import responses
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.http.network import Passed
 from rangefetch.origin.stores.s3 import S3Backend
@@ -331,3 +336,97 @@ def test_a_write_is_signed_for_its_buckets_region_before_its_body_is_sent(monkey
     for request, _ in writes:
         assert request.url == "https://bucket.s3.us-west-2.amazonaws.com/a"
         assert "/us-west-2/s3/aws4_request" in request.headers["Authorization"]
+
+
+def test_what_botocore_retries_is_retried_for_as_long_as_a_reader_waits():
+    throttled = standard.ThrottledRetryableChecker._THROTTLED_ERROR_CODES
+    for code in (*throttled, *standard.TransientRetryableChecker._TRANSIENT_ERROR_CODES, "InvalidArgument"):
+        fault = responses.refusal(400, {}, s3.error(400, code).body, 0.0)
+        assert (fault.believed_after is None, fault.reason == "throttled") == (
+            code != "InvalidArgument",
+            code in throttled,
+        )
+
+
+def test_keys_that_are_still_good_outlast_a_failing_renewal(start_daemon, s3_origin, tmp_path):
+    keys = {"Version": 1, "AccessKeyId": s3.ACCESS_KEY, "SecretAccessKey": s3.SECRET_KEY, "SessionToken": "t"}
+    keys["Expiration"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + 500))
+    (tmp_path / "keys").write_text(json.dumps(keys))
+    script = f"echo >> {tmp_path}/calls; cat {tmp_path}/keys"
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = sh -c '{script}'\n")
+    s3_origin.fault = s3.require_signature()
+    client = start_daemon(env=s3_origin.aws_environment | NO_KEYS | {"AWS_CONFIG_FILE": tmp_path / "config"}).client()
+    Shard(s3_origin).read(client)
+    (tmp_path / "keys").unlink()
+    calls = (tmp_path / "calls").stat().st_size
+    wait_until(lambda: Shard(s3_origin).read(client) or (tmp_path / "calls").stat().st_size > calls + 2, "renewals")
+    assert {request.status for request in s3_origin.requests} <= {200, 206}
+
+
+def test_keys_stay_in_use_while_none_are_found(start_daemon, s3_origin, tmp_path):
+    (tmp_path / "keys").write_text(f"[default]\n{KEYS}")
+    s3_origin.fault = faults.chain(s3.require_signature(), faults.on_path("*/closed", faults.s3_error(403, "No")))
+    daemon = start_daemon(env=s3_origin.aws_environment | NO_KEYS | {"AWS_SHARED_CREDENTIALS_FILE": tmp_path / "keys"})
+    Shard(s3_origin).read(daemon.client())
+    (tmp_path / "keys").unlink()
+    time.sleep(1.1)  # A refusal starts no search within a second of the last.
+    Shard(s3_origin, key="bucket/closed").fails(daemon.client(), rangefetch.Denied)
+    Shard(s3_origin).read(daemon.client())
+
+
+def test_an_archived_object_fails_at_once_and_its_cached_bytes_are_still_served(start_daemon, s3_origin, tmp_path):
+    daemon, known = start_daemon("--revalidate", "0s", env=s3_origin.aws_environment), Shard(s3_origin, 64 << 20)
+    known.read(client := daemon.client())
+    locked = Shard(s3_origin)
+    assert daemon.cli("lock", locked.url, "-o", tmp_path / "lock").returncode == 0
+    s3_origin.fault = faults.s3_error(403, "InvalidObjectState", "Not valid for the object's storage class")
+    with_lock = start_daemon("--locked", tmp_path / "lock", env=s3_origin.aws_environment).client()
+    for reader, shard in (client, known), (client, Shard(s3_origin)), (with_lock, locked):
+        with pytest.raises(rangefetch.Denied, match=r"it is archived.*restored") as caught:
+            reader.read(shard.url, shard.size - 9, 9)
+        assert "gave up" not in str(caught.value) and caught.value.reason == "archived"
+    known.read(daemon.client())
+    done = daemon.cli(
+        "run", "--", sys.executable, "-c", f"import rangefetch; rangefetch.Client().read('{known.url}', 81920, 9)"
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_reader_s_own_encryption_key_is_refused_by_name_and_a_source_s_is_signed(start_daemon, s3_origin):
+    name = "x-amz-server-side-encryption-customer-key"
+    lacks_it = lambda request: name not in s3.claims(request)["SignedHeaders"]  # noqa: E731
+    s3_origin.fault = faults.chain(s3.require_signature(), faults.when(lacks_it, faults.s3_error(400, "NoKey")))
+    config = f'[sources.sealed]\nurl = "s3://bucket"\nheaders = {{ {name} = "marker" }}'
+    daemon, shard = start_daemon(config=config, env=s3_origin.aws_environment), Shard(s3_origin)
+    shard.read(daemon.client())
+    reply = shard.request(daemon, headers={name: "other-marker"})
+    assert reply.status == 501 and name in reply.body.decode() and b"marker" not in reply.body
+
+
+def test_a_directory_bucket_is_listed_by_whole_folders_and_put_in_order(start_daemon, s3_origin):
+    bucket, names = "set--use1-az4--x-s3", [*(f"part-{n}.bin" for n in range(7)), "sub/part-9.bin", "z.txt"]
+    s3_origin.objects |= {f"{bucket}/a/{name}": name.encode() for name in names}
+    s3_origin.page_size = 3
+    keys = s3._tags(SessionToken="t", SecretAccessKey="dummy", AccessKeyId="dummy", Expiration="2100-01-01T00:00:00Z")
+
+    def as_a_directory_bucket(request, reply):
+        query = request.query
+        if "session" in query:
+            return Reply(200, {}, f"<Result><Credentials>{keys}</Credentials></Result>".encode())
+        if "start-after" in query or query.get("prefix", "/")[-1] != "/":
+            return s3.error(400, "InvalidArgument")
+        if "list-type" in query:
+            rows = re.findall(rb"<Contents>.*?</Contents>", reply.body)
+            reply.body = reply.body.replace(b"".join(rows), b"".join(reversed(rows)))
+
+    s3_origin.fault = as_a_directory_bucket
+    daemon = start_daemon("--allow", f"s3://{bucket}", "--deadline", "20s", env=s3_origin.aws_environment)
+    root = f"s3://{bucket}/a/"
+    assert [url for url, _ in daemon.client().listing(root, recursive=True)] == [root + name for name in names]
+    for pattern, count in {"part-*.bin": 7, "part-{0..3}.bin": 4, "**/part-*": 8, "*/*.bin": 1}.items():
+        done = daemon.cli("prefetch", "--dry-run", root + pattern)
+        assert done.returncode == 0 and f"{count} file" in done.stdout + done.stderr, (pattern, done)
+    page = daemon.get(f"/s3/{bucket}?list-type=2&prefix=a/p&start-after=a/part-4.bin").body
+    assert re.findall(rb"<Key>a/(.*?)</Key>", page) == [b"part-5.bin", b"part-6.bin"]
+    with pytest.raises(rangefetch.Denied, match="needs a login, and no AWS credentials were found"):
+        start_daemon(env=s3_origin.aws_environment | NO_KEYS).client().size(root + "z.txt")

@@ -32,6 +32,7 @@ def port(tmp_path_factory):
             service.create_container("public", public_access="container").upload_blob("key", b"open")
             (private := service.create_container("private")).upload_blob("key", b"closed")
             private.upload_blob("folder", b"", metadata={"hdi_isfolder": "true"})
+            private.upload_blob("by-azcopy", b"", metadata={"Hdi_isfolder": "True"})
         yield port
 
 
@@ -47,6 +48,9 @@ def test_every_spelling_names_one_object(port, start_daemon):
     assert list(daemon.client().listing(f"abfs://private@{host}/")) == [(f"abfs://private@{host}/key", 6)]
     with pytest.raises(rangefetch.Invalid, match="CONTAINER@ACCOUNT"):
         daemon.client().size("abfs://private@example.org/key")
+    for marker in ("folder", "by-azcopy"):
+        with pytest.raises(rangefetch.NotFound, match="it is a folder"):
+            daemon.client().size(f"az://private/{marker}")
     assert "sig=" not in daemon.log + daemon.metrics() + str(daemon.status())
 
 

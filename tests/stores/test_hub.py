@@ -1,6 +1,8 @@
 """The Hugging Face hub as an origin, and the hub's own routes on the daemon."""
 
+import json
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,7 +14,7 @@ from rangefetch.ranges import PAGE
 from tests.support import faults
 from tests.support.checksums import flipped
 from tests.support.content import Virtual
-from tests.support.hub import SIGNATURE, TOKEN, Hub, oid
+from tests.support.hub import REFRESH_TOKEN, SIGNATURE, TOKEN, Hub, oid
 from tests.support.waiting import wait_until
 
 LARGE, SMALL = Virtual("large", 1 << 30), b'{"small": true}'
@@ -313,3 +315,54 @@ def test_a_small_file_is_compared_with_its_git_id(hub, serve):
     hub.cdn.objects[oid(SMALL)] = flipped(SMALL, 3)
     with pytest.raises(rangefetch.Unavailable, match="git-sha1"):
         serve().client().read("hf://datasets/org/gated/index.json", 0, len(SMALL))
+
+
+def test_a_login_that_has_expired_is_renewed_by_the_hub_s_client(hub, serve, tmp_path):
+    (tmp_path / "token").write_text("hf_old")
+    (tmp_path / "stored_tokens").write_text(
+        f"[a]\nhf_token = hf_old\nrefresh_token = {REFRESH_TOKEN}\nexpires_at = 1\n"
+    )
+    daemon = serve(token=None, HF_HOME=tmp_path)
+    assert daemon.client().read("hf://datasets/org/gated/a.npy", 0, 9) == LARGE[:9]
+    assert (tmp_path / "token").read_text() == TOKEN and REFRESH_TOKEN not in daemon.log
+
+
+@pytest.mark.parametrize("hidden", [(), ("huggingface_hub",)], ids=["with the hub's client", "without"])
+def test_a_token_stays_while_its_file_is_being_replaced(hub, start_daemon, without, tmp_path, hidden):
+    (tmp_path / "token").write_text(f"\ufeff{TOKEN}\r\n")
+    client = start_daemon(env=hub.environment | {"HF_HOME": tmp_path}, **without(*hidden)).client()
+    assert client.read("hf://datasets/org/gated/a.npy", 0, 9) == LARGE[:9]
+    (tmp_path / "token").unlink()
+    assert client.read("hf://datasets/org/gated/index.json", 0, len(SMALL)) == SMALL
+
+
+def test_hidden_hashes_are_asked_for_with_the_token_and_never_taken_for_versions(hub, serve):
+    route, daemon = "/-/hub/api/datasets/org/gated/tree/main", serve("--source", "g=hf://datasets/org/gated/")
+    assert oid(LARGE) in daemon.get(route, over="socket").body.decode()
+    assert daemon.client().version("g://a.npy") in daemon.get("/s3/g?list-type=2").body.decode()
+    stranger = serve().get(route).body.decode()
+    assert oid(LARGE) not in stranger and "*" * 64 in stranger
+
+
+_DOWNLOAD = """
+import json, pathlib, sys, huggingface_hub as hub
+folder = pathlib.Path(hub.snapshot_download(sys.argv[1], repo_type="dataset"))
+one = pathlib.Path(hub.hf_hub_download(sys.argv[1], "a b.bin", repo_type="dataset", force_download=True))
+listed = hub.HfFileSystem().cat_file(f"datasets/{sys.argv[1]}/sub/b.bin", 5, 9).decode()
+files = {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*.bin")}
+print(json.dumps([folder.name, one.read_text(), listed, files]))
+"""
+
+
+@pytest.mark.parametrize(("repository", "commit_hash"), [("org/gated-2", "sha1"), ("org/long", "sha256")])
+def test_the_hub_s_current_client_reads_through_the_daemon(hub, serve, tmp_path, repository, commit_hash):
+    hub.commit_hash, files = commit_hash, {"a b.bin": "small", "sub/b.bin": "0123456789" * 20_000}
+    commit = hub.commit(f"datasets/{repository}", {name: text.encode() for name, text in files.items()})
+    env = {"HF_HOME": str(tmp_path), "HF_HUB_DISABLE_UPDATE_CHECK": "1", "https_proxy": "http://127.0.0.1:1"}
+    daemon = serve()
+    done = daemon.cli("run", "--redirect", "hf", "--", sys.executable, "-c", _DOWNLOAD, repository, env=env)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == [commit, "small", "5678", files]
+    assert hub.cdn.bytes_sent == 2 * len(files["sub/b.bin"])  # Once for the branch, and once for its commit.
+    assert daemon.cli("lock", f"hf://datasets/{repository}/sub/b.bin", "-o", tmp_path / "lock").returncode == 0
+    assert commit in (tmp_path / "lock").read_text()

@@ -1,8 +1,11 @@
 import asyncio
+import math
 
 import pytest
 
-from rangefetch.origin.faults import Fault
+from rangefetch.errors import Denied
+from rangefetch.origin.faults import AT_ONCE, Fault
+from rangefetch.origin.stores import buckets
 from rangefetch.origin.stores.login import Login
 from tests.simulation.loop import now
 
@@ -43,3 +46,29 @@ async def test_a_search_that_fails_costs_no_token_before_it_runs_out(world):
     await asyncio.sleep(200)
     with pytest.raises(Fault):
         await login.get()
+
+
+def refused():
+    raise Fault("credentials", "cannot log in: the service is down", AT_ONCE, Denied)
+
+
+@pytest.mark.parametrize("failure", [lambda: (buckets.anonymous("the service is down"), math.inf), refused])
+async def test_a_cloud_s_login_that_has_worked_is_neither_given_up_nor_believed_to_be_gone(world, monkeypatch, failure):
+    async def at_once(function):
+        return function()
+
+    monkeypatch.setattr(buckets, "on_thread", at_once)
+    token = buckets.Grant({"Authorization": "Bearer good"})
+    answers = [lambda: (token, 3600)]
+    login = buckets.grant_login(lambda: answers[-1](), world.clock)
+    assert await login.get() == token
+    answers.append(failure)
+    for _ in range(35):
+        await asyncio.sleep(100)
+        assert await login.after_refusal() == await login.get() == token
+    await asyncio.sleep(100)
+    with pytest.raises(Fault, match="the service is down") as caught:
+        await login.get()
+    assert caught.value.believed_after is None
+    answers.pop()
+    assert await login.get() == token

@@ -32,6 +32,7 @@ def safe_settings(folder):
             "STORAGE_EMULATOR_HOST": _NOWHERE,
             "CLOUDSDK_CONFIG": str(folder / "gcloud"),
             "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",  # The others ask a metadata address, or run programs.
+            "NETRC": os.devnull,
             "AWS_CONFIG_FILE": os.devnull,
             "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
             "RANGEFETCH_SOCKET": str(folder / "default.sock"),

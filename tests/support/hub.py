@@ -1,8 +1,8 @@
 """A Hugging Face hub and its CDN, which the real `huggingface_hub` and `datasets` accept.
 
 Large files redirect to a signed CDN URL, which is bound to the Range that it was resolved with. Small files redirect
-within the hub. A repository whose name begins with `gated` needs the token for every file but its README, and one that
-begins with `private` needs it for everything.
+within the hub. A repository whose name begins with `gated` needs the token for every file but its README, and for the
+hashes in its listing. One that begins with `private` needs it for everything.
 """
 
 import hashlib
@@ -16,6 +16,7 @@ from tests.support.messages import Reply
 from tests.support.origin import Origin
 
 TOKEN = "hf_marker0123456789"
+REFRESH_TOKEN = "refresh-marker"
 SIGNATURE = "signature-marker"
 
 _SMALL = 1000
@@ -49,6 +50,7 @@ class Hub(ExitStack):
         self.generation = 0
         """Raising it expires every signed URL."""
         self.page_size = 1000
+        self.commit_hash = "sha1"
         self.heads, self._commits = {}, {}
         self.site, self.cdn = self.enter_context(Origin()), self.enter_context(Origin())
         self.site.reply, self._stored = self._reply, self.cdn.reply
@@ -66,13 +68,16 @@ class Hub(ExitStack):
 
     def commit(self, repository, files):
         """Add or replace files on the main branch of `[datasets/]ORG/NAME`, and return the commit."""
-        commit = hashlib.sha1(b"%d" % len(self._commits)).hexdigest()
+        commit = hashlib.new(self.commit_hash, b"%d" % len(self._commits)).hexdigest()
         self._commits[repository, commit] = self._commits.get((repository, self.heads.get(repository)), {}) | files
         self.heads[repository] = commit
         self.cdn.objects |= {oid(content): content for content in files.values()}
         return commit
 
     def _reply(self, request):
+        if request.raw_path == "/oauth/token":
+            is_known = parse_qs(request.body.decode()).get("refresh_token") == [REFRESH_TOKEN]
+            return _json({"access_token": self.token, "expires_in": 10**7}) if is_known else Reply(400)
         if file := _FILE.fullmatch(request.raw_path):
             cached, repository, revision, path = file.groups()
         elif call := _CALL.fullmatch(request.raw_path):
@@ -93,7 +98,10 @@ class Hub(ExitStack):
             reply.headers["X-Repo-Commit"] = commit
             return reply
         if verb == "tree":
-            return self._tree(request, files, path and f"{path}/")
+            reply = self._tree(request, files, path and f"{path}/")
+            if "/gated" in repository and not trusted:
+                reply.body = re.sub(rb'"[0-9a-f]{64}"', b'"%b"' % (b"*" * 64), reply.body)
+            return reply
         if verb == "paths-info":
             wanted = parse_qs(request.body.decode())["paths"]
             return _json([entry for entry in _entries(files) if entry["path"] in wanted])

@@ -1,4 +1,4 @@
-"""The backend for http and https URLs, and the base of the stores that speak HTTP.
+"""The base of the backends that speak HTTP.
 
 A replica that answers by itself costs one prepared request, which is sent again with each range. `redirects.py` takes
 over at the first reply that carries no data.
@@ -61,7 +61,8 @@ class _Direct:
 
     replica: Replica
     prepared: Prepared
-    pays: bool
+    rights: tuple[bool, bool]
+    """Whether it was prepared for a reader who pays, and for a privileged one."""
     until: float
     is_store: bool
 
@@ -89,8 +90,9 @@ class HttpBackend(Backend):
             direct = None
         if direct is None and (self.rations_redirects or replica in self._redirects):
             return self._reply(request, await self._open(request))
-        if direct is None or direct.pays != request.demand.pays or self._clock.elapsed() >= direct.until:
-            direct = await self._prepare_direct(request)
+        rights = request.demand.pays, request.demand.privileged
+        if direct is None or direct.rights != rights or self._clock.elapsed() >= direct.until:
+            direct = await self._prepare_direct(request, rights)
         prepared = direct.prepared
         response = await self._send(request, prepared, prepared.url, prepared.headers, request.span)
         if response.status not in responses.WITH_DATA:
@@ -110,12 +112,12 @@ class HttpBackend(Backend):
             raise
         return Reply(head, response, prepared.private)
 
-    async def _prepare_direct(self, request: Request) -> _Direct:
-        pays, began = request.demand.pays, self._clock.elapsed()
+    async def _prepare_direct(self, request: Request, rights: tuple[bool, bool]) -> _Direct:
+        began = self._clock.elapsed()
         prepared = await self.prepare(request, "")
         if len(self._direct) >= _MOST_DIRECT:
             self._direct.clear()
-        direct = _Direct(request.replica, prepared, pays, began + prepared.lasts, self.is_store(request.replica.url))
+        direct = _Direct(request.replica, prepared, rights, began + prepared.lasts, self.is_store(request.replica.url))
         self._direct[request.replica.url] = direct
         return direct
 
@@ -178,10 +180,6 @@ class HttpBackend(Backend):
         """With what one more response from the store itself says."""
         return earlier
 
-    def may_follow(self, destination: Destination, request: Request) -> bool:
-        """Whether what another request has learnt is for this one too."""
-        return True
-
     def forget(self, replica: Replica, demand: Demand) -> None:
         if self._known(Request(replica, demand)):
             self._redirects[replica] = None
@@ -208,11 +206,15 @@ class HttpBackend(Backend):
             if self._redirects.get(replica) is known and self._is_stale(known, fault):
                 self._redirects[replica] = None
             raise
-        return followed._replace(label=known.label, private=known.private) if known.location else followed
+        private = known.private or followed.private
+        return followed._replace(label=known.label, private=private) if known.location else followed
 
     def _known(self, request: Request) -> Destination | None:
-        known = self._redirects.get(request.replica)
-        return known if known is not None and self.may_follow(known, request) else None
+        """A way that the daemon's credentials have opened is only for the readers who may use those."""
+        known, demand = self._redirects.get(request.replica), request.demand
+        if known is not None and (known.private or (known.cookies and known.cookies.private)):
+            return known if demand.privileged or demand.may_use_quota else None
+        return known
 
     def _is_stale(self, known: Destination, fault: Fault) -> bool:
         if (

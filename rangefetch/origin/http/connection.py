@@ -24,12 +24,13 @@ _MAX_HEAD = 256 * 1024
 _MAX_LINE = 4096
 _STEP_SECONDS = 0.05  # A slow body is handed over this often, so that its progress is seen.
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
-_STATUS = re.compile(r"HTTP/1\.([01]) +([1-9][0-9]{2})(?:[ \t].*)?\r?")
-_FIELD = re.compile(r"^([-!#$%&'*+.^_`|~0-9A-Za-z]+)[ \t]*+:[ \t]*+([^\r\n\0]*+)\r?$", re.MULTILINE)
-_PADDED = re.compile(r"[ \t]\r?$", re.MULTILINE)
-_FOLD = re.compile(r"\r?\n[ \t]+")
-_LENGTH = re.compile(r"[0-9]{1,19}")
-_CHUNK = re.compile(rb"([0-9A-Fa-f]{1,15})[ \t]*(?:;.*)?")
+_STATUS = re.compile(r"HTTP/(1\.[01]|[23]) +([1-9][0-9]{2})(?![0-9]).*", re.IGNORECASE)
+# Any name will do, since stores send their users' metadata keys as names.
+_FIELD = re.compile(r"^([^:\n\0]*+):[ \t]*+([^\r\n\0]*+)\r?$", re.MULTILINE)
+_ODD = re.compile(r"\n[ \t]|\r[^\n]|[ \t](?::|\r?$)", re.MULTILINE)
+_BLANK = re.compile(r"\r?\n[ \t]+|\r(?!$)", re.MULTILINE)  # A folded line, or a stray carriage return.
+_LENGTH = re.compile(r"[ \t]*\+?0*([0-9]{1,18})[ \t]*")
+_CHUNK = re.compile(rb"0*([0-9A-Fa-f]{1,15})[ \t]*(?:;.*)?")
 
 
 def why(error: OSError) -> str:
@@ -47,16 +48,27 @@ def _cut() -> Fault:
 def parse_head(head: bytes | bytearray) -> tuple[int, CIMultiDict[str], bool]:
     """The status, the headers, and whether the connection may be used again. `head` lacks its last line ends."""
     line, _, rest = head.decode(errors="surrogateescape").partition("\n")
-    if "\n " in rest or "\n\t" in rest:
-        rest = _FOLD.sub(" ", rest)
+    is_odd = _ODD.search(rest) is not None
+    if is_odd:
+        rest = _BLANK.sub(" ", rest)
     status, fields = _STATUS.fullmatch(line), _FIELD.findall(rest)
-    if status is None or len(fields) != rest.count("\n") + bool(rest):
+    if status is None or len(fields) != rest.count("\n") + bool(rest) or rest.startswith((" ", "\t")):
         raise _malformed()
-    if _PADDED.search(rest):
-        fields = [(name, value.rstrip(" \t")) for name, value in fields]
+    if is_odd:
+        fields = [(name.rstrip(" \t"), value.rstrip(" \t")) for name, value in fields]
     headers = CIMultiDict(fields)
     connection = headers.get("Connection", "").lower()
-    return int(status[2]), headers, "close" not in connection if status[1] == "1" else "keep-alive" in connection
+    return int(status[2]), headers, "close" not in connection if status[1] == "1.1" else "keep-alive" in connection
+
+
+def _one_length(headers: CIMultiDict[str]) -> int:
+    """Proxies repeat and pad a length. The header is left with its plain value."""
+    found = [_LENGTH.fullmatch(part) for part in ",".join(headers.getall("Content-Length")).split(",")]
+    lengths = {match[1] if match else "" for match in found}
+    if len(lengths) > 1 or not (length := lengths.pop()):
+        raise _malformed()
+    headers["Content-Length"] = length
+    return int(length)
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -191,7 +203,7 @@ class Connection(asyncio.BufferedProtocol):
                     return head
                 if head[0] == 100:
                     go_on()
-            elif len(self.buffered) > _MAX_HEAD or not b"HTTP/1.".startswith(self.buffered[:7]):
+            elif len(self.buffered) > _MAX_HEAD or not b"HTTP/".startswith(self.buffered[:5].upper()):
                 raise _malformed()
             elif self.ended:
                 raise self.broken()
@@ -226,12 +238,10 @@ class HttpResponse:
         framing = headers.getall("Transfer-Encoding", None)
         self._chunked = framing is not None and "chunked" in ",".join(framing).lower()
         self._in_chunks = False
-        lengths = set(headers.getall("Content-Length", ()))
-        if lengths and self._chunked:  # The chunks count, but something on the way is confused.
-            lengths, self._release = set(), None
-        if lengths and (len(lengths) > 1 or not _LENGTH.fullmatch(headers["Content-Length"])):
-            raise _malformed()
-        self._left = int(lengths.pop()) if lengths else 0 if self._chunked else -1
+        has_length = "Content-Length" in headers
+        if has_length and self._chunked:  # The chunks count, but something on the way is confused.
+            self._release = None
+        self._left = 0 if self._chunked else _one_length(headers) if has_length else -1
         """Of the body, or of the chunk. -1 if the body ends with the connection."""
         if head_only or self.status in (204, 304):
             self._left, self._chunked = 0, False

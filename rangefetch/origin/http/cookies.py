@@ -13,6 +13,8 @@ from urllib.response import addinfourl
 
 class Cookies:
     used = False
+    private = False
+    """Whether a request of the chain had the daemon's credentials, which a cookie may now stand for."""
 
     @cached_property
     def _jar(self) -> CookieJar:

@@ -22,14 +22,17 @@ from rangefetch.errors import Denied, Invalid, printable
 from rangefetch.origin.faults import AT_ONCE, BRIEF, LINK_LOCAL, LONG, Fault
 from rangefetch.origin.http import proxies
 from rangefetch.origin.http.connection import PLAIN_SCRATCH, SCRATCH, Connection, why
-from rangefetch.tasks import SingleFlight, on_thread, shared
+from rangefetch.tasks import SingleFlight, on_thread, shared, unobserved
 
 _METADATA = {ipaddress.ip_address("fd00:ec2::254"), ipaddress.ip_address("100.100.100.200")}
 _CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 _WEB_PORTS = {"http": 80, "https": 443}
-_LOOKUP_TIMEOUT = 4.0
+_LOOKUP_WAIT = 4.0  # Of one try. The look-up goes on, and a later try gets its answer.
+_LOOKUP_WAIT_IF_KNOWN = 1.0
+_LOOKUP_TIMEOUT = 60.0  # The C library waits 5 s for each dead name server, twice over.
 _MAX_LOOKUPS = 32
 _LOOKUP_KEPT = 10.0
+_WORKED_KEPT = 86400.0
 _CONNECT_TIMEOUT = 20.0
 _NEXT_ADDRESS_AFTER = 0.25
 _SETTLE = 1.0
@@ -111,6 +114,8 @@ class Dialer:
                 raise Invalid(fault.detail) from None
         self._scratch = memoryview(bytearray(SCRATCH))
         self._found: TTLCache[Server, list[Any]] = TTLCache(1024, _LOOKUP_KEPT)
+        self._worked: TTLCache[Server, list[Any]] = TTLCache(1024, _WORKED_KEPT)
+        """The addresses with which the latest connection was made. They stand in while DNS does not answer."""
         self._lookups = SingleFlight[asyncio.Task[list[Any]]]()
         self._lookup_threads: set[asyncio.Future[list[Any]]] = set()
         self._turn = 0
@@ -119,6 +124,7 @@ class Dialer:
     def _new_context(self, ca_bundle: str) -> ssl.SSLContext:
         context = ssl.create_default_context()
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # It refuses the CA that a plain `openssl req -x509` makes.
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # A bundle may hold only an intermediate authority.
         bundles = {"the CA bundle": ca_bundle, "--ca-file": str(self._ca_file or "")}
         bundles |= {variable: os.environ.get(variable, "") for variable in _CA_VARIABLES}
         for path, name in {path: name for name, path in bundles.items()}.items():  # Each file is loaded once.
@@ -178,6 +184,7 @@ class Dialer:
             opened = await self._through_socks(server, ordered, route.server)
         else:
             opened = await aiohappyeyeballs.start_connection(ordered, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER)
+        self._worked[server] = addresses
         scratch = self._scratch if server.tls or route.server.tls else self._scratch[:PLAIN_SCRATCH]
         loop = asyncio.get_running_loop()
         making = loop.create_task(loop.create_connection(partial(Connection, scratch), sock=opened, **tls))
@@ -225,13 +232,24 @@ class Dialer:
             raise
 
     async def _addresses(self, server: Server) -> list[Any]:
-        find = partial(socket.getaddrinfo, server.host, server.port, socket.AF_UNSPEC, socket.SOCK_STREAM, 0)
+        host = "localhost" if server.host.rstrip(".").endswith(".localhost") else server.host  # As RFC 6761 asks.
+        find = partial(socket.getaddrinfo, host, server.port, socket.AF_UNSPEC, socket.SOCK_STREAM, 0)
         with contextlib.suppress(ValueError, OSError):
             ipaddress.ip_address(server.host)
             return find(socket.AI_NUMERICHOST)
-        return self._found.get(server) or await shared(
-            self._lookups.join(server, lambda: asyncio.create_task(self._look_up(server, find)))
-        )
+        if found := self._found.get(server):
+            return found
+        lookup = self._lookups.join(server, lambda: unobserved(asyncio.create_task(self._look_up(server, find))))
+        worked = self._worked.get(server)
+        await asyncio.wait([lookup], timeout=_LOOKUP_WAIT_IF_KNOWN if worked else _LOOKUP_WAIT)
+        try:
+            if not lookup.done():
+                raise Fault("dns", f"cannot look up {printable(server.host)} in DNS: no answer")
+            return lookup.result()
+        except Fault as fault:
+            if not worked or fault.believed_after is not None:  # A name that is gone may have left its address too.
+                raise
+            return worked
 
     async def _look_up(self, server: Server, find: Callable[[], list[Any]]) -> list[Any]:
         """On a thread of its own, so that a stuck look-up holds up neither disk I/O nor the exit."""

@@ -20,8 +20,16 @@ from rangefetch.origin.http.network import Response
 from rangefetch.origin.target import Replica
 from rangefetch.ranges import Span
 
-_REDIRECTS = (301, 302, 303, 307, 308)
+_REDIRECTS = (300, 301, 302, 303, 307, 308)
 _MAX_HOPS = 30
+_DOT_STEP = re.compile(r"[^?]*/\.\.?/")
+
+
+class HostLogin(NamedTuple):
+    header: str
+    """The value of the authorization header, or "" if the host gets none."""
+    advice: str
+    """What ends the message if the host refuses."""
 
 
 class Prepared(NamedTuple):
@@ -39,6 +47,8 @@ class Prepared(NamedTuple):
     """Looks for other credentials after a refusal, and says whether there are any."""
     lasts: float = 0.0
     """The seconds for which it may be sent again, with any range."""
+    login_for: Callable[[str], HostLogin] | None = None
+    """The own login of another server that a redirect leads to."""
 
 
 class Label(NamedTuple):
@@ -85,35 +95,50 @@ class Follower:
             sent.append((url, cookie))
             at_home = url == home or urls.origin_of(url) == urls.origin_of(home)
             headers = dict(prepared.headers) if at_home else {}
+            login = HostLogin("", "")
+            if not at_home and prepared.login_for and lacks_login(url, headers):
+                login = prepared.login_for(url)
+                headers |= {"Authorization": login.header} if login.header else {}
+            cookies.private |= prepared.private or bool(login.header)
             if cookie:
                 own = [headers.pop(name) for name in list(headers) if name.lower() == "cookie"]
                 headers["Cookie"] = "; ".join([*own, cookie])
             # A hub signs the Range header into the URL that it redirects to, which would then be good for one read.
             span = None if resolving and at_home and "/api/resolve-cache/" not in url else request.span
-            response, received = received or await self._send(request, prepared, url, headers, span), None
+            try:
+                response, received = received or await self._send(request, prepared, url, headers, span), None
+            except Fault as fault:
+                # A server may close, unannounced, the connection of each redirect. Every new try would end here too.
+                if fault.reason != "disconnected" or len(sent) == 1:
+                    raise
+                response = await self._send(request, prepared, url, headers, span)
             if at_home:
                 label = self._label(response.headers, label)
             if response.status in responses.WITH_DATA:
                 location = "" if url == home else url
-                return Followed(response, location, prepared.private, span is not None, cookies, label)
+                return Followed(response, location, cookies.private, span is not None, cookies, label)
             body = await _error_body(response)
-            if url == home and prepared.correct and (fault := await prepared.correct(response, body)):
-                raise fault
+            if url == home and prepared.correct and (corrected := await prepared.correct(response, body)):
+                raise corrected
             location = response.headers.get("Location", "").strip()
             if response.status not in _REDIRECTS or not location:
-                secrets = _secrets(request.replica, url, prepared.headers | {"Set-Cookie": cookie})
-                fault = responses.refusal(response.status, response.headers, body, self._clock.wall(), secrets)
+                secrets = _secrets(request.replica, url, prepared.headers | {"Set-Cookie": cookie, "": login.header})
+                refusal = responses.refusal(response.status, response.headers, body, self._clock.wall(), secrets)
                 if url != home:
-                    fault.detail += f" from {urls.origin_of(url)}, after a redirect"
-                    if fault.believed_after is not None:  # The signed URL may just have expired.
-                        fault.believed_after = BRIEF
-                advice = prepared.advice.get(fault.store_code) or prepared.advice.get("")
-                if at_home and fault.reason == "denied" and advice:
-                    fault.detail += f". {advice}"
-                raise fault
+                    refusal.detail += f" from {urls.origin_of(url)}, after a redirect"
+                    if refusal.believed_after is not None:  # The signed URL may just have expired.
+                        refusal.believed_after = BRIEF
+                advice = prepared.advice.get(refusal.store_code, prepared.advice.get("")) if at_home else login.advice
+                if refusal.reason == "denied" and advice:
+                    refusal.detail += f". {advice}"
+                raise refusal
             cookies.take(url, response.headers)
             url = _next_hop(url, location)
         raise Fault("redirect", f"a redirect loop, or more than {_MAX_HOPS} redirects", BRIEF)
+
+
+def lacks_login(url: str, headers: Mapping[str, str]) -> bool:
+    return "@" not in urls.split(url)[1] and "authorization" not in map(str.lower, headers)
 
 
 async def _error_body(response: Response) -> bytes:
@@ -131,6 +156,8 @@ def _next_hop(url: str, location: str) -> str:
         target = urls.normalize(
             urls.origin_of(url) + location if rooted else location if absolute else urljoin(url, location)
         )
+        if _DOT_STEP.match(rest := urls.split(target)[2]):
+            target = urljoin(target, f"/.{rest}")
     except (Invalid, ValueError):
         raise Fault("redirect", "a redirect to something that is not a URL", BRIEF) from None
     scheme = urls.split(target)[0]

@@ -9,7 +9,7 @@ from multidict import CIMultiDict
 
 from rangefetch.errors import Denied, Error, NotFound, Unavailable, printable
 from rangefetch.origin.backend import Head
-from rangefetch.origin.faults import AT_ONCE, BRIEF, Fault
+from rangefetch.origin.faults import ARCHIVED, AT_ONCE, BRIEF, Fault
 from rangefetch.origin.version import Validator
 from rangefetch.ranges import parse_content_range
 
@@ -42,7 +42,7 @@ _STATUSES: dict[int, tuple[str, float | None, type[Error]]] = {
     505: ("bad_status", BRIEF, Unavailable),
     508: ("loop", AT_ONCE, Unavailable),
 }
-_CODES = {"SlowDown": 503, "Throttling": 503, "RequestLimitExceeded": 503, "RequestTimeout": 408}
+_IN_COLD_STORAGE = ("InvalidObjectState", "BlobArchived", "BlobBeingRehydrated")
 
 
 def head(status: int, headers: Mapping[str, str], asked: int, identity: str = "", stored: bool = False) -> Head:
@@ -127,15 +127,30 @@ def _joined(fields: CIMultiDict[str], name: str) -> str:
 def refusal(status: int, headers: Mapping[str, str], body: bytes, now: float, secrets: Iterable[str] = ()) -> Fault:
     """The fault for a reply that carries no data."""
     other = ("server_error", None, Unavailable) if status >= 500 else ("bad_status", BRIEF, Unavailable)
-    reason, believed_after, error = _STATUSES.get(_CODES.get(error_code(body), status), other)
+    code = error_code(body)
+    reason, believed_after, error = _STATUSES.get(retried_as(code) or status, other)
     detail = describe(status, headers)
     if words := _explanation(headers, body, secrets):
         detail += f" ({words})"
+    if code in _IN_COLD_STORAGE:
+        detail = f"it is archived, and cannot be read until it has been restored: {detail}"
+        return Fault(ARCHIVED, detail, AT_ONCE, Denied, store_code=code)
     if reason == "throttled":
         detail += ", throttled"
     wait = pause(status, headers, now) if believed_after is None else 0.0
-    code = error_code(body) or printable(headers.get("X-Error-Code", ""), 64)
+    code = code or printable(headers.get("X-Error-Code", ""), 64)
     return Fault(reason, detail, believed_after, error, wait, store_code=code)
+
+
+def retried_as(code: str) -> int | None:
+    """503 if botocore takes an error's code for throttling, and 408 if it retries that code for another reason."""
+    if not code:
+        return None
+    from botocore.retries import standard
+
+    failure = standard.RetryContext(1, parsed_response={"Error": {"Code": code}})
+    checkers = {503: standard.ThrottledRetryableChecker(), 408: standard.TransientRetryableChecker()}
+    return next((status for status, checker in checkers.items() if checker.is_retryable(failure)), None)
 
 
 def describe(status: int, headers: Mapping[str, str]) -> str:

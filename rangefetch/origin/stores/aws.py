@@ -22,10 +22,11 @@ from rangefetch import urls
 from rangefetch.errors import Denied, Invalid, printable
 from rangefetch.origin.backend import ListQuery
 from rangefetch.origin.faults import AT_ONCE, BRIEF, Fault
+from rangefetch.origin.http import responses
 from rangefetch.origin.stores import sigv4
 from rangefetch.origin.stores.buckets import Fetch, checked_xml
 from rangefetch.sources import web_base
-from rangefetch.tasks import SingleFlight, on_thread, shared
+from rangefetch.tasks import SingleFlight, on_thread, shared, unobserved
 
 _KEY = "key"
 _SIGNATURE_KEPT = 60.0  # S3 accepts one for 15 minutes, and it does not cover the range.
@@ -66,6 +67,12 @@ def configured_endpoint(profile: str | None, environ: Mapping[str, str]) -> str:
     except (botocore.exceptions.BotoCoreError, ValueError):  # The login will say what is wrong.
         return variable_endpoint(environ)
     return "" if usual else found
+
+
+def is_directory_bucket(bucket: str) -> bool:
+    from botocore.utils import is_s3express_bucket
+
+    return bool(is_s3express_bucket(bucket))
 
 
 class _ShiftedContext(dict[str, Any]):
@@ -124,6 +131,13 @@ def _note_url(request: Any, **_: object) -> Any:
     raise _Found
 
 
+def _leave_unsigned(context: dict[str, Any], **_: object) -> object:
+    from botocore import UNSIGNED
+
+    context.pop("signing", None)  # Or botocore would look for a directory bucket's session all the same.
+    return UNSIGNED
+
+
 async def _send_listing(request: Any, **_: object) -> Any:
     """`fetch` signs and sends it as it does a read, so the same corrections, guards and faults hold."""
     body = await _fetch.get()(dict(parse_qsl(urlsplit(request.url).query)))
@@ -144,21 +158,21 @@ def _as_response(url: str, status: int, headers: Mapping[str, str], body: bytes)
 
 class Session:
     def __init__(self, client: Any, credentials: Any, keys: Any, ca_bundle: str) -> None:
-        from botocore.handlers import disable_signing
-
         self.keys = keys
         """Those at the login. botocore may have renewed them since."""
         self.anonymous = keys is None
         self.ca_bundle = ca_bundle
         self._client = client
         self._credentials = credentials
-        self._are_due = getattr(credentials, "refresh_needed", lambda: False)
-        """Whether the credentials run out within minutes. Static ones have no such method."""
+        self._are_due = getattr(credentials, "refresh_needed", lambda *_: False)
+        """Whether the credentials run out within minutes, or the seconds given. Static ones have no such method."""
+        self._latest_keys: sigv4.Keys = keys
+        self._renewals = SingleFlight[asyncio.Task[sigv4.Keys]]()
         self._addresses: dict[str, Address] = {}
         self._explaining = SingleFlight[asyncio.Task[Address]]()
         client.meta.events.register_last("before-sign.s3.GetObject", _note_signer)
         client.meta.events.register_last("before-send.s3.GetObject", _note_url)
-        client.meta.events.register_first("choose-signer.s3.ListObjectsV2", disable_signing)
+        client.meta.events.register_first("choose-signer.s3.ListObjectsV2", _leave_unsigned)
         client.meta.events.register_last("before-send.s3.ListObjectsV2", _send_listing)
 
     async def address(self, bucket: str) -> Address:
@@ -182,8 +196,16 @@ class Session:
         return 0.0 if self._are_due() else _SIGNATURE_KEPT
 
     async def current_keys(self) -> sigv4.Keys:
+        """botocore would wait for a renewal, and fail with it, for the last ten minutes in which the keys are good."""
+        if not self._are_due() or self._are_due(0):
+            return await self._renewed_keys()
+        self._renewals.join(None, lambda: unobserved(asyncio.create_task(self._renewed_keys())))
+        return self._latest_keys
+
+    async def _renewed_keys(self) -> sigv4.Keys:
         with _translated():
             keys: sigv4.Keys = await self._credentials.get_frozen_credentials()
+        self._latest_keys = keys
         return keys
 
     def endpoint(self) -> Address:
@@ -239,6 +261,8 @@ class Session:
         return found.region
 
     async def close(self) -> None:
+        for renewal in self._renewals.running.values():
+            renewal.cancel()
         await self._client.close()
 
 
@@ -264,7 +288,7 @@ async def log_in(profile: Profile, endpoint: str, environ: Mapping[str, str], pr
         session.get_component("response_parser_factory").set_parser_defaults(timestamp_parser=_parse_time)
         credentials = None if profile.anonymous else await session.get_credentials()
         keys = credentials and await credentials.get_frozen_credentials()
-        if previous is not None and previous.keys == keys:
+        if previous is not None and keys in (None, previous.keys):
             return previous
         if not profile.endpoint and await on_thread(partial(configured_endpoint, profile.name, environ)) != endpoint:
             raise ValueError("the endpoint in the AWS config has changed since the daemon read it. Restart the daemon")
@@ -315,7 +339,7 @@ def _fault(error: Exception) -> Fault:
         return Fault("credentials", f"cannot get AWS credentials from {error.kwargs.get('provider')}")
     if isinstance(error, exceptions.ClientError):
         status, code = error.response["ResponseMetadata"].get("HTTPStatusCode", 0), error.response["Error"].get("Code")
-        if status >= 500 or status == 429 or code in ("Throttling", "ThrottlingException", "IDPCommunicationError"):
+        if status >= 500 or status == 429 or responses.retried_as(code) or code == "IDPCommunicationError":
             return Fault("credentials", f"cannot get AWS credentials ({status} {printable(str(code))})")
     elif isinstance(error, passing) or not isinstance(
         error, exceptions.BotoCoreError | ImportError | ValueError | OSError

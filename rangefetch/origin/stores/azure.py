@@ -10,23 +10,30 @@ from urllib.parse import quote, unquote, urlsplit
 from xml.etree import ElementTree
 
 from rangefetch import urls
-from rangefetch.errors import Denied, Invalid, printable
-from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Request
+from rangefetch.errors import Denied, Invalid, NotFound, printable
+from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Reply, Request
 from rangefetch.origin.faults import AT_ONCE, Fault
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.http.redirects import Prepared
 from rangefetch.origin.http.responses import http_time
-from rangefetch.origin.stores.buckets import BucketBackend, Fetch, Grant, anonymous, checked_xml, install_line
-from rangefetch.origin.stores.login import Login
+from rangefetch.origin.stores.buckets import (
+    BucketBackend,
+    Fetch,
+    Grant,
+    anonymous,
+    checked_xml,
+    grant_login,
+    install_line,
+)
 from rangefetch.origin.target import Replica
 from rangefetch.origin.version import Validator
 from rangefetch.sources import Site, web_base
-from rangefetch.tasks import on_thread
 
 _URL = re.compile(
     r"az://([\w$][\w.-]*)(?:@([a-z0-9]+)\.(?:dfs|blob)\.(core\.(?:windows\.net|usgovcloudapi\.net|chinacloudapi\.cn)))?(/.*)?",
     re.DOTALL | re.ASCII,
 )
+_FOLDER = re.compile("(x-ms-meta-)?hdi_isfolder=true|(x-ms-resource-|Resource)type=directory", re.IGNORECASE)
 _VERSION = {"x-ms-version": "2021-08-06"}
 _SCOPE = "https://storage.azure.com/.default"
 _SIGNED_FOR = 3600.0  # Before and after now, since clocks differ.
@@ -40,6 +47,11 @@ _CLOUDS = {  # With the servers that give out their tokens.
 def _cloud_of(endpoint: str) -> str:
     """Empty for an emulator, or a domain of the user's own."""
     return next((suffix for suffix in _CLOUDS if (urlsplit(endpoint).hostname or "").endswith(f".{suffix}")), "")
+
+
+def _is_folder(labels: Mapping[str, str]) -> bool:
+    """By its headers, or its properties and metadata in a listing. Each tool that marks folders has its own case."""
+    return any(_FOLDER.fullmatch(f"{name}={value}") for name, value in labels.items())
 
 
 class Account(NamedTuple):
@@ -83,9 +95,7 @@ def _development_account(text: str) -> Account:
 class AzureBackend(BucketBackend):
     def __init__(self, setup: BackendSetup) -> None:
         super().__init__(setup)
-        self._logins = {
-            own: Login[Grant](partial(on_thread, partial(self._log_in, own)), self._clock) for own in (True, False)
-        }
+        self._logins = {own: grant_login(partial(self._log_in, own), self._clock) for own in (True, False)}
 
     @cached_property
     def _account(self) -> Account:
@@ -117,6 +127,15 @@ class AzureBackend(BucketBackend):
 
     def scope(self, site: Site) -> str:
         return self.endpoint(site)
+
+    async def read(self, request: Request) -> Reply:
+        reply = await super().read(request)
+        head = reply.head
+        if request.known is None and (head.size == 0 or (head.size, head.status) == (None, 416)):
+            reply.body.close()  # It has no bytes.
+            if _is_folder(await self._ask_head(request, 0)):  # A 416 has none of a blob's labels.
+                raise Fault("not_found", "it is a folder", AT_ONCE, NotFound)
+        return reply
 
     async def prepare(self, request: Request, query: str) -> Prepared:
         site, (bucket, key) = request.replica.site, self.split(request.replica.url)
@@ -196,7 +215,7 @@ class AzureBackend(BucketBackend):
             name = name if entry.find("Name[@Encoded='true']") is None else unquote(name)
             if entry.tag == "BlobPrefix":
                 folders.append(name)
-            elif entry.findtext("Metadata/hdi_isfolder") != "true":  # How a hierarchical account lists a folder.
+            elif not _is_folder({label.tag: label.text or "" for label in entry.iterfind("*/*")}):
                 size, modified = (
                     entry.findtext("Properties/Content-Length", ""),
                     entry.findtext("Properties/Last-Modified", ""),

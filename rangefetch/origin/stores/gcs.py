@@ -12,11 +12,9 @@ from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Request
 from rangefetch.origin.faults import AT_ONCE, Fault
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.http.redirects import Label, Prepared
-from rangefetch.origin.stores.buckets import BucketBackend, Fetch, Grant, anonymous, install_line, iso_time
-from rangefetch.origin.stores.login import Login
+from rangefetch.origin.stores.buckets import BucketBackend, Fetch, Grant, anonymous, grant_login, install_line, iso_time
 from rangefetch.origin.version import Validator
 from rangefetch.sources import Site, web_base
-from rangefetch.tasks import on_thread
 
 _SCOPES = "https://www.googleapis.com/auth/devstorage."
 _FIELDS = "items(name,size,updated,generation,contentEncoding),prefixes,nextPageToken"
@@ -27,8 +25,8 @@ class GcsBackend(BucketBackend):
 
     def __init__(self, setup: BackendSetup) -> None:
         super().__init__(setup)
-        self._login = Login[Grant](partial(on_thread, partial(self._log_in, "read_only")), self._clock)
-        self._login_to_write = Login[Grant](partial(on_thread, partial(self._log_in, "full_control")), self._clock)
+        self._login = grant_login(partial(self._log_in, "read_only"), self._clock)
+        self._login_to_write = grant_login(partial(self._log_in, "full_control"), self._clock)
 
     @property
     def address(self) -> str:

@@ -21,9 +21,9 @@ from rangefetch.digests import Digest
 from rangefetch.errors import Denied, NotFound
 from rangefetch.origin.backend import ListedObject, ListPage, ListQuery, Reply, Request, receive_all
 from rangefetch.origin.faults import AT_ONCE, LONG, Fault
-from rangefetch.origin.http.backend import BackendSetup, Destination, HttpBackend
+from rangefetch.origin.http.backend import BackendSetup, HttpBackend
 from rangefetch.origin.http.cookies import Cookies
-from rangefetch.origin.http.redirects import Followed, Label, Prepared
+from rangefetch.origin.http.redirects import Followed, Label, Prepared, lacks_login
 from rangefetch.origin.stores import hub_urls, trees
 from rangefetch.origin.stores.buckets import iso_time
 from rangefetch.origin.stores.login import Login
@@ -33,6 +33,7 @@ from rangefetch.sources import web_base
 from rangefetch.tasks import on_thread
 
 _NEXT = re.compile(r'<[^>?]*(\?[^>]*)>\s*;\s*rel="?next"?')
+_HIDDEN = re.compile(rb'"\*{32,}"')  # A gated repository is listed to anybody, with asterisks for its files' hashes.
 _FROM_A_READABLE_REPOSITORY = ("EntryNotFound", "RevisionNotFound")
 _ADVICE = "A gated or private repository needs the daemon to have HF_TOKEN, and over TCP also --allow"
 _MAX_ANSWER = 64 * 1024 * 1024
@@ -55,10 +56,10 @@ class HubBackend(HttpBackend):
     def __init__(self, setup: BackendSetup) -> None:
         super().__init__(setup)
         self.web_prefix = web_base(setup.environ.get("HF_ENDPOINT") or "https://huggingface.co") + "/"
-        self._token = Login[str](partial(on_thread, lambda: (_find_token(setup.environ), 0.0)), self._clock)
-        self._token.latest = _find_token(setup.environ)
+        self._token = Login[str](partial(on_thread, self._renew_token), self._clock)
+        self._token.latest = _stored_token(setup.environ)
         self._listings = trees.TreeListings(self._clock, _LISTING_KEPT)
-        self._closed: set[str] = set()
+        self._closed = LRUCache[str, bool](_MOST_REPOSITORIES)
         """The repositories that have needed the token."""
         self._commits = LRUCache[tuple[str, str], tuple[str, float]](_MOST_REPOSITORIES)
         """By repository and revision: its commit, and when the hub said so."""
@@ -71,7 +72,21 @@ class HubBackend(HttpBackend):
 
     async def token(self) -> str:
         """Read anew each time, because `hf auth login` and the hub's client rewrite its file."""
-        return await self._token.get()
+        with contextlib.suppress(Fault):
+            await self._token.get()
+        return self._token.latest or ""
+
+    def _renew_token(self) -> tuple[str, float]:
+        """The hub's client renews a login that expires, if it is installed. The last token stays if none is found."""
+        try:
+            from huggingface_hub import get_token
+        except ImportError:
+            return _stored_token(self._environ) or self._token.latest or "", 0.0
+        try:
+            token = get_token()
+        except Exception as error:
+            raise Fault("credentials", f"cannot get the hub's token ({type(error).__name__})") from None
+        return (token or "").removeprefix("\ufeff") or self._token.latest or "", 0.0
 
     def expand(self, url: str) -> str:
         return self.web_prefix + hub_urls.resolve_path(url) if url.startswith("hf://") else url
@@ -109,9 +124,6 @@ class HubBackend(HttpBackend):
             return replica
         return replace(replica, url=self.web_prefix + str(file._replace(revision=revision)), revision=revision)
 
-    def may_follow(self, destination: Destination, request: Request) -> bool:
-        return not destination.private or request.demand.privileged or request.demand.may_use_quota
-
     async def read(self, request: Request) -> Reply:
         if (file := self._file(request.replica.url)) and (not file.path or file.path.endswith("/")):
             if not file.path:  # Whoever names a repository should hear if it is closed or misspelt.
@@ -143,12 +155,10 @@ class HubBackend(HttpBackend):
         """Without the token, and then with it where that is allowed and may help."""
 
         async def send(token: str) -> Followed:
-            login = {"Authorization": f"Bearer {token}"} if token else {}
-            sent = prepared._replace(headers=prepared.headers | login, private=prepared.private or bool(token))
-            return await self._follower.send(request, sent._replace(advice={"": _ADVICE}), url, cookies, resolving)
+            return await self._follower.send(request, _with_token(prepared, token), url, cookies, resolving)
 
         privileged, for_quota = request.demand.privileged, request.demand.privileged or request.demand.may_use_quota
-        if not for_quota or "authorization" in map(str.lower, prepared.headers):
+        if not for_quota or not lacks_login(prepared.url, prepared.headers):
             return await send("")
         repository = hub_urls.repository_of(prepared.url.removeprefix(self.web_prefix))
         quota = "api" if prepared.url.startswith(f"{self.web_prefix}api/") else "resolve"
@@ -171,8 +181,7 @@ class HubBackend(HttpBackend):
                 self._anonymous_from.pop(quota, None)
                 raise
         followed = await send(token)
-        if len(self._closed) < _MOST_REPOSITORIES:
-            self._closed.add(repository)
+        self._closed[repository] = True
         return followed
 
     async def call(self, request: Request, body: bytes | None = None, content_type: str = "") -> Answer:
@@ -180,14 +189,14 @@ class HubBackend(HttpBackend):
         prepared = await self.prepare(request, "")
         if body is not None:
             prepared = prepared._replace(body=body, headers=prepared.headers | {"Content-Type": content_type})
-        with contextlib.closing((await self._ask(request, prepared)).response) as response:
-            received = await receive_all(response, _MAX_ANSWER)
-        try:
-            json.loads(b"0" if received in (b"", b"OK") else received)
-        except (ValueError, RecursionError):
-            raise _malformed(received) from None
-        following = _NEXT.search(response.headers.get("Link", ""))
-        return Answer(received, following[1] if following else "")
+        answer = await _answer_in(await self._ask(request, prepared))
+        repository = hub_urls.repository_of(prepared.url.removeprefix(self.web_prefix))
+        may_show_more = request.demand.privileged and repository not in self._closed and _HIDDEN.search(answer.body)
+        if may_show_more and lacks_login(prepared.url, prepared.headers) and (token := await self.token()):
+            with _unless_denied():
+                answer = await _answer_in(await self._ask(request, _with_token(prepared, token)))
+                self._closed[repository] = True
+        return answer
 
     async def list(self, request: Request, query: ListQuery) -> ListPage | None:
         file = self._file(request.replica.url)
@@ -214,6 +223,22 @@ class HubBackend(HttpBackend):
 
     async def close(self) -> None:
         self._token.close()
+
+
+def _with_token(prepared: Prepared, token: str) -> Prepared:
+    headers = prepared.headers | ({"Authorization": f"Bearer {token}"} if token else {})
+    return prepared._replace(headers=headers, private=prepared.private or bool(token), advice={"": _ADVICE})
+
+
+async def _answer_in(followed: Followed) -> Answer:
+    with contextlib.closing(followed.response) as response:
+        received = await receive_all(response, _MAX_ANSWER)
+    try:
+        json.loads(b"0" if received in (b"", b"OK") else received)
+    except (ValueError, RecursionError):
+        raise _malformed(received) from None
+    following = _NEXT.search(response.headers.get("Link", ""))
+    return Answer(received, following[1] if following else "")
 
 
 @contextlib.contextmanager
@@ -244,6 +269,7 @@ def _entries(body: bytes, folder: str, deep: bool) -> list[ListedObject]:
             key = item["path"][len(folder) :]
             if item["type"] == "file":
                 identity = (item.get("lfs") or item).get("oid") or item.get("xetHash", "")
+                identity = identity.strip("*")
                 found.append(
                     ListedObject(key, int(item["size"]), iso_time(item.get("mtime")), Validator.of({}, identity))
                 )
@@ -258,7 +284,7 @@ def _malformed(body: bytes) -> Fault:
     return Fault("malformed", f"200 with {len(body)} bytes that are not an answer of the hub's API", LONG)
 
 
-def _find_token(environ: Mapping[str, str]) -> str:
+def _stored_token(environ: Mapping[str, str]) -> str:
     """The user's token, from where the hub's own tools keep it."""
     token = environ.get("HF_TOKEN") or environ.get("HUGGING_FACE_HUB_TOKEN") or ""
     if not token:

@@ -17,7 +17,7 @@ _FILE = re.compile(rf"(?!api/)((?:(?:{_KINDS})/)?{_NAME}?)/resolve/([^/?]+)/([^?
 _CALL = re.compile(
     rf"api/(models|{_KINDS})/({_NAME})(?:/(revision|tree|treesize|paths-info|refs|commits|auth-check)(?:/[^?]*)?)?(?:\?.*)?"
 )
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+_COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 
 class File(NamedTuple):

@@ -48,6 +48,9 @@ class Login(Generic[T]):
                 await shared(self._searching())
         return self.latest
 
+    async def differs_after_refusal(self, used: T) -> bool:
+        return await self.after_refusal() != used
+
     def _searching(self) -> asyncio.Task[T]:
         return self._searches.join(None, lambda: unobserved(asyncio.create_task(self._look())))
 

@@ -10,12 +10,12 @@ from urllib.parse import quote, urlencode
 
 from rangefetch.errors import Denied, printable
 from rangefetch.origin.backend import Demand, Head, ListedObject, ListPage, ListQuery, Reply, Request
-from rangefetch.origin.faults import BRIEF, Fault
+from rangefetch.origin.faults import AT_ONCE, BRIEF, Fault
 from rangefetch.origin.http import checksums, responses
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.http.network import Passed, Response
 from rangefetch.origin.http.redirects import Label, Prepared
-from rangefetch.origin.stores import aws, s3_passing
+from rangefetch.origin.stores import aws, s3_passing, trees
 from rangefetch.origin.stores.buckets import BucketBackend, Fetch, anonymous
 from rangefetch.origin.stores.login import Login
 from rangefetch.origin.stores.s3_passing import Claim
@@ -29,6 +29,7 @@ _METADATA = re.compile(
 )
 _ARN = re.compile(r"s3://(arn:[^/]*?:(?:outpost[:/][^/:]+[:/])?accesspoint[:/][^/]+)/?(.*)", re.DOTALL)
 _STALE_KEYS = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidToken", "InvalidAccessKeyId"}
+_PAGE = 1000
 _PAYER = {header.REQUEST_PAYER: "requester"}
 _MAY_NEED_PAYING = {
     "AccessDenied": "If the requester pays for this bucket, make it a source with requester_pays = true"
@@ -42,6 +43,7 @@ class S3Backend(BucketBackend):
         self._logins: dict[aws.Profile, Login[aws.Session]] = {}
         self._skews: dict[aws.Profile, float] = {}
         self._located: set[tuple[aws.Profile, str]] = set()
+        self._directories = trees.TreeListings(self._clock, 0.0)
 
     def split(self, url: str) -> tuple[str, str]:
         arn = _ARN.fullmatch(url)
@@ -99,10 +101,6 @@ class S3Backend(BucketBackend):
         first, last = sizes or (whole.size or 0,) * 2
         return first if 0 < last <= first and first * (parts - 1) + last == whole.size else None
 
-    async def _ask_head(self, request: Request, part: int) -> Mapping[str, str]:
-        with contextlib.closing((await self._follow(replace(request, head_of_part=part))).response) as response:
-            return response.headers
-
     async def read(self, request: Request) -> Reply:
         if request.demand.expects_small and (whole := await self._read_whole(request)):
             return whole
@@ -158,6 +156,8 @@ class S3Backend(BucketBackend):
             why = "its source has anonymous = true" if site.anonymous else "no AWS credentials were found"
             advice = {"": anonymous(why).advice}
         try:
+            if session.anonymous and aws.is_directory_bucket(bucket):
+                raise Fault("credentials", f"a directory bucket needs a login, and {why}", AT_ONCE, Denied)
             address = await session.address(bucket)
             url = address.base + (f"?{query}" if query else quote(key))
             chosen = {"partNumber": request.head_of_part, "versionId": request.replica.revision}
@@ -171,7 +171,7 @@ class S3Backend(BucketBackend):
             await login.after_refusal()  # The next try may find that somebody has logged in again.
             raise
         correct = partial(self._correct, profile, session, address)
-        renew = None if site.anonymous else partial(_has_other_keys, login, session)
+        renew = None if site.anonymous else partial(login.differs_after_refusal, session)
         return Prepared(url, headers, True, session.ca_bundle, advice=advice, correct=correct, renew=renew, lasts=lasts)
 
     async def passed_on(
@@ -236,6 +236,24 @@ class S3Backend(BucketBackend):
             return Fault("region", f"{status} {code}: the bucket is in the region {region}", BRIEF)
         return None
 
+    def lists_current_versions(self, url: str) -> bool:
+        return not aws.is_directory_bucket(self.split(url)[0])
+
+    async def list(self, request: Request, query: ListQuery) -> ListPage | None:
+        """A directory bucket lists only whole folders, in no order."""
+        if not aws.is_directory_bucket(self.split(request.replica.url)[0]):
+            return await super().list(request, query)
+
+        async def page(token: str, earlier: frozenset[str], request: Request) -> trees.Found:
+            asked = ListQuery("", _PAGE, "" if trees.is_deep(query) else "/", token)
+            objects, folders, following = await self._list_as_the_store_does(request, asked)
+            if following in earlier:
+                raise Fault("bad_status", "the store repeats its continuation token", AT_ONCE)
+            more = [partial(page, following, earlier | {following})] if following else []
+            return [*objects, *(trees.folder_entry(name[:-1]) for name in folders)], more
+
+        return await self._directories.page(request, query, partial(page, "", frozenset()), "")
+
     async def list_bucket(self, request: Request, query: ListQuery, fetch: Fetch) -> ListPage:
         site, (bucket, _) = request.replica.site, self.split(request.replica.url)
         session = await self._login(self._profile(site), site).get()
@@ -272,7 +290,3 @@ async def _is_same_user(session: aws.Session, claim: Claim) -> bool:
         return False
     keys = await session.current_keys()
     return keys.access_key == claim.access_key or (claim.temporary and bool(keys.token))
-
-
-async def _has_other_keys(login: Login[aws.Session], used: aws.Session) -> bool:
-    return await login.after_refusal() is not used

@@ -19,7 +19,7 @@ from rangefetch.origin.stores.gcs import GcsBackend
 from rangefetch.origin.stores.s3 import S3Backend
 from rangefetch.origin.stores.trees import page_of
 from rangefetch.origin.target import Target
-from rangefetch.protocol import routes
+from rangefetch.protocol import header, routes
 from rangefetch.server.access import Access
 from rangefetch.server.call import Call
 from rangefetch.server.core import Core
@@ -74,6 +74,8 @@ class Passing:
         return False
 
     def _own_read(self, call: Call, run: Run, kind: str, read: tuple[str, str | None] | None) -> Call | None:
+        if any(name in call.request.headers for name in header.ENCRYPTION_KEYS):
+            return None
         try:
             target = self._core.resolver.from_route(read[0]) if read else None
         except Error:  # The store may know what to make of it.

@@ -36,7 +36,7 @@ def plain_read(call: Call) -> tuple[str, str | None] | None:
     """The route of the object or folder, and a listing's prefix, if the daemon could answer the request itself."""
     (name, bucket, key), method, parameters = _steps(call), call.request.method, call.parameters
     names = set(map(str.lower, parameters))
-    if method not in READS or not bucket or "x-amz-server-side-encryption-customer-key" in call.request.headers:
+    if method not in READS or not bucket:
         return None
     if key:
         return (f"/{name}/{bucket}/{key}", None) if names <= _OF_A_READ else None
