@@ -50,9 +50,10 @@ def test_a_ca_variable_that_cannot_be_loaded_is_named(monkeypatch, tmp_path, tls
 def name_server(monkeypatch):
     """Its `answer` is called for each look-up. No look-up is kept, and no try waits long."""
 
-    def look_up(_, *rest):
-        look_up.count += 1
-        look_up.answer()
+    def look_up(host, *rest):
+        if host.endswith(".test"):
+            look_up.count += 1
+            look_up.answer()
         return real("127.0.0.1", *rest)
 
     real, look_up.count, look_up.answer = socket.getaddrinfo, 0, bool

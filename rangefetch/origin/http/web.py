@@ -15,7 +15,7 @@ from rangefetch.origin.backend import Request
 from rangefetch.origin.http.backend import BackendSetup, HttpBackend
 from rangefetch.origin.http.dialer import basic_login
 from rangefetch.origin.http.redirects import HostLogin, Prepared, lacks_login
-from rangefetch.origin.stores.login import Login
+from rangefetch.origin.login import Login
 from rangefetch.tasks import on_thread
 
 

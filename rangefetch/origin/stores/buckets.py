@@ -18,7 +18,7 @@ from rangefetch.origin.backend import ListPage, ListQuery, Reply, Request, recei
 from rangefetch.origin.faults import AT_ONCE, LONG, Fault
 from rangefetch.origin.http.backend import HttpBackend
 from rangefetch.origin.http.redirects import Prepared
-from rangefetch.origin.stores.login import Login
+from rangefetch.origin.login import Login
 from rangefetch.sources import Site
 from rangefetch.tasks import on_thread
 

@@ -24,9 +24,9 @@ from rangefetch.origin.faults import AT_ONCE, LONG, Fault
 from rangefetch.origin.http.backend import BackendSetup, HttpBackend
 from rangefetch.origin.http.cookies import Cookies
 from rangefetch.origin.http.redirects import Followed, Label, Prepared, lacks_login
+from rangefetch.origin.login import Login
 from rangefetch.origin.stores import hub_urls, trees
 from rangefetch.origin.stores.buckets import iso_time
-from rangefetch.origin.stores.login import Login
 from rangefetch.origin.target import Replica
 from rangefetch.origin.version import Validator, Version
 from rangefetch.sources import web_base

@@ -15,9 +15,9 @@ from rangefetch.origin.http import checksums, responses
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.http.network import Passed, Response
 from rangefetch.origin.http.redirects import Label, Prepared
+from rangefetch.origin.login import Login
 from rangefetch.origin.stores import aws, s3_passing, trees
 from rangefetch.origin.stores.buckets import BucketBackend, Fetch, anonymous
-from rangefetch.origin.stores.login import Login
 from rangefetch.origin.stores.s3_passing import Claim
 from rangefetch.origin.target import Replica
 from rangefetch.origin.version import Metadata, Validator

@@ -5,8 +5,8 @@ import pytest
 
 from rangefetch.errors import Denied
 from rangefetch.origin.faults import AT_ONCE, Fault
+from rangefetch.origin.login import Login
 from rangefetch.origin.stores import buckets
-from rangefetch.origin.stores.login import Login
 from tests.simulation.loop import now
 
 
