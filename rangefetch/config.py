@@ -3,6 +3,7 @@
 A flag beats a variable, which beats the file. Nothing here does I/O, but for a look at the cache's folders.
 """
 
+import contextlib
 import difflib
 import ipaddress
 import itertools
@@ -257,7 +258,7 @@ def parse_file(text: str) -> dict[str, Any]:
 
 def build(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[str, Any]) -> Settings:
     """`flags` has text for each flag that was given, and sequences for those that repeat."""
-    defaults = {"socket": sockets.default_socket(), "cache_dir": platformdirs.user_cache_dir("rangefetch")}
+    defaults = {"socket": sockets.default_socket()}
     values: dict[str, Any] = {}
     given_by: dict[str, str] = {}
     for name, option in _SCALARS.items():
@@ -275,8 +276,8 @@ def build(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[st
                 values[name], given_by[name] = sum(parsed, ()) if option.repeats else parsed[0], place
                 break
     values["min_free"] = values["min_free"]._replace(is_default=not given_by["min_free"])
-    if not given_by["cache_dir"]:  # A comma in the name of the home folder makes no list.
-        values["cache_dir"] = (_path(defaults["cache_dir"]),)
+    if "cache_dir" not in values:
+        values["cache_dir"], given_by["cache_dir"] = (_usual_cache(),), ""
     values["cache_dirs"], given_by["cache_dirs"] = values.pop("cache_dir"), given_by.pop("cache_dir")
     if "token" in values:
         values["tokens"], given_by["tokens"] = (values.pop("token"),), given_by.pop("token")
@@ -299,6 +300,13 @@ def build(flags: Mapping[str, Any], environ: Mapping[str, str], file: Mapping[st
     settings = Settings(**values)
     _check(settings)
     return settings
+
+
+def _usual_cache() -> Path:
+    with contextlib.suppress(RuntimeError):
+        if os.path.isabs(folder := platformdirs.user_cache_dir("rangefetch")):
+            return _path(folder)
+    raise Invalid("you have no home folder for the cache. Name another with RANGEFETCH_CACHE_DIR, or set HOME.")
 
 
 def _parse(label: str, parse: Callable[[str], Any], value: Any) -> Any:

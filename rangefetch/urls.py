@@ -34,6 +34,11 @@ _OUR_SCHEME = re.compile(r"^\s*(?:rangefetch://\s*)*", re.IGNORECASE)
 # The second form is a password with a slash in it, known by a "port" that is no number.
 _USERINFO = re.compile(r"^(?=((?:[A-Za-z0-9._-]+:/+|/https?/)?))\1(?:[^/?:\[]*:(?![0-9]*(?:[/?]|$))[^@]*@|[^/?]*@)+")
 _TWO_SPELLINGS = re.compile("[\u00df\u1e9e\u03c2\u200c\u200d]")  # Python encodes these by IDNA 2003, browsers by 2008.
+_SECRET_NAME = re.compile("key|token|sig|secret|pass|pw|auth|cred|code|sess|priv|access|client|user|^[sa]id$|^pin$")
+_PLAIN = re.compile(  # A name that chooses a file, or a short name whose value is too simple to be a secret.
+    r"[a-z_-]*(id|file|files|name|path|dir|version|rev|revision|ref|format|type|export|download|generation)=[^?&;=@]*"
+    r"|[a-z_-]{1,16}=([0-9]{0,3}|true|false|media)"
+)
 _BUCKET = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._:-]{0,254}")
 
 
@@ -59,6 +64,23 @@ def has_secrets(url: str) -> bool:
     """Whether a normalized URL has parts that must never be stored."""
     scheme, authority, rest = split(url)
     return scheme not in _LITERAL and ("?" in rest or (scheme in WEB and "@" in authority))
+
+
+def public_query(url: str) -> str:
+    """The parameters of an encoded URL that plainly are no secret, sorted, after a question mark. Empty if none is."""
+    pairs = sorted(filter(_is_public, url.partition("?")[2].split("&")), key=unquote)
+    return f"?{'&'.join(map(unquote, pairs))}" if pairs else ""
+
+
+def _is_public(pair: str) -> bool:
+    name, _, value = unquote(pair).lower().partition("=")
+    return bool(pair) and not _SECRET_NAME.search(name) and bool(_PLAIN.fullmatch(f"{name}={value}"))
+
+
+def can_be_locked(url: str) -> bool:
+    """Whether a normalized URL has no password, and no parameter that could be a secret."""
+    base, _, query = url.partition("?")
+    return not has_secrets(url) or (not has_secrets(base) and all(map(_is_public, query.split("&"))))
 
 
 def normalize(url: str) -> str:

@@ -100,3 +100,15 @@ def test_a_token_file_has_one_on_each_line(tmp_path, text, tokens):
     else:
         with pytest.raises(Invalid, match=tokens):
             load_settings({"token_file": str(file)})
+
+
+def test_a_user_with_no_home_needs_only_a_cache_folder(monkeypatch, tmp_path):
+    def nobody(uid):
+        raise KeyError(uid)
+
+    monkeypatch.setattr("pwd.getpwuid", nobody)
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    assert config.build({"cache_dir": str(tmp_path)}, {}, {}).cache_dirs == (tmp_path,)
+    with pytest.raises(Invalid, match=r"no home folder.*RANGEFETCH_CACHE_DIR"):
+        config.build({}, {}, {})

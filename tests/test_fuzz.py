@@ -23,7 +23,10 @@ from rangefetch.formats.table import FORMATS
 from rangefetch.origin.faults import Fault
 from rangefetch.origin.http import responses
 from rangefetch.origin.http.cookies import Cookies
+from rangefetch.origin.http.web import Netrc
+from rangefetch.protocol import lock
 from rangefetch.ranges import PAGE, parse_content_range, parse_range
+from rangefetch.server.versions import served_file_name
 from tests.faults.shards import Shard
 from tests.formats.archives import archive
 from tests.origin.test_connection import receive
@@ -95,6 +98,7 @@ def test_replies_from_origins():
     head = b'HTTP/1.1 206 OK\r\nETag: W/"a"\r\nContent-Range: bytes 0-4/9\r\nSet-Cookie: a=b; Max-Age=9; Path=/\r\n'
     head += b"Retry-After: Wed, 01 Jan 2025 00:00:00 GMT\r\nContent-Digest: md5=:XUFAKrxLKna5cZ2REBfFkg==:\r\n"
     samples = [b"Content-Length: 5\r\n\r\nhello", b"Transfer-Encoding: chunked\r\n\r\n2\r\nhe\r\n3\r\nllo\r\n0\r\n\r\n"]
+    samples.append(b"a/b c : d\re\r\n f\r\nContent-Length: +05, 5\r\n\r\nhello")
     for seed, wire in damaged([head + sample for sample in samples]):
         with allowing(seed, Fault):
             assert receive(wire, 7)[0] == receive(wire, 4096, memoryview(bytearray(8)))[0]
@@ -105,6 +109,22 @@ def test_replies_from_origins():
             cookies.header("http://host/a")
             assert 0 <= responses.refusal(503, headers, wire, 0).pause < 7 * 86400
             assert responses.head(206, headers, 0).start == 0
+
+
+@pytest.mark.filterwarnings("error")
+def test_served_names():
+    samples = [b'attachment; filename="a b.npy"', b"inline; filename*=UTF-8''%c3%a9%2f..%2fa.tar; filename=a"]
+    for seed, data in damaged(samples):
+        with allowing(seed):
+            name = served_file_name(data.decode(errors="surrogateescape"))
+            assert name.isprintable() and "/" not in name and not name.startswith(".")
+
+
+def test_netrc(tmp_path):
+    for seed, data in damaged([b'machine a login b password "c d"\nmacdef x\nls\n\ndefault login e password f\n']):
+        (tmp_path / "netrc").write_bytes(data)
+        with allowing(seed):
+            assert "default" not in Netrc.read(str(tmp_path / "netrc")).by_host
 
 
 def with_checksums(data):
@@ -154,6 +174,11 @@ def test_lists(tmp_path, monkeypatch):
         b"wiki,https://host/0.npy\nweb,https://host/1.npy\n",
         b"data:\n  paths:\n    - ${base}/0.npy\nbase: https://host\n",
         gzip.compress(entries[0].encode()),
+        f"{entries[0]}\n out=a/b.npy\n dir=c\n checksum=md5={'0' * 32}\n{entries[2]}\n".encode(),
+        f"filename,url,size\na/b.npy,{entries[2]},5\nc.npy,{entries[0]},1 000\n".encode(),
+        json.dumps({"url": entries[2], "name": "a.tar", "md5": "0" * 32}).encode(),
+        f"{'0' * 64}  {entries[0]}\n".encode(),
+        "".join(lock.lines([lock.LockedFile("https://host/a?id=1", 5, name="a.npy", order=[0])])).encode(),
     ]
     for seed, data in damaged(samples):
         name = ("list.txt", "list.json", "list.yaml", "list")[seed % 4]

@@ -50,7 +50,7 @@ class CheckedFile:
         self.size = size
         self.context = context
         self.options = context.options
-        self.name = locations.base_name(shard.location).lower()
+        self.name = (shard.given_name or locations.base_name(shard.location)).lower()
         self.findings: list[Finding] = []
         self.format = "unknown"
         self.tokens = 0

@@ -212,7 +212,7 @@ def _check_contents(file: CheckedFile, formats: Sequence[Format]) -> None:
     if claim:
         return _noting(file, winner, lambda: winner.check(file))
     advice = "Nothing inside it was checked. If it holds bare tokens, pass --dtype."
-    return file.unchecked("tokens, a tar or a shard that an index lists", "another format", advice)
+    return file.unchecked("a format that check knows", "another format", advice)
 
 
 def _noting(file: CheckedFile, format: Format, check: Callable[[], None]) -> None:

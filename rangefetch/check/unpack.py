@@ -14,8 +14,9 @@ from rangefetch.check.file import Damaged
 from rangefetch.corpus.store import PIECE
 from rangefetch.errors import Error
 
+_ZSTD_STEP = 1024  # At most 32 MiB come out of so many bytes.
 _OPENERS: dict[str, Callable[[Any], Any]] = {
-    "zstd": lambda file: zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True),
+    "zstd": lambda file: _PiecesFile(_unpack_zstd(file)),
     "gz": gzip.open,
     "gzip": gzip.open,
     "bz2": bz2.open,
@@ -69,8 +70,19 @@ class _PiecesFile(io.RawIOBase):
         return bytes(self._reader.read(size if size >= 0 else PIECE))
 
 
+def _unpack_zstd(file: _PiecesFile) -> Iterator[bytes]:
+    """zstandard's own reader ends quietly where its input is cut short."""
+    decompressor, frame = zstandard.ZstdDecompressor(max_window_size=1 << 31), None  # As `zstd --long=31` needs.
+    while packed := file.read(_ZSTD_STEP):
+        while packed:
+            frame = frame or decompressor.decompressobj()
+            yield frame.decompress(packed)
+            packed, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+    if frame is not None:
+        raise EOFError("the data ends inside a frame")
+
+
 def unpack(codec: str, pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """zstd ends quietly where its input is cut short, so count what comes out."""
     length = 0
     try:
         with _OPENERS[codec](_PiecesFile(pieces)) as file:

@@ -1,16 +1,19 @@
 """The arguments and options that prefetch, get, check and lock share."""
 
+import contextlib
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import click
 
 from rangefetch.cli.progress import Activity, Progress
-from rangefetch.corpus import Corpus, Store, locks, read_corpus
+from rangefetch.corpus import Corpus, Shard, Store, locks, read_corpus
 from rangefetch.corpus.documents import BadIndex
-from rangefetch.corpus.locations import show
+from rangefetch.corpus.first_page import named_as_a_list
+from rangefetch.corpus.locations import is_remote, show
 from rangefetch.digests import Digests
-from rangefetch.errors import Error
+from rangefetch.errors import Error, Invalid
 from rangefetch.formats.table import FORMATS
 from rangefetch.supervisor.temporary import connected
 
@@ -36,7 +39,7 @@ def corpus_arguments(command: Command) -> Command:
     """Passes `corpus: tuple[str, ...]`, `mix_base: str | None` and `tokenizer: str | None`."""
     for decorate in (
         click.option("--tokenizer", metavar="NAME", help="Fills the {TOKENIZER} slot of an OLMo-core mix."),
-        click.option("--mix-base", metavar="URL", help="Where the paths of an OLMo-core mix start."),
+        click.option("--mix-base", metavar="URL", help="Where the relative paths of a list or a mix start."),
         click.argument("corpus", nargs=-1, required=True),
     ):
         command = decorate(command)
@@ -66,6 +69,12 @@ def read_showing_progress(
 ) -> Corpus:
     with Activity("Preparing", store.describe):
         corpus = read_corpus(arguments, store, FORMATS, on_bad_index, **mix)
+        if corpus.relative and _are_missing(corpus.relative, store):
+            click.echo(
+                f"warning: the list has relative names, and no such file is beside it: {first_of(corpus.relative)}. "
+                "Say where they start with --mix-base URL.",
+                err=True,
+            )
     if store.left_out:
         click.echo(f"Left out what tools leave beside shards: {first_of(list(store.left_out))}.", err=True)
     if corpus.unread:
@@ -82,6 +91,31 @@ def read_showing_progress(
             err=True,
         )
     return corpus
+
+
+def _are_missing(locations: Sequence[str], store: Store) -> bool:
+    """A few remote files stand for all. Only a command that needs its origin anyway asks for them."""
+    if not is_remote(locations[0]):
+        return not any(map(os.path.lexists, locations))
+    with contextlib.suppress(Error):
+        return store.current and not any(
+            map(store.exists, {locations[0], locations[len(locations) // 2], locations[-1]})
+        )
+    return False
+
+
+def not_remote(file: Shard, corpus: Corpus) -> Invalid:
+    """Why a command that needs URLs cannot use a local file, which may have been meant as a list."""
+    if not os.path.lexists(file.location):
+        return Invalid(f"{file.shown} is neither a URL nor a file that exists")
+    if file.location in corpus.unread or (not file.source and named_as_a_list(file.location)):
+        return Invalid(f"{file.shown} is damaged, or is no list, index or config in a form that rangefetch knows")
+    return Invalid(f"{file.shown} is a local file. Name its URL, or a source such as --source NAME=file:///FOLDER.")
+
+
+def require_remote(corpus: Corpus) -> None:
+    if local := next((file for file in (*corpus.shards, *corpus.indexes) if not file.remote), None):
+        raise not_remote(local, corpus)
 
 
 def first_of(locations: Sequence[str]) -> str:

@@ -12,9 +12,10 @@ from rangefetch.cli.corpus import (
 )
 from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import counted, warn_unconfirmed
-from rangefetch.cli.progress import Progress
+from rangefetch.cli.progress import Activity, Progress
 from rangefetch.corpus.download import download_corpus
 from rangefetch.corpus.locations import show
+from rangefetch.corpus.served_names import with_served_names
 from rangefetch.units import format_size
 
 
@@ -34,8 +35,10 @@ def get(corpus: tuple[str, ...], output: str, overwrite: bool, socket: str | Non
     with open_store(socket) as store:
         found = read_showing_progress(corpus, store, lambda _, error: failures.append(str(error)), **mix)
         changed = unlike_the_lock(found, store)
+        with Activity("Preparing", lambda: "asking for the files' names"):
+            found, nameless = with_served_names(found, store)
         with Progress("Getting", files=len(found.shards) + len(found.indexes)) as progress:
-            outcomes = download_corpus(found, store, output, progress, changed, overwrite=overwrite)
+            outcomes = download_corpus(found, store, output, progress, nameless | changed, overwrite=overwrite)
     if store.unconfirmed:
         warn_unconfirmed(first_of(sorted(store.unconfirmed)))
     failures += (outcome.failure for outcome in outcomes if outcome.failure)

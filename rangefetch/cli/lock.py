@@ -5,7 +5,7 @@ import os
 
 import click
 
-from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store, read_showing_progress
+from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, open_store, read_showing_progress, require_remote
 from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import by_count, counted
 from rangefetch.cli.progress import Progress
@@ -33,6 +33,7 @@ def lock(corpus: tuple[str, ...], output: str, checksums: bool, socket: str | No
     with open_store(socket) as store:
         earlier = locking.read_earlier(output, store)
         found = read_showing_progress(corpus, store, None, **mix)
+        require_remote(found)
         if store.has_listed and (held := store.client.control.status()["locked"]):
             click.echo(
                 f"warning: the daemon lists the folders in {held} from that lock, so new files in them are not found. "

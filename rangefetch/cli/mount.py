@@ -9,13 +9,14 @@ import click
 
 from rangefetch import memory
 from rangefetch.child import Parent
-from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, read_showing_progress
+from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, read_showing_progress, require_remote
 from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import counted
 from rangefetch.client import notices
 from rangefetch.client.client import Client
 from rangefetch.corpus import Store
 from rangefetch.corpus.locations import show
+from rangefetch.corpus.served_names import with_served_names
 from rangefetch.descriptors import raise_limit
 from rangefetch.mount import device
 from rangefetch.mount.members import Members
@@ -88,7 +89,9 @@ def _read_tree(corpus: Sequence[str], path: str, **mix: str | None) -> tuple[Tre
     with Store(lambda: Client(path)) as store:
         require_offline_if_asked(store.client)
         store.listed = {}
-        found = read_showing_progress(corpus, store, None, **mix)
+        require_remote(found := read_showing_progress(corpus, store, None, **mix))
+        found, nameless = with_served_names(found, store)
+        left_out += (f"a link could not be asked for its file's name: {error}" for error in nameless.values())
         try:
             tree = Tree([*found.shards, *found.indexes], store.listed, left_out.append)
         finally:

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from rangefetch.cli.corpus import CORPUS_HELP, corpus_arguments, read_showing_progress, scan_options, unlike_the_lock
+from rangefetch.cli.corpus import (
+    CORPUS_HELP,
+    corpus_arguments,
+    not_remote,
+    read_showing_progress,
+    scan_options,
+    unlike_the_lock,
+)
 from rangefetch.cli.options import socket_option
 from rangefetch.cli.phrases import counted
 from rangefetch.cli.progress import Activity, Progress
@@ -218,7 +225,7 @@ def _whole_files(
     errors: list[str] = []
     found = read_showing_progress(corpus, store, lambda _, error: errors.append(str(error)), **mix)
     if not found.urls and not errors:
-        raise Invalid("the corpus has only local files, so there is nothing to prefetch. Name its URLs.")
+        raise not_remote((*found.shards, *found.indexes)[0], found)
     if local := sum(not shard.remote for shard in found.shards):
         click.echo(f"Leaving out {counted(local, 'local file')}.", err=True)
     found = own_part(found, share)

@@ -34,13 +34,13 @@ def add_corpora(data: Data, arguments: Sequence[str], socket: str, locked: objec
     """Those that are no prefixes are read, through the daemon. `locked` is the path of the run's lock, if any."""
     if not (corpora := [text for text in arguments if not is_prefix(text)]):
         return
-    from rangefetch.cli.corpus import read_showing_progress  # It loads NumPy.
+    from rangefetch.cli.corpus import not_remote, read_showing_progress  # It loads NumPy.
 
     with Store(lambda: Client(socket), current=True) as store:
         corpus = read_showing_progress(corpora, store, None, **mix)
     mentions = [one for file in (*corpus.shards, *corpus.indexes) for one in (file, *file.others)]
     if not any(locations.is_remote(one.location) for one in mentions):
-        raise Invalid(f"--data {locations.show(corpora[0])} names only local files, which need no daemon")
+        raise Invalid(f"--data: {not_remote(mentions[0], corpus)}")
     for source in {one.source for one in mentions if one.locked and one.source}:
         if locations.is_remote(source) or not locked or not os.path.samefile(source, str(locked)):
             raise Invalid(f"--data {locations.show(source)}: a run is held to one lock, which must be a local file")

@@ -180,9 +180,14 @@ class ControlClient:
         self._channel.exchange("PATCH", f"{routes.INDEXES}/{version}", str(seconds).encode())
 
     def end_index_lease(self, version: str, index: bytes | None) -> None:
-        """Store the index, if one was built. A failure is ignored, because the lease expires by itself."""
-        with suppress(Error):
-            self._channel.exchange("PUT" if index else "DELETE", f"{routes.INDEXES}/{version}", index or b"")
+        """Store the index, if one was built. A failure fails no read, because the lease expires by itself."""
+        try:
+            self._channel.exchange(
+                "PUT" if index else "DELETE", f"{routes.INDEXES}/{version}", index or b"", check=True
+            )
+        except Error as error:
+            if index:
+                notices.warn(f"the daemon has not kept a tar's index, so other processes scan the tar again: {error}")
 
 
 def error_in(answer: VersionInfo) -> Error | None:

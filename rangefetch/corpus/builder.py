@@ -1,9 +1,11 @@
 """The files that have been named so far, and the corpus that they make."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Iterable
+from itertools import islice
 
-from rangefetch.corpus.locations import identity, relative_names
+from rangefetch.corpus.locations import base_name, identity, relative_names
 from rangefetch.corpus.shards import Corpus, Shard
 from rangefetch.errors import Invalid
 from rangefetch.parsers import braces
@@ -14,12 +16,20 @@ def require_room(count: int) -> None:
         raise Invalid(f"the corpus is over the limit of {braces.MAX_NAMES:,} files. Work on it in parts.")
 
 
+def require_room_for(entries: Iterable[object], at_most: int) -> None:
+    """Counts a long list's entries before any of them is kept. `at_most` is a bound that is quick to find."""
+    if at_most > braces.MAX_NAMES:
+        require_room(sum(1 for _ in islice(entries, braces.MAX_NAMES + 1)))
+
+
 class CorpusBuilder:
     def __init__(self) -> None:
         self._shards: dict[str, Shard] = {}
         self._others: dict[str, dict[Shard, None]] = {}
         self._indexes: dict[str, Shard] = {}
         self._lists: dict[str, Shard] = {}
+        self._names: dict[str, str] = {}
+        self.relative: list[str] = []
         self.sequence: list[str] = []
         self.configs: list[object] = []
         self.folders: list[str] = []
@@ -46,6 +56,11 @@ class CorpusBuilder:
             self.mentions += 1
             require_room(max(len(self._shards), len(self.sequence)))
 
+    def call(self, location: str, name: str) -> None:
+        """Give a file the name under which it is written. The first name counts."""
+        if name := "/".join(step for step in name.replace("\\", "/").split("/") if step not in ("", ".")):
+            self._names.setdefault(location, name)
+
     def add_index(self, index: Shard) -> None:
         self._indexes[identity(index.location)] = index
         self.mentions += 1
@@ -63,8 +78,13 @@ class CorpusBuilder:
             if key not in self._indexes
         ]
         files = [*shards, *self._indexes.values()]
-        names = relative_names([file.location for file in files], self.folders)
-        files = [dataclasses.replace(file, name=name) for file, name in zip(files, names, strict=True)]
+        # A column of base names does not tell train/0.npy from val/0.npy, where their URLs do.
+        uses = Counter(self._names.values())
+        given = {at: name for at, name in self._names.items() if uses[name] == 1 or name != base_name(at)}
+        paths = relative_names([file.location for file in files if file.location not in given], self.folders)
+        for number, file in enumerate(files):
+            name = given.get(file.location, "")
+            files[number] = dataclasses.replace(file, name=name or next(paths), given_name=name)
         return Corpus(
             tuple(files[: len(shards)]),
             tuple(files[len(shards) :]),
@@ -72,4 +92,5 @@ class CorpusBuilder:
             tuple(self.sequence),
             tuple(self.configs),
             tuple(self.unread),
+            tuple(self.relative),
         )

@@ -1,4 +1,4 @@
-"""What the other columns of a list's row say of its file: its digests and its size. No I/O."""
+"""What the other columns of a list's row say of its file: its digests, its size and its name. No I/O."""
 
 import base64
 import contextlib
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from rangefetch.corpus import locations
 from rangefetch.digests import Digest
 from rangefetch.errors import Invalid, printable
 
@@ -51,7 +52,10 @@ _IDENTIFIER = re.compile(r"(id|key|etag|commit|revision|version|run)$|^git")
 _OF_THE_FILE = "(file|object|content|total|compressed)?"
 _BYTES = re.compile(rf"({_OF_THE_FILE}|shard)((size|length)?(in)?bytes|sizeb|n(um)?bytes|byte(size|count))")
 _SIZE = re.compile(rf"{_OF_THE_FILE}size|(file|content)length")
-_WHOLE_NUMBER = re.compile(r"([0-9]{1,19})(\.0)?|([0-9]{1,3}(([,_'\s][0-9]{3}){1,5}|(\.[0-9]{3}){2,5}))")
+_WHOLE_NUMBER = re.compile(r"(\d{1,19})(\.0)?|(\d{1,3}(([,_'\s]\d{3}){1,5}|(\.\d{3}){2,5}))")
+_NAME = re.compile(r"filename|out|saveas|dest(ination)?|(output|dest(ination)?|target|local)(path|name|file(name)?)")
+_MAY_BE_NAME = re.compile(r"|name|key|output|target|file|(file|rel(ative)?)?path")
+_FILE_NAME = re.compile(r"(?![/~]|.*\.\./)[^:]*(\.[A-Za-z]\w{0,11})")
 _SHORTEST_UNNAMED, _SHORTEST_NO_IDENTIFIER = 32, 56
 
 Cells = Sequence[tuple[str, str]]
@@ -84,13 +88,30 @@ def digests(cells: Cells, file_column: str) -> list[Found]:
     return [one for name, value in given if others.isdisjoint(_words(name)) and (one := _digest(name, value, kind))]
 
 
-def sizes(cells: Cells) -> tuple[int, ...]:
-    """Empty unless a column gives a number of bytes. `1.2 GB` is not exact, so it does not count."""
-    for pattern in (_BYTES, _SIZE):  # Beside a column of bytes, a `size` may count samples.
-        for name, value in cells:
-            if pattern.fullmatch(simple(name)) and (number := _WHOLE_NUMBER.fullmatch(value)):
-                return (int(re.sub("[^0-9]", "", number[1] or number[3])),)
-    return ()
+def size_cells(cells: Cells) -> Cells:
+    """A column of bytes comes first, since a `size` beside it may count samples."""
+    return [cell for pattern in (_BYTES, _SIZE) for cell in cells if pattern.fullmatch(simple(cell[0])) and cell[1]]
+
+
+def sizes(of_size: Cells) -> tuple[int, ...]:
+    """Empty unless one of the `size_cells` gives a number of bytes. `1.2 GB` is not exact, so it does not count."""
+    numbers = filter(None, (_WHOLE_NUMBER.fullmatch(value) for _, value in of_size))
+    return next(((int(re.sub(r"\D", "", number[1] or number[3])),) for number in numbers), ())
+
+
+def file_name(cells: Cells, url: str) -> str:
+    """What the row calls the file at `url`, or "". A column such as `name` may as well hold a title or a label."""
+    if not locations.is_remote(url):
+        return ""
+    for name, value in cells:
+        if value and _NAME.fullmatch(simple(name)) and not locations.is_url(value):
+            return value
+    for name, value in cells:
+        found = _FILE_NAME.fullmatch(value) if _MAY_BE_NAME.fullmatch(simple(name)) else None
+        own = locations.base_name(url) if found else ""
+        if found and (own.endswith(found[1]) or "." not in own or locations.names_no_file(url)):
+            return value
+    return ""
 
 
 def _digest(name: str, value: str, kind: str) -> Found | None:

@@ -17,7 +17,8 @@ from typing import BinaryIO
 
 import xxhash
 
-from rangefetch.corpus.locations import identity
+from rangefetch import urls
+from rangefetch.corpus.locations import identity, is_encoded
 from rangefetch.corpus.store import PIECE
 from rangefetch.errors import Invalid, printable
 
@@ -71,7 +72,8 @@ class OutputPath:
     def __init__(self, folder: int, name: str, source: str) -> None:
         self.folder = folder
         self.name = name
-        self._source = xxhash.xxh3_128_hexdigest(os.fsencode(identity(source).partition("?")[0]))
+        query = urls.public_query(source) if is_encoded(source) else ""
+        self._source = xxhash.xxh3_128_hexdigest(os.fsencode(identity(source).partition("?")[0] + query))
 
     def as_written(self, status: os.stat_result) -> bytes:
         return f"{_RECORD_FORMAT} {self._source} {status.st_size} {status.st_mtime_ns}".encode()

@@ -8,11 +8,21 @@ from typing import BinaryIO
 from rangefetch import sniff
 from rangefetch.client.threads import concurrently
 from rangefetch.corpus import lists, locations, locks, sums, tables
-from rangefetch.corpus.builder import CorpusBuilder
+from rangefetch.corpus.builder import CorpusBuilder, require_room_for
 from rangefetch.corpus.first_page import FirstPage, named_as_data
 from rangefetch.corpus.format import Claim, Document, DocumentFormat
 from rangefetch.corpus.store import Store, refusal
-from rangefetch.corpus.text import GZIP, MAX_DOCUMENT, decode, in_file, parse_json, read_text, unpacked, unpacked_start
+from rangefetch.corpus.text import (
+    EMPTY,
+    GZIP,
+    MAX_DOCUMENT,
+    decode,
+    in_file,
+    parse_json,
+    read_text,
+    unpacked,
+    unpacked_start,
+)
 from rangefetch.errors import Denied, Error, Invalid, NotFound
 from rangefetch.parsers import fields
 from rangefetch.ranges import PAGE
@@ -127,10 +137,11 @@ class Documents:
 
     def _may_be_index(self, page: FirstPage) -> bool:
         has_key = self._json_keys.search(page.text) is not None
+        if _starts_as_an_array(page.text):
+            return True
         if not page.json:
             return page.plain and page.name.lower().endswith(".json") and (has_key or not page.lines)
-        entry = re.match(r'\s*\[\s*"([^"]*)', page.text)
-        return has_key or bool(entry and _names_a_shard(entry[1])) or (page.whole and not named_as_data(page.name))
+        return has_key or (page.whole and not named_as_data(page.name))
 
     def _parse(self, kind: DocumentFormat, text: str, location: str) -> bool:
         source, before = location or "-", self.builder.mentions
@@ -144,17 +155,19 @@ class Documents:
         kind.read(document)
         if not kind.index_name:
             if self.builder.mentions == before:
-                raise Invalid("it names no files")
+                raise Invalid("it names no files" if text.strip() else EMPTY)
             self.builder.add_list(location)
         return True
 
     def _json(self, document: Document) -> tuple[DocumentFormat, Document]:
         text, name = document.text, locations.base_name(document.location)
+        if is_array := _starts_as_an_array(text[:PAGE]):
+            require_room_for(re.finditer(r'"\s*[,\]]', text), text.count(",") + 1)
         try:
             root = parse_json(text)
         except Invalid:
             has_key = not named_as_data(name) and self._json_keys.search(text, 0, PAGE)
-            if has_key or name in self.index_names or not text.strip():
+            if has_key or (is_array and not named_as_data(name)) or name in self.index_names or not text.strip():
                 raise
             return _DATA, document
         if isinstance(root, list) and (not root or (isinstance(root[0], str) and _names_a_shard(root[0]))):
@@ -178,6 +191,12 @@ def _could_be_document(head: bytes, size: int, name: str) -> bool:
         names_a_shard = any(map(named_as_data, re.findall(r':\s*"([^"\s]+)"', page.text)))
         return names_a_shard or tables.TEXT_NAMES.isdisjoint(re.findall(r'"(\w+)"\s*:', page.text))
     return not named_as_data(name)
+
+
+def _starts_as_an_array(text: str) -> bool:
+    """Of files. A comment before it is no JSON, which its reader should be told."""
+    entry = re.match(r'(?:\s|(?:#|//|```).*\n)*\[(?:\s|(?:#|//).*\n)*"([^"]*)', text)
+    return entry is not None and _names_a_shard(entry[1])
 
 
 def _names_a_shard(text: str) -> bool:

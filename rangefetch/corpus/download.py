@@ -66,7 +66,9 @@ def download_corpus(
             cause = str(error)
             if not isinstance(error, Error):
                 cause = f"cannot write {show(os.path.join(folder, file.name))}: {error.strerror}"
-            return Copied(file, failure=cause if cause.startswith(file.shown) else f"{file.shown}: {cause}")
+            cause = cause if cause.startswith(file.shown) else f"{file.shown}: {cause}"
+            # No message shows a query, which may be all that tells two links apart.
+            return Copied(file, failure=f"{printable(file.name)}: {cause}" if file.shown.endswith("?...") else cause)
         finally:
             meter.advance(files=1)
 

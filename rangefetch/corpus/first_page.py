@@ -9,6 +9,7 @@ _DATA_NAME = re.compile(
     r"\.(np[yz]|tar|t?gz|bz2|xz|zstd?|br|snappy|zip|bin|idx|mds|parquet|arrow|jsonl|pt|h5|safetensors|tfrecords?)$",
     re.I,
 )
+_LIST_NAME = re.compile(r"(\.(txt|lst|list|[ct]sv|jsonl?|ya?ml|lock|md5|sha[0-9]+)|sums?)(\.gz)?$", re.I)
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1b-\x1f]")
 _JSON = re.compile(r"\{\s*([\"'}]|//|/\*|$)|\[\s*(\"|\]\s*$)")
 _JSON_LINES = re.compile(r".*\}[^\S\n]*\n\s*\{")
@@ -16,6 +17,10 @@ _JSON_LINES = re.compile(r".*\}[^\S\n]*\n\s*\{")
 
 def named_as_data(name: str) -> bool:
     return _DATA_NAME.search(name) is not None
+
+
+def named_as_a_list(name: str) -> bool:
+    return _LIST_NAME.search(name) is not None
 
 
 class FirstPage:

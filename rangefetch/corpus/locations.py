@@ -13,6 +13,7 @@ ANY_SCHEME = f"({'|'.join(schemes.PUBLIC)})"
 _SCHEME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*://")
 _URL = re.compile(rf"{_SCHEME.pattern}\S|pipe:")
 _MISTYPED = re.compile(f"{ANY_SCHEME}(:|//)", re.IGNORECASE)
+_NO_FILE = re.compile(r"[0-9]*|download|content|.*\.(php|aspx?|ashx|cgi|jsp)", re.IGNORECASE)
 _LITERAL = tuple(f"{one.name}://" for one in schemes.SCHEMES.values() if one.literal)
 
 
@@ -62,15 +63,21 @@ def locate(text: str, named_by: str = "") -> str:
 
 
 def _without_query(location: str) -> str:
-    return location.partition("?")[0] if _is_encoded(location) else location
+    return location.partition("?")[0] if is_encoded(location) else location
 
 
-def _is_encoded(location: str) -> bool:
+def is_encoded(location: str) -> bool:
     return is_remote(location) and not location.startswith(_LITERAL)
 
 
 def base_name(location: str) -> str:
     return _without_query(location).rpartition("/")[2]
+
+
+def names_no_file(location: str) -> bool:
+    """Whether it looks like a download link, whose last step is a number or a script."""
+    name = base_name(location)
+    return _NO_FILE.fullmatch(name) is not None or ("." not in name and _without_query(location) != location)
 
 
 def is_folder_url(location: str) -> bool:
@@ -88,7 +95,7 @@ def inside(folder: str, name: str) -> str:
     if folder and not folder.endswith("/"):
         folder += "/"
     name = "/".join(step for step in name.split("/") if step != ".")
-    if _is_encoded(folder):
+    if is_encoded(folder):
         name = quote(name, safe="/:@=+,!$&'()*;", errors="replace")
     return locate(folder + name if folder else f"./{name}" if ":" in name or name[:1] == "~" else name)
 
@@ -99,7 +106,7 @@ def steps(location: str) -> list[str]:
         return os.path.abspath(location).split("/")
     scheme, _, rest = _without_query(location).partition("://")
     host, *path = (f"{scheme}/{rest}" if is_source(location) else rest).split("/")
-    if _is_encoded(location):
+    if is_encoded(location):
         # An encoded slash stays encoded: it is part of one name, not a step into a folder.
         path = [unquote(step, errors="surrogateescape").replace("/", "%2F") for step in path]
     return [host.rpartition("@")[2], *path]

@@ -44,17 +44,15 @@ def read_earlier(path: str, store: Store) -> dict[str, LockedFile] | None:
 
 
 def record(corpus: Corpus, store: Store, earlier: Mapping[str, LockedFile], meter: Meter) -> Recorded:
-    """What is known of a file that has not changed is carried over."""
+    """Of a corpus with no local files. What is known of a file that has not changed is carried over."""
     shards = [*corpus.shards, *corpus.indexes]
-    if local := next((shard for shard in shards if not shard.remote), None):
-        raise Invalid(f"{local.shown} is a local file. Name it through a source, as with --source NAME=file:///FOLDER.")
     found = Recorded({}, [], set())
     answers = locks.ask(store, "origin", [shard.location for shard in shards], meter)
     for number, (shard, answer) in enumerate(zip(shards, answers, strict=True)):
         try:
             if error := error_in(answer):
                 raise error
-            file = LockedFile.from_json(answer["file"])
+            file = LockedFile.from_json(answer["file"] | {"name": shard.given_name})
             file = replace(
                 file, array=_array(base64.b64decode(answer["head"]), file), index=number >= len(corpus.shards)
             )
@@ -73,7 +71,7 @@ def record(corpus: Corpus, store: Store, earlier: Mapping[str, LockedFile], mete
 
 def _array(head: bytes, file: LockedFile) -> list[Any] | None:
     """None where a dataset has to look for itself."""
-    if not file.url.endswith((".npy", ".bin")):
+    if not file.called.endswith((".npy", ".bin")):
         return None
     with contextlib.suppress(Invalid):
         if (layout := npy.read_header(lambda offset, length: head[offset : offset + length], file.size)) is None:
@@ -107,7 +105,7 @@ def unread(found: Recorded) -> list[str]:
         for location, file in found.files.items()
         if "sha256" not in file.digests
         or location in found.only_listed
-        or (file.samples is None and file.url.endswith(".tar"))
+        or (file.samples is None and file.called.endswith(".tar"))
     ]
 
 
@@ -145,7 +143,7 @@ def _sha256(location: str, file: LockedFile, store: Store, meter: Meter) -> str 
 
 
 def _samples(location: str, file: LockedFile, store: Store) -> int | None:
-    if not file.url.endswith(".tar"):
+    if not file.called.endswith(".tar"):
         return None
     index = indexes.index_of(store.client, store.client.control, location)
     if index.defect and index.defect.fatal:

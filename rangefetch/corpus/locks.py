@@ -57,6 +57,7 @@ def _read(document: Document) -> None:
     builder.add(shards[url] for url in lock.sequence(files))
     builder.add((shards[file.url] for file in files if not file.index), in_sequence=False)
     for file in files:
+        builder.call(file.url, file.name)
         if file.index:
             builder.add_index(replace(shards[file.url], source=""))
 

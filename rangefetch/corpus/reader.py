@@ -15,10 +15,11 @@ from rangefetch import urls
 from rangefetch.corpus import globs, locations
 from rangefetch.corpus.builder import require_room
 from rangefetch.corpus.documents import BadIndex, Documents
-from rangefetch.corpus.first_page import named_as_data
+from rangefetch.corpus.first_page import named_as_a_list, named_as_data
 from rangefetch.corpus.format import DocumentFormat
 from rangefetch.corpus.shards import Corpus, Shard
 from rangefetch.corpus.store import Store
+from rangefetch.corpus.text import EMPTY
 from rangefetch.errors import Denied, Error, Invalid
 from rangefetch.parsers import braces
 
@@ -59,6 +60,8 @@ class _CorpusReader:
             alone = literal or "{" not in argument
             named += ((locations.locate(name), alone) for name in names)
         self._store.prepare(location for location, _ in named)
+        if len(named) == 1:
+            _refuse_an_empty_list(named[0][0])
         few = len(named) <= _FEW
         named = [(location, self._may_be_document(location, few, alone)) for location, alone in named]
         self._documents.identify_all([location for location, look in named if look and _is_object(location)])
@@ -172,6 +175,12 @@ class _EmptyFolder(Invalid):
 
 class _NoListing(_EmptyFolder):
     pass
+
+
+def _refuse_an_empty_list(path: str) -> None:
+    """A failed export leaves one, which has no contents to be known by."""
+    if named_as_a_list(path) and os.path.isfile(path) and not os.path.getsize(path):
+        raise Invalid(f"{locations.show(path)}: {EMPTY}")
 
 
 def _is_object(location: str) -> bool:

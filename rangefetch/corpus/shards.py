@@ -21,12 +21,14 @@ class Shard:
     source: str = ""
     """The location of the index, list or config that names the file."""
     name: str = ""
-    """The path below the folder that all the corpus's files share. Untrusted, and not always unique."""
+    """`given_name`, or else the path below the folder that the other files share. Untrusted, and not always unique."""
     others: tuple["Shard", ...] = ()
     """The same file as further indexes, entries or configs describe it. They need not agree."""
     samples: int | None = None
     """The count that a tar's index gives."""
     locked: LockedFile | None = field(default=None, hash=False)
+    given_name: str = ""
+    """What a list or a lock calls it."""
 
     @property
     def described(self) -> bool:
@@ -66,6 +68,8 @@ class Corpus:
     """What each training config says of its run, in its format's own type."""
     unread: tuple[str, ...] = ()
     """The shards that were named alone and may be lists, in a form that no format knows."""
+    relative: tuple[str, ...] = ()
+    """The locations that were looked for beside a list, since it has relative names and there was no --mix-base."""
 
     @property
     def urls(self) -> list[str]:

@@ -52,7 +52,7 @@ class Store:
         self.has_listed = False
         """Whether the daemon was asked for a listing."""
         self._silent: set[str] = set()
-        self._current, self._began = current, time.monotonic()
+        self.current, self._began = current, time.monotonic()
         self._confirmed: set[str] = set()
         self._connect = connect
         self._client: Client | None = None
@@ -83,7 +83,7 @@ class Store:
 
     def _client_for(self, location: str) -> Client:
         client = self.client
-        if self._current and location not in self._confirmed:
+        if self.current and location not in self._confirmed:
             (answer,) = client.control.versions("confirm", [location], max_age=time.monotonic() - self._began)
             if answer.get("confirmed") is False:  # An error will come again at its first use.
                 self.unconfirmed.add(location)

@@ -3,11 +3,13 @@
 import re
 
 from rangefetch.corpus import lists, locations
+from rangefetch.corpus.builder import require_room_for
 from rangefetch.corpus.columns import BY_LENGTH
 from rangefetch.corpus.first_page import FirstPage, named_as_data
 from rangefetch.corpus.format import Claim, Document, DocumentFormat
 from rangefetch.corpus.shards import Shard
-from rangefetch.corpus.text import at_line
+from rangefetch.corpus.text import at_line, lines
+from rangefetch.decoding import lines_of, most_lines
 from rangefetch.errors import Invalid
 from rangefetch.urls import redact
 
@@ -30,12 +32,12 @@ def _match(line: str) -> re.Match[str] | None:
 
 
 def _recognise(page: FirstPage) -> Claim:
-    lines = [line.strip() for line in page.text.splitlines()[:20] if line.strip() and not line.startswith("#")]
+    first = [line.strip() for line in page.text.splitlines()[:20] if line.strip() and not line.startswith("#")]
     by_name = re.search(r"sums?\b|md5|sha[0-9]", page.name, re.IGNORECASE) is not None
     found = sum(
-        bool(_match(line) if by_name else _BSD.fullmatch(line) or _PLAINLY_GNU.fullmatch(line)) for line in lines
+        bool(_match(line) if by_name else _BSD.fullmatch(line) or _PLAINLY_GNU.fullmatch(line)) for line in first
     )
-    listed = page.plain and not named_as_data(page.name) and 2 * found >= max(len(lines), 1)
+    listed = page.plain and not named_as_data(page.name) and 2 * found >= max(len(first), 1)
     return Claim.CERTAIN if listed else Claim.NONE
 
 
@@ -50,7 +52,8 @@ def _algorithm(match: re.Match[str], file_name: str) -> str:
 
 def _read(document: Document) -> None:
     source = document.location
-    for number, line in enumerate(re.split(r"\r\n?|\n", document.text), 1):
+    require_room_for(lines(document.text), most_lines(document.text))
+    for number, line in enumerate(lines_of(document.text), 1):
         if not (line := line.strip()) or line.startswith("#"):
             continue
         with at_line(number):

@@ -1,25 +1,25 @@
 """Lists with more than a name on each line: CSV, TSV and JSON lines. Documents that merely have a URL are data."""
 
 import csv
-import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import filterfalse, islice
 from typing import NamedTuple
 
-from rangefetch.client import notices
 from rangefetch.corpus import lists
-from rangefetch.corpus.columns import FILE_NAMES, digests, simple, sizes
+from rangefetch.corpus.builder import require_room_for
+from rangefetch.corpus.columns import FILE_NAMES, digests, file_name, simple, size_cells, sizes
 from rangefetch.corpus.first_page import FirstPage, named_as_data
 from rangefetch.corpus.format import Claim, Document, DocumentFormat
 from rangefetch.corpus.locations import is_url
 from rangefetch.corpus.text import BadLine, at_line
+from rangefetch.decoding import lines_of, most_lines
 from rangefetch.errors import Invalid, printable
 from rangefetch.ranges import PAGE
 
 _SEPARATOR = re.compile(r"([\t,;|])")
-_COMMENT = re.compile(r"\s*#(?![0-9]+\s*([\t,;|]|$))")
+_COMMENT = re.compile(r"\s*(#(?![0-9]+\s*([\t,;|]|$))|```)")
 _QUOTED_OR_BRACED = re.compile(r'"[^"]*"|\{[^{}]*\}')
 TEXT_NAMES = {"text", "content", "caption", "body", "html", "messages", "conversations", "prompt", "sentence"}
 _REMARK_NAMES = {"description", "note", "notes", "comment"}
@@ -68,7 +68,7 @@ def _start(rows: list[Sequence[str]]) -> tuple[Sequence[str], int] | None:
 
 
 def _rows(text: str, separator: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(lines_of(text), delimiter=separator, skipinitialspace=True)
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
@@ -80,12 +80,18 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
 
 
 def _separator(text: str) -> str | None:
-    """The character beside the first name of a file. If that name begins its line, a later tab wins."""
+    """The character beside the first name of a file.
+
+    If that name begins its line, a later tab wins, unless a header has the other character.
+    """
+    earlier: list[str] = []
     for line in filterfalse(_COMMENT.match, text[:PAGE].splitlines()):
         parts = _SEPARATOR.split(_QUOTED_OR_BRACED.sub(lambda found: _SEPARATOR.sub("", found[0]), line))
         at = next((at for at, part in enumerate(parts) if _is_location(part.strip(' "'))), None)
         if at is not None and len(parts) > 1:
-            return parts[at - 1] if at else "\t" if "\t" in line.strip() else parts[1]
+            has_tabs = "\t" in line.strip() and not any(_is_header(one.split(parts[1])) for one in earlier)
+            return parts[at - 1] if at else "\t" if has_tabs else parts[1]
+        earlier.append(line)
     return None
 
 
@@ -128,7 +134,11 @@ def _holds_samples(names: Sequence[str], rows: Sequence[Sequence[str]], column: 
     """Whether the rows are plainly the data: they have a column of text, or describe something other than shards."""
     if any(re.split("[^a-z]", name.lower())[-1] in TEXT_NAMES for at, name in enumerate(names) if at != column):
         return True
-    targets = [row[column].partition("?")[0] for row in rows if len(row) > column]
+    targets = [
+        file_name(_other_cells(names, row, column), row[column]) or row[column].partition("?")[0]
+        for row in rows
+        if len(row) > column
+    ]
     if not names and 2 * len(set(targets)) <= len(targets):  # Each row is about one part of the same file.
         return True
     cells = [cell for row in rows for cell in _other_cells(names, row, column)]
@@ -157,13 +167,15 @@ def _add(entries: lists.Entries, names: Sequence[str], row: Sequence[str], colum
         )
     entry, found = row[column].strip(), digests(cells, names[column] if names else "")
     found = [one for one in found if not (one.guessed and re.search("[{*]", entry))]  # A pattern has no digest.
-    for one in found if entries.is_empty else ():
+    for one in found:
         if one.guessed and one.column:
-            notices.say(
+            entries.say_once(
                 f"the column '{printable(one.column, 40)}' is taken for each file's {one.digest[0]}. "
                 "If it is not that, remove it."
             )
-    entries.add(entry, tuple(one.digest for one in found), sizes(cells))
+    if not (size := sizes(given := size_cells(cells))) and given:
+        entries.say_once(f"the column '{printable(given[0][0], 40)}' is ignored where it is no whole number of bytes.")
+    entries.add(entry, tuple(one.digest for one in found), size, file_name(cells, entry))
 
 
 def _recognise_table(page: FirstPage) -> Claim:
@@ -186,12 +198,17 @@ def _read_table(document: Document) -> None:
     with at_line(table.first):
         column = _only(_candidates(table.names, table.typical), table.names)
     entries, width = lists.Entries(document, is_url(table.typical[column])), len(table.typical)
-    for number, row in _rows(document.text, table.separator):
-        if number >= table.first and row != table.names:
-            with at_line(number):
-                if len(row) <= column or not row[column] or any(row[width:]):
-                    raise Invalid(f"expected {width} columns, with a file in number {column + 1}")
-                _add(entries, table.names, row, column)
+
+    def rows() -> Iterator[Row]:
+        found = _rows(document.text, table.separator)
+        return ((number, row) for number, row in found if number >= table.first and row != table.names)
+
+    require_room_for(rows(), most_lines(document.text))
+    for number, row in rows():
+        with at_line(number):
+            if len(row) <= column or not row[column] or any(row[width:]):
+                raise Invalid(f"expected {width} columns, with a file in number {column + 1}")
+            _add(entries, table.names, row, column)
 
 
 def _records(text: str) -> Iterator[tuple[int, dict[str, str]]]:
@@ -238,6 +255,7 @@ def _recognise_records(page: FirstPage) -> Claim:
 
 def _read_records(document: Document) -> None:
     key, entries = "", None
+    require_room_for(_records(document.text), document.text.count("{"))
     for number, record in _records(document.text):
         with at_line(number):
             key = key or list(record)[_only(_keys(record), list(record))]

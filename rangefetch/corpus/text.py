@@ -9,12 +9,13 @@ import zlib
 from collections.abc import Iterator
 
 from rangefetch.corpus.locations import show
-from rangefetch.corpus.store import Store
-from rangefetch.decoding import decode_text
+from rangefetch.corpus.store import PIECE, Store
+from rangefetch.decoding import decode_text, lines_of
 from rangefetch.errors import Error, Invalid
 from rangefetch.units import format_size
 
 MAX_DOCUMENT = 256 << 20
+EMPTY = "it is empty"
 GZIP = b"\x1f\x8b"
 
 _INVISIBLE = " \t\u00a0\u200b\ufeff\x1a"
@@ -46,12 +47,17 @@ def unpacked(data: bytes, limit: int) -> bytes:
     if not data.startswith(GZIP):
         return data
     try:
-        data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit + 1)
+        with gzip.GzipFile(fileobj=io.BytesIO(data)) as file:
+            while file.read(PIECE):  # It is measured first, so that too much is never in memory.
+                if file.tell() > limit:
+                    raise Invalid(f"it unpacks to more than the limit of {format_size(limit)}")
+            size = file.tell()
+            file.seek(0)
+            return file.read(size)
+    except Invalid:
+        raise
     except (OSError, EOFError, zlib.error) as error:
         raise Invalid(f"it is not whole, valid gzip: {error}") from None
-    if len(data) > limit:
-        raise Invalid(f"it unpacks to more than the limit of {format_size(limit)}")
-    return data
 
 
 def unpacked_start(data: bytes, most: int) -> bytes:
@@ -64,13 +70,14 @@ def unpacked_start(data: bytes, most: int) -> bytes:
 
 def lines(text: str) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, with its number, and without its comment, padding and quotes."""
-    for number, line in enumerate(re.split(r"\r{0,4}\n|\r", text), 1):
+    for number, line in enumerate(lines_of(text), 1):
+        line = line.rstrip("\r\n")
         if "#" in line:
             line = _COMMENT.sub("", line)
         line = line.strip(_INVISIBLE).rstrip(",;" + _INVISIBLE)
         if len(line) > 1 and _QUOTES.get(line[0]) == line[-1] and line[0] not in line[1:-1]:
             line = line[1:-1].strip(_INVISIBLE)
-        if line:
+        if line and not line.startswith("```"):
             yield number, line
 
 
@@ -83,6 +90,8 @@ def at_line(number: int) -> Iterator[None]:
 
 
 def parse_json(text: str) -> object:
+    if not text or text.isspace():
+        raise Invalid(EMPTY)
     try:
         return json.loads(text.rstrip(_INVISIBLE + "\r\n"))
     except json.JSONDecodeError as error:

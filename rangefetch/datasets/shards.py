@@ -37,7 +37,7 @@ def expand_shards(shards: Shards, client: Client, endings: tuple[str, ...]) -> S
             raise Invalid(f"a shard is given by its URL, as a string, not as {type(given).__name__}")
         if _is_lock(name := name.strip()):
             files = locks.read(store, locations.locate(name))
-            found.urls.extend(_only_shards(lock.sequence(files), endings))
+            found.urls.extend(_only_shards(files, endings))
             found.locked.update({file.url: file for file in files})
         elif name:
             literal = locations.is_remote(name) and globs.has_literal_braces(name, store)
@@ -49,10 +49,11 @@ def expand_shards(shards: Shards, client: Client, endings: tuple[str, ...]) -> S
     return found
 
 
-def _only_shards(urls: list[str], endings: tuple[str, ...]) -> list[str]:
+def _only_shards(files: list[LockedFile], endings: tuple[str, ...]) -> list[str]:
     """The lock of a folder has its README too."""
-    wanted = [url for url in urls if not _NO_SHARD.search(locations.base_name(url))]
-    others = [url for url in wanted if not url.lower().endswith(endings)]
+    names = {file.url: file.called.rpartition("/")[2] for file in files}
+    wanted = [url for url in lock.sequence(files) if not _NO_SHARD.search(names[url])]
+    others = [url for url in wanted if not names[url].lower().endswith(endings)]
     if 0 < len(others) < len(wanted):
         kinds = " or ".join(endings)
         raise Invalid(f"the lock has {kinds} files, and also {redact(others[0])}. Lock the shards alone, with a glob.")

@@ -1,6 +1,6 @@
 """The formats that `read_corpus` and `check_corpus` are given."""
 
-from rangefetch.formats import litdata, mds, megatron, megatron_blend, tars, tokens
+from rangefetch.formats import containers, litdata, mds, megatron, megatron_blend, tars, tokens
 from rangefetch.formats.levanter import ledger
 from rangefetch.formats.olmo import config, mix
 from rangefetch.formats.wids import shards
@@ -16,4 +16,7 @@ FORMATS = (
     megatron.FORMAT,
     megatron_blend.FORMAT,
     tokens.FORMAT,
+    containers.COMPRESSED,
+    containers.PARQUET,
+    containers.SAFETENSORS,
 )

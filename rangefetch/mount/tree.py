@@ -138,10 +138,6 @@ def _by_folder(
     """By path, each folder's names. A folder among them has no shard."""
     named = []
     for shard in shards:
-        if not shard.remote:
-            raise Invalid(
-                f"{shard.shown} is a local file. Name it through a source, such as the daemon's --source NAME=file:///FOLDER."
-            )
         try:
             check_name(shard.name)
             if max(map(len, os.fsencode(shard.name).split(b"/"))) > wire.MAX_NAME:

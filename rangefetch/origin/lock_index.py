@@ -29,17 +29,19 @@ _FOLDERS_AT_ONCE = 128
 
 class LockedFolder(NamedTuple):
     files: dict[str, LockedFile]
-    """By decoded name."""
+    """By decoded name, and then `_query`."""
     names: list[str]
-    """Sorted."""
+    """Sorted. A file with a query is in no listing."""
 
 
 def by_folder(files: Iterable[LockedFile]) -> dict[str, LockedFolder]:
     by_url = defaultdict[str, dict[str, LockedFile]](dict)
     for file in files:
         url, name = _split(file.url)
-        by_url[url][name] = file
-    return {url: LockedFolder(named, sorted(named)) for url, named in by_url.items()}
+        by_url[url][name + _query(file.url)] = file
+    return {
+        url: LockedFolder(named, sorted(name for name in named if "\0" not in name)) for url, named in by_url.items()
+    }
 
 
 _Folder = tuple[str, str, str]
@@ -91,7 +93,9 @@ class LockIndex:
         """The version that the object with these replicas must have, if the lock has the object."""
         url, name = _split(replicas[0].url)
         folders = self._folders_at(tuple(Replica(_split(replica.url)[0], replica.site) for replica in replicas))
-        holders = [(named, file) for at, *named in folders if (file := self._locked[at].files.get(name))]
+        for key in name + _query(replicas[0].url), name:  # A file that is locked with no query is meant by any.
+            if holders := [(named, file) for at, *named in folders if (file := self._locked[at].files.get(key))]:
+                break
         if own := next((file for named, file in holders if named == [url, endpoint]), None):
             return own
         if not holders:
@@ -124,6 +128,12 @@ class LockIndex:
             files, names = self._locked[url]
             if (at := bisect_left(names, least)) < len(names):
                 yield place + names[at], files[names[at]]
+
+
+def _query(url: str) -> str:
+    """What tells apart two links with one path, after a character that no name has."""
+    query = urls.public_query(url) if "?" in url and not schemes.of(url).literal else ""
+    return query and f"\0{query}"
 
 
 def _split(url: str) -> tuple[str, str]:

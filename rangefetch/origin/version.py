@@ -82,7 +82,7 @@ class Version:
     distinction: str = ""
     """A digest of bytes in which it differs from an earlier version that had the same labels and first page."""
     metadata: Metadata = ()
-    """The headers with which S3 holds it, such as its type. They may change while the version stays."""
+    """The headers with which S3 holds it, or a web server's name for it. They may change while the version stays."""
 
     @property
     def validator(self) -> Validator:

@@ -9,11 +9,17 @@ from typing import Any
 import xxhash
 
 from rangefetch import urls
+from rangefetch.decoding import lines_of
 from rangefetch.errors import Invalid, printable
 
-FORMAT = 1
+FORMAT = 2
+"""A lock with no names and no queries is written in format 1, which has neither."""
 MARK = "rangefetch_lock"
 MAX_SIZE = 1 << 30
+NO_SECRETS = (
+    "a lock holds no password, and no query that could be a secret. Put those in a source, or give the source "
+    "ignore_query = true."
+)
 
 Listings = dict[str, list[str]]
 """The prefixes that a run listed, each with the folders that it found there, by their names in the prefix's folder."""
@@ -38,6 +44,12 @@ class LockedFile:
     index: bool = False
     order: list[int] | None = None
     """Its places among the training data, where that is not simply every file but the indexes, sorted."""
+    name: str = ""
+    """What its list called it."""
+
+    @property
+    def called(self) -> str:
+        return self.name or (self.url.partition("?")[0] if urls.has_secrets(self.url) else self.url)
 
     def to_json(self) -> dict[str, Any]:
         values = ((name, getattr(self, name)) for name in _NAMES)
@@ -52,8 +64,8 @@ class LockedFile:
                 raise Invalid(f"it has the unknown key '{printable(name, 40)}'")
             if not _RULES.get(name, _is_text)(value):
                 raise Invalid(f"its {name} is malformed")
-        if urls.has_secrets(url := urls.normalize(row["url"])):
-            raise Invalid("its url has a query or a password")
+        if not urls.can_be_locked(url := urls.normalize(row["url"])):
+            raise Invalid("its url has a password, or a query that could be a secret")
         values: dict[str, Any] = row | {"url": url}
         return cls(**values)
 
@@ -80,6 +92,7 @@ _NAMES = [one.name for one in fields(LockedFile)]
 _HEX = re.compile("[0-9a-f]+")
 _RULES: dict[str, Callable[[Any], bool]] = {
     "url": lambda value: isinstance(value, str),
+    "name": lambda value: isinstance(value, str),
     "size": _is_count,
     "samples": _is_count,
     "digests": lambda value: (
@@ -96,7 +109,8 @@ def lines(
 ) -> Iterator[str]:
     """A run's first line also has its `listings`, and the `listed` files that it saw there and did not read."""
     ordered, beside = (sorted(some, key=lambda file: file.url) for some in (files, listed))
-    head: dict[str, object] = {MARK: FORMAT, "files": len(ordered)}
+    is_simple = not any(file.name or urls.has_secrets(file.url) for file in ordered)
+    head: dict[str, object] = {MARK: 1 if is_simple else FORMAT, "files": len(ordered)}
     if listings is not None:
         head |= {"listings": dict(sorted(listings.items())), "listed": [file.to_json() for file in beside]}
     yield json.dumps(head) + "\n"
@@ -110,7 +124,7 @@ def parse(text: str, *, with_listed: bool = False) -> list[LockedFile]:
     found: dict[str, LockedFile] = {}
     count, number = None, 1
     try:
-        for number, line in enumerate(text.splitlines(), 1):  # noqa: B007
+        for number, line in enumerate(lines_of(text), 1):  # noqa: B007
             if not line.strip():
                 continue
             if count is None:

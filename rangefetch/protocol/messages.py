@@ -30,6 +30,7 @@ class VersionInfo(TypedDict, total=False):
     reason: str
     confirmed: bool  # For "confirm".
     names: list[str]  # For "served" and "digests": the ETags by which a Client may know it.
+    file_name: str  # For "served", if its origin names it in Content-Disposition.
     digests: list[tuple[str, str]]  # For "digests".
     file: dict[str, Any]  # For "origin": a LockedFile.
     head: str  # For "origin": its first bytes, in base64.

@@ -34,5 +34,7 @@ MAX_BATCH_RANGES = 1024
 MAX_BATCH_RANGE = 256 * 1024
 MAX_AHEAD = 16 * 1024 * 1024
 MAX_CONTROL_BODY = 32 * 1024 * 1024
+MAX_INDEX = 900 * 1024 * 1024
+"""Of a tar, for about 80 million members. SQLite keeps no value of over a billion bytes."""
 MAX_HOP = 8 * 1024 * 1024
 """The most that a child may ask of its parent at once."""

@@ -208,9 +208,9 @@ class App:
         if connection.moves >= _MOST_MOVES:
             raise Unavailable("the daemon's workers keep handing this request to each other. Ask again.")
         if (request := connection.head) is None:
-            await call.body(MAX_ORDER)
+            await call.body(most := routes.MAX_INDEX if call.path.startswith(routes.INDEXES) else MAX_ORDER)
             # A reader that has sent further requests already must send them again.
-            request = await call.as_sent(MAX_ORDER, not connection.has_only(_length(call.request)))
+            request = await call.as_sent(most, not connection.has_only(_length(call.request)))
         self.connections.move(connection, number, request)
         return None
 

@@ -17,6 +17,7 @@ from aiohttp import web
 from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
 from rangefetch.errors import Invalid
+from rangefetch.protocol import routes
 from rangefetch.server.call import Call
 from rangefetch.shards.siblings import Siblings
 from rangefetch.tasks import Signal
@@ -44,7 +45,7 @@ class IndexRoutes:
 
     async def serve(self, call: Call) -> web.Response:
         self._siblings.require(call.path if _SLOT.match(call.path) else "00")
-        method, etag, body = call.request.method, call.path, await call.body()
+        method, etag, body = call.request.method, call.path, await call.body(routes.MAX_INDEX)
         if method == "POST":
             status, index = await self._claim(etag, _seconds(body))
             return web.Response(status=status, body=index)

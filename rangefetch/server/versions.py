@@ -8,10 +8,12 @@ digests   Those that the store and the daemon's lock give for the version that r
 
 import asyncio
 import base64
+import warnings
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
+from aiohttp import content_disposition_filename, parse_content_disposition
 
 from rangefetch import urls
 from rangefetch.engine import locked
@@ -23,7 +25,7 @@ from rangefetch.errors import Error, Invalid
 from rangefetch.origin.resolver import TargetResolver
 from rangefetch.origin.target import Target
 from rangefetch.origin.version import sample_of
-from rangefetch.protocol import codes, routes
+from rangefetch.protocol import codes, lock, routes
 from rangefetch.protocol.lock import LockedFile
 from rangefetch.protocol.messages import VersionInfo, VersionQuestion
 from rangefetch.ranges import PAGE
@@ -83,7 +85,8 @@ class VersionRoutes:
             handle = await self._versions.await_verdict(handle, reader)  # The lock may be newer than the record.
             if not locked.is_locked_version(file, target, handle.version):
                 raise self._versions.pinned.explain(handle, locked.difference(file, target, handle.version))
-        return {"names": _names(handle)}
+        name = served_file_name(dict(handle.version.metadata).get("content-disposition"))
+        return {"names": _names(handle), "file_name": name} if name else {"names": _names(handle)}
 
     async def _at_origin(self, target: Target, reader: Reader, file: LockedFile | None) -> VersionInfo:
         result = await self._reads.probe(target.only(target.replicas[0], through_parent=True), reader)
@@ -91,14 +94,18 @@ class VersionRoutes:
         version.sample = sample_of(result.data)
         if file is not None and not locked.is_locked_version(file, target, version):
             raise locked.difference(file, target, version)
-        if urls.has_secrets(target.unsigned_url):
-            raise Invalid(
-                f"{target}: a lock holds no query or password. Put those in a source, or give it ignore_query = true. "
-                "A lock records the current version, so leave out a parameter that chooses another."
-            )
+        if not urls.can_be_locked(target.unsigned_url):
+            raise Invalid(f"{target}: {lock.NO_SECRETS}")
         found = locked.file_of(target, version)
         return {"file": found.to_json(), "head": base64.b64encode(result.data[:_HEAD]).decode()}
 
 
 def _names(handle: ObjectHandle) -> list[str]:
     return [handle.record.version_id, *(handle.target.key + fingerprint for fingerprint in handle.version.fingerprints)]
+
+
+def served_file_name(disposition: str | None) -> str:
+    """A server may choose neither a folder nor a hidden name."""
+    with warnings.catch_warnings(action="ignore"):
+        name = content_disposition_filename(parse_content_disposition(disposition)[1]) or ""
+    return name.replace("\\", "/").rpartition("/")[2].lstrip(". ") if name.isprintable() else ""

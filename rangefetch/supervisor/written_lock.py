@@ -4,11 +4,12 @@ import json
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from rangefetch import urls
 from rangefetch.errors import Unavailable
-from rangefetch.protocol.lock import Listings, LockedFile
+from rangefetch.protocol.lock import NO_SECRETS, Listings, LockedFile
 
 
 class WrittenLock(NamedTuple):
@@ -28,11 +29,8 @@ def from_rows(rows: Iterable[bytes]) -> WrittenLock:
     written = sorted(set(by_kind["written"]))
     read = {fields["url"]: LockedFile(**fields) for fields in by_kind["read"]}
     left_out = [read.pop(url) for url in written if url in read]
-    if secret := next(filter(urls.has_secrets, read), None):
-        raise Unavailable(
-            f"the run read {urls.redact(secret)}, and a lock holds no query or password. Put those in a source, or "
-            "give it ignore_query = true."
-        )
+    if secret := next(filterfalse(urls.can_be_locked, read), None):
+        raise Unavailable(f"the run read {urls.redact(secret)}, and {NO_SECRETS}")
     listed, folders = dict[str, LockedFile](), defaultdict[str, set[str]](set)
     for prefix, names, files in by_kind["listed"]:
         at = bisect_left(written, prefix)

@@ -126,3 +126,10 @@ def write_litdata(folder, rows=None, bare=True, old=False, level=None):
     config = {"data_format": ["no_header_numpy:2"], "item_loader": "TokensLoader" if bare else "PyTreeLoader"}
     config |= {"compression": level and "zstd", "compression_level": level}
     return _index(folder, {"chunks": [chunk], "config": config})
+
+
+def parquet_of(length):
+    """Three rows in one column of `length` bytes, with a footer that has only the fields about those."""
+    size = bytes([2 * length & 127 | 128, 2 * length >> 7])
+    footer = b"\x15\x02\x26\x06\x19\x1c\x19\x1c\x3c\x76" + size + b"\x26\x08" + bytes(3) + b"\x28\x01a\x00"
+    return b"PAR1" + bytes(length) + footer + struct.pack("<I", len(footer)) + b"PAR1"

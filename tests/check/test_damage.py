@@ -13,6 +13,7 @@ import pytest
 import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.numpy import save_file
 
 from rangefetch import Invalid
 from rangefetch.corpus import Store, read_corpus
@@ -37,6 +38,9 @@ WRITERS = {
     "npy": plain("a.npy", lambda path: np.save(path, tokens(100))),
     "tar": plain("a.tar", lambda path: path.write_bytes(tar_of(2))),
     "tgz": plain("a.tgz", lambda path: path.write_bytes(gzip.compress(tar_of(2), mtime=0))),
+    "jsonl.zst": plain("a.jsonl.zst", lambda path: path.write_bytes(zstandard.compress(b'{"text": "a"}\n' * 99))),
+    "parquet": plain("a.parquet", lambda path: path.write_bytes(datasets.parquet_of(100))),
+    "safetensors": plain("a.safetensors", lambda path: save_file({"a": tokens(100)}, path)),
     "wids": functools.partial(datasets.write_wids, digests=False),
     "mds": functools.partial(datasets.write_mds, digests=False),
     "mds zstd": functools.partial(datasets.write_mds, digests=False, packed=True),

@@ -73,7 +73,7 @@ def test_token_files_that_disagree_with_their_headers_fail(check, files, expecte
         ("t.tar", tar_of("0.a", "1.a", "0.b", "1.b"), "scattered"),
         ("t.tar", tar_of("0.a", "0.b", "1.a", "2.a", "2.b"), "missing-field"),
         ("t.tar", archive([(entry("0.a", tarfile.GNUTYPE_SPARSE), b"")], tarfile.GNU_FORMAT), "sparse-member"),
-        ("t.parquet", b"PAR1" + bytes(100), "unchecked"),
+        ("t.arrow", b"ARROW1" + bytes(100), "unchecked"),
     ],
 )
 def test_a_warning_or_an_unjudged_file_fails_only_a_strict_check(check, name, data, code):

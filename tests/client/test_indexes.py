@@ -10,6 +10,7 @@ import pytest
 from rangefetch import Unavailable
 from rangefetch.client import indexes
 from rangefetch.parsers import tar, tar_index
+from rangefetch.protocol import routes
 from tests.formats.archives import archive
 from tests.support.waiting import wait_until
 
@@ -119,3 +120,10 @@ def test_a_process_keeps_a_bounded_number_of_indexes(monkeypatch):
         if recent.get(version) is None:
             recent.keep(version, index)
     assert [version for version in "abcd" if recent.get(version)] == ["a", "c", "d"]
+
+
+def test_an_index_beyond_a_control_body_is_kept_whichever_worker_gets_it(start_daemon):
+    daemon, index = start_daemon("--workers", "2"), bytes(routes.MAX_CONTROL_BODY + 1)
+    for version in "00" * 20, "01" * 20, "ff" * 20:
+        daemon.client().control.end_index_lease(version, index)
+        assert daemon.client().control.claim_index(version, 1) == index

@@ -77,7 +77,7 @@ def test_a_bad_line_s_secrets_are_not_repeated(read):
 @pytest.mark.parametrize("text", ["", "\n\n", "# nothing yet\n"])
 def test_a_list_of_nothing_is_an_error(read, text):
     Path("list.txt").write_text(text)
-    with pytest.raises(Invalid, match="names no files"):
+    with pytest.raises(Invalid, match="names no files" if text.strip() else "list.txt: it is empty"):
         read("list.txt")
 
 

@@ -3,11 +3,13 @@
 import gzip
 import hashlib
 import json
+import tracemalloc
 from pathlib import Path
 
 import pytest
 
 from rangefetch import Invalid
+from rangefetch.corpus.text import unpacked
 from rangefetch.protocol import lock
 
 A, B = URLS = ["https://host/a.npy", "s3://bucket/b, c.tar"]
@@ -29,6 +31,10 @@ LISTS = {
     "mixed.csv": f'"a;b|c",url\n"d;e|f",{A}\n"g;h|i","{B}"\n',
     "tab.csv": f'id,url,note\n1,{A},a\tb\n2,"{B}",\n',
     "notes.csv": f"url;notes\n{A};{'word, ' * 20}\n{B};\n",
+    "fenced.csv": f'```csv\nurl,size\n{A},5\n"{B}",5\n```\n',
+    "fenced.txt": f"```\n{A}\n{B}\n```",
+    "late-tab.csv": f'url,note\n{A},a\tb\n"{B}",\n',
+    "aria2.txt": f"{A}\n  split=4\n\tchecksum=sha-256={SUM}\n{B}\n out=b, c.tar\n",
     "plain.txt": "\n".join(URLS),
 }
 
@@ -53,9 +59,12 @@ def test_each_form_gives_the_same_files(read, name, packed):
         ("a.jsonl", f'{{"url": "{A}"}}\n{{"uri": "{A}"}}\n', "line 2: it has no 'url'"),
         ("a.jsonl", f'{{"url": "{A}"}}\n{{"url": "{A}', "line 2: it is not a JSON object"),
         ("a.json", f'[{{"url": "{A}"}},', "line 1: the array has no end"),
+        ("a.json", f'["{A}",]', "line 1, column .* is not valid JSON"),
+        ("a.json", f'// mine\n["{A}"]', "line 1, column 1 is not valid JSON"),
+        ("a.txt", f"{A}\n checksum=md5=0123456789", "line 1: its checksum is not 32 hexadecimal digits"),
         ("MD5SUMS", f"{SUM[:32]}  a.npy\n{SUM[:32]}  b.npy\nc.npy\n", "line 3: .* not a digest and a name"),
         ("ls.txt", "2026-06-01 00:00:00      40000 d/s-0.bin\n", "line 1: .*aws s3 ls"),
-        ("a.lock", LOCK.replace('lock": 1', 'lock": 2'), "line 1: the lock has format 2"),
+        ("a.lock", LOCK.replace('lock": 1', 'lock": 3'), "line 1: the lock has format 3"),
         ("a.lock", LOCK[:-20], "line 3: it is not valid JSON"),
         ("a.lock", "".join(LOCK.splitlines(True)[:2]), "line 2: it ends after 1 files, and its first line says 2"),
         ("a.lock", "".join(LOCK.splitlines(True)[1:]), "line 1: it is not the start of a rangefetch lock"),
@@ -200,3 +209,64 @@ def test_a_size_is_found_where_it_is_a_number_of_bytes(read, name, value, sizes)
     Path("a.jsonl").write_text(json.dumps({"url": A, name: value}))
     for path in ("a.tsv", "a.jsonl"):
         assert (read(path).shards[0].agreed_sizes, read(path).sequence) == (sizes, (A,))
+
+
+def test_a_size_that_is_not_exact_is_mentioned_once(read, caplog):
+    Path("a.csv").write_text(f"url,size\n{A},1.2E+09\nhttps://host/b.npy,1.234\nhttps://host/c.npy,\uff15\n")
+    assert [shard.sizes for shard in read("a.csv").shards] == [(), (), (5,)]
+    assert caplog.messages == ["the column 'size' is ignored where it is no whole number of bytes."]
+
+
+LINK = "https://host/api/file?id="
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "names"),
+    [
+        ("a.csv", f"File Name,url\ntrain/a.npy,{LINK}1\n./val\\b,{LINK}2\n", ["train/a.npy", "val/b"]),
+        ("a.csv", f"url,name,size\n{LINK}1,a.npy,5\n{LINK}2,b.tar,5\n", ["a.npy", "b.tar"]),
+        ("a.tsv", f"{LINK}1\ta.npy\n{LINK}2\tb.tar\n", ["a.npy", "b.tar"]),
+        ("a.jsonl", json.dumps({"url": "https://host/3", "path": "x/a.npy"}), ["x/a.npy"]),
+        (
+            "a.txt",
+            f"{LINK}1\n out=a.npy\n dir=/data\n{A}\n dir=x\nhttps://host/y/c.npy",
+            ["data/a.npy", "x/a.npy", "c.npy"],
+        ),
+        ("a.csv", f"url,name\n{A},wiki.en\nhttps://host/b.npy,The web\n", ["a.npy", "b.npy"]),
+        ("a.csv", f"url,path\n{A},/mnt/old/0.npy\nhttps://host/b.npy,../1.npy\n", ["a.npy", "b.npy"]),
+        ("a.csv", "url,filename\nhttps://host/a/0.npy,0.npy\nhttps://host/b/0.npy,0.npy\n", ["a/0.npy", "b/0.npy"]),
+        ("a.csv", "url;filename\nhttps://host/{0,1}.npy;all.npy\n", ["0.npy", "1.npy"]),
+    ],
+)
+def test_a_list_names_its_files(read, name, text, names):
+    Path(name).write_text(text)
+    assert [shard.name for shard in read(name).shards] == names
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "line"),
+    [
+        ("a.txt", "", f"{A}\n"),
+        ("a.csv", "url,size\n", f"{A},5\r"),
+        ("SUMS", "", f"{SUM}  a.npy\n"),
+        ("a.jsonl", "", f'{{"url": "{A}"}}\n'),
+        ("a.json", "[", f'"{A}",'),
+    ],
+)
+def test_too_many_entries_are_refused_before_any_is_kept(read, monkeypatch, name, head, line):
+    monkeypatch.setattr("rangefetch.parsers.braces.MAX_NAMES", 100)
+    monkeypatch.setattr("rangefetch.corpus.builder.CorpusBuilder.add", None)
+    Path(name).write_text(head + line * 101, newline="")
+    with pytest.raises(Invalid, match="over the limit of 100 files"):
+        read(name)
+
+
+def test_too_much_is_refused_before_it_is_unpacked_into_memory():
+    packed = gzip.compress(bytes(64 << 20), 1)
+    tracemalloc.start()
+    try:
+        with pytest.raises(Invalid, match="unpacks to more than the limit"):
+            unpacked(packed, 60 << 20)
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()

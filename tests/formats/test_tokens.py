@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import zstandard
 
-from tests.check.datasets import VOCABULARY, check, codes, tokens
+from tests.check.datasets import VOCABULARY, check, codes, parquet_of, tokens
 
 
 @pytest.fixture
@@ -82,7 +82,7 @@ def test_a_header_that_disagrees_with_the_file(path):
 
 def test_what_cannot_be_read_is_unchecked_and_not_sound(path):
     np.save(path, np.array([{}], object))
-    path.with_name("a.parquet").write_bytes(b"PAR1" * 9)
+    path.with_name("a.parquet").write_bytes(parquet_of(100))
     np.save(path.with_name("b.npy"), np.ones(9))
     report = check(path.parent, vocab_size=9)
     assert (codes(report), report.sound, report.ok) == (["unchecked unchecked"] * 3, 0, True)
@@ -151,7 +151,8 @@ def test_a_scan_takes_flat_memory(path):
 def test_archives_and_text_do_not_pass_for_tokens(path, data, code, dtype):
     path.write_bytes(data)
     assert codes(check(path, dtype=dtype)) == [f"error {code}"]
-    assert codes(check(path.rename(path.with_name("LICENSE")).parent, dtype=dtype)) == ["unchecked unchecked"]
+    renamed = path.rename(path.with_name("LICENSE")).parent
+    assert codes(check(renamed, dtype=dtype, vocab_size=9)) == ["unchecked unchecked"]
 
 
 def test_tokens_that_resemble_text_or_gzip_are_tokens(path):

@@ -101,7 +101,7 @@ def test_a_malformed_index_is_refused_by_place(document, message):
 
 @pytest.mark.parametrize("data", [b"", b"<html>", b"\xff\x00\x80", b"[" * 100_000], ids=range(4))
 def test_what_is_not_json_is_refused(tmp_path, data):
-    with pytest.raises(Invalid, match=r"index\.json.*(not valid|nests too deeply)"):
+    with pytest.raises(Invalid, match=r"index\.json.*(it is empty|not valid|nests too deeply)"):
         load(tmp_path, data)
 
 

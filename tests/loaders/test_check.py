@@ -336,3 +336,21 @@ def test_any_damage_to_a_levanter_cache_gives_a_report(levanter_corpus, tmp_path
 
     run()
     assert False in verdicts
+
+
+# Parquet
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dictionary": False, "write_page_index": True, "compression": "zstd"}])
+@pytest.mark.parametrize("rows", [0, 5000])
+def test_a_parquet_file_is_as_long_as_pyarrow_says(tmp_path, options, rows):
+    import pyarrow
+    import pyarrow.parquet
+
+    columns = {f"c{number}": [number * row % 7 for row in range(rows)] for number in range(20)}
+    table = pyarrow.table(columns | {"text": [str(row) for row in range(rows)], "nested": [{"a": [1.5]}] * rows})
+    pyarrow.parquet.write_table(table, path := tmp_path / "a.parquet", row_group_size=300, **options)
+    report, data = check(path), path.read_bytes()
+    assert (report.findings, report.checked[0].samples) == ((), rows)
+    path.write_bytes(data[:10] + data[len(data) // 3 :] if rows else data[:-1])
+    assert codes(check(path)) == ["error truncated"]

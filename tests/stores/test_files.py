@@ -1,12 +1,15 @@
 """Sources that are a folder, or lie in one of fsspec's protocols."""
 
 import os
+import re
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import fsspec
 import pytest
+from fsspec.implementations.tar import TarFileSystem
 
 import rangefetch
 from rangefetch import config
@@ -14,10 +17,12 @@ from rangefetch.clock import Clock
 from rangefetch.origin.faults import Fault
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.stores import folder
+from rangefetch.origin.stores.fsspec import FsspecBackend
 from rangefetch.ranges import PAGE
 from rangefetch.sources import Site
 from tests.formats.archives import archive
 from tests.stores.backends import INSTALLED
+from tests.support.checksums import flipped
 from tests.support.waiting import wait_until
 
 _HANGING = """
@@ -246,3 +251,52 @@ def test_a_listing_names_what_it_leaves_out(serve, root, caplog):
     os.mkfifo(root / "set/c.bin")
     assert list(serve().client().listing("nfs://set/", recursive=True)) == [("nfs://set/a.bin", 1)]
     assert [f"set/{name} is left out" in caplog.text for name in ("b.bin", "c.bin")] == [True, True]
+
+
+def bytes_read(daemon):
+    return int(re.search(r"rchar: (\d+)", Path(f"/proc/{daemon.pid}/io").read_text())[1])
+
+
+@pytest.mark.parametrize("kind", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_zip_s_member_costs_about_what_is_read_of_it(start_daemon, tmp_path, kind):
+    with zipfile.ZipFile(tmp_path / "corpus.zip", "w", kind, compresslevel=1) as packed:
+        packed.writestr("first", b"x")
+        packed.writestr("a.bin", content := os.urandom(size := 48 << 20))
+    daemon = start_daemon("--source", f"packed=zip://::{tmp_path}/corpus.zip")
+    assert (client := daemon.client()).read("packed://first", 0, 1) == b"x"
+    before = bytes_read(daemon)
+    if kind == zipfile.ZIP_STORED:
+        assert client.read("packed://a.bin", size - PAGE, PAGE) == content[-PAGE:]
+        assert bytes_read(daemon) - before < 1 << 20
+    for at in range(0, size, 1 << 20):
+        assert client.read("packed://a.bin", at, 1 << 20) == content[at : at + (1 << 20)]
+    assert bytes_read(daemon) - before < 4 * size
+
+
+def test_a_stored_member_is_held_to_its_crc(start_daemon, tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "corpus.zip", "w") as packed:
+        packed.writestr("a.bin", os.urandom(100_000))
+    path.write_bytes(flipped(path.read_bytes(), 50_000))
+    with pytest.raises(rangefetch.Unavailable, match="crc32"):
+        start_daemon("--source", f"packed=zip://::{path}").client().read("packed://a.bin", 0, 100_000)
+
+
+def test_an_archive_is_indexed_once_for_all_threads_and_for_each_version(monkeypatch, tmp_path):
+    members = {f"{number % 7}/{number}.bin": os.urandom(999) for number in range(64)}
+    (path := tmp_path / "corpus.tar").write_bytes(archive(members))
+    indexings, real = [], TarFileSystem._index
+    monkeypatch.setattr(TarFileSystem, "_index", lambda system: indexings.append(real(system)))
+    backend, site = (
+        FsspecBackend(BackendSetup(None, Clock(), {}, "")),
+        Site("fsspec://a/", root=f"tar://::{path}", options="{}"),
+    )
+    with ThreadPoolExecutor(16) as pool:
+        found = pool.map(lambda name: backend.read_piece(site, name, 0, 999)[1], members)
+        assert list(found) == list(members.values())
+    with pytest.raises(FileNotFoundError):
+        backend.read_piece(site, "absent", 0, 1)
+    assert len(backend.scan(site, "3/", "").files) == 9 and len(indexings) == 1
+    path.write_bytes(archive({"new": b"data"}))
+    with pytest.raises(Fault, match="changed"):
+        backend.read_piece(site, "new", 0, 4)
+    assert backend.read_piece(site, "new", 0, 4)[1] == b"data" and len(indexings) == 2

@@ -151,7 +151,10 @@ class HttpBackend(Backend):
             return head
         digests, encoding = self.digests(head, headers, label), headers.get("Content-Encoding", "") if stored else ""
         text = headers.get("Content-Type", "").lower().startswith("text/plain")
-        return replace(head, commit=label.commit, text=text, digests=digests, encoding=printable(encoding.lower(), 40))
+        head = replace(head, commit=label.commit, text=text, digests=digests, encoding=printable(encoding.lower(), 40))
+        if is_store or not (disposition := headers.get("Content-Disposition")):
+            return head
+        return replace(head, metadata=(("content-disposition", printable(disposition, 1024)),))
 
     def digests(self, head: Head, headers: Mapping[str, str], label: Label) -> dict[str, str] | None:
         """As `Head.digests`."""

@@ -36,6 +36,7 @@ class Status(NamedTuple):
     size: int
     modified: float
     identity: str
+    crc32: str = ""
 
     @property
     def validator(self) -> Validator:
@@ -80,6 +81,7 @@ class BlockingBackend(Backend):
             head = Head(416, start, start, status.size, status.validator)
         else:
             head = Head(206, start, min(end, status.size), status.size, status.validator, stored=True)
+            head.digests = {"crc32": status.crc32} if status.crc32 else None
         return Reply(head, _Pieces(partial(self._piece, request.replica), status, start, head.end or 0, data), True)
 
     async def _piece(self, replica: Replica, start: int, end: int) -> tuple[Status, bytes]:

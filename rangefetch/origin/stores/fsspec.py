@@ -3,79 +3,21 @@
 import contextlib
 import json
 import re
+import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from datetime import datetime
-from typing import Any
+from collections.abc import Iterator
 
 from rangefetch import urls
 from rangefetch.errors import Denied
-from rangefetch.origin.faults import AT_ONCE, BRIEF, Fault
+from rangefetch.origin.faults import AT_ONCE, Fault
 from rangefetch.origin.http.backend import BackendSetup
 from rangefetch.origin.stores import trees
 from rangefetch.origin.stores.blocking import BlockingBackend, Scanned, Status, changed_meanwhile
-from rangefetch.origin.stores.buckets import iso_time
+from rangefetch.origin.stores.fsspec_systems import Archive, System, is_archive, open_archive
 from rangefetch.sources import Site
 
-# File systems have no common names for these.
-_VERSIONS = ("generation", "etag", "ETag", "md5", "sha", "CRC", "checksum")
-_TIMES = ("mtime", "modify", "modificationTime", "last_modified", "LastModified", "updated", "modified", "created")
 _SECRET = re.compile("pass|secret|token|credential|key$", re.IGNORECASE)
 _PASSWORD = re.compile(":[^/:]*(?=@)")
-
-
-class _Connection:
-    """A source's file system. That of an archive has read its index once, and so is good for one version of it."""
-
-    def __init__(self, site: Site) -> None:
-        import fsspec
-
-        try:
-            self.system, self._root = fsspec.core.url_to_fs(
-                site.root, **json.loads(site.options), skip_instance_cache=True
-            )
-        except FileNotFoundError:
-            raise Fault("connect", f"the source's {site} does not exist", BRIEF) from None
-        opened = getattr(self.system, "of", None)
-        self._archive = opened if isinstance(opened, fsspec.core.OpenFile) else None
-        self.archive_status = self._look_at_archive()
-
-    def path(self, key: str) -> str:
-        return f"{self._root.rstrip('/')}/{key}" if self._root else key
-
-    def _look_at_archive(self) -> Status | None:
-        if self._archive is None:
-            return None
-        self._archive.fs.invalidate_cache()
-        try:
-            return _status(self._archive.fs.info(self._archive.path))
-        except FileNotFoundError:
-            raise Fault("connect", "the source's archive does not exist", BRIEF) from None
-
-    def refresh(self) -> None:
-        """Drop what the file system remembers. Raises a Fault if that is not enough."""
-        self.system.invalidate_cache()
-        if self._look_at_archive() != self.archive_status:
-            raise changed_meanwhile()
-
-    def status(self, info: Mapping[str, Any]) -> Status:
-        status, outer = _status(info), self.archive_status
-        return (
-            status
-            if outer is None
-            else Status(status.size, status.modified or outer.modified, f"{outer.size}-{outer.identity}")
-        )
-
-    def look(self, key: str) -> Status:
-        self.refresh()
-        info = self.system.info(self.path(key))
-        if info["type"] == "link" or info.get("islink"):
-            raise Fault("denied", "it is a link, which may lead out of the source", AT_ONCE, Denied)
-        if info["type"] != "file" or key.endswith("/"):
-            raise FileNotFoundError
-        if info.get("size") is None:
-            raise Fault("bad_status", "its file system does not say how large it is", AT_ONCE)
-        return self.status(info)
 
 
 class FsspecBackend(BlockingBackend):
@@ -83,53 +25,63 @@ class FsspecBackend(BlockingBackend):
 
     def __init__(self, setup: BackendSetup) -> None:
         super().__init__(setup)
-        self._idle = defaultdict[Site, list[_Connection]](list)
-        self._archives: dict[Site, Status | None] = {}
+        self._idle = defaultdict[Site, list[System]](list)
+        self._archives: dict[Site, Archive] = {}
+        self._indexing = defaultdict[Site, threading.Lock](threading.Lock)
 
     def scope(self, site: Site) -> str:
         """Any option may choose the server or the folder. Secrets are left out, so that a new one costs no cache."""
         options = {name: value for name, value in json.loads(site.options).items() if not _SECRET.search(name)}
         return f"{_PASSWORD.sub('', site.root)} {json.dumps(options)}"
 
-    @contextlib.contextmanager
-    def _connected(self, site: Site) -> Iterator[_Connection]:
-        """For this thread alone. After a failure it is not used again."""
-        try:
-            connection = self._idle[site].pop()
-        except IndexError:
-            connection = self._connect(site)
-        try:
-            yield connection
-        except FileNotFoundError:
-            self._idle[site].append(connection)
-            raise
-        self._idle[site].append(connection)
+    def _connected(self, site: Site) -> contextlib.AbstractContextManager[System]:
+        return self._shared_archive(site) if is_archive(site) else self._own_system(site)
 
-    def _connect(self, site: Site) -> _Connection:
-        """An archive's index counts only if the archive was the same before it was read."""
-        for _ in range(2):
-            before, connection = self._archives.get(site), _Connection(site)
-            self._archives[site] = connection.archive_status
-            if connection.archive_status == before:
-                return connection
-        raise changed_meanwhile()
+    @contextlib.contextmanager
+    def _own_system(self, site: Site) -> Iterator[System]:
+        """After a failure it is not used again."""
+        try:
+            system = self._idle[site].pop()
+        except IndexError:
+            system = System(site)
+        try:
+            yield system
+        except FileNotFoundError:
+            self._idle[site].append(system)
+            raise
+        self._idle[site].append(system)
+
+    @contextlib.contextmanager
+    def _shared_archive(self, site: Site) -> Iterator[System]:
+        """It is indexed again once it has changed or its connection has failed, and not for a member's own fault."""
+        with self._indexing[site]:
+            archive = self._archives.get(site) or self._archives.setdefault(site, open_archive(site))
+        try:
+            yield archive
+        except (Fault, OSError, EOFError) as error:
+            is_spent = (
+                error.reason == "changed" if isinstance(error, Fault) else not isinstance(error, FileNotFoundError)
+            )
+            if is_spent and self._archives.get(site) is archive:
+                self._archives.pop(site, None)
+            raise
 
     def read_piece(self, site: Site, key: str, start: int, end: int) -> tuple[Status, bytes]:
         if urls.climbs(key):  # Its server may decode the path.
             raise Fault("denied", "its path leads out of the source", AT_ONCE, Denied)
-        with self._connected(site) as connection:
-            before = connection.look(key)
+        with self._connected(site) as system:
+            before = system.look(key)
             end = min(end, before.size)
-            data = bytes(connection.system.cat_file(connection.path(key), start=start, end=end)) if start < end else b""
-            if connection.look(key) != before:
+            data = system.read(key, start, end) if start < end else b""
+            if system.look(key) != before:
                 raise changed_meanwhile()
         return before, data
 
     def scan(self, site: Site, folder: str, prefix: str) -> Scanned:
         files, folders = [], []
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError), self._connected(site) as connection:
-            connection.refresh()
-            for info in connection.system.ls(path := connection.path(folder), detail=True):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError), self._connected(site) as system:
+            system.refresh()
+            for info in system.entries(path := system.path(folder)):
                 name = info["name"].rstrip("/").rpartition("/")[2]
                 if info["name"].strip("/") == path.strip("/") or not name.startswith(prefix):
                     continue
@@ -138,12 +90,5 @@ class FsspecBackend(BlockingBackend):
                 elif info["type"] == "directory":
                     folders.append(name)
                 else:
-                    files.append(connection.status(info).listed(name))
+                    files.append(system.status(info).listed(name))
         return Scanned(files, folders)
-
-
-def _status(info: Mapping[str, Any]) -> Status:
-    version, time = (next(filter(None, map(info.get, names)), "") for names in (_VERSIONS, _TIMES))
-    time = time.timestamp() if isinstance(time, datetime) else time
-    modified = time if isinstance(time, int | float) and 0 < time < 1e10 else iso_time(str(time))
-    return Status(int(info["size"] or 0), modified, str(version or time))
