@@ -57,7 +57,7 @@ def test_a_lock_is_written_whole_or_not_at_all_and_replaces_nothing_else(daemon,
     assert (done.returncode, path.read_text()) == (1, before) and "absent.npy" in done.stderr
     done = daemon.cli("lock", f"{url}?sig=SECRET", "-o", path)
     assert done.returncode == 2 and "no query that could be a secret" in done.stderr and "SECRET" not in done.stderr
-    for text, cause in (("my notes\n", "line 1"), (before.replace('lock": 1', 'lock": 2'), "format 2")):
+    for text, cause in (("my notes\n", "line 1"), (before.replace('lock": 1', 'lock": 3'), "format 3")):
         path.write_text(text)
         done = daemon.cli("lock", url, "-o", path)
         assert (done.returncode, path.read_text()) == (2, text) and cause in done.stderr

@@ -151,7 +151,7 @@ def test_a_resumed_get_compares_what_it_wrote_before(start_daemon, s3_origin, tm
     assert_same(next(tmp_path.iterdir()).read_bytes(), shard.content[:])
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "table.parquet"])
+@pytest.mark.parametrize("name", ["tokens.bin", "table.arrow"])
 def test_check_reads_a_large_corpus_for_its_checksums_only_when_asked(daemon, s3_origin, monkeypatch, capsys, name):
     shard = sealed(s3_origin, MIB, flip_in_object(MIB // 2), f"bucket/{name}")
     monkeypatch.setattr(check_command, "_MUCH", MIB - 1)

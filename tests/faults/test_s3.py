@@ -12,6 +12,7 @@ from tests.faults.shards import ODD_KEYS, Shard, each, in_parallel
 from tests.support import faults, s3
 from tests.support.daemon import Daemon
 from tests.support.origin import Origin
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -181,8 +182,15 @@ def test_temporary_credentials_are_refreshed_early_on_refusal_and_after_a_failur
     client = start_daemon("--deadline", "60s", env=provider.environment).client()
     Shard(origin).read(client)
 
+    strict, origin.fault = origin.fault, s3.require_signature()  # The old token is good for a while yet.
     provider.rotate()
-    Shard(origin).read(client)
+
+    def uses_the_new_token():
+        Shard(origin).read(client)
+        return s3.claims(origin.requests[-1])["Security-Token"] == provider.token
+
+    wait_until(uses_the_new_token, "an early renewal")
+    origin.fault = strict
     assert {request.status for request in origin.requests} == {206}
 
     provider.rotate()

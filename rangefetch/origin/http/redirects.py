@@ -22,7 +22,6 @@ from rangefetch.ranges import Span
 
 _REDIRECTS = (300, 301, 302, 303, 307, 308)
 _MAX_HOPS = 30
-_DOT_STEP = re.compile(r"[^?]*/\.\.?/")
 
 
 class HostLogin(NamedTuple):
@@ -156,7 +155,7 @@ def _next_hop(url: str, location: str) -> str:
         target = urls.normalize(
             urls.origin_of(url) + location if rooted else location if absolute else urljoin(url, location)
         )
-        if _DOT_STEP.match(rest := urls.split(target)[2]):
+        if "/." in (rest := urls.split(target)[2]) and "?" not in rest:  # A query may be a signature of the steps.
             target = urljoin(target, f"/.{rest}")
     except (Invalid, ValueError):
         raise Fault("redirect", "a redirect to something that is not a URL", BRIEF) from None
