@@ -56,7 +56,7 @@ class Layout:
 
 
 def read_header(read: Callable[[int, int], bytes], size: int) -> Layout | None:
-    """What the header declares, or None without one. Only `read_layout` checks it against the size."""
+    """What the header declares, or None without one. Only `complete_layout` checks it against the size."""
     start = read(0, min(size, FIRST_READ)) if size else b""
     if start[:8] in LLMC_DTYPES:
         count = int.from_bytes(start[8:12], "little")
@@ -105,16 +105,10 @@ def parse_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     return parsed
 
 
-def read_layout(read: Callable[[int, int], bytes], size: int, dtype: DTypeLike | None = None) -> Layout:
-    """The layout of a complete file. `dtype` is required without a header, and checked with one."""
-    wanted = None if dtype is None else parse_dtype(dtype)
-    return complete_layout(read_header(read, size), size, wanted)
-
-
 def complete_layout(
     header: Layout | None, size: int, wanted: np.dtype[Any] | None, offset: int | None = None
 ) -> Layout:
-    """With an `offset`, the numbers are flat and begin at that byte of the file."""
+    """`wanted` is required without a header. With an `offset`, the numbers are flat and begin at that byte."""
     if header is not None:
         _require_fit(header, size, wanted)
         if offset is None or not header.row_major:

@@ -30,7 +30,8 @@ def layout_of(data, dtype=None):
         assert offset + length <= len(data)
         return data[offset : offset + length]
 
-    return npy.read_layout(read, len(data), dtype)
+    wanted = None if dtype is None else npy.parse_dtype(dtype)
+    return npy.complete_layout(npy.read_header(read, len(data)), len(data), wanted)
 
 
 @seeded
