@@ -57,6 +57,8 @@ def test_a_hung_disk_costs_only_its_own_versions(cache, monkeypatch):
         return real(path, *arguments, **options)
 
     monkeypatch.setattr(disk, "open_now", refuse)
+    # A version of the hung disk is a miss on the others, and after many misses a reader leaves its reads to the daemon.
+    monkeypatch.setattr(disk, "_VAIN_TRIPS", 1000)
     monkeypatch.setattr(os, "open", open_or_hang)
     try:
         for version, folder, content in versions + random.Random(1).choices(versions, k=100):
