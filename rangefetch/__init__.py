@@ -7,6 +7,8 @@ from rangefetch.client.client import Client
 from rangefetch.errors import Denied, Error, Invalid, NotFound, ObjectChanged, OutOfRange, Unavailable
 
 if TYPE_CHECKING:
+    from rangefetch.datasets.batch_sampler import BatchSampler
+    from rangefetch.datasets.mixture import Mixture
     from rangefetch.datasets.tars import TarDataset
     from rangefetch.datasets.tokens import TokenDataset
     from rangefetch.datasets.wids import WidsFiles
@@ -14,10 +16,12 @@ if TYPE_CHECKING:
 __version__ = release.VERSION
 
 __all__ = [
+    "BatchSampler",
     "Client",
     "Denied",
     "Error",
     "Invalid",
+    "Mixture",
     "NotFound",
     "ObjectChanged",
     "OutOfRange",

@@ -4,6 +4,8 @@ import importlib
 from typing import Any
 
 _MODULES = {
+    "BatchSampler": "datasets.batch_sampler",
+    "Mixture": "datasets.mixture",
     "TarDataset": "datasets.tars",
     "TokenDataset": "datasets.tokens",
     "WidsFiles": "datasets.wids",

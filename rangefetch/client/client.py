@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import methodcaller
@@ -19,7 +20,7 @@ from rangefetch.client.listing import Listed
 from rangefetch.client.plans import Plan, Read
 from rangefetch.client.reader import Buffer, writable_bytes
 from rangefetch.errors import Unavailable
-from rangefetch.protocol import routes
+from rangefetch.protocol import routes, sockets
 
 if TYPE_CHECKING:
     from datetime import datetime
@@ -71,11 +72,15 @@ class Client:
     """
 
     def __init__(self, socket: str | os.PathLike[str] | None = None) -> None:
-        self._channel = Channel(socket)
+        self.socket = sockets.socket_path(socket)
+        self._direct = self._new_reader()
+        self._channel = self._direct.channel
         self.control = ControlClient(self._channel)
-        self._direct = DirectReader(self._channel)
         self._fetcher = Fetcher(self._channel, self.control, self._direct)
         self._seen = self._fetcher.seen
+
+    def _new_reader(self) -> DirectReader:
+        return DirectReader(Channel(self.socket))
 
     def read(self, url: str, offset: int, length: int) -> bytes:
         """Exactly `length` bytes from `offset` on."""
@@ -240,11 +245,11 @@ class Client:
         self.close()
 
     def __repr__(self) -> str:
-        return f"rangefetch.Client({self._channel.path!r})"
+        return f"rangefetch.Client({self.socket!r})"
 
     def __getstate__(self) -> dict[str, Any]:
         versions = {url: (seen.version_id, seen.size) for url, seen in self._seen.copy().items()}
-        return {"socket": self._channel.path, "hello": self._channel.hello or {}, "versions": versions}
+        return {"socket": self.socket, "hello": self._channel.hello or {}, "versions": versions}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Client.__init__(self, state["socket"])
@@ -263,3 +268,16 @@ class Client:
         if (seen := self._readable_directly(url, offset, length)) is None:
             return None
         return self._direct.read(seen.version_id, offset, length) if length else b""
+
+
+class SharingClient(Client):
+    """Keeps to its own versions, but shares connections and open files with the others of its class.
+
+    A mixture of a few dozen datasets would otherwise use up a process's descriptors.
+    """
+
+    def _new_reader(self) -> DirectReader:
+        return _shared.get(self.socket) or _shared.setdefault(self.socket, super()._new_reader())
+
+
+_shared = weakref.WeakValueDictionary[str, DirectReader]()

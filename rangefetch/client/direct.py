@@ -34,7 +34,7 @@ _IDLE_REPORTS = 8
 
 class DirectReader:
     def __init__(self, channel: Channel) -> None:
-        self._channel = channel
+        self.channel = channel
         self._reports = Channel(channel.path, timeout=_REPORT_TIMEOUT)
         self.reset()
         _all.add(self)
@@ -118,7 +118,7 @@ class DirectReader:
         return None
 
     def _open_file(self, key: Key, waits_for: Disk | None) -> OpenSegment | list[Disk]:
-        hello = self._channel.hello
+        hello = self.channel.hello
         if not hello or hello["format"] != segment.FORMAT:
             return []
         try:

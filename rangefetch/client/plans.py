@@ -25,6 +25,8 @@ log = logging.getLogger("rangefetch")
 Read = tuple[str, int, int]
 Expected = tuple[Sequence[int], Sequence[tuple[str, str]]]
 """The sizes that an object may have, and the digests that it must have."""
+END_OF_PIECE: Read = ("", -1, -1)
+"""Among reads, this very object has `pack` hand over the piece that it has begun."""
 
 _FIRST_READS = 1024
 _MAX_NEW_URLS = 2048
@@ -42,6 +44,8 @@ def pack(reads: Iterable[Read], expected: Mapping[str, Expected] | None = None) 
         new: list[str] = []
         most, text, until = MAX_READS if count else _FIRST_READS, 0, time.monotonic() + _MAX_GATHERING
         for read in source:
+            if read is END_OF_PIECE:
+                break
             try:
                 url, offset, length = read
                 if not (operator.index(offset) >= 0 <= operator.index(length) <= MAX_OFFSET - int(offset)):

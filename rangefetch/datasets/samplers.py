@@ -2,12 +2,14 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, cast
 
 from rangefetch.errors import Invalid
 
 
 def indices_of(order: Iterable[Any], dataset: object) -> Iterator[SupportsIndex]:
+    if own := getattr(order, "_unplanned_indices", None):  # Going through our BatchSampler would make a second plan.
+        return cast(Iterator[int], own())
     return _flatten(_private(order, dataset))
 
 

@@ -2,23 +2,24 @@
 
 import bisect
 import itertools
-import operator
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Generic, SupportsIndex, TypeVar
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, SupportsIndex
+
+import xxhash
 
 from rangefetch.client.client import Client
 from rangefetch.client.control import error_in
 from rangefetch.client.plans import Plan, Read
+from rangefetch.datasets.dataset import Dataset, Item
 from rangefetch.datasets.samplers import indices_of
 from rangefetch.errors import ObjectChanged
 from rangefetch.protocol import routes
 from rangefetch.protocol.lock import LockedFile
 from rangefetch.urls import redact
 
-Item = TypeVar("Item")
 
-
-class ShardedDataset(Generic[Item]):
+class ShardedDataset(Dataset[Item]):
     _client: Client
     _unverified: dict[str, LockedFile]
     """The shards from a lock that this process has not yet found to be the locked versions."""
@@ -34,25 +35,19 @@ class ShardedDataset(Generic[Item]):
     def __repr__(self) -> str:
         return f"<rangefetch.{type(self).__name__} of {len(self)} items in {len(self._urls)} shards>"
 
-    def __getitem__(self, index: SupportsIndex) -> Item:
-        return self._load([index])[0]
-
-    def __getitems__(self, indices: Sequence[SupportsIndex]) -> list[Item]:
-        """A batch, whose misses are fetched together. A DataLoader calls this."""
-        if type(self).__getitem__ is ShardedDataset.__getitem__:
-            return self._load(indices)
-        return [self[index] for index in indices]  # A subclass overrides __getitem__, which must not be bypassed.
-
     def prefetch(self, order: Iterable[Any]) -> Plan:
         """Have the daemon fetch ahead of a sampler. `order` yields indices, or batches of them, and is not moved."""
         return self._client.prefetch(map(self._range_of, indices_of(order, self)))
 
+    def _facts(self) -> dict[str, object]:
+        """A signature in a URL changes from run to run, and is a secret, so it is left out."""
+        names = [redact(url).removesuffix("?...") for url in self._urls]
+        digest = xxhash.xxh64_hexdigest(json.dumps([names, self._starts]).encode())
+        return {"shards": f"{len(names)} from {names[0]} on, hash {digest}"}
+
     def _locate(self, index: SupportsIndex) -> tuple[int, int]:
         """The shard's number, and the item's number within it."""
-        number = operator.index(index)
-        if not -len(self) <= number < len(self):
-            raise IndexError(f"index {number} is out of range for a dataset of {len(self)} items")
-        number %= len(self)
+        number = self._from_start(index)
         shard = bisect.bisect_right(self._starts, number) - 1
         return shard, number - self._starts[shard]
 
@@ -70,7 +65,4 @@ class ShardedDataset(Generic[Item]):
                 unverified.pop(file.url, None)
 
     def _range_of(self, index: SupportsIndex) -> Read:
-        raise NotImplementedError
-
-    def _load(self, indices: Sequence[SupportsIndex]) -> list[Item]:
         raise NotImplementedError

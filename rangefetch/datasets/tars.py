@@ -1,12 +1,12 @@
 """A dataset of the samples in tars."""
 
 import codecs
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
 from rangefetch.client import indexes, tars
 from rangefetch.client.arrays import size_and_head
-from rangefetch.client.client import Client
+from rangefetch.client.client import Client, SharingClient
 from rangefetch.client.plans import Read
 from rangefetch.client.threads import concurrently
 from rangefetch.datasets.sharded import ShardedDataset
@@ -34,7 +34,7 @@ class TarDataset(ShardedDataset[Any]):
         transform: Callable[[dict[str, Any]], Any] | None = None,
         client: Client | None = None,
     ) -> None:
-        self._client = Client() if client is None else client
+        self._client = SharingClient() if client is None else client
         self._transform = transform
         self._versions: dict[int, str] = {}
         """The version of each shard whose count of samples has been checked."""
@@ -124,11 +124,11 @@ class TarDataset(ShardedDataset[Any]):
     def _range_of(self, index: SupportsIndex) -> Read:
         return _range(*self._samples([index])[0])
 
-    def _load(self, indices: Sequence[SupportsIndex]) -> list[Any]:
+    def _load(self, indices: Sequence[SupportsIndex]) -> Iterator[Any]:
         samples = self._samples(indices)
         pieces = self._client.read_many([_range(*sample) for sample in samples])
-        items = [_unpack(*sample, piece) for sample, piece in zip(samples, pieces, strict=True)]
-        return items if self._transform is None else [self._transform(item) for item in items]
+        items = (_unpack(*sample, piece) for sample, piece in zip(samples, pieces, strict=True))
+        return items if self._transform is None else (self._transform(item) for item in items)
 
 
 def _range(url: str, sample: Sample) -> Read:

@@ -1,6 +1,6 @@
 """A dataset of token sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, SupportsIndex
 
@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from rangefetch.client.arrays import layout_of, size_and_head
-from rangefetch.client.client import Client
+from rangefetch.client.client import Client, SharingClient
 from rangefetch.client.plans import Read
 from rangefetch.client.threads import concurrently
+from rangefetch.datasets.dataset import whole
 from rangefetch.datasets.sharded import ShardedDataset
 from rangefetch.datasets.shards import Shards, expand_shards
-from rangefetch.errors import Invalid, printable
+from rangefetch.errors import Invalid
 from rangefetch.parsers import npy
 from rangefetch.protocol.lock import LockedFile
 from rangefetch.urls import redact
@@ -38,11 +39,11 @@ class TokenDataset(ShardedDataset[NDArray[Any]]):
         offset: int | None = None,
         client: Client | None = None,
     ) -> None:
-        self.sequence_length = _whole("sequence_length", sequence_length, 1)
-        self._stride = step = self.sequence_length if stride is None else _whole("stride", stride, 1)
-        offset = None if offset is None else _whole("offset", offset, 0)
+        self.sequence_length = whole("sequence_length", sequence_length, 1)
+        self._stride = step = self.sequence_length if stride is None else whole("stride", stride, 1)
+        offset = None if offset is None else whole("offset", offset, 0)
         wanted = None if dtype is None else npy.parse_dtype(dtype)
-        self._client = Client() if client is None else client
+        self._client = SharingClient() if client is None else client
         urls, locked = expand_shards(shards, self._client, (".npy", ".bin"))
         distinct = list(dict.fromkeys(urls))
         unknown = [url for url in distinct if url not in locked or locked[url].array is None]
@@ -71,6 +72,10 @@ class TokenDataset(ShardedDataset[NDArray[Any]]):
             longest = max(layout.count for layout in found)
             raise Invalid(f"no shard holds a sequence of {sequence_length} tokens: the longest has {longest}")
 
+    def _facts(self) -> dict[str, object]:
+        shape = {"sequence_length": self.sequence_length, "stride": self._stride, "offset": self._layouts[0].offset}
+        return super()._facts() | shape | {"dtype": self.dtype.name}
+
     def _range(self, shard: int, number: int) -> Read:
         first, width = number * self._stride, self.dtype.itemsize
         return self._urls[shard], self._layouts[shard].offset + first * width, self.sequence_length * width
@@ -83,22 +88,16 @@ class TokenDataset(ShardedDataset[NDArray[Any]]):
         self._client.read_into(url, offset, memory := np.empty(length, np.uint8))
         return memory.view(self._layouts[shard].dtype).astype(self.dtype, copy=False)
 
-    def _load(self, indices: Sequence[SupportsIndex]) -> list[NDArray[Any]]:
+    def _load(self, indices: Sequence[SupportsIndex]) -> Iterator[NDArray[Any]]:
         places = [self._locate(index) for index in indices]
         self._require_locked(self._urls[shard] for shard, _ in places)
         if len(places) == 1:
-            return [self._sequence(*places[0])]
+            return iter([self._sequence(*places[0])])
         pieces = self._client.read_many([self._range(*place) for place in places])
-        return [
+        return (
             np.frombuffer(piece, self._layouts[shard].dtype).astype(self.dtype)
             for (shard, _), piece in zip(places, pieces, strict=True)
-        ]
-
-
-def _whole(name: str, value: object, least: int) -> int:
-    if not isinstance(value, int | np.integer) or value < least:
-        raise Invalid(f"{name} must be a whole number {'above' if least else 'from'} 0, not {printable(repr(value))}")
-    return int(value)
+        )
 
 
 def _locked_layout(file: LockedFile, wanted: np.dtype[Any] | None, offset: int | None) -> npy.Layout:

@@ -48,8 +48,11 @@ class PlanParts:
     def __init__(self, context: PrefetchContext) -> None:
         self._context = context
         self._plans: dict[str, FollowedPlan] = {}
+        self._stop_observing: Callable[[], None] = lambda: None
 
     def begin(self, id: str) -> None:
+        if not self._plans:
+            self._stop_observing = self._context.reads.observe(self._note_read)
         self._plans[id] = FollowedPlan(self._context, id, self._plans.__len__)
 
     async def receive(self, id: str, piece: Piece) -> None:
@@ -63,6 +66,15 @@ class PlanParts:
     def end(self, id: str) -> None:
         if plan := self._plans.pop(id, None):
             plan.task.cancel()
+            if not self._plans:
+                self._stop_observing()
+
+    def _note_read(self, key: str, start: int, end: int) -> None:
+        """Ranks read the same files, so a read that one plan expects is no sign that another has lost its reader."""
+        expected = [plan.note_expected(key, start, end) for plan in self._plans.values()]
+        if not any(expected):
+            for plan in self._plans.values():
+                plan.note_stray(key, start, end)
 
 
 class FollowedPlan:
@@ -89,7 +101,6 @@ class FollowedPlan:
         self.followed_at = self._now()
         self._fetched = self._failures = 0
         self._wake = Signal()
-        self._stop_observing = context.reads.observe(self._note_read)
         self._stop_protecting = context.cache.evict_last(self._window.covers)
         self.task = context.tasks.spawn("plan", self._run())
         self.task.add_done_callback(self._ended)
@@ -128,17 +139,20 @@ class FollowedPlan:
             raise
         self._wake.announce()
 
-    def _note_read(self, key: str, start: int, end: int) -> None:
-        if self._window.note(key, start, end):
+    def note_expected(self, key: str, start: int, end: int) -> bool:
+        """Take in a read, if it is in the window."""
+        if expected := self._window.note(key, start, end):
             self.followed_at = self._now()
             self._strays.clear()
             self._lost = False
-        elif (number := self._numbers.get(key)) is None:
-            return
-        elif (number, start) not in self._strays:
+            self._wake.announce()
+        return expected
+
+    def note_stray(self, key: str, start: int, end: int) -> None:
+        if (number := self._numbers.get(key)) is not None and (number, start) not in self._strays:
             # A reader of whole shards makes few reads, so one long read outside the window is enough.
             self._strays.extend([(number, start)] * (_STRAYS if end - start >= 4 * STEP else 1))
-        self._wake.announce()
+            self._wake.announce()
 
     async def _run(self) -> None:
         async with Pool(_FETCHES, self._context.clock) as pool:
@@ -255,7 +269,6 @@ class FollowedPlan:
                 self._context.cache.mark_consumed(handle.record, start, end)
 
     def _ended(self, _: object) -> None:
-        self._stop_observing()
         self._stop_protecting()
         self._mark_consumed(everything=True)
         self.read_list.forget_before(self.read_list.count)

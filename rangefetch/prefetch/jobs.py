@@ -97,9 +97,13 @@ class Jobs:
         for job in list(self._jobs.values()):
             await job.hold_in(shard)
 
-    async def refresh_plans(self) -> None:
+    async def refresh_plans(self, id: str) -> None:
+        """Somebody asks about the plan with this id, or with no id about all."""
         for plan in self._live_plans():
-            await plan.refresh()
+            if id == plan.id:
+                plan.note_sender()
+            if id in ("", plan.id):
+                await plan.refresh()
 
     def _live_plans(self) -> list[Plan]:
         return [plan for plan in self._plans.values() if plan.live]
@@ -116,7 +120,7 @@ class Jobs:
         if fields["kind"] == "plan":
             if len(plans := self._live_plans()) >= _MAX_PLANS:  # Most likely they were abandoned.
                 min(plans, key=lambda plan: plan.followed_at).cancel()
-            self._plans[id] = Plan(self._context, id, order.name, owner)
+            self._plans[id] = Plan(self._context, id, order.name, owner, attended=bool(fields.get("attended")))
             return self._plans[id]
         if order.pin is not None:
             self.pins.check(order.pin)

@@ -61,6 +61,8 @@ class JobRequest(TypedDict, total=False):
     pin_seconds: float | None
     rate: int | None
     dry_run: bool
+    attended: bool
+    """For a plan whose sender keeps asking about it. It expires soon after the sender has gone, and not before."""
 
 
 class JobInfo(TypedDict, total=False):

@@ -47,7 +47,7 @@ class JobRoutes:
         self._jobs = jobs
 
     async def show(self, call: Call) -> JobInfo | JobList:
-        await self._jobs.refresh_plans()
+        await self._jobs.refresh_plans(call.path)
         if call.path:
             waits, info = await self._waits.of_job(call.path), _in_full(self._jobs.find(call.path))
             return info | {"waits": waits} if waits and info["state"] == "running" else info

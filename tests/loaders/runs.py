@@ -8,6 +8,7 @@ import sys
 import boto3
 
 from tests.support.environment import REPOSITORY
+from tests.support.ports import free_port
 from tests.support.programs import skip_or_fail
 
 
@@ -15,6 +16,11 @@ def obstore_site():
     """obstore is kept out of the environment itself, because litdata uses it wherever it is installed."""
     folder = os.path.join(sys.prefix, "obstore-site")
     return folder if os.path.isdir(folder) else skip_or_fail(f"obstore is not installed in {folder}")
+
+
+def torchrun(ranks, script, *arguments):
+    place = "--master-addr", "127.0.0.1", "--master-port", free_port()
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks, *place, script, *arguments]
 
 
 def directly(node, command, env):

@@ -1,18 +1,14 @@
 """An unchanged torchrun script under `rangefetch run --data`, on a private bucket."""
 
 import random
-import sys
 
-from tests.loaders.runs import directly, stored, under_run
-from tests.support.ports import free_port
+from tests.loaders.runs import directly, stored, torchrun, under_run
 
 BATCH = 4096
 
 
-def torchrun(bucket, steps):
-    place = "--master-addr", "127.0.0.1", "--master-port", free_port()
-    script = "tests/loaders/programs/train.py"
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, *place, script, bucket, steps]
+def training(bucket, steps):
+    return torchrun(2, "tests/loaders/programs/train.py", bucket, steps)
 
 
 def test_two_ranks_train_save_and_resume_as_they_do_without_the_run(minio, node):
@@ -20,14 +16,14 @@ def test_two_ranks_train_save_and_resume_as_they_do_without_the_run(minio, node)
         for rank in range(2):
             minio.put(bucket, f"tokens/part-{rank}.bin", random.Random(rank).randbytes(6 * BATCH))
     env = minio.aws_environment | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    directly(node, torchrun("trained-directly", 6), env)
+    directly(node, training("trained-directly", 6), env)
     # `latest` lies among the data, and the cache holds the first run's last version of it.
     data = ["s3://trained-under-run/tokens/"]
-    _, first = under_run(node, data, torchrun("trained-under-run", 6), env)
+    _, first = under_run(node, data, training("trained-under-run", 6), env)
     minio.put("trained-under-run", "tokens/latest", b"2")
     for rank in range(2):
         minio.request("DELETE", f"/trained-under-run/checkpoints/4/losses-{rank}.json")
-    _, resumed = under_run(node, data, torchrun("trained-under-run", 6), env)
+    _, resumed = under_run(node, data, training("trained-under-run", 6), env)
 
     expected, found = stored(minio, "trained-directly"), stored(minio, "trained-under-run")
     assert found.keys() == expected.keys()

@@ -9,6 +9,7 @@ import rangefetch
 from rangefetch.cache.ledger import Ledger
 from rangefetch.cache.policy import Claim, Policy
 from rangefetch.cache.record import Record
+from rangefetch.prefetch import following
 from rangefetch.prefetch.window import Step, Window
 from rangefetch.ranges import PAGE
 from tests.formats.archives import archive
@@ -148,6 +149,40 @@ async def test_a_plan_that_nobody_follows_expires_after_an_hour(world):
     assert plan.state == "running"
     await asyncio.sleep(2)
     assert plan.describe()["state"] == "expired"
+
+
+async def test_an_attended_plan_lasts_as_long_as_its_sender_asks_about_it(world):
+    node = await world.node()
+    await node.core.tasks.stop(["watcher", "upkeep", "scrub"])
+    plan = await node.submit(Run(world.origin(), 10).reads, "plan", attended=True)
+    for _ in range(300):
+        await asyncio.sleep(14)
+        await node.core.jobs.refresh_plans(plan.id)
+    assert plan.state == "running"
+    for _ in range(17):
+        await asyncio.sleep(1)
+        await node.core.jobs.refresh_plans("")  # Somebody watches the list.
+    assert plan.state == "expired"
+
+
+async def test_a_plan_that_a_daemon_leaves_behind_has_expired_and_was_not_cancelled(world):
+    node = await world.node()
+    plan = await node.submit(Run(world.origin(), 10).reads, "plan")
+    await node.core.tasks.stop(["plan"])
+    assert (await virtual.ended(plan))["state"] == "expired"
+
+
+async def test_one_rank_s_reads_do_not_make_another_s_plan_look_for_its_reader(world, monkeypatch):
+    run, node, searches = Run(world.origin(), 400), await world.node(), []
+    monkeypatch.setattr(following, "locate", lambda *given: searches.append(given))
+    for rank in range(2):
+        await node.submit(run.reads[rank::2], "plan")
+    await run.await_ahead(399)
+    for step in range(0, 40, 8):
+        for number in (*range(step, step + 8, 2), *range(step + 1, step + 8, 2)):
+            await run.read(node, number)
+        await asyncio.sleep(3)
+    assert not searches
 
 
 def test_what_cannot_be_fetched_is_passed_over_and_what_is_no_read_is_an_error(origin, daemon):
