@@ -74,7 +74,8 @@ class _Server:
     async def answer(self, request, writer):
         """Returns whether the connection can take another request."""
         method, target, _ = request.split(" ", 2)
-        name = target.partition("?")[0].rpartition("/")[2]  # So any folder serves as an S3 bucket.
+        steps = target.partition("?")[0].split("/")  # Any folder serves as an S3 bucket.
+        name = nested if (nested := "/".join(steps[-2:])) in self.objects else steps[-1]
         while self.gauges.silent.value:
             await asyncio.sleep(0.1)
         exposed = method == "GET" and name not in ("", PRIMER)
@@ -103,6 +104,8 @@ class _Server:
             return _head("404 Not Found", 0), b""
         size = len(content)
         facts = [f'ETag: "{name}-{size}"', f"Last-Modified: {MODIFIED}", "Accept-Ranges: bytes"]
+        if name.endswith("index.json"):  # MosaicML's forked workers would share this connection, and mix its replies.
+            facts.append("Connection: close")
         if wanted is None:
             return _head("200 OK", size, *facts), content
         start, end = int(wanted[1]), min(int(wanted[2] or size) + 1, size)

@@ -29,7 +29,8 @@ RCLONE, RCLONE_TUNED = "rclone", "rclone, parallel streams"
 FSSPEC, S5CMD = "fsspec blockcache", "s5cmd"
 RCLONE_MOUNT, S3FS = "rclone mount", "s3fs"
 OBSTORE_THREADS, OBSTORE_ASYNC = OBSTORE = "obstore, threads", "obstore, asyncio"
-PEERS = (*NGINX, RCLONE, RCLONE_TUNED, FSSPEC, S5CMD, RCLONE_MOUNT, S3FS, *OBSTORE)
+MOSAICML = "MosaicML streaming"
+PEERS = (MOSAICML, *NGINX, RCLONE, RCLONE_TUNED, FSSPEC, S5CMD, RCLONE_MOUNT, S3FS, *OBSTORE)
 
 _NGINX = """
 daemon off; {user} worker_processes {workers}; worker_rlimit_nofile {files};

@@ -10,6 +10,7 @@ from benchmarks import (
     epochs,
     faults,
     growth,
+    mixture,
     mounted_datasets,
     mounts,
     outage,
@@ -20,7 +21,7 @@ from benchmarks import (
     workloads,
 )
 from benchmarks.growth import FEW, MANY, series
-from benchmarks.peers import FOUR, NGINX, OBSTORE_THREADS, OURS, PEERS, RCLONE_MOUNT, RCLONE_TUNED, S5CMD
+from benchmarks.peers import FOUR, MOSAICML, NGINX, OBSTORE_THREADS, OURS, PEERS, RCLONE_MOUNT, RCLONE_TUNED, S5CMD
 from benchmarks.shards import KiB
 from benchmarks.trials import Target
 
@@ -298,6 +299,27 @@ ROWS = (
         epochs.tar_traffic,
         "x the samples'",
         _both(1.5, 1.2, (), "x the samples'", epochs.SAMPLES, at_most=True),
+    ),
+    Row(
+        "mixture-wait",
+        "A cold mixture, 50 ms away: the trainer's wait",
+        mixture.waiting,
+        "%",
+        (Target("must", OURS, 1, label="%", at_most=True),),
+    ),
+    Row(
+        "mixture-bytes",
+        "A cold mixture, 50 ms away: origin bytes",
+        mixture.traffic,
+        "x the pages read",
+        (Target("must", OURS, 1.1, label="x the pages read", at_most=True),),
+    ),
+    Row(
+        "mixture-resume",
+        "A cold mixture, 50 ms away: the first batch after a resume",
+        mixture.first_batch,
+        "s",
+        (Target("must", OURS, 1, (MOSAICML,), MOSAICML, at_most=True),),
     ),
     Row(
         "eviction",

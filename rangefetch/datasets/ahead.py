@@ -1,6 +1,7 @@
 """Keeping the daemon's plan ahead of a sampler, for as long as the sampler is being gone through."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,16 +29,17 @@ class FetchingAhead:
 
     def __init__(self, dataset: Any, index_at: Callable[[int], int], taken: int, end: int, name: str) -> None:
         self.taken = taken
-        self._dataset, self._index_at, self._end, self._name = dataset, index_at, end, name
-        self._planned: dict[str, int] = {}
+        self._dataset, self._end, self._name = dataset, end, name
+        self._planned = {one._client.socket: taken for _, one in all_within(dataset) if isinstance(one, ShardedDataset)}
         """For each daemon's socket, the first sample that its plan has not come to."""
+        self.index_at = functools.lru_cache(3 * _SAMPLES_AHEAD if self._planned else 0)(index_at)
+        """The reader finds here what a plan has computed already."""
         # Held inside the context. An Event is not safe to set from the garbage collector, or in a forked worker.
         self._open = threading.Lock()
 
     def __enter__(self) -> "FetchingAhead":
         self._open.acquire()
-        for socket in {one._client.socket for _, one in all_within(self._dataset) if isinstance(one, ShardedDataset)}:
-            self._planned[socket] = self.taken
+        for socket in self._planned:
             with contextlib.suppress(RuntimeError):  # With no thread to spare, reads still work.
                 threading.Thread(target=self._keep, args=(socket,), name="rangefetch-plan", daemon=True).start()
         return self
@@ -87,7 +89,7 @@ class FetchingAhead:
                 self._planned[socket] = self.taken
                 continue
             self._planned[socket] = sample + 1
-            dataset, index = innermost(self._dataset, self._index_at(sample))
+            dataset, index = innermost(self._dataset, self.index_at(sample))
             if isinstance(dataset, ShardedDataset) and dataset._client.socket == socket:
                 yield dataset._range_of(index)
             if not (sample + 1) % _DOSE:  # However few of the samples this daemon serves.

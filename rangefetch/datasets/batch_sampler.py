@@ -91,7 +91,7 @@ class BatchSampler:
         with FetchingAhead(self.dataset, self._index_at, start, end, f"the sampler of rank {self.rank}") as ahead:
             for first in range(start, end, self._micro_size):
                 self._taken = ahead.taken = first + self._micro_size
-                yield [self._index_at(sample) for sample in range(first, first + self._micro_size)]
+                yield list(map(ahead.index_at, range(first, first + self._micro_size)))
 
     def _unplanned_indices(self) -> Iterator[int]:
         """All that it yields, with no plan and no change to its state."""
