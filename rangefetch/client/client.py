@@ -72,7 +72,7 @@ class Client:
     """
 
     def __init__(self, socket: str | os.PathLike[str] | None = None) -> None:
-        self.socket = sockets.socket_path(socket)
+        self._socket = sockets.socket_path(socket)
         self._direct = self._new_reader()
         self._channel = self._direct.channel
         self.control = ControlClient(self._channel)
@@ -80,7 +80,7 @@ class Client:
         self._seen = self._fetcher.seen
 
     def _new_reader(self) -> DirectReader:
-        return DirectReader(Channel(self.socket))
+        return DirectReader(Channel(self._socket))
 
     def read(self, url: str, offset: int, length: int) -> bytes:
         """Exactly `length` bytes from `offset` on."""
@@ -245,11 +245,11 @@ class Client:
         self.close()
 
     def __repr__(self) -> str:
-        return f"rangefetch.Client({self.socket!r})"
+        return f"rangefetch.Client({self._socket!r})"
 
     def __getstate__(self) -> dict[str, Any]:
         versions = {url: (seen.version_id, seen.size) for url, seen in self._seen.copy().items()}
-        return {"socket": self.socket, "hello": self._channel.hello or {}, "versions": versions}
+        return {"socket": self._socket, "hello": self._channel.hello or {}, "versions": versions}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Client.__init__(self, state["socket"])
@@ -277,7 +277,7 @@ class SharingClient(Client):
     """
 
     def _new_reader(self) -> DirectReader:
-        return _shared.get(self.socket) or _shared.setdefault(self.socket, super()._new_reader())
+        return _shared.get(self._socket) or _shared.setdefault(self._socket, super()._new_reader())
 
 
 _shared = weakref.WeakValueDictionary[str, DirectReader]()

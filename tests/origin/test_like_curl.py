@@ -243,16 +243,23 @@ def assert_agree(name, by_curl, by_daemon):
 
 @pytest.fixture(scope="module")
 def outcomes():
-    """All are played at once, since each refusal takes the daemon a while to believe."""
+    """All are played at once, since each refusal takes the daemon a while to believe.
+
+    Only a refusal is hurried. The server closes unannounced, so a read that takes five requests may take nine tries.
+    """
+
+    def play(name, url):
+        by_curl = curl_reads(url, hasty.environment)
+        return by_curl, daemon_reads(url, patient if by_curl and name not in DIFFERENT else hasty)
+
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(32) as pool:
-        daemon = stack.enter_context(Daemon("--deadline", "3s"))
+        hasty, patient = (stack.enter_context(Daemon("--deadline", deadline)) for deadline in ("3s", "60s"))
         cases = {name: ("127.0.0.1", name.replace(" ", "%20")) for name in REPLIES}
         cases |= {name: (host, "plain") for name, host in HOSTS.items()}
         cases["dots in the URL"] = "127.0.0.1", "b/../plain"
         # Each has a server of its own, so that one's faults do not slow another.
         urls = [f"http://{host}:{stack.enter_context(Server()).port}/a/{path}.bin" for host, path in cases.values()]
-        both = pool.map(lambda url: (curl_reads(url, daemon.environment), daemon_reads(url, daemon)), urls)
-        return dict(zip(cases, both, strict=True))
+        return dict(zip(cases, pool.map(play, cases, urls), strict=True))
 
 
 @pytest.mark.parametrize("name", [*REPLIES, *HOSTS, "dots in the URL"])
