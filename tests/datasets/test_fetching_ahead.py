@@ -75,7 +75,7 @@ def test_the_plan_is_made_again_from_the_reader_s_place(origin, start_daemon, lo
     order, batches = corpus.order(8, steps=200), iter(BatchSampler(corpus.data, 8, steps=200))
     for batch in itertools.islice(batches, 50):
         corpus.read(batch)
-    (lost,) = plans(daemon)
+    (lost,) = wait_until(lambda: plans(daemon))
     if loss == "shard":
         os.kill(daemon.shards()[0], signal.SIGKILL)
     else:
