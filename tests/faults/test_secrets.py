@@ -10,6 +10,7 @@ from tests.faults.shards import Shard, in_parallel
 from tests.support import faults
 from tests.support.messages import Reply
 from tests.support.ports import bind
+from tests.support.waiting import wait_until
 
 MARKER = "hunter2marker"
 
@@ -67,8 +68,11 @@ def test_no_secret_reaches_logs_errors_metrics_or_the_cache(start_daemon, start_
         response = daemon.get(url, {"Range": "bytes=99999999-"})
         return f"{said} {response.headers} {response.body}"
 
-    outputs = dict(zip(urls, in_parallel(provoke, urls), strict=True))
-    assert all(outputs[url].startswith("read 10") for url in urls[:3])
+    # The deadline is there to hurry the failures. A sound origin can miss it too while they all run in this process.
+    outputs = {
+        url: wait_until(lambda url=url: (said := provoke(url)).startswith("read 10") and said) for url in urls[:3]
+    }
+    outputs |= zip(urls[3:], in_parallel(provoke, urls[3:]), strict=True)
     assert not any(outputs[url].startswith("read") for url in urls[3:])
     outputs |= {"metrics": daemon.metrics(), "status": str(daemon.status())}
     for command in (["cache", "ls"], ["cat", urls[3]]):
