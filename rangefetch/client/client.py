@@ -72,15 +72,14 @@ class Client:
     """
 
     def __init__(self, socket: str | os.PathLike[str] | None = None) -> None:
-        self._socket = sockets.socket_path(socket)
-        self._direct = self._new_reader()
+        self._direct = self._new_reader(sockets.socket_path(socket))
         self._channel = self._direct.channel
         self.control = ControlClient(self._channel)
         self._fetcher = Fetcher(self._channel, self.control, self._direct)
         self._seen = self._fetcher.seen
 
-    def _new_reader(self) -> DirectReader:
-        return DirectReader(Channel(self._socket))
+    def _new_reader(self, path: str) -> DirectReader:
+        return DirectReader(Channel(path))
 
     def read(self, url: str, offset: int, length: int) -> bytes:
         """Exactly `length` bytes from `offset` on."""
@@ -245,11 +244,11 @@ class Client:
         self.close()
 
     def __repr__(self) -> str:
-        return f"rangefetch.Client({self._socket!r})"
+        return f"rangefetch.Client({self._channel.path!r})"
 
     def __getstate__(self) -> dict[str, Any]:
         versions = {url: (seen.version_id, seen.size) for url, seen in self._seen.copy().items()}
-        return {"socket": self._socket, "hello": self._channel.hello or {}, "versions": versions}
+        return {"socket": self._channel.path, "hello": self._channel.hello or {}, "versions": versions}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Client.__init__(self, state["socket"])
@@ -276,8 +275,8 @@ class SharingClient(Client):
     A mixture of a few dozen datasets would otherwise use up a process's descriptors.
     """
 
-    def _new_reader(self) -> DirectReader:
-        return _shared.get(self._socket) or _shared.setdefault(self._socket, super()._new_reader())
+    def _new_reader(self, path: str) -> DirectReader:
+        return _shared.get(path) or _shared.setdefault(path, super()._new_reader(path))
 
 
 _shared = weakref.WeakValueDictionary[str, DirectReader]()

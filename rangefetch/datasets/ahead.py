@@ -31,7 +31,7 @@ class FetchingAhead:
         self.taken = taken
         self._dataset, self._end, self._name = dataset, end, name
         self._planned = {
-            one._client._socket: taken for _, one in all_within(dataset) if isinstance(one, ShardedDataset)
+            one._client._channel.path: taken for _, one in all_within(dataset) if isinstance(one, ShardedDataset)
         }
         """For each daemon's socket, the first sample that its plan has not come to."""
         self.index_at = functools.lru_cache(3 * _SAMPLES_AHEAD if self._planned else 0)(index_at)
@@ -92,7 +92,7 @@ class FetchingAhead:
                 continue
             self._planned[socket] = sample + 1
             dataset, index = innermost(self._dataset, self.index_at(sample))
-            if isinstance(dataset, ShardedDataset) and dataset._client._socket == socket:
+            if isinstance(dataset, ShardedDataset) and dataset._client._channel.path == socket:
                 yield dataset._range_of(index)
             if not (sample + 1) % _DOSE:  # However few of the samples this daemon serves.
                 yield END_OF_PIECE
