@@ -73,9 +73,9 @@ class Parent(_Link):
         self._ready = False
         signal.pthread_sigmask(signal.SIG_SETMASK, [])  # `rangefetch run` blocks those that it passes on.
 
-    def report_ready(self) -> None:
+    def report_ready(self, status: str = "") -> None:
         self._ready = True
-        self.send("ready")
+        self.send("ready", status)
 
     def __enter__(self) -> "Parent":
         return self

@@ -4,7 +4,7 @@ from typing import Literal
 
 from rangefetch.errors import Denied
 
-Rule = Literal["allow", "user", "token", "control", "host", "web_page", "listener", "source"]
+Rule = Literal["allow", "user", "owner", "token", "control", "host", "web_page", "listener", "source"]
 
 
 class Forbidden(Denied):

@@ -1,76 +1,46 @@
 """`rangefetch config`."""
 
-import json
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import click
 
-from rangefetch import urls
+from rangefetch import config_view
 from rangefetch.cache.default_folder import candidates
-from rangefetch.cli.phrases import counted, table
+from rangefetch.cli.phrases import table
 from rangefetch.cli.serve import serve_options
-from rangefetch.config import OPTIONS, Floor, Settings
+from rangefetch.client.client import Client
+from rangefetch.config import Settings
 from rangefetch.config_files import load_lock, load_settings
-from rangefetch.errors import printable
-from rangefetch.sources import Site
-from rangefetch.units import format_duration, format_size
-
-_PLAIN_KEYS = ("profile", "region", "addressing_style", "anonymous", "requester_pays", "ignore_query", "stored_bytes")
+from rangefetch.errors import Invalid, printable
 
 
 @click.command()
+@click.option("--running", is_flag=True, help="Print the settings that the running daemon has now.")
 @serve_options
-def config(**flags: Any) -> None:
+def config(running: bool, **flags: Any) -> None:
     """Check the settings that `serve` would have, and print them without secrets.
 
-    Each is shown with the flag, variable or file that it comes from. The exit status is 2 if they are bad.
+    Each setting is shown with the flag, variable or file that it comes from. The exit status is 2 if a setting is bad.
     """
-    settings = load_settings(flags)
-    from rangefetch.server.validation import validate  # It is slow to load, and `--help` loads every command.
-
-    validate(settings)
-    if "cache_dirs" not in settings.given_by:
-        settings = replace(settings, cache_dirs=(candidates(settings.cache_dirs[0])[0],))
-    load_lock(settings)
-    given_by = {**settings.given_by, "cache_dir": settings.given_by.get("cache_dirs", "default")}
-    rows = [(name, given_by.get(name, "default"), value) for name, value in _values(settings)]
+    if not running:
+        rows = config_view.rows(_checked(load_settings(flags)))
+    elif given := [name for name, value in flags.items() if value and name != "socket"]:
+        raise Invalid(
+            f"--running asks the daemon for its settings, so it cannot go with --{given[0].replace('_', '-')}"
+        )
+    else:
+        with Client(flags["socket"]) as client:
+            rows = client.control.settings()
     for line in table([("SETTING", "FROM", "VALUE"), *rows]):
         click.echo(printable(line, 4000))
 
 
-def _values(settings: Settings) -> Iterator[tuple[str, str]]:
-    for name in OPTIONS:
-        if name == "cache_dir":
-            yield from ((name, str(folder)) for folder in settings.cache_dirs)
-        else:
-            yield name, _shown(name, getattr(settings, name))
-    yield "tokens", f"{counted(len(settings.tokens), 'token')}, not shown" if settings.tokens else "none"
-    for prefix in settings.allow or ["none"]:
-        yield "allow", prefix
-    for source in settings.sources:
-        own, *mirrors = source.sites
-        yield f"sources.{source.name}", _site(own, "immutable") if source.immutable else _site(own)
-        yield from ((f"sources.{source.name}", f"mirror {_site(mirror)}") for mirror in mirrors)
+def _checked(settings: Settings) -> Settings:
+    from rangefetch.server.validation import validate  # It is slow to load, and `--help` loads every command.
 
-
-def _shown(name: str, value: Any) -> str:
-    if isinstance(value, Floor):
-        return f"{value.share * 100:g}%" if value.share else format_size(value.size)
-    if isinstance(value, float):
-        return format_duration(value)
-    if name == "max_size":
-        return format_size(value)
-    if name == "parent" and value:
-        return urls.redact(value)
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
-
-
-def _site(site: Site, *traits: str) -> str:
-    parts = ["::".join(map(urls.redact, (site.root or site.prefix).split("::")))]
-    parts += [f"endpoint {urls.redact(site.endpoint)}"] if site.endpoint else []
-    parts += [key if value is True else f"{key} {value}" for key in _PLAIN_KEYS if (value := getattr(site, key))]
-    hidden = [f"header {name}" for name, _ in site.headers] + [f"option {name}" for name in json.loads(site.options)]
-    hidden += [name for name, secret in (("login", site.userinfo), ("query", site.query)) if secret]
-    return ", ".join([*parts, *traits]) + (f"; not shown: {', '.join(hidden)}" if hidden else "")
+    validate(settings)
+    load_lock(settings)
+    if "cache_dirs" in settings.given_by:
+        return settings
+    return replace(settings, cache_dirs=(candidates(settings.cache_dirs[0])[0],))

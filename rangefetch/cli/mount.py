@@ -23,7 +23,7 @@ from rangefetch.mount.members import Members
 from rangefetch.mount.supervisor import supervise
 from rangefetch.mount.tree import Tree
 from rangefetch.protocol.sockets import socket_path
-from rangefetch.supervisor.lease import DaemonLease, SupervisorOrder
+from rangefetch.supervisor.lease import DaemonLease, SupervisorOrder, cache_warnings
 from rangefetch.supervisor.temporary import require_offline_if_asked
 
 _MOST_SERVERS = 16
@@ -105,7 +105,8 @@ def _lease(path: str, cleanup: contextlib.ExitStack) -> Callable[[], None]:
     """Returns once a daemon serves. The result replaces that daemon if it has been lost."""
     lease, order = DaemonLease(path), SupervisorOrder({"socket": path}, any_port=True)
     cleanup.callback(lease.end)
-    lease.begin(order)
+    for warning in cache_warnings(lease.begin(order)):
+        notices.warn(warning)
 
     def replace_if_lost() -> None:
         try:

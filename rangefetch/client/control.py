@@ -53,6 +53,10 @@ class ControlClient:
     def reload(self) -> messages.ReloadInfo:
         return cast(messages.ReloadInfo, self._channel.call("POST", routes.RELOAD))
 
+    def settings(self) -> list[tuple[str, str, str]]:
+        """As `config_view.rows`."""
+        return [(name, place, value) for name, place, value in self._channel.call("GET", routes.SETTINGS)]
+
     def versions(
         self,
         ask: messages.VersionQuestion,

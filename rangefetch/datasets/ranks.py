@@ -5,13 +5,7 @@ from collections.abc import Mapping
 
 from rangefetch.datasets.dataset import whole
 from rangefetch.errors import Invalid, printable
-
-_VARIABLES = (  # A launcher comes before those that it may run under.
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_NTASKS"),
-)
+from rangefetch.protocol import launchers
 
 
 def rank_and_world_size(rank: int | None, world_size: int | None, environment: Mapping[str, str]) -> tuple[int, int]:
@@ -40,7 +34,9 @@ def of_torch() -> tuple[int, int] | None:
 def _of_launcher(environment: Mapping[str, str]) -> tuple[int, int] | None:
     # A batch script has the variables of all its job's tasks, though only `srun` starts more than one.
     is_batch_script = "SLURM_JOB_ID" in environment and "SLURM_STEP_ID" not in environment
-    for names in _VARIABLES[: -1 if is_batch_script else None]:
+    for names in launchers.VARIABLES:
+        if is_batch_script and names == launchers.SLURM:
+            continue
         rank, size = (environment.get(name, "").strip() for name in names)
         if rank.isdecimal() and size.isdecimal():
             return int(rank), int(size)

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -119,7 +120,8 @@ class Jobs:
         order, id = replace(order, name=printable(order.name, 200)), secrets.token_hex(4)
         if fields["kind"] == "plan":
             if len(plans := self._live_plans()) >= _MAX_PLANS:  # Most likely they were abandoned.
-                min(plans, key=lambda plan: plan.followed_at).cancel()
+                counts = Counter([owner, *(plan.owner for plan in plans)])  # One user's plans push out no other's.
+                min(plans, key=lambda plan: (-counts[plan.owner], plan.followed_at)).cancel()
             self._plans[id] = Plan(self._context, id, order.name, owner, attended=bool(fields.get("attended")))
             return self._plans[id]
         if order.pin is not None:
@@ -154,13 +156,20 @@ class Jobs:
         else:
             await entry.cancel()
 
+    def _makers_of(self, pin: str) -> list[Job]:
+        return [job for job in self._jobs.values() if job.live and job.order.pin == pin and not job.order.dry_run]
+
+    def owner_of_pin(self, name: str) -> str | None:
+        """A name belongs to the first job that asks for it. None if the name is free."""
+        owner = self.pins.owner_of(name)
+        return next((job.owner for job in self._makers_of(name)), None) if owner is None else owner
+
     async def unpin(self, name: str) -> PinInfo:
-        for job in self._jobs.values():
-            if job.live and job.order.pin == name and not job.order.dry_run:
-                raise Invalid(
-                    f"job {job.id} is still making the pin '{name}'. Wait for it, or cancel it with "
-                    f"`rangefetch jobs --cancel {job.id}`."
-                )
+        if makers := self._makers_of(name):
+            raise Invalid(
+                f"job {makers[0].id} is still making the pin '{name}'. Wait for the job, or cancel it with "
+                f"`rangefetch jobs --cancel {makers[0].id}`."
+            )
         return await self.pins.remove(name)
 
     def summaries(self) -> list[JobInfo]:

@@ -84,6 +84,9 @@ class Pins:
         if _file(name) in self._folder.newer:
             raise Invalid(f"the pin '{name}' was made by a newer rangefetch. Upgrade, or use another name.")
 
+    def owner_of(self, name: str) -> str | None:
+        return self._pins[name].owner if name in self._pins else None
+
     async def add(self, name: str, keys: Iterable[str], lifetime: float | None, owner: str) -> bool:
         """Objects join those that the name has already, and all get the new lifetime. False if not saved."""
         async with self._changing:

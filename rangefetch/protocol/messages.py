@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypedDict
 
+from rangefetch.errors import printable
+
 
 class Hello(TypedDict):
     version: str
@@ -144,6 +146,11 @@ class DiskStatus(TypedDict):
     size_bytes: int
     free_bytes: int
     min_free_bytes: int
+
+
+def not_caching(folder: str, reason: str) -> str:
+    """What a daemon, a run or a mount says at its start about a disk whose state is not "ok"."""
+    return printable(f"Nothing new is cached in {folder}: {reason.rstrip('.')}.", 2000)
 
 
 class CacheStatus(TypedDict):

@@ -24,7 +24,6 @@ from rangefetch.forbidden import Forbidden
 from rangefetch.origin.stores.hub import HubBackend
 from rangefetch.origin.target import Target
 from rangefetch.protocol import codes, header, lock, routes
-from rangefetch.protocol.messages import ReloadInfo
 from rangefetch.protocol.runs import MAX_ORDER
 from rangefetch.server import callers, data, gcs, metrics, replies, s3
 from rangefetch.server.access import Access, is_local_name
@@ -67,7 +66,6 @@ class App:
         core: Core,
         addresses: list[Address],
         listen: list[str],
-        reload: Callable[[str], Awaitable[ReloadInfo]],
         peers: Peers,
         key: str = "",
     ) -> None:
@@ -76,7 +74,7 @@ class App:
         resolver, clock, stats = core.resolver, core.clock, core.stats
         self._deadline, self._identity = settings.deadline, core.identity
         self._versions, self._fetches, self._stats = versions, core.fetches, stats
-        self._reload, self._reloads = reload, 0
+        self._reloads = 0
         self._core, self._variables = core, store_settings.of_environment(os.environ)
         self._ports = {str(address.port) for address in addresses}
         self._resolver = resolver
@@ -101,13 +99,12 @@ class App:
         contents, jobs, indexes = CacheRoutes(core), JobRoutes(core.jobs, waits), IndexRoutes(cache, clock, siblings)
         version_routes = VersionRoutes(reads, versions, resolver, access, siblings)
         siblings.provide(waits, clients, contents, version_routes, self._hub)
-        # A handler returns a reply or something to send as JSON, and may raise any Error.
-        self._control: dict[str, dict[str, Callable[[Call], Awaitable[Any]]]] = {
+        # A handler returns a reply or something to send as JSON, and may raise any Error. The coordinator adds its own.
+        self.control: dict[str, dict[str, Callable[[Call], Awaitable[Any]]]] = {
             routes.HELLO: {"GET": clients.hello},
             routes.STATUS: {"GET": status.serve},
             routes.DIFFERENCES: {"POST": self._serve_differences},
             routes.WAITS: {"GET": waits.serve},
-            routes.RELOAD: {"POST": self._serve_reload},
             routes.VERSIONS: {"POST": version_routes.serve},
             routes.DISCARD: {"POST": contents.discard},
             routes.VERIFY: {"POST": clients.verify},
@@ -134,16 +131,13 @@ class App:
         self.connections: Connections = Connections(server, siblings, clock)
         self.runs = Runs(core, self.connections)
         RunParts(core, self.connections, peers, waits)
-        self._control[routes.RUNS] = {"POST": self.runs.register}
+        self.control[routes.RUNS] = {"POST": self.runs.register}
 
     def configure(self, settings: Settings, tls: ssl.SSLContext | None) -> None:
         """The core has taken these settings."""
         self._reloads += 1
         self._access.configure(settings, self._resolver)
         self.connections.configure(tls)
-
-    async def _serve_reload(self, call: Call) -> ReloadInfo:
-        return await self._reload(await callers.describe(call.caller))
 
     async def _serve_differences(self, call: Call) -> list[str]:
         """As `store_settings.differences`. A digest of a weak password could be reversed, so none is sent back."""
@@ -330,10 +324,10 @@ class App:
 
     async def _serve_control(self, call: Call, route: str) -> web.StreamResponse:
         name, _, rest = route.removeprefix(routes.CONTROL).partition("/")
-        handler = self._control.get(routes.CONTROL + name, {}).get(call.request.method)
+        self._require_shard() if routes.CONTROL + name in _OF_ANY_SHARD else self._require_coordinator()
+        handler = self.control.get(routes.CONTROL + name, {}).get(call.request.method)
         if handler is None:
             raise Refusal(f"there is no control call {call.request.method} /-/{printable(name, 40)}", 404)
-        self._require_shard() if routes.CONTROL + name in _OF_ANY_SHARD else self._require_coordinator()
         result = await handler(replace(call, path=rest))
         return result if isinstance(result, web.StreamResponse) else web.json_response(result)
 

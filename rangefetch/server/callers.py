@@ -1,12 +1,14 @@
-"""Who is at the other end of a connection, and the log of what they changed or were refused."""
+"""Who is at the other end of a connection, what they may end, and the log of what they changed or were refused."""
 
 import asyncio
 import contextlib
 import logging
+import os
 import pwd
 import re
 import socket
 import struct
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 from typing import get_args
@@ -48,7 +50,7 @@ def _look_up(uid: int) -> asyncio.Future[str]:
     return unobserved(on_thread(lambda: pwd.getpwuid(uid).pw_name))
 
 
-async def user_of(caller: Caller) -> str:
+async def _name_of(caller: Caller) -> str:
     """The user's name, or else the host's address."""
     if caller.uid is None:
         return caller.address.rpartition(":")[0] or "a local user"
@@ -57,18 +59,41 @@ async def user_of(caller: Caller) -> str:
     return printable(name.result()) if name.done() and not name.exception() else f"uid {caller.uid}"
 
 
+@dataclass(frozen=True)
+class User:
+    """Somebody who makes, changes or ends a pin or a job."""
+
+    name: str
+    caller: Caller
+
+    def require_right_to(self, what: str, owner: str | None, advice: str = "") -> None:
+        """`owner` is None if there is no such thing yet, and empty if the first release made it."""
+        uid = self.caller.uid
+        is_unknown = uid is None and not self.caller.address  # Only the socket's permissions can decide, as on macOS.
+        if not (is_unknown or uid in (0, os.geteuid()) or owner in (None, self.name, f"uid {uid}")):
+            raise Forbidden(
+                f"{what} belongs to {owner or 'the daemon'}. Only its owner, the daemon's user or root may change or "
+                f"end it. {advice}".rstrip(),
+                "owner",
+            )
+
+
+async def user_of(caller: Caller) -> User:
+    return User(await _name_of(caller), caller)
+
+
 async def describe(caller: Caller) -> str:
     """`USER (python, pid 4242)`, `USER (127.0.0.1:51234)`, `10.0.0.7:51234` or `job 8149c068`."""
     if caller.job:
         return f"job {caller.job}"
     if caller.address:
-        return caller.address if caller.uid is None else f"{await user_of(caller)} ({caller.address})"
+        return caller.address if caller.uid is None else f"{await _name_of(caller)} ({caller.address})"
     if caller.pid is None:
-        return await user_of(caller)
+        return await _name_of(caller)
     program = ""
     with contextlib.suppress(OSError):
         program = printable(Path(f"/proc/{caller.pid}/comm").read_text(errors="replace").strip()) + ", "
-    return f"{await user_of(caller)} ({program}pid {caller.pid})"
+    return f"{await _name_of(caller)} ({program}pid {caller.pid})"
 
 
 async def log_action(caller: Caller, event: str, what: str) -> None:

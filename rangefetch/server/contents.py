@@ -16,7 +16,7 @@ from rangefetch.errors import Unavailable
 from rangefetch.origin.target import Target
 from rangefetch.protocol.messages import CachedObject, RemovalInfo, VerificationInfo
 from rangefetch.server.call import Call
-from rangefetch.server.callers import log_action
+from rangefetch.server.callers import log_action, user_of
 from rangefetch.server.core import Core
 
 _SORTED_AT_ONCE = 10_000
@@ -40,7 +40,7 @@ class CacheRoutes:
             core.versions,
             core.resolver,
         )
-        self._pins, self._stats, self._siblings = core.jobs.pins, core.stats, core.siblings
+        self._jobs, self._stats, self._siblings = core.jobs, core.stats, core.siblings
         self._listings = LRUCache[str, AsyncIterator[CachedVersion]](_MOST_LISTINGS)
 
     def _matcher(self, texts: Sequence[str]) -> Callable[[Record], bool]:
@@ -124,18 +124,20 @@ class CacheRoutes:
         await self._cache.remove(record)
 
     async def discard(self, call: Call) -> dict[str, object]:
-        """Take these `urls` out of the `pin`, and out of the cache unless another pin holds them."""
-        body = await call.parse(_Selection)
+        """Take these `urls` out of the `pin`, and out of the cache unless another pin or a job holds them."""
+        body, user = await call.parse(_Selection), await user_of(call.caller)
+        user.require_right_to(f"the pin '{body.pin}'", self._jobs.owner_of_pin(body.pin or ""))
         targets = [self._resolver.resolve(urls.normalize(url)) for url in body.urls]
         for target in targets:
             await log_action(call.caller, "remove", f"found that {target} fails its digest, and is removing it")
-        await self._pins.leave_out(body.pin or "", {target.key for target in targets})
+        await self._jobs.pins.leave_out(body.pin or "", {target.key for target in targets})
         for target in targets:
             await self._siblings.call(self._siblings.place.owner(target.key), CacheRoutes.distrust, target)
         return {}
 
     async def distrust(self, target: Target) -> None:
-        if handle := await self._versions.stored(self._resolver.latest(target)):
+        handle = await self._versions.stored(self._resolver.latest(target))
+        if handle and not self._cache.is_needed(handle.record):
             await self._verifier.distrust(handle)
 
     async def verify(self, call: Call) -> VerificationInfo:

@@ -8,9 +8,16 @@ import contextlib
 import logging
 import pickle
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
+from rangefetch import config_view
+from rangefetch.cache.cache import DiskReport
 from rangefetch.config import Settings
-from rangefetch.server import logs
+from rangefetch.protocol import routes
+from rangefetch.protocol.messages import ReloadInfo
+from rangefetch.server import callers, logs
+from rangefetch.server.call import Call
 from rangefetch.server.listeners import Listeners, address_of
 from rangefetch.server.peers import Peers
 from rangefetch.server.process import Process, Setup
@@ -44,13 +51,16 @@ class Coordinator:
             cleanup.callback(crew.close)
         self._siblings = Siblings(crew.table, tasks, crew.inboxes.post) if crew else Siblings(SharedTable(), tasks)
         self._siblings.provide(lines)
-        self._process = Process(
-            setup, self._siblings, stats, tasks, listeners, peers, lambda who: self.reloader.reload(who)
-        )
+        self._process = Process(setup, self._siblings, stats, tasks, listeners, peers)
         self._core, self._pickled_setup = self._process.core, pickle.dumps(setup) if crew else b""
         self._keeping: asyncio.Task[None] | None = None
         listening = [address_of(one) for one in (listeners.tcp, listeners.tls) if one]
-        self.reloader: Reloader = Reloader(self._core, reread, listening, self._apply)
+        self.reloader = Reloader(self._core, reread, listening, self._apply)
+        bound = {"listen": listeners.tcp, "tls_listen": listeners.tls, "metrics_listen": listeners.metrics}
+        self._chosen: dict[str, Any] = {name: address_of(one) for name, one in bound.items() if one}
+        self._chosen["workers"] = shards if crew else 1
+        self._process.app.control[routes.RELOAD] = {"POST": self._serve_reload}
+        self._process.app.control[routes.SETTINGS] = {"GET": self._serve_settings}
         cleanup.callback(self._process.network.close)
         cleanup.push_async_callback(self._stop)
 
@@ -85,6 +95,18 @@ class Coordinator:
         await self._process.app.runs.begin_in(shard)
         await self._core.take_successor(shard)
         await self._siblings.call(shard, Process.serve)
+
+    def disks(self) -> list[DiskReport]:
+        return self._core.cache.disks()
+
+    async def _serve_reload(self, call: Call) -> ReloadInfo:
+        return await self.reloader.reload(await callers.describe(call.caller))
+
+    async def _serve_settings(self, call: Call) -> list[tuple[str, str, str]]:
+        """With the addresses and the number of workers that the daemon really has."""
+        settings = self._core.settings
+        places = {name: "the start" for name, value in self._chosen.items() if value != getattr(settings, name)}
+        return config_view.rows(replace(settings, **self._chosen, given_by={**places, **settings.given_by}))
 
     async def _apply(self, loaded: Loaded) -> None:
         self._process.apply(loaded)

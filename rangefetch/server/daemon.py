@@ -14,10 +14,12 @@ import uvloop
 
 from rangefetch import release, store_settings, urls
 from rangefetch.cache import default_folder
+from rangefetch.cache.cache import DiskReport
 from rangefetch.child import Parent
 from rangefetch.config import Address, Settings
 from rangefetch.config_files import load_lock
 from rangefetch.errors import Error, Invalid
+from rangefetch.protocol import messages
 from rangefetch.server import listeners as sockets
 from rangefetch.server import logs
 from rangefetch.server.coordinator import Coordinator
@@ -122,10 +124,11 @@ async def _serve(
         )
         await coordinator.start(temporary, [claim.lock for claim in claims])
         coordinator.tasks.spawn("upkeep", _reload_on(hung_up, coordinator.reloader))
+        cache = _cache_in_words(settings, coordinator.disks())
         if not temporary:
-            _announce(settings, listen, listeners)
+            _announce(settings, listen, listeners, cache)
         if parent:
-            parent.report_ready()
+            parent.report_ready(" ".join(cache))
         await stop.asked.wait()
         if parent and not temporary and not stop.soon.is_set():
             connections = await coordinator.hand_over()
@@ -145,11 +148,17 @@ async def _reload_on(hung_up: asyncio.Event, reloader: Reloader) -> None:
             await reloader.reload("SIGHUP")
 
 
-def _announce(settings: Settings, listen: list[str], listeners: sockets.Listeners) -> None:
-    lines = [
-        f"rangefetch {release.VERSION} is listening on {' and '.join([settings.socket, *listen])}",
-        f"Cache: {', '.join(map(str, settings.cache_dirs))}, up to {format_size(settings.max_size)}",
-    ]
+def _cache_in_words(settings: Settings, disks: list[DiskReport]) -> list[str]:
+    usable = ", ".join(disk.folder for disk in disks if disk.state == "ok")
+    lines = [f"Cache: {usable}, up to {format_size(settings.max_size)}"] if usable else []
+    lines += [messages.not_caching(disk.folder, disk.reason) for disk in disks if disk.state != "ok"]
+    if "NOTIFY_SOCKET" in os.environ and any(disk.state == "off" for disk in disks):
+        lines.append("Under systemd, a cache folder must belong to the service's user and be in its ReadWritePaths=.")
+    return lines
+
+
+def _announce(settings: Settings, listen: list[str], listeners: sockets.Listeners, cache: list[str]) -> None:
+    lines = [f"rangefetch {release.VERSION} is listening on {' and '.join([settings.socket, *listen])}", *cache]
     lines += [f"Locked: {settings.locked}"] if settings.locked else []
     lines += ["Offline: only what is cached is served"] if settings.offline else []
     if listeners.metrics is not None:

@@ -54,23 +54,29 @@ class JobRoutes:
         return {"jobs": self._jobs.summaries(), "plans": self._jobs.plans(), "pins": await self._jobs.pins.summaries()}
 
     async def submit(self, call: Call) -> JobInfo:
-        body = await call.json()
+        body, user = await call.json(), await user_of(call.caller)
         if not call.path:
-            return self._jobs.create(body, await user_of(call.caller)).describe()
+            if isinstance(pin := body.get("pin"), str):
+                user.require_right_to(f"the pin '{pin}'", self._jobs.owner_of_pin(pin), "Give your pin another name.")
+            return self._jobs.create(body, user.name).describe()
         entry = self._jobs.find(call.path.removesuffix("/reads"))
+        user.require_right_to(f"the job {entry.id}", entry.owner)
         accepted = await self._jobs.receive(entry, _read_piece(body))
         return entry.describe() | {"accepted": accepted}
 
     async def cancel(self, call: Call) -> JobInfo:
-        entry = self._jobs.find(call.path)
+        entry, user = self._jobs.find(call.path), await user_of(call.caller)
+        user.require_right_to(f"the job {entry.id}", entry.owner)
         # A Client ends each of its own plans in this way.
-        if entry.live and (isinstance(entry, Job) or entry.owner != await user_of(call.caller)):
+        if entry.live and (isinstance(entry, Job) or entry.owner != user.name):
             await log_action(call.caller, "cancel", f"cancelled the job {entry.id}{_of(entry.owner)}")
         await self._jobs.cancel(entry)
         return _in_full(entry)
 
     async def unpin(self, call: Call) -> PinInfo:
-        pin = await self._jobs.unpin(str((await call.json()).get("name", "")))
+        name, user = str((await call.json()).get("name", "")), await user_of(call.caller)
+        user.require_right_to(f"the pin '{name}'", self._jobs.owner_of_pin(name))
+        pin = await self._jobs.unpin(name)
         await log_action(call.caller, "unpin", f"ended the pin '{pin['name']}'{_of(pin['owner'])}")
         return pin
 

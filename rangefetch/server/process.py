@@ -4,7 +4,7 @@ import asyncio
 import gc
 import os
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -16,7 +16,6 @@ from rangefetch.descriptors import raise_limit
 from rangefetch.origin.http.client import HttpClient
 from rangefetch.origin.http.dialer import Dialer
 from rangefetch.protocol.lock import LockedFile
-from rangefetch.protocol.messages import ReloadInfo
 from rangefetch.server.access import ListenerInfo, ListenerKind, Peer
 from rangefetch.server.app import App
 from rangefetch.server.connections import Listener
@@ -71,14 +70,13 @@ class Process:
         tasks: Tasks,
         listeners: Listeners,
         peers: Peers,
-        reload: Callable[[str], Awaitable[ReloadInfo]],
     ) -> None:
         settings, clock = setup.settings, without_pauses(Clock(), asyncio.get_running_loop())
         tls = listener_context(settings) if listeners.tls else None
         self.network = network = HttpClient(Dialer(settings.ca_file))
         given = os.environ, setup.group, setup.own_prefixes, setup.lock, setup.identity
         self.core = core = Core(settings, network, siblings, Disk(clock), clock, stats, tasks, *given)
-        self.app = App(core, setup.addresses, setup.listen, reload, peers, setup.key)
+        self.app = App(core, setup.addresses, setup.listen, peers, setup.key)
         self.has_opened = asyncio.Event()
         self._connections = self.app.connections
         kinds: tuple[ListenerKind, ...] = ("socket", "tcp", "tcp", "metrics")

@@ -74,7 +74,9 @@ class Reloader:
         wanted = self._read()
         tls, dialer = validate(wanted)
         names = (*_RELOADED, *(_OF_TLS if tls and before.tls_cert else ()))
-        settings = replace(before, **{name: getattr(wanted, name) for name in names})
+        places = {name: place for name, place in before.given_by.items() if name.partition(".")[0] not in names}
+        places |= {name: place for name, place in wanted.given_by.items() if name.partition(".")[0] in names}
+        settings = replace(before, **{name: getattr(wanted, name) for name in names}, given_by=places)
         return Loaded(settings, _differences(settings, wanted), tls, dialer)
 
 

@@ -16,12 +16,12 @@ from pathlib import Path
 from cachetools import LRUCache
 
 from rangefetch.errors import printable
+from rangefetch.protocol import launchers
 from rangefetch.protocol.runs import ReaderUpdate
 from rangefetch.server.callers import caller_on
 from rangefetch.stats import Account, Tally
 from rangefetch.tcp_owners import TcpOwners
 
-_RANKS = (b"RANK", b"SLURM_PROCID", b"OMPI_COMM_WORLD_RANK", b"PMI_RANK")
 _SHARE, _MOST_AT_ONCE = 0.05, 0.02
 _LOW_DESCRIPTORS = 1024  # A Client keeps its thousands of files above these.
 _MOST_REMEMBERED = 1024
@@ -116,8 +116,8 @@ class RunReaders:
 
 def rank_in(environ: bytes) -> int | None:
     """From a process's variables, as /proc has them."""
-    for name in _RANKS:
-        if found := re.search(rb"(?:^|\0)%b=([0-9]{1,9})\0" % name, environ):
+    for name, _ in launchers.VARIABLES:
+        if found := re.search(rb"(?:^|\0)%b=([0-9]{1,9})\0" % name.encode(), environ):
             return int(found[1])
     return None
 

@@ -7,7 +7,6 @@ import os
 import pickle
 import socket
 from dataclasses import replace
-from typing import NoReturn
 
 import uvloop
 
@@ -50,7 +49,7 @@ class Shard:
         setup: Setup = replace(pickle.loads(pickled), settings=settings)
         del pickled, self._setup
         bound, peers = listeners.adopt(self._berth.listeners), Peers(TcpOwners(), setup.group)
-        built = Process(setup, self._siblings, self._stats, self._tasks, bound, peers, _no_reload)
+        built = Process(setup, self._siblings, self._stats, self._tasks, bound, peers)
         await built.core.open()
         self._inboxes.read(self._siblings.receive)
         await built.has_opened.wait()
@@ -60,10 +59,6 @@ class Shard:
     def _log(self, level: str, kind: logs.Kind, message: str) -> None:
         if self._inboxes.backlog(coordinator := self._siblings.place.coordinator) < _MOST_UNSENT_LINES:
             self._siblings.tell(coordinator, logs.Lines.add, level, kind, message)
-
-
-async def _no_reload(_: str) -> NoReturn:
-    raise AssertionError("only the coordinator reloads")
 
 
 async def _run(berth: Berth, parent: Parent) -> None:

@@ -10,7 +10,7 @@ from rangefetch.errors import printable
 from rangefetch.protocol import sockets
 from rangefetch.protocol.messages import DaemonStatus
 from rangefetch.supervisor import sharing
-from rangefetch.supervisor.lease import DaemonLease, SupervisorOrder
+from rangefetch.supervisor.lease import DaemonLease, SupervisorOrder, cache_warnings
 
 
 class DaemonChoice:
@@ -46,6 +46,8 @@ class DaemonChoice:
             self._say(f"another daemon has the usual cache, so this run's is in {printable(cache)}")
         elif self._own_settings and not lease.started:
             self._say(f"a daemon is already running at {printable(path)}, and keeps its own settings")
+        for warning in cache_warnings(status):
+            self._say(warning)
 
     def confirm(self, status: DaemonStatus) -> None:
         """Choose again if the daemon, which has this status now, does not suit the run any more."""

@@ -20,7 +20,7 @@ from rangefetch.client.connection import OtherProtocol
 from rangefetch.client.control import NoDaemon, poll_status
 from rangefetch.errors import Denied, Error, Unavailable, printable
 from rangefetch.protocol import sockets
-from rangefetch.protocol.messages import DaemonStatus
+from rangefetch.protocol.messages import DaemonStatus, not_caching
 
 FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -48,6 +48,11 @@ def try_lock(descriptor: int, how: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+def cache_warnings(status: DaemonStatus) -> list[str]:
+    """A supervised daemon says these only in its log."""
+    return [not_caching(disk["folder"], disk["reason"]) for disk in status["cache"]["disks"] if disk["state"] != "ok"]
 
 
 class DaemonLease:

@@ -10,6 +10,7 @@ import socket
 from collections.abc import Callable
 
 from rangefetch.child import Child, Parent, fork
+from rangefetch.errors import printable
 
 _RELEASE_TIMEOUT = 10  # A daemon that hangs would keep the cache from the next one. The unit waits for longer.
 
@@ -26,16 +27,19 @@ def linger(serve: Callable[[Parent], None]) -> int:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGALRM):
         signal.signal(number, pass_on)
     while daemon.status is None and not daemon.released:
-        if daemon.receive().kind == "ready":
-            _notify_ready()
+        if (message := daemon.receive()).kind == "ready":
+            _notify_ready(message.body)
     if daemon.error:
         raise daemon.error
     status = daemon.status or 0
     return status if status >= 0 else 128 - status
 
 
-def _notify_ready() -> None:
-    """As sd_notify(3) does."""
+def _notify_ready(status: str) -> None:
+    """As sd_notify(3) does. `systemctl status` shows the status."""
     if path := os.environ.get("NOTIFY_SOCKET"):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
-            manager.sendto(b"READY=1", "\0" + path[1:] if path.startswith("@") else path)
+            manager.sendto(
+                f"READY=1\nSTATUS={printable(status, 2000)}".encode(errors="replace"),
+                "\0" + path[1:] if path.startswith("@") else path,
+            )

@@ -27,7 +27,7 @@ def connected(socket: str | None) -> Iterator[Client]:
         if not hello(socket):
             absent, socket = sockets.socket_path(socket), stack.enter_context(_temporary_daemon())
             cache = poll_status(socket, _STATUS_TIMEOUT)["cache"]
-            using = "no cache" if cache["state"] == "off" else f"the cache in {cache['dir']}"
+            using = f"no cache: {cache['reason']}" if cache["state"] == "off" else f"the cache in {cache['dir']}"
             log.info("no daemon is running on %s, so a temporary one is used, with %s", absent, using)
         client = stack.enter_context(Client(socket))
         require_offline_if_asked(client)

@@ -76,7 +76,13 @@ def test_a_run_that_read_nothing_says_why(node, s3_origin):
 
 @pytest.mark.parametrize(
     ("environ", "rank"),
-    [(b"RANK=3\0", 3), (b"LOCAL_RANK=1\0SLURM_PROCID=2\0RANK=9\0", 9), (b"LOCAL_RANK=1\0", None), (b"RANK=x\0", None)],
+    [
+        (b"RANK=3\0", 3),
+        (b"LOCAL_RANK=1\0SLURM_PROCID=2\0RANK=9\0", 9),
+        (b"LOCAL_RANK=1\0", None),
+        (b"RANK=x\0", None),
+        (b"SLURM_PROCID=0\0OMPI_COMM_WORLD_RANK=5\0", 5),
+    ],
 )
 def test_a_rank_is_the_launchers(environ, rank):
     assert rank_in(environ) == rank

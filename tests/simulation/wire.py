@@ -77,7 +77,7 @@ class _Door:
     """A process's server. It does the one step of a move for which a real one passes a descriptor."""
 
     def __init__(self, core, moving):
-        self.app, self._siblings, self._moving = App(core, [], [], reload=None, peers=None), core.siblings, moving
+        self.app, self._siblings, self._moving = App(core, [], [], peers=None), core.siblings, moving
         self.listener = Listener("unix", None, ListenerInfo("socket"), {"trusted": Shortcut(core, True)})
         self.connections = self.app.connections
         self.connections.move = self._move

@@ -110,7 +110,7 @@ def test_with_linger_the_managers_process_exits_while_a_body_goes_on(origin):
     with closing(daemon := Daemon("--linger")), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
         manager.bind(daemon.env.setdefault("NOTIFY_SOCKET", str(daemon.folder / "notify")))
         old = daemon.start().status()["pid"]
-        assert manager.recv(100) == b"READY=1" and old != daemon.pid
+        assert manager.recv(1000).startswith(b"READY=1\nSTATUS=Cache: ") and old != daemon.pid
         daemon.process.send_signal(signal.SIGHUP)
         daemon.wait_for_line("SIGHUP reloaded")
         connection, reply = begin(daemon, url)

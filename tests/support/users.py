@@ -32,8 +32,8 @@ def sockets_of(uid, count=1, family=socket.AF_INET):
         return [socket.socket(fileno=number) for number in socket.recv_fds(ours, 1, count)[1]]
 
 
-def exchange(connection, route, headers=None, method="GET"):
-    connection.request(method, route, headers=headers or {})
+def exchange(connection, route, headers=None, method="GET", body=None):
+    connection.request(method, route, body, headers=headers or {})
     response = connection.getresponse()
     return Response(response.status, response.headers, response.read())
 
