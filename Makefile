@@ -4,14 +4,14 @@ BIN := $(VENV)/bin
 PIP := install --quiet --disable-pip-version-check
 SECONDS_OF_SOAK ?= 600
 
-.PHONY: run test lint demo soak bench test-client test-loaders
+.PHONY: run test lint demo soak bench test-client test-loaders test-deploy
 
 run: $(VENV)/installed  ## Start the daemon. Pass flags in ARGS.
 	$(BIN)/rangefetch serve $(ARGS)
 
 # Many tests wait on timers, so more workers than cores pay. A file stays with one worker, which starts its daemons once.
-test: $(VENV)/installed-dev  ## Everything but the real loaders.
-	$(BIN)/pytest tests --ignore tests/loaders -p tests.support.forked_workers -n 10 --dist loadfile --no-loadscope-reorder $(ARGS)
+test: $(VENV)/installed-dev  ## Everything but the real loaders and schedulers.
+	$(BIN)/pytest tests --ignore tests/loaders --ignore tests/deploy -p tests.support.forked_workers -n 10 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -33,6 +33,9 @@ test-client: $(VENV)/installed-dev .venv-client/installed  ## On PYTHON, which m
 
 test-loaders: .venv-loaders/installed .venv-levanter/installed  ## Installs about 4 GB.
 	.venv-loaders/bin/pytest tests/loaders -n 2 $(ARGS)
+
+test-deploy: $(VENV)/installed-dev .venv-loaders/installed  ## Needs root on Debian. Installs about 4 GB more.
+	tests/deploy/run $(BIN)/pytest tests/deploy $(ARGS)
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-# The daemon, Prometheus and Grafana (http://127.0.0.1:3000). See docs/operations.md.
+# The daemon, Prometheus and Grafana (http://127.0.0.1:3000). See docs/deployment.md.
 #
 #   (umask 077; echo "RANGEFETCH_TOKEN=$(openssl rand -hex 16)" >>.env)
 #   docker compose up -d

@@ -209,15 +209,17 @@ OPTIONS = {
     "cache_dir": Option(
         _folders,
         "DIR",
-        "Where to cache. Repeat it for each disk. [default: ~/.cache/rangefetch, or a local disk if that is shared]",
+        "A cache folder. Give one for each disk. [default: ~/.cache/rangefetch, or a local disk if home is shared]",
         repeats=True,
     ),
     "max_size": Option(_size, "SIZE", "The most that the cache may hold.", "200GiB"),
     "min_free": Option(_floor, "SIZE|N%", "Free space to leave on each cache disk, or under its quota.", "5%"),
-    "deadline": Option(_deadline, "TIME", "Give a read up after this long without progress.", "10m"),
-    "revalidate": Option(parse_duration, "TIME", "Ask whether an object changed after this long.", "5m"),
+    "deadline": Option(_deadline, "TIME", "A read fails after this long without progress.", "10m"),
+    "revalidate": Option(
+        parse_duration, "TIME", "After this long, ask the origin whether a cached object has changed.", "5m"
+    ),
     "workers": Option(_workers, "N", "Processes that serve and fetch. [default: half the usable CPUs, up to 32]"),
-    "parent": Option(sources.web_base, "URL", "Fetch through another daemon, or a router in front of some."),
+    "parent": Option(sources.web_base, "URL", "Fetch through another daemon, or through a router in front of several."),
     "token_file": Option(
         _path, "FILE", "The tokens for TCP and the parent, one on each line. Or set RANGEFETCH_TOKEN."
     ),
@@ -228,7 +230,7 @@ OPTIONS = {
     "tls_cert": Option(_path, "FILE", "The TLS listener's certificate chain, as PEM."),
     "tls_key": Option(_path, "FILE", "The TLS listener's private key, as PEM."),
     "metrics_listen": Option(parse_address, "HOST:PORT", "A listener that serves only metrics and probes, to anybody."),
-    "offline": Option(_switch, "", "Ask no origin anything. What is not cached fails at once."),
+    "offline": Option(_switch, "", "Make no request to any origin. A read that is not cached fails at once."),
     "locked": Option(_path, "FILE", "Serve the files in this lock at their locked versions, or fail."),
     "log_format": Option(_log_format, "text|json", "How to write log lines.", "text"),
 }

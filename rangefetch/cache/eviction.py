@@ -97,7 +97,7 @@ class Eviction:
             named = None
             with contextlib.suppress(TimeoutError):
                 named = await volume.listing.soon(volume.files.record, victim.version_id, [number])
-            message = "%s is pinned or being prefetched, but gives way to a disk that is about to fill"
+            message = "%s is pinned or being prefetched, but is evicted because the disk is about to fill"
             log.warning(message, named.url if named else victim.version_id, extra={"event": "pin_evicted"})
         if (freed := await self._updates.evict(record, *victim[1:])) is None:
             return None

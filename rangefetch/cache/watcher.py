@@ -188,7 +188,7 @@ class Watcher:
             self._learnt_at = self._clock.now()
             self._quota.learn(size, self._clock.wall())
             log.warning(
-                "a quota refused a write when the cache held %s. That is its disk's end for a day, or until a reload",
+                "a quota refused a write when the cache held %s. That is its limit for a day, or until a reload",
                 format_size(size),
                 extra={"event": "quota"},
             )

@@ -26,7 +26,7 @@ class Options:
     """Where a loader keeps its own copies of shards, if not in its default folder."""
     repair: bool = False
     headers_only: bool = False
-    """Read no file through. Those that need it stay unchecked."""
+    """Read only headers. Files that must be read whole stay unchecked."""
     reads_for_checksum: bool = True
     """Whether a file is read through for no other reason than that its store gives a checksum."""
 

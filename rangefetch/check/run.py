@@ -91,7 +91,7 @@ def check_corpus(
         for step in steps:
             step(file)
         if file.shard.location in store.unconfirmed:
-            advice = "The cached copy was checked. The origin may have another by now."
+            advice = "The cached copy was checked. The origin may have another version by now."
             file.warn("not-confirmed", "", "the origin's current version", "no answer from it", advice)
         for one in {first, file}:
             one.close()
@@ -167,7 +167,9 @@ def _each_description(file: CheckedFile, examine: Callable[[CheckedFile], None])
         for finding in again.findings:
             if finding not in file.findings:
                 source = show(shard.source) or "standard input"
-                advice = f"{finding.advice} It is described more than once, and this is by {source}."
+                advice = (
+                    f"{finding.advice} Several indexes or lists describe the file, and this value is from {source}."
+                )
                 file.findings.append(dataclasses.replace(finding, advice=advice))
 
 

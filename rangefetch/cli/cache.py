@@ -28,7 +28,7 @@ def cache() -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @socket_option
 def ls(prefixes: tuple[str, ...], as_json: bool, socket: str | None) -> None:
-    """List cached objects: what each takes on disk, and its whole size."""
+    """List cached objects, each with its space on disk and its whole size."""
     with with_cache(socket) as client, _scanning():
         objects = client.control.cached(prefixes)
     if as_json:
@@ -44,7 +44,7 @@ def ls(prefixes: tuple[str, ...], as_json: bool, socket: str | None) -> None:
 @click.option("--all", "everything", is_flag=True, help="Remove everything that is not pinned.")
 @socket_option
 def rm(prefixes: tuple[str, ...], everything: bool, socket: str | None) -> None:
-    """Remove objects from the cache. Pinned ones stay."""
+    """Remove objects from the cache. Objects that a pin or a job holds stay."""
     if bool(prefixes) == everything:
         raise Invalid("name the URLs or prefixes to remove, or else pass --all")
     with with_cache(socket) as client, Activity("Removing", lambda: "going through the cache"):
@@ -58,7 +58,7 @@ def rm(prefixes: tuple[str, ...], everything: bool, socket: str | None) -> None:
 @_prefixes
 @socket_option
 def verify(prefixes: tuple[str, ...], socket: str | None) -> None:
-    """Check every cached page against its sum.
+    """Compare every cached page with its checksum.
 
     Damaged pages are dropped, and a running daemon fetches them again. The exit status is 1 if there were any.
     """
@@ -86,7 +86,7 @@ def verify(prefixes: tuple[str, ...], socket: str | None) -> None:
 def unpin(name: str, socket: str | None) -> None:
     """End a pin. Its files stay cached until their room is needed.
 
-    `rangefetch jobs` lists the pins.
+    `rangefetch jobs` lists the pins. Only a pin's owner, the daemon's user or root may end it.
     """
     with with_cache(socket) as client:
         pin = client.control.unpin(name)

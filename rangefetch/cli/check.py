@@ -57,7 +57,7 @@ def parse_token_dtype(context: click.Context, option: click.Parameter, value: st
 )
 @scan_options
 @click.option("--structure-only", is_flag=True, help="Skip all digests, and an OLMo config's token scan.")
-@click.option("--headers-only", is_flag=True, help="Read no file through. Those that need it stay unchecked.")
+@click.option("--headers-only", is_flag=True, help="Read only headers. Files that must be read whole stay unchecked.")
 @click.option("--sample", metavar="N", type=click.IntRange(min=1), help="Check only N files, spread over the corpus.")
 @click.option(
     "--all",
@@ -89,7 +89,7 @@ def check(
 ) -> None:
     """Find bad shards before a run does.
 
-    Exits with 1 if any finding is an error. Local files need no daemon.
+    The exit status is 1 if any finding is an error. Local files need no daemon.
     """
     options, mix = Options(**settings), {"mix_base": mix_base, "tokenizer": tokenizer}
     if (options.structure_only or options.headers_only) and options.scans_samples:
@@ -128,7 +128,7 @@ def _may_read_for_checksums(corpus: Corpus, store: Store, failed: dict[str, Erro
     with contextlib.suppress(Error):  # The check will report it.
         if any(store.digests(file.location) for file in files[:: -(-len(files) // _USUAL_SAMPLE)]):
             click.echo(
-                "The store's checksums are not compared, except of files that are read through anyway. "
+                "The store's checksums are compared only for files that are read whole anyway. "
                 f"To compare them all, which reads {format_size(total)}, give --all.",
                 err=True,
             )

@@ -21,7 +21,7 @@ from rangefetch.units import format_duration, format_size
 @click.command()
 @click.argument("id", required=False)
 @click.option("--follow", is_flag=True, help="Show the job's progress, and exit with its status.")
-@click.option("--cancel", is_flag=True, help="Stop the job. What it fetched stays cached.")
+@click.option("--cancel", is_flag=True, help="Stop the job. The bytes that it fetched stay cached.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @socket_option
 def jobs(id: str | None, follow: bool, cancel: bool, as_json: bool, socket: str | None) -> None:

@@ -26,7 +26,8 @@ from rangefetch.units import format_size
 def lock(corpus: tuple[str, ...], output: str, checksums: bool, socket: str | None, **mix: str | None) -> None:
     """Record which version each file of a corpus has now.
 
-    The lock is itself a CORPUS, and `serve --locked` holds readers to it. If it exists, the differences are listed.
+    The lock can be given as a CORPUS, and `run --locked` serves only its versions. If the output file is a lock
+    already, the differences are listed.
     """
     if is_remote(output) or not os.path.isdir(os.path.dirname(output) or "."):
         raise Invalid(f"-o {show(output)}: the lock must go into a local folder that exists")

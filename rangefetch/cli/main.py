@@ -31,18 +31,18 @@ except ModuleNotFoundError as error:
     _lacking(error)
 
 _COMMANDS = (
-    "serve",
-    "url",
-    "cat",
-    "status",
+    "run",
     "prefetch",
-    "jobs",
-    "get",
-    "mount",
     "check",
     "lock",
+    "mount",
+    "get",
+    "cat",
+    "url",
+    "serve",
+    "status",
+    "jobs",
     "cache",
-    "run",
     "config",
     "reload",
 )
@@ -62,11 +62,11 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(release.VERSION, prog_name="rangefetch", message="%(prog)s %(version)s")
 def _group() -> None:
-    """Verified, cached byte ranges from HTTP and S3 for training runs.
+    """Verified, cached byte ranges from HTTP and object stores for training runs.
 
-    Start with `rangefetch serve`, then give your loader the address that `rangefetch url URL` prints.
+    To start, put it in front of your trainer: rangefetch run --data s3://BUCKET/PREFIX/ -- torchrun train.py
 
-    Exit status: 0 done, 1 the data or the fetch failed, 2 wrong usage.
+    The exit status is 0 for success, 1 if the data or a fetch failed, and 2 for wrong usage.
     """
 
 

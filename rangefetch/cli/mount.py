@@ -33,7 +33,7 @@ _MOST_NAMED = 20
 @click.command(epilog=CORPUS_HELP)
 @corpus_arguments
 @click.argument("folder", metavar="DIR")
-@click.option("--allow-other", is_flag=True, help="Let every user of this machine read it.")
+@click.option("--allow-other", is_flag=True, help="Let every user of this machine read the mount.")
 @click.option(
     "--workers",
     type=click.IntRange(0, 128),
@@ -55,8 +55,8 @@ def mount(
 ) -> None:
     """Show a corpus as read-only files in an empty folder, until Ctrl-C.
 
-    The files are laid out as `get` lays them out, and fetched as they are read. It uses the running daemon, or starts
-    one with the settings in the RANGEFETCH_* variables.
+    The files are laid out as `get` lays them out, and fetched as they are read. `mount` uses the running daemon, or
+    starts one with the settings in the RANGEFETCH_* variables.
     """
     with contextlib.ExitStack() as cleanup:
         run = cleanup.enter_context(Parent()) if for_run else None

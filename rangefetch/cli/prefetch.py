@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from rangefetch.check import Report
 
 JSON_FORMAT = 1
-_WAITING = "Waiting for another prefetch. With `rangefetch serve` running, they would go together."
+_WAITING = "Waiting for another prefetch. With `rangefetch serve` running, both would run at once."
 
 
 def _positive(parse: Callable[[str], float]) -> Callable[[click.Context, click.Parameter, str | None], Any]:
@@ -81,31 +81,35 @@ class _NotingStore(Store):
 
 @click.command(epilog=CORPUS_HELP)
 @corpus_arguments
-@click.option("--pin", metavar="NAME", help="Keep it, and these versions of it, until `cache unpin NAME`.")
+@click.option("--pin", metavar="NAME", help="Keep these versions of the files cached until `cache unpin NAME`.")
 @click.option(
     "--pin-for",
     metavar="TIME",
     callback=_positive(parse_duration),
-    help="End the pin after this long, as 7d.",
+    help="End the pin after this long, such as 7d.",
 )
 @click.option(
     "--limit-rate",
     metavar="SIZE",
     callback=_positive(lambda text: parse_size(text.strip().lower().removesuffix("/s"), least_bare=1024)),
-    help="Fetch at most this much a second, as 100MiB.",
+    help="Fetch at most this much a second, such as 100MiB.",
 )
-@click.option("--dry-run", is_flag=True, help="Only say how large it is, what is cached and whether it fits.")
-@click.option("--detach", is_flag=True, help="Leave it to the daemon. See `rangefetch jobs`.")
-@click.option("--check", is_flag=True, help="Then check it, as `rangefetch check` does.")
+@click.option(
+    "--dry-run", is_flag=True, help="Only say how large the corpus is, how much is cached and whether it fits."
+)
+@click.option("--detach", is_flag=True, help="Exit at once, while the daemon fetches. See `rangefetch jobs`.")
+@click.option("--check", is_flag=True, help="Afterwards, check the corpus as `rangefetch check` does.")
 @scan_options
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 @step_options
 @click.option(
     "--share",
     metavar="NODE/NODES|auto",
-    help="Fetch only this node's part, as 0/4. auto asks torchrun, Slurm or Ray which that is.",
+    help="Fetch only this node's part, such as 0/4. With auto, torchrun, Slurm or Ray tells the part.",
 )
-@click.option("--ray", metavar="ADDRESS", help="Run on every node of this Ray cluster, or of 'auto'.")
+@click.option(
+    "--ray", metavar="ADDRESS", help="Run on every node of the Ray cluster at this address, which may be 'auto'."
+)
 @click.option("--json-lines", is_flag=True, hidden=True, help="With --json: a line for each update, then the result.")
 @socket_option
 def prefetch(
@@ -129,7 +133,7 @@ def prefetch(
 ) -> None:
     """Fetch a corpus into the cache before a run, or just ahead of it.
 
-    Exits with 0 only when every byte is there. What is cached already is skipped, so it is safe to run again.
+    The exit status is 0 only when every byte is cached. Cached bytes are skipped, so the command is safe to repeat.
     """
     if ray is not None:
         if share is not None and not is_auto(share):
@@ -190,7 +194,7 @@ def _refuse_conflicts(given: dict[str, object]) -> None:
         (
             "--follow",
             ("--pin", "--limit-rate", "--dry-run"),
-            "a plan keeps only a window, at the reader's pace",
+            "a plan caches only the next reads, as fast as the reader goes",
         ),
         ("--steps", ("--check",), "a check reads whole files"),
     ):

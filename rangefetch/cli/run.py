@@ -54,7 +54,7 @@ Every option of `rangefetch serve` works too, for a daemon that the run starts. 
     metavar="CORPUS=DIR",
     help="Mount a corpus on an empty folder while the command runs. Repeatable.",
 )
-@click.option("--olmo", "for_olmo", is_flag=True, help="The command trains OLMo: its config names the data.")
+@click.option("--olmo", "for_olmo", is_flag=True, help="The command trains OLMo, so take the data from its config.")
 @click.option("--report", metavar="FILE", help="Write what the run read, and how long it waited, as JSON.")
 @click.option("--write-lock", metavar="FILE", help="Record the version of each file that the run read.")
 @click.option(
@@ -83,8 +83,8 @@ def run(
 ) -> None:
     """Run a command whose data is read through the daemon.
 
-    The run gets the version that each file has when it is first read, and keeps to it. Checkpoints and all other
-    requests reach their store untouched. The command's exit status becomes this one's.
+    For the whole run, each file keeps the version that it had at its first read. Checkpoints and all other
+    requests reach their store untouched. `run` exits with the command's status.
     """
     command, folders, data = Command(), parse_mounts(mounts), run_data.prefixes_among(corpora)
     flags["locked"] = flags["locked"] or run_data.lock_among(corpora)

@@ -25,7 +25,7 @@ def prefixes_among(arguments: Sequence[str]) -> Data:
     data = Data()
     for url in map(urls.normalize, filter(is_prefix, arguments)):
         if urls.has_secrets(url):
-            raise Invalid(f"--data {urls.redact(url)}: a prefix has no password. Put that in a source")
+            raise Invalid(f"--data {urls.redact(url)}: a prefix may not have a password. Put the password in a source")
         data.add_prefix(url)
     return data
 
@@ -43,6 +43,6 @@ def add_corpora(data: Data, arguments: Sequence[str], socket: str, locked: objec
         raise Invalid(f"--data: {not_remote(mentions[0], corpus)}")
     for source in {one.source for one in mentions if one.locked and one.source}:
         if locations.is_remote(source) or not locked or not os.path.samefile(source, str(locked)):
-            raise Invalid(f"--data {locations.show(source)}: a run is held to one lock, which must be a local file")
+            raise Invalid(f"--data {locations.show(source)}: a run can have only one lock, which must be a local file")
     data.add_files(one.location for one in mentions)
     data.add_files({one.source for one in mentions if one.source})

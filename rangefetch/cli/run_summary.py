@@ -60,9 +60,11 @@ def _why_unused(totals: RunTotals, variables: list[str], has_data: bool) -> str:
     if any(totals.counts[name] for name in ("passed_on", "not_passed_on", "origin_requests")):
         return "It reached the daemon, but asked for no bytes of the data."
     if not variables:
-        return "No variable steers the clients of this store: use --mount, the Python client or `rangefetch url`."
+        return (
+            "No variable sends this store's clients to the daemon: use --mount, the Python client or `rangefetch url`."
+        )
     return (
-        f"Either it read no data, or its client ignores {', '.join(variables)}, as one does that is given an "
+        f"Either it read no data, or its client ignores {', '.join(variables)}, as a client does that has its own "
         "endpoint. Try --mount, or the addresses that `rangefetch url` prints under the run."
     )
 
@@ -98,7 +100,7 @@ def write_lock(path: str, rows: int) -> str:
         except Unavailable as error:
             raise Unavailable(f"{show(path)} was not written: {error}") from None
     if not found.read:
-        raise Unavailable(f"{show(path)} was not written, because the run read nothing that it could hold")
+        raise Unavailable(f"{show(path)} was not written, because the run read no file that can be locked")
     locking.write(path, lock.lines(found.read, found.listed, found.listings))
     left_out = f", without {counted(found.written, 'file')} that the run wrote" if found.written else ""
     return f"locked {counted(len(found.read), 'file')} in {show(path)}{left_out}"

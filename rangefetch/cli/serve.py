@@ -33,7 +33,7 @@ def serve_options(command: F, shown: Container[str] | None = None) -> F:
             "source",
             multiple=True,
             metavar="NAME=URL",
-            help="Serve URL/PATH as /NAME/PATH. The same name again adds a mirror.",
+            help="Serve URL/PATH as /NAME/PATH. Repeat a name to add a mirror.",
         ),
         flag(
             "allow",

@@ -25,7 +25,7 @@ _RATE_READINGS = 5  # Clients report their direct reads in batches, so a single 
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, one line a second.")
-@click.option("--watch", is_flag=True, help="Keep it up to date, with rates, until Ctrl-C.")
+@click.option("--watch", is_flag=True, help="Keep the display up to date, with rates, until Ctrl-C.")
 @socket_option
 def status(socket: str | None, as_json: bool, watch: bool) -> None:
     """Show what the daemon is doing, and the latest failures."""

@@ -56,22 +56,36 @@ _OPTIONS = (
         callback=_steps,
         help="Fetch only what an OLMo or OLMo-core run reads in these steps, counted from 1.",
     ),
-    click.option("--ranks", metavar="LIST", callback=_ranks, help="This node's data-parallel ranks, as 8-15."),
     click.option(
-        "--world-size", metavar="N", type=click.IntRange(1, _MAX_WORLD), help="The run's data-parallel ranks."
+        "--ranks", metavar="LIST", callback=_ranks, help="This node's data-parallel ranks, such as 8-15. [default: all]"
     ),
-    click.option("--epoch", metavar="N", type=_NATURAL, help="The epoch of step 1, if not the config's."),
-    click.option("--global-indices", metavar="FILE", help="The run's saved order, instead of computing it."),
+    click.option(
+        "--world-size",
+        metavar="N",
+        type=click.IntRange(1, _MAX_WORLD),
+        help="The number of data-parallel ranks in the run.",
+    ),
+    click.option("--epoch", metavar="N", type=_NATURAL, help="The epoch of step 1. [default: the config's]"),
+    click.option(
+        "--global-indices", metavar="FILE", help="Read the order of the samples from this file, which the run saved."
+    ),
     click.option("--follow", is_flag=True, help="Stay just ahead of the run, instead of fetching all first."),
-    click.option("--sequence-length", metavar="N", type=_POSITIVE, help="For OLMo-core without a config."),
-    click.option("--batch-tokens", metavar="N", type=_POSITIVE, help="Likewise: the global batch size."),
+    click.option(
+        "--sequence-length",
+        metavar="N",
+        type=_POSITIVE,
+        help="For OLMo-core without a config: the tokens in a sequence.",
+    ),
+    click.option(
+        "--batch-tokens", metavar="N", type=_POSITIVE, help="For OLMo-core without a config: the global batch size."
+    ),
     click.option(
         "--dtype",
         metavar="TYPE",
         type=click.Choice(list(ITEM_SIZES), case_sensitive=False),
-        help="Likewise, or for --check: the tokens' type, as uint32.",
+        help="For OLMo-core without a config, or for --check: the tokens' type, such as uint32.",
     ),
-    click.option("--seed", metavar="N", type=_NATURAL, help="Likewise: the data loader's seed."),
+    click.option("--seed", metavar="N", type=_NATURAL, help="For OLMo-core without a config: the data loader's seed."),
 )
 
 

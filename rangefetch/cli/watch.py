@@ -74,7 +74,7 @@ def outcome(job: JobInfo) -> str:
         if job["pinned"]:
             parts.append(f"pinned as '{job['pin']}'")
     if job["uncompared"]:
-        parts.append(f"{job['uncompared']:,} not compared with a checksum, which the store did not tell")
+        parts.append(f"{job['uncompared']:,} not compared with a checksum, because the store gave none")
     if job["failures"]:
         parts.append(f"{job['failures']:,} failed")
     return "; ".join(parts) + "." + (f" But {job['reason']}" if job["reason"] else "")

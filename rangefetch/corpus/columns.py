@@ -135,7 +135,7 @@ def _digest(name: str, value: str, kind: str) -> Found | None:
         return Found(name, (BY_LENGTH[len(form)], form), guessed=not is_digest)
     if _SOME_DIGEST.fullmatch(simple(name)) or (form and (of_other_family or is_digest)):
         raise Invalid(
-            f"its {printable(name, 40)} is of no certain kind. "
+            f"its {printable(name, 40)} could be from several algorithms. "
             "Name the column after its algorithm, such as crc32c or xxh64, or remove it"
         )
     return None

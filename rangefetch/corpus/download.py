@@ -59,7 +59,7 @@ def download_corpus(
             if number in clashes:
                 raise Invalid(clashes[number])
             if number >= count and (file.location in incomplete or (file.source and file.source in incomplete)):
-                raise Unavailable("held back, because some of its dataset's files are not there")
+                raise Unavailable("the index is not written, because some of its dataset's files are missing")
             return Copied(file, size, _download(file, store, folder, meter, overwrite))
         except OSError as error:
             incomplete.update(mention.source for mention in (file, *file.others))

@@ -149,7 +149,7 @@ def _samples(location: str, file: LockedFile, store: Store) -> int | None:
     if index.defect and index.defect.fatal:
         raise Unavailable(f"{file.url}: {index.defect}. Run rangefetch check.")
     if index.defect:
-        notices.say(f"{file.url}: {index.defect}. The lock says that its {index.sample_count:,} samples are all of it.")
+        notices.say(f"{file.url}: {index.defect}. The lock takes its {index.sample_count:,} samples for the whole tar.")
     return index.sample_count
 
 

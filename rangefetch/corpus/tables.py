@@ -174,7 +174,9 @@ def _add(entries: lists.Entries, names: Sequence[str], row: Sequence[str], colum
                 "If it is not that, remove it."
             )
     if not (size := sizes(given := size_cells(cells))) and given:
-        entries.say_once(f"the column '{printable(given[0][0], 40)}' is ignored where it is no whole number of bytes.")
+        entries.say_once(
+            f"the column '{printable(given[0][0], 40)}' is ignored in rows where it is not a whole number of bytes."
+        )
     entries.add(entry, tuple(one.digest for one in found), size, file_name(cells, entry))
 
 

@@ -69,7 +69,7 @@ class BatchSampler:
         if end > epoch + 1 and isinstance(self.dataset, Mixture) and not self.rank and self.dataset._left_out():
             notices.say(
                 f"this run repeats a Mixture that leaves out {self.dataset._left_out():,} items of its datasets. "
-                f"To read on in them instead, give the Mixture length={end * self._global_size}."
+                f"To read those items instead, give the Mixture length={end * self._global_size}."
             )
         return end
 

@@ -74,7 +74,7 @@ class Cursor:
             leased.read_at = since
         while True:
             if handle.version.private and not self._reader.privileged:
-                raise Denied(f"{handle}: it has been gated since this read began.").because("denied")
+                raise Denied(f"{handle}: the hub has restricted access to it since this read began.").because("denied")
             fetch = self._fetches.at(handle, start)
             if fetch is not None and self._has(fetch):
                 data = self._fetches.take(fetch, start, end)

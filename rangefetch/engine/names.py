@@ -40,7 +40,7 @@ async def learn_names(context: EngineContext, handle: ObjectHandle, name: str, r
                 version.learn_labels(found)
                 if replica.name not in found.validators and not handle.is_called(name):
                     progress.widen(Demand(urgent=False, suspects_change=True))  # The parent then asks the origin again.
-                    raise Again(Fault("changed", f"the parent has only heard from a mirror, which has {found}"))
+                    raise Again(Fault("changed", f"the parent has reached only a mirror, which has {found}"))
                 if found.validator or target.immutable or not found.size or handle.is_called(name):
                     return
                 heard, fault = (

@@ -52,7 +52,7 @@ def require_fuse() -> None:
     elif not os.access("/dev/fuse", os.R_OK | os.W_OK):
         lacking = "this user may not open /dev/fuse"
     elif needs_namespace():
-        lacking = f"{NO_HELPER}. `rangefetch run --mount` does without it, and so does a shell from `unshare -Urm`"
+        lacking = f"{NO_HELPER}. `rangefetch run --mount` does not need it, and nor does a shell from `unshare -Urm`"
     else:
         return
     raise Unavailable(f"{lacking}. {INSTEAD}")

@@ -124,8 +124,9 @@ class Access:
         if not scheme.anonymous:
             advice = "Give the run --data" if listener.run else "Start the daemon with --allow"
             raise Forbidden(
-                f"{target}: a forwarded port would lend it to others, so TCP serves {scheme.name.upper()} only when "
-                f"listed. {advice} {urls.origin_of(target.url)}/, or use the Unix socket."
+                f"{target}: others could use the daemon's credentials through a forwarded port, so TCP serves "
+                f"{scheme.name.upper()} only when listed. "
+                f"{advice} {urls.origin_of(target.url)}/, or use the Unix socket."
             )
         return False
 

@@ -74,14 +74,15 @@ class Call:
     async def as_sent(self, most: int, is_last: bool) -> bytes:
         """The whole request, for another process. With `is_last`, that is to close the connection after its reply."""
         request, body = self.request, await self.body(most)
-        left_out = (b"content-length", b"transfer-encoding", b"expect", b"connection" * is_last)
+        left_out = {b"content-length", b"transfer-encoding", b"expect", *([b"connection"] if is_last else [])}
         lines = [
             f"{request.method} {request.raw_path} HTTP/{request.version[0]}.{request.version[1]}".encode(
                 errors="surrogateescape"
             )
         ]
         lines += [b"%b: %b" % pair for pair in request.raw_headers if pair[0].lower() not in left_out]
-        lines += [b"Content-Length: %d" % len(body)] * bool(body) + [b"Connection: close"] * is_last
+        lines += [b"Content-Length: %d" % len(body)] if body else []
+        lines += [b"Connection: close"] if is_last else []
         return b"\r\n".join([*lines, b"", body])
 
     async def parse(self, kind: type[T], most: int = routes.MAX_CONTROL_BODY) -> T:

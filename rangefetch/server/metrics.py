@@ -86,7 +86,7 @@ class Metrics(Collector):
         failed = _READ_ERRORS | stats.failed_reads
         yield _family(
             "served_bytes_total",
-            "Bytes given to readers.",
+            "Bytes given to readers: misses (origin), hits (cache), and hits that a Client read itself (direct).",
             {str(name): count for name, count in stats.served.items()},
             "source",
         )
@@ -94,15 +94,15 @@ class Metrics(Collector):
         yield _family("readers_waiting", "Readers that are waiting for an origin.", figures.readers_waiting)
         waited, oldest = figures.waited, figures.oldest_waits
         yield _family(
-            "longest_wait_seconds", "How long the oldest of those has waited.", max(oldest.values(), default=0)
+            "longest_wait_seconds", "How long the longest-waiting reader has waited.", max(oldest.values(), default=0)
         )
-        yield _family("origin_wait_seconds_total", "Readers' waiting, with the waits under way.", waited, "origin")
+        yield _family("origin_wait_seconds_total", "Seconds that readers have waited, up to now.", waited, "origin")
         yield _family("origin_longest_wait_seconds", "The age of the oldest wait under way.", oldest, "origin")
         yield _family("refusals_total", "Requests that the daemon's rules refused.", _REFUSALS | stats.refusals, "rule")
         yield _histogram("wait_seconds", "Readers' finished waits for an origin.", {"": stats.wait})
         yield _histogram("hit_latency_seconds", "The daemon's time to serve a hit.", {"": stats.hit_latency})
         yield _family("connections", "Open connections from readers.", load["connections"])
-        yield _family("in_flight_bytes", "Memory held by fetches.", load["bytes_in_flight"])
+        yield _family("in_flight_bytes", "Memory held by fetches and replies.", load["bytes_in_flight"])
 
     def _of_origins(self) -> Iterator[Metric]:
         stats, down = self._stats, self._figures.down
@@ -126,7 +126,7 @@ class Metrics(Collector):
             "origin_up", "0 while an origin's latest requests have all failed or go unanswered.", up, "origin"
         )
         latencies = {label: counts.latency for label, counts in stats.origins.items()}
-        yield _histogram("origin_latency_seconds", "The time to a sound reply's headers.", latencies, "origin")
+        yield _histogram("origin_latency_seconds", "The time until a good reply's headers arrive.", latencies, "origin")
         yield _family("objects_changed_total", "Objects found to have changed at the origin.", stats.changed)
 
     def _of_cache(self) -> Iterator[Metric]:
@@ -135,12 +135,12 @@ class Metrics(Collector):
         yield _family("cache_state", "1 for the state that the cache is in.", states, "state")
         for name, value, help in (
             ("cache_size_bytes", usage.size, "Disk space that cached objects take."),
-            ("cache_pinned_bytes", usage.held, "The part of it held by pins and running jobs."),
+            ("cache_pinned_bytes", usage.held, "The space that pins and running jobs hold."),
             ("cache_capacity_bytes", self._cache.capacity, "What --max-size and --min-free now allow."),
             ("cache_max_bytes", usage.max_size, "The --max-size setting."),
             ("cache_files", usage.files, "Segment files in the cache."),
-            ("disk_free_bytes", usage.free, "Free space on the cache's disk."),
-            ("disk_min_free_bytes", usage.floor, "The --min-free setting, in bytes."),
+            ("disk_free_bytes", usage.free, "Free space on the cache's disks, or under their quota."),
+            ("disk_min_free_bytes", usage.floor, "The space that the cache leaves free."),
             ("cache_evicted_bytes_total", stats.evicted, "Bytes evicted to make room."),
             ("cache_not_admitted_bytes_total", stats.not_admitted, "Bytes that a full cache did not write."),
             ("cache_scrubbed_bytes_total", stats.scrubbed, "Bytes verified in the background."),
@@ -164,7 +164,7 @@ class Metrics(Collector):
             (
                 "job_size_bytes",
                 [job["total_bytes"] for job in running],
-                "What the running jobs cover, as far as it is known.",
+                "The total size of the running jobs, as far as it is known.",
             ),
             ("job_done_bytes", [job["done_bytes"] for job in running], "What the running jobs have cached."),
             ("job_failures", [job["failures"] for job in running], "Objects that the running jobs could not fetch."),

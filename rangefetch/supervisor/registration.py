@@ -167,13 +167,15 @@ class Registration:
             return f"the daemon does not start, and is tried again: {failure}" if failure else str(error)
         self.totals.restarts += choice.status["pid"] != earlier["pid"]
         if choice.status["lock_digest"] != earlier["lock_digest"]:
-            self._say("the daemon was restarted with another lock, which decides the files that are yet to be read")
+            self._say(
+                "the daemon was restarted with another lock, which applies to the files that the run has not read yet"
+            )
         return ""
 
 
 def _warn_of_wait(since: float, why: str) -> None:
     if (waited := time.monotonic() - since) >= NOTICE_AFTER:
-        notices.warn(f"reads have had to wait for {format_duration(round(waited))}, because {why}")
+        notices.warn(f"reads have waited for {format_duration(round(waited))}, because {why}")
 
 
 def _folder_beside(path: str) -> Path:

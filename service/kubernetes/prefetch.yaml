@@ -1,6 +1,5 @@
 # Warms the parents: four pods each pull a quarter of the corpus through the daemon of the node they land on.
-#
-#   kubectl create -f service/kubernetes/prefetch.yaml
+# The Job belongs in the daemons' namespace.
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -17,6 +16,14 @@ spec:
       restartPolicy: Never
       automountServiceAccountToken: false
       enableServiceLinks: false
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists}
+        - {key: amd.com/gpu, operator: Exists}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 7460
+        runAsGroup: 7460
+        seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -26,21 +33,24 @@ spec:
       initContainers:
         # Without its node's daemon, prefetch would start a temporary one and fill the pod's own disk.
         - name: daemon-is-up
-          image: registry.example.org/rangefetch
+          image: registry.example.org/rangefetch:0.2.0
           args: [status]
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
           volumeMounts:
-            - {name: socket, mountPath: /run/rangefetch}
+            - {name: socket, mountPath: /run/rangefetch, readOnly: true}
       containers:
         - name: prefetch
-          image: registry.example.org/rangefetch
-          args: [prefetch, --share, $(INDEX)/4, "https://example.org/corpus/part-{000..127}.npy"]
-          env:
-            - name: INDEX
-              valueFrom:
-                fieldRef:
-                  fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+          image: registry.example.org/rangefetch:0.2.0
+          args: [prefetch, --share, $(JOB_COMPLETION_INDEX)/4, "https://example.org/corpus/part-{000..127}.npy"]
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
           volumeMounts:
-            - {name: socket, mountPath: /run/rangefetch}
+            - {name: socket, mountPath: /run/rangefetch, readOnly: true}
       volumes:
         - name: socket
           hostPath: {path: /run/rangefetch, type: Directory}

@@ -13,11 +13,29 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      securityContext: {runAsNonRoot: true, runAsUser: 99, runAsGroup: 99}
+      priorityClassName: rangefetch-shared
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists}
+        - {key: amd.com/gpu, operator: Exists}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app: rangefetch-router}
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 99
+        runAsGroup: 99
+        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: haproxy
-          image: haproxy:2.6
+          image: haproxy:3.0
           command: [haproxy, -W, -db, -f, /config/haproxy.cfg, -f, /config/parents.cfg]
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            readOnlyRootFilesystem: true
           env:
             - name: NAMESPACE
               valueFrom:
@@ -45,3 +63,13 @@ spec:
   selector: {app: rangefetch-router}
   ports:
     - {name: data, port: 7461, targetPort: data}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: rangefetch-router
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {app: rangefetch-router}

@@ -75,7 +75,7 @@ def test_another_user_can_neither_end_nor_change_nor_empty_a_pin(shared, owner, 
 def test_another_user_can_neither_end_nor_change_nor_empty_a_running_job(shared, owner, other, origin):
     (cached,), slow = shards(origin, 1, MiB), origin.url("slow")
     origin.add_virtual("slow", 8 * MiB)
-    origin.fault = faults.when(lambda request: request.span(8 * MiB)[0] >= MiB, faults.stall())
+    origin.fault = faults.on_path("slow", faults.when(lambda request: request.span(8 * MiB)[0] > 0, faults.stall()))
     id = submit(owner, [cached, slow], pin="run")
     wait_until(lambda: call(shared, "GET", f"/-/jobs/{id}")["done_bytes"] >= MiB)
 

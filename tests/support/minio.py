@@ -1,4 +1,4 @@
-"""A real MinIO server on loopback, with the test keys."""
+"""A real MinIO server, by default on loopback, with the test keys."""
 
 import http.client
 import subprocess
@@ -12,9 +12,9 @@ from tests.support.waiting import wait_until
 
 
 class Minio:
-    def __init__(self, program, folder):
+    def __init__(self, program, folder, address="127.0.0.1"):
         self.program, self.folder = program, Path(folder)
-        self.host = f"127.0.0.1:{free_port()}"
+        self.host = f"{address}:{free_port()}"
         self.endpoint = f"http://{self.host}"
         self.aws_environment = s3.environment(self.endpoint)
         self._buckets = set()
