@@ -7,7 +7,7 @@ from xxhash import xxh3_64_intdigest
 
 from rangefetch.cache.health import STATES, Health
 from rangefetch.cache.ledger import Ledger
-from rangefetch.cache.tally import Cell, Tally
+from rangefetch.cache.tally import COUNTED, SIZED, UNSIZED, Cell, Tally
 from rangefetch.cache.volume import Volume
 
 
@@ -49,7 +49,8 @@ class Room:
         self.whole.disks = tuple(volume.number for volume in self.volumes if volume.is_usable)
         usable = [self.volumes[number] for number in self.whole.disks]
         sized = all(volume.unscanned <= volume.estimates.keys() for volume in usable)
-        self.whole.set(Cell.COUNTED, self.is_open * (sized + (not any(volume.unscanned for volume in usable))))
+        known = COUNTED if not any(volume.unscanned for volume in usable) else SIZED if sized else UNSIZED
+        self.whole.set(Cell.COUNTED, known if self.is_open else UNSIZED)
 
     def _kept(self, volume: Volume) -> int:
         return volume.tally.total(Cell.INITIAL) if self.keeps_initial_size else 0
@@ -70,11 +71,11 @@ class Room:
     @property
     def is_sized(self) -> bool:
         """Whether every shard knows how much it has. Until then, nobody can tell whether there is room."""
-        return all(self.whole.each(Cell.COUNTED)[: self.place.shards])
+        return min(self.whole.each(Cell.COUNTED)[: self.place.shards]) >= SIZED
 
     @property
     def is_counted(self) -> bool:
-        return min(self.whole.each(Cell.COUNTED)[: self.place.shards]) == 2
+        return min(self.whole.each(Cell.COUNTED)[: self.place.shards]) == COUNTED
 
     def unscanned(self, version_id: str) -> list[Volume]:
         """The disks that may have files in this slot that the ledger does not know."""

@@ -6,6 +6,7 @@ from enum import IntEnum
 from rangefetch.shared_table import CACHE_ROWS, SharedTable
 
 RELEASED = -1
+UNSIZED, SIZED, COUNTED = range(3)
 
 
 class Cell(IntEnum):
@@ -19,7 +20,7 @@ class Cell(IntEnum):
     HELD_WHOLE = 5
     """The part of it that is objects held whole."""
     COUNTED = 6
-    """1 once a shard knows its size, and 2 once it knows every file."""
+    """SIZED once a shard knows its size, and COUNTED once it knows every file."""
     STATE = 7
     REFUSALS = 8
     """How many writes a quota has refused."""

@@ -8,12 +8,13 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import cached_property
 
 import xxhash
 
 from rangefetch.cache.disk import Disk, DiskQueue
+from rangefetch.cache.record import Record
 from rangefetch.digests import Digest, Digests, Mismatch, PieceSums, is_crc
 from rangefetch.engine.checks import BRIEF_WAIT
 from rangefetch.engine.context import EngineContext
@@ -26,6 +27,7 @@ from rangefetch.engine.work import Work
 from rangefetch.errors import Error, Unavailable
 from rangefetch.origin.backend import Demand
 from rangefetch.ranges import MAX_OFFSET
+from rangefetch.stats import NOBODY, Caller
 from rangefetch.tasks import SingleFlight, shared
 
 log = logging.getLogger(__name__)
@@ -45,11 +47,17 @@ class WrongDigest(Unavailable):
     reason = "checksum"
 
 
+async def _anybody_may(record: Record, caller: Caller) -> bool:
+    return True
+
+
 class Verifier:
     def __init__(self, context: EngineContext, versions: Versions, disk: Disk) -> None:
         self._context, self._cache, self._stats, self._clock = context, context.cache, context.stats, context.clock
         self._versions, self._fetches = versions, versions.fetches
         self._disk = disk
+        self.may_empty: Callable[[Record, Caller], Awaitable[bool]] = _anybody_may
+        """Whether the jobs that hold a version let this caller have its pages dropped."""
         self._dropping = asyncio.Lock()
         self._verifying = SingleFlight[asyncio.Task[bool]]()
         self._describing = SingleFlight[Work[None]]()
@@ -172,7 +180,7 @@ class Verifier:
                 digests.skip(end - start, crc)
                 at = end
             await self.feed(digests, handle, reader, at, size)
-        return await self.conclude(handle, digests, copy, listed)
+        return await self.conclude(handle, digests, copy, listed, lister=reader.caller)
 
     async def feed(self, digests: Digests, handle: ObjectHandle, reader: Reader, start: int, end: int) -> None:
         with contextlib.closing(self.plain_cursor(handle, reader, start, end, counted=False)) as cursor:
@@ -189,7 +197,13 @@ class Verifier:
             await self._threads.run(digests.update, data)
 
     async def conclude(
-        self, handle: ObjectHandle, digests: Digests, copy: int, listed: Sequence[Digest] = (), sent: int = 0
+        self,
+        handle: ObjectHandle,
+        digests: Digests,
+        copy: int,
+        listed: Sequence[Digest] = (),
+        sent: int = 0,
+        lister: Caller = NOBODY,
     ) -> Error | None:
         """`digests` has had all the bytes, beginning with those of `copy`. A reader has been `sent` so many."""
         own = handle.digests
@@ -214,12 +228,12 @@ class Verifier:
                 if is_own:
                     damage.failures += 1
                     damage.retry_at = now + _LEAST_REST + _REST_FOR_A_GIB * handle.record.size / 2**30
-                await self.distrust(handle)
+                await self.distrust(handle, NOBODY if is_own else lister)
         return self._versions.pinned.explain(handle, error)
 
-    async def distrust(self, handle: ObjectHandle) -> None:
-        """Drop the version's bytes, and what was made of them, unless they may be the only copy."""
-        if self._may_be_only_copy(handle):
+    async def distrust(self, handle: ObjectHandle, caller: Caller) -> None:
+        """Drop the version's bytes, and what was made of them, on the word of this caller."""
+        if not await self._may_drop(handle, caller):
             return
         handle.damage = handle.damage or Damage()
         handle.damage.distrusted_until = self._clock.now() + _DISTRUSTED_FOR
@@ -228,13 +242,14 @@ class Verifier:
         await self._cache.records.put_index(handle.record.version_id, None)
         handle.copy += 1
 
-    async def distrust_for_child(self, handle: ObjectHandle, start: int, end: int) -> None:
+    async def distrust_for_child(self, handle: ObjectHandle, caller: Caller, start: int, end: int) -> None:
         """A child daemon has found the object damaged. Bytes that have matched here are not the cause."""
-        if not handle.matched and not self._may_be_only_copy(handle):
+        if not handle.matched and await self._may_drop(handle, caller):
             await self._fetches.discard(handle, start, end)
 
-    def _may_be_only_copy(self, handle: ObjectHandle) -> bool:
-        return bool(self._versions.holds(handle.target) & (Hold.PIN | Hold.OFFLINE))
+    async def _may_drop(self, handle: ObjectHandle, caller: Caller) -> bool:
+        may_be_only_copy = self._versions.holds(handle.target) & (Hold.PIN | Hold.OFFLINE)
+        return not may_be_only_copy and await self.may_empty(handle.record, caller)
 
 
 def _in_words(handle: ObjectHandle, wrong: Mismatch) -> str:

@@ -72,7 +72,7 @@ class Comparisons:
                 if self._leave_out_of_pin and item.key in versions.pinned and not versions.offline:
                     await self._context.reads.probe(target, reader)  # The pin may have the only copy.
                     await self._leave_out_of_pin({item.key})
-                    await verifier.distrust(handle)
+                    await verifier.distrust(handle, reader.caller)
                 if comparison.mismatches >= TRIES or item.key in versions.pinned or versions.offline:
                     raise error
         except Error as error:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from rangefetch.cache.cache import Cache
 from rangefetch.clock import Clock
+from rangefetch.engine.fill import CACHE_TIMEOUT
 from rangefetch.engine.reads import Reads
 from rangefetch.engine.verifier import Verifier
 from rangefetch.engine.versions import Versions
@@ -24,3 +25,8 @@ class PrefetchContext(NamedTuple):
     tasks: Tasks
     deadline: float
     siblings: Siblings
+
+    @property
+    def cache_wait(self) -> float:
+        """How long a job waits for a disk that is failing or full."""
+        return min(self.deadline, CACHE_TIMEOUT)

@@ -20,7 +20,6 @@ from msgspec import Meta
 
 from rangefetch import urls
 from rangefetch.cache.saved import SavedFile, SavedFolder
-from rangefetch.engine.fill import CACHE_TIMEOUT
 from rangefetch.errors import Error
 from rangefetch.prefetch.comparisons import Verification
 from rangefetch.prefetch.context import PrefetchContext
@@ -84,6 +83,8 @@ class Job:
         self._held = [Held(set(), {}) for _ in self._siblings.shards]
         self._left_for_later = False
         """Whether the stored job stays as it is, for the usual daemon to resume."""
+        self._is_ending = False
+        """Whether it is too late to cancel the job, though it is still live."""
         self._withheld = 0
         """How many URLs were lost in a restart, because they had secrets and were not stored."""
 
@@ -122,7 +123,7 @@ class Job:
 
     async def receive(self, piece: Piece) -> None:
         self.touched = self._context.clock.wall()
-        if not await self.read_list.add(piece) or self.state != "receiving":
+        if not await self.read_list.add(piece) or self.state != "receiving" or self._is_ending:
             return
         self._own.files = len(self.read_list.urls)
         if self.read_list.complete:
@@ -133,10 +134,14 @@ class Job:
         self.task = self._context.tasks.spawn("job", self._run(saved=True))
 
     async def cancel(self) -> None:
-        if self.live:
+        """Returns once the job has ended, which it does even if the caller is cancelled."""
+        if self.live and not self._is_ending:
+            self._is_ending = True
             if self.task is not None:
                 self.task.cancel()
-            await self._end("cancelled")
+            self.task = self._context.tasks.spawn("job", self._end("cancelled"), must_finish=True)
+        if self.task is not None:
+            await asyncio.wait([self.task])
 
     async def _run(self, *, saved: bool) -> None:
         try:
@@ -164,7 +169,7 @@ class Job:
 
     async def _prefetch(self, *, resumed: bool) -> str:
         cache, now = self._cache, self._context.clock.now
-        until = now() + min(self._context.deadline, CACHE_TIMEOUT) * (cache.state == "sick" or resumed)
+        until = now() + (self._context.cache_wait if cache.state == "sick" or resumed else 0.0)
         while cache.state != "ok" and now() < until:
             await cache.changed(until - now())
         if cache.state != "ok":
@@ -174,7 +179,7 @@ class Job:
         await cache.count_all()
         await self._step(JobParts.survey)
         # A resumed job was accepted once, so it waits for a disk that is full for the moment.
-        until = now() + min(self._context.deadline, CACHE_TIMEOUT) * resumed
+        until = now() + (self._context.cache_wait if resumed else 0.0)
         while not await self._take_room():
             if now() >= until or not cache.usage().limited_by_disk:
                 self.reason = self._refusal()
@@ -208,7 +213,7 @@ class Job:
         self._own.fetched_bytes, self._parts = self.progress.fetched_bytes, []
         for shard, share in enumerate(shares):
             terms = self.order.rate, self.order.pin, self.order.dry_run
-            order = PartOrder(self.id, self.created, share, dict(self._own.failures), *terms)
+            order = PartOrder(self.id, self.owner, self.created, share, dict(self._own.failures), *terms)
             await siblings.call(shard, JobParts.begin, order)
         await self._refresh()
 
@@ -240,7 +245,7 @@ class Job:
 
     async def _conclude(self) -> str:
         sound, pin = list(chain.from_iterable(await self._step(JobParts.conclude))), self.order.pin
-        self._own.pinned = bool(sound)
+        self._own.pinned, self._is_ending = bool(sound), True
         if pin and sound and not await self._shared.pins.add(pin, sound, self.order.pin_seconds, self.owner):
             self.reason = "the pin could not be saved, and lasts only until the daemon stops. See its log."
         return "failed" if self.progress.failures or self.reason else "done"
@@ -269,6 +274,7 @@ class Job:
             await self._siblings.call(shard, JobParts.hold, self.id, self._held[shard])
 
     async def _end(self, state: str) -> None:
+        self._is_ending = True
         self._own, self._parts = replace(self.progress, failures=dict(self.progress.failures)), []
         self._held = [Held(set(), {}) for _ in self._siblings.shards]
         letting_go = self._context.tasks.spawn("job", self._let_go(), must_finish=True)

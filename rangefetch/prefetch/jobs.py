@@ -120,7 +120,7 @@ class Jobs:
         order, id = replace(order, name=printable(order.name, 200)), secrets.token_hex(4)
         if fields["kind"] == "plan":
             if len(plans := self._live_plans()) >= _MAX_PLANS:  # Most likely they were abandoned.
-                counts = Counter([owner, *(plan.owner for plan in plans)])  # One user's plans push out no other's.
+                counts = Counter([owner, *(plan.owner for plan in plans)])  # The user who has the most loses one.
                 min(plans, key=lambda plan: (-counts[plan.owner], plan.followed_at)).cancel()
             self._plans[id] = Plan(self._context, id, order.name, owner, attended=bool(fields.get("attended")))
             return self._plans[id]

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
+from rangefetch.cache.record import Record
 from rangefetch.errors import Unavailable
 from rangefetch.prefetch.comparisons import Comparisons, Verification
 from rangefetch.prefetch.context import PrefetchContext
 from rangefetch.prefetch.pins import Pins
 from rangefetch.prefetch.read_list import ReadList
 from rangefetch.prefetch.work import JobProgress, JobWork, Need
+from rangefetch.ranges import SEGMENT
 from rangefetch.tasks import in_turns
 
 FORGOTTEN = "worker"
@@ -27,6 +29,7 @@ class Held(NamedTuple):
 
 class PartOrder(NamedTuple):
     id: str
+    owner: str
     created: float
     read_list: ReadList
     """The URLs of other shards' objects are empty."""
@@ -55,6 +58,17 @@ class JobParts:
         if id not in self._parts:
             raise Unavailable("its workers keep dying. See the daemon's log.").because(FORGOTTEN)
         return self._parts[id]
+
+    def owner_of(self, id: str) -> str | None:
+        return self._parts[id].order.owner if id in self._parts else None
+
+    def owners_holding(self, record: Record) -> set[str]:
+        segments = [(record.version_id, number) for number in range(record.size // SEGMENT + 1)]
+        return {
+            self._parts[id].order.owner
+            for id, held in self._held.items()
+            if id in self._parts and (record.key in held.keys or any(name in held.pages for name in segments))
+        }
 
     async def begin(self, order: PartOrder) -> None:
         """What the job holds from an earlier try stays held."""
@@ -139,7 +153,7 @@ class JobParts:
         work, pin = (part := self._part(id)).work, part.order.pin
         # Versions are fixed only now, because a version that the origin has dropped could never be completed.
         part.fixed = [item.key for item in work.items.values()] if pin else []
-        await self._fix(part, True)
+        await self._pin_versions(part, True)
         await work.fail_incomplete()
         if not work.progress.failures:
             work.progress.done_bytes = work.progress.total_bytes
@@ -153,9 +167,9 @@ class JobParts:
     async def _drop(self, id: str) -> None:
         if part := self._parts.pop(id, None):
             part.comparisons.close()
-            await self._fix(part, False)
+            await self._pin_versions(part, False)
 
-    async def _fix(self, part: _Part, keeps: bool) -> None:
+    async def _pin_versions(self, part: _Part, keeps: bool) -> None:
         holder, keys = f"{part.order.pin}\n{part.order.id}", iter(part.fixed)
         while some := list(islice(keys, _AT_ONCE)):
             self._context.versions.pinned.change(holder, some, keeps)

@@ -4,15 +4,19 @@ import asyncio
 import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import AsyncIterator, Container, Iterable
+from collections.abc import AsyncIterator, Container, Coroutine, Iterable
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
-from rangefetch.errors import Invalid, NotFound, Unavailable, printable
+from rangefetch.errors import Error, Invalid, NotFound, Unavailable, printable
 from rangefetch.prefetch.context import PrefetchContext
 from rangefetch.protocol.messages import PinInfo
+from rangefetch.tasks import shared
 from rangefetch.units import format_duration
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _MAX_NAME = 100
 _AT_ONCE = 2048
@@ -61,7 +65,7 @@ class PinParts:
 class Pins:
     def __init__(self, context: PrefetchContext) -> None:
         self._former_keys: frozenset[str] = frozenset()
-        self._siblings, self._clock = context.siblings, context.clock
+        self._siblings, self._clock, self._tasks = context.siblings, context.clock, context.tasks
         self._folder = context.cache.saved_folder("pins")
         self._pins: dict[str, Pin] = {}
         self._changing = asyncio.Lock()
@@ -99,7 +103,14 @@ class Pins:
                 log.info("a job of %s set the pin '%s' %s", owner, name, end, extra={"event": "pin_changed"})
             return await self._save(await self._set(pin))
 
+    async def _to_the_end(self, change: Coroutine[Any, Any, T]) -> T:
+        """If a caller's cancellation ended a change halfway, some shards would go on holding what the pin has not."""
+        return await shared(self._tasks.spawn("job", change, expected=(Error,), must_finish=True))
+
     async def leave_out(self, name: str, keys: set[str]) -> None:
+        await self._to_the_end(self._leave_out(name, keys))
+
+    async def _leave_out(self, name: str, keys: set[str]) -> None:
         async with self._changing:
             if (pin := self._pins.get(name)) is None:
                 return
@@ -164,6 +175,9 @@ class Pins:
                 await self._save(pin)
 
     async def remove(self, name: str) -> PinInfo:
+        return await self._to_the_end(self._remove(name))
+
+    async def _remove(self, name: str) -> PinInfo:
         async with self._changing:
             self.check(name)
             if name not in self._pins:

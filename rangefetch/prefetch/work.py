@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rangefetch.cache.cache import page_set
 from rangefetch.cache.record import Record
-from rangefetch.engine.fill import CACHE_TIMEOUT, CacheRefused
+from rangefetch.engine.fill import CacheRefused
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import Reader
 from rangefetch.errors import Error, ObjectChanged, OutOfRange, Unavailable
@@ -152,7 +152,7 @@ class JobWork:
     async def await_cache(self, ready: Callable[[], bool]) -> None:
         """Wait for changes of the cache until `ready()`, but no longer than a fetch would wait for room."""
         now = self._context.clock.now
-        until = now() + min(self._context.deadline, CACHE_TIMEOUT)
+        until = now() + self._context.cache_wait
         while not (self._cache_timed_out or ready()):
             self._cache_timed_out = now() >= until
             await self._cache.changed(until - now())

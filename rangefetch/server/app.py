@@ -130,7 +130,7 @@ class App:
         )
         self.connections: Connections = Connections(server, siblings, clock)
         self.runs = Runs(core, self.connections)
-        RunParts(core, self.connections, peers, waits)
+        siblings.provide(RunParts(core, self.connections, peers, waits))
         self.control[routes.RUNS] = {"POST": self.runs.register}
 
     def configure(self, settings: Settings, tls: ssl.SSLContext | None) -> None:
@@ -324,7 +324,10 @@ class App:
 
     async def _serve_control(self, call: Call, route: str) -> web.StreamResponse:
         name, _, rest = route.removeprefix(routes.CONTROL).partition("/")
-        self._require_shard() if routes.CONTROL + name in _OF_ANY_SHARD else self._require_coordinator()
+        if routes.CONTROL + name in _OF_ANY_SHARD:
+            self._require_shard()
+        else:
+            self._require_coordinator()
         handler = self.control.get(routes.CONTROL + name, {}).get(call.request.method)
         if handler is None:
             raise Refusal(f"there is no control call {call.request.method} /-/{printable(name, 40)}", 404)

@@ -72,7 +72,7 @@ class Call:
         raise Refusal(f"the request's body is over the limit of {format_size(most)}", 413)
 
     async def as_sent(self, most: int, is_last: bool) -> bytes:
-        """The whole request, for another process. With `is_last`, that is to close the connection after its reply."""
+        """The whole request, for another process. With `is_last`, that process closes the connection after it."""
         request, body = self.request, await self.body(most)
         left_out = {b"content-length", b"transfer-encoding", b"expect", *([b"connection"] if is_last else [])}
         lines = [

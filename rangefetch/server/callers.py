@@ -1,17 +1,16 @@
-"""Who is at the other end of a connection, what they may end, and the log of what they changed or were refused."""
+"""Who is at the other end of a connection, and the log of what they changed or were refused."""
 
 import asyncio
 import contextlib
 import logging
-import os
 import pwd
 import re
 import socket
 import struct
-from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import get_args
+
+from cachetools.func import ttl_cache
 
 from rangefetch import urls
 from rangefetch.config import Address
@@ -27,6 +26,7 @@ log = logging.getLogger(__name__)
 _CREDENTIALS = struct.Struct("iII")
 _USERINFO = re.compile(r"^(/?https?(?::/)?/|)[^/]*(?:@|%40)", re.IGNORECASE)
 _NAME_TIMEOUT = 0.5  # A user database on the network can hang.
+_NAMES_KEPT = 60.0  # A look-up that has failed must not keep a user from their pins for long.
 _RULES_BY_STATUS = {405: "write", 413: "size", 414: "size", 431: "size"}
 RULES = (*get_args(Rule), "link_local", "write", "size")
 
@@ -45,12 +45,12 @@ def caller_on(unix: socket.socket) -> Caller:
     return Caller()
 
 
-@lru_cache(maxsize=1024)
+@ttl_cache(maxsize=1024, ttl=_NAMES_KEPT)
 def _look_up(uid: int) -> asyncio.Future[str]:
     return unobserved(on_thread(lambda: pwd.getpwuid(uid).pw_name))
 
 
-async def _name_of(caller: Caller) -> str:
+async def name_of(caller: Caller) -> str:
     """The user's name, or else the host's address."""
     if caller.uid is None:
         return caller.address.rpartition(":")[0] or "a local user"
@@ -59,41 +59,18 @@ async def _name_of(caller: Caller) -> str:
     return printable(name.result()) if name.done() and not name.exception() else f"uid {caller.uid}"
 
 
-@dataclass(frozen=True)
-class User:
-    """Somebody who makes, changes or ends a pin or a job."""
-
-    name: str
-    caller: Caller
-
-    def require_right_to(self, what: str, owner: str | None, advice: str = "") -> None:
-        """`owner` is None if there is no such thing yet, and empty if the first release made it."""
-        uid = self.caller.uid
-        is_unknown = uid is None and not self.caller.address  # Only the socket's permissions can decide, as on macOS.
-        if not (is_unknown or uid in (0, os.geteuid()) or owner in (None, self.name, f"uid {uid}")):
-            raise Forbidden(
-                f"{what} belongs to {owner or 'the daemon'}. Only its owner, the daemon's user or root may change or "
-                f"end it. {advice}".rstrip(),
-                "owner",
-            )
-
-
-async def user_of(caller: Caller) -> User:
-    return User(await _name_of(caller), caller)
-
-
 async def describe(caller: Caller) -> str:
     """`USER (python, pid 4242)`, `USER (127.0.0.1:51234)`, `10.0.0.7:51234` or `job 8149c068`."""
     if caller.job:
         return f"job {caller.job}"
     if caller.address:
-        return caller.address if caller.uid is None else f"{await _name_of(caller)} ({caller.address})"
+        return caller.address if caller.uid is None else f"{await name_of(caller)} ({caller.address})"
     if caller.pid is None:
-        return await _name_of(caller)
+        return await name_of(caller)
     program = ""
     with contextlib.suppress(OSError):
         program = printable(Path(f"/proc/{caller.pid}/comm").read_text(errors="replace").strip()) + ", "
-    return f"{await _name_of(caller)} ({program}pid {caller.pid})"
+    return f"{await name_of(caller)} ({program}pid {caller.pid})"
 
 
 async def log_action(caller: Caller, event: str, what: str) -> None:

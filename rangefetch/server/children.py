@@ -86,7 +86,7 @@ class ChildRoutes:
             if options.digests:
                 await verifier.describe(handle, reader)
             if options.refetch:
-                await verifier.distrust_for_child(handle, page_floor(start), end)
+                await verifier.distrust_for_child(handle, call.caller, page_floor(start), end)
             return await self._reply(call, handle, reader, start, end)
 
         if options.refetch:

@@ -171,13 +171,8 @@ class ClientRoutes:
         """Start on some ranges at once, and give them in order."""
         if shard == self._siblings.place.number:
             return self._own(ranges, reader, cleanup)
-        cleanup.callback(
-            (
-                asked := unobserved(
-                    asyncio.ensure_future(self._siblings.call(shard, ClientRoutes.read_for, ranges, reader))
-                )
-            ).cancel
-        )
+        asked = unobserved(asyncio.ensure_future(self._siblings.call(shard, ClientRoutes.read_for, ranges, reader)))
+        cleanup.callback(asked.cancel)
 
         async def items() -> AsyncIterator[_Item]:
             for item in await asked:

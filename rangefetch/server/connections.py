@@ -111,7 +111,8 @@ class Connection(asyncio.Protocol):
         return caller_of(self.transport, self._uid)
 
     def continuing(self, history: History) -> "Connection":
-        self.caller, self._brought, self.resumes, self.mismatch, self.moves = history[1:]
+        self.caller, self._brought, self.moves = history.caller, history.request, history.moves
+        self.resumes, self.mismatch = history.resumes, history.mismatch
         return self
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -331,9 +332,9 @@ class Connections:
             context.run(ACCOUNT.set, listener.account_for(accepted))
         if peer and not listener.tls:
             unsent = context.run(_answer_at_once, accepted, listener.shortcuts[peer])
-        self._await(self._connect(listener, accepted, uid, unsent), context)
+        self._count_during(self._connect(listener, accepted, uid, unsent), context)
 
-    def _await(self, work: Coroutine[Any, Any, None], context: contextvars.Context | None = None) -> None:
+    def _count_during(self, work: Coroutine[Any, Any, None], context: contextvars.Context | None = None) -> None:
         """A connection counts while it comes or goes."""
         self._arriving.add(task := self._loop.create_task(work, context=context))
         task.add_done_callback(self._arrived)
@@ -368,12 +369,12 @@ class Connections:
         if listener.account_for and not ((account := ACCOUNT.get()) and account.tally.pid):
             ACCOUNT.set(listener.account_for(arrived))
         connection = Connection(self, listener, history.peer, None, b"").continuing(history)
-        self._await(self._open(arrived, lambda: connection, None))
+        self._count_during(self._open(arrived, lambda: connection, None))
 
     def move(self, connection: Connection, number: int, request: bytes) -> None:
         """`moving.py` explains it."""
-        facts = connection.resumes, connection.mismatch, connection.moves + 1
-        history, transport = History(connection.listener.peer, connection.caller, request, *facts), connection.transport
+        peer, transport, moves = connection.listener.peer, connection.transport, connection.moves + 1
+        history = History(peer, connection.caller, request, connection.resumes, connection.mismatch, moves)
 
         async def after_earlier_replies() -> None:
             transport.pause_reading()
@@ -396,7 +397,7 @@ class Connections:
 
         self.flush()
         if (is_secure := transport.get_extra_info("sslcontext")) or transport.get_write_buffer_size():
-            self._await(after_earlier_replies())
+            self._count_during(after_earlier_replies())
         else:
             at_once()
 

@@ -16,8 +16,10 @@ from rangefetch.errors import Unavailable
 from rangefetch.origin.target import Target
 from rangefetch.protocol.messages import CachedObject, RemovalInfo, VerificationInfo
 from rangefetch.server.call import Call
-from rangefetch.server.callers import log_action, user_of
+from rangefetch.server.callers import log_action
 from rangefetch.server.core import Core
+from rangefetch.server.owners import user_of
+from rangefetch.stats import Caller
 
 _SORTED_AT_ONCE = 10_000
 _MOST_LISTINGS = 64
@@ -51,6 +53,12 @@ class CacheRoutes:
             not targets or record.key in keys or any(urls.is_under(record.url, target.public_url) for target in targets)
         )
 
+    async def _valid_prefixes(self, call: Call) -> tuple[str, ...]:
+        """A bad prefix fails here, before the reply begins."""
+        prefixes = (await call.parse(_Selection)).prefixes
+        self._matcher(prefixes)
+        return prefixes
+
     async def _select(self, texts: Sequence[str]) -> AsyncIterator[CachedVersion]:
         await self._cache.count_all()
         is_named = self._matcher(texts)
@@ -58,9 +66,7 @@ class CacheRoutes:
 
     async def ls(self, call: Call) -> web.StreamResponse:
         """The reply is sent in sorted runs, since it can have millions of entries."""
-        self._matcher(
-            prefixes := (await call.parse(_Selection)).prefixes
-        )  # A bad prefix fails before the reply begins.
+        prefixes = await self._valid_prefixes(call)
         reply, separator = web.StreamResponse(headers={"Content-Type": "application/json"}), b""
         await reply.prepare(call.request)
         await reply.write(b'{"objects": [')
@@ -76,7 +82,7 @@ class CacheRoutes:
         return reply
 
     async def next_run(self, name: str, prefixes: Sequence[str], is_first: bool) -> bytes:
-        """Of the listing with this name. Empty at its end."""
+        """The next sorted batch of the listing with this name, or nothing at its end."""
         if is_first:
             self._listings[name] = await self._select(prefixes)
         if (selected := self._listings.get(name)) is None:
@@ -98,7 +104,7 @@ class CacheRoutes:
         return _entries(run)
 
     async def rm(self, call: Call) -> RemovalInfo:
-        self._matcher(prefixes := (await call.parse(_Selection)).prefixes)
+        prefixes = await self._valid_prefixes(call)
         named = ", ".join(map(urls.redact, prefixes[:3])) + (f" and {len(prefixes) - 3:,} more" if prefixes[3:] else "")
         await log_action(call.caller, "remove", f"is removing {named or 'all that is not pinned'} from the cache")
         removed, freed, pinned = map(
@@ -124,21 +130,20 @@ class CacheRoutes:
         await self._cache.remove(record)
 
     async def discard(self, call: Call) -> dict[str, object]:
-        """Take these `urls` out of the `pin`, and out of the cache unless another pin or a job holds them."""
+        """Take these `urls` out of the `pin`, and out of the cache unless somebody else holds them."""
         body, user = await call.parse(_Selection), await user_of(call.caller)
-        user.require_right_to(f"the pin '{body.pin}'", self._jobs.owner_of_pin(body.pin or ""))
+        user.require_right_to_pin(self._jobs, body.pin)
         targets = [self._resolver.resolve(urls.normalize(url)) for url in body.urls]
         for target in targets:
             await log_action(call.caller, "remove", f"found that {target} fails its digest, and is removing it")
         await self._jobs.pins.leave_out(body.pin or "", {target.key for target in targets})
         for target in targets:
-            await self._siblings.call(self._siblings.place.owner(target.key), CacheRoutes.distrust, target)
+            await self._siblings.call(self._siblings.place.owner(target.key), CacheRoutes.distrust, target, call.caller)
         return {}
 
-    async def distrust(self, target: Target) -> None:
-        handle = await self._versions.stored(self._resolver.latest(target))
-        if handle and not self._cache.is_needed(handle.record):
-            await self._verifier.distrust(handle)
+    async def distrust(self, target: Target, caller: Caller) -> None:
+        if handle := await self._versions.stored(self._resolver.latest(target)):
+            await self._verifier.distrust(handle, caller)
 
     async def verify(self, call: Call) -> VerificationInfo:
         """Checks the versions with these `etags`. The CLI sends a few at a time, so that no call is long."""

@@ -33,6 +33,7 @@ from rangefetch.prefetch.jobs import Jobs
 from rangefetch.prefetch.parts import JobParts
 from rangefetch.prefetch.pins import PinParts
 from rangefetch.protocol.lock import LockedFile
+from rangefetch.server import owners
 from rangefetch.shards import count
 from rangefetch.shards.siblings import Siblings, together
 from rangefetch.stats import Stats
@@ -88,7 +89,9 @@ class Core:
         self.jobs = Jobs(prefetch)
         """Only the coordinator's has any."""
         siblings.provide(self, versions, self.fetches, self.sweeps, Lender(context, versions))
-        siblings.provide(JobParts(prefetch), PlanParts(prefetch), PinParts(prefetch))
+        job_parts = JobParts(prefetch)
+        verifier.may_empty = partial(owners.may_empty, job_parts)
+        siblings.provide(job_parts, PlanParts(prefetch), PinParts(prefetch))
         self._repair = partial(repair_damage, cache, versions, reads, self.resolver, tasks, deadline)
         self._keeps_up = False
         self.configure(settings)

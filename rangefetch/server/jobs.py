@@ -19,7 +19,8 @@ from rangefetch.prefetch.plan import Plan
 from rangefetch.protocol.messages import JobInfo, JobList, PinInfo
 from rangefetch.protocol.pieces import MAX_READS, Columns, Piece
 from rangefetch.server.call import Call
-from rangefetch.server.callers import log_action, user_of
+from rangefetch.server.callers import log_action
+from rangefetch.server.owners import user_of
 from rangefetch.server.waits import WaitReports
 
 _PIECE = tuple[int, list[str], int, bytes, bool, dict[str, list[int]], dict[str, list[tuple[str, str]]]]
@@ -56,8 +57,7 @@ class JobRoutes:
     async def submit(self, call: Call) -> JobInfo:
         body, user = await call.json(), await user_of(call.caller)
         if not call.path:
-            if isinstance(pin := body.get("pin"), str):
-                user.require_right_to(f"the pin '{pin}'", self._jobs.owner_of_pin(pin), "Give your pin another name.")
+            user.require_right_to_pin(self._jobs, body.get("pin"), "Give your pin another name.")
             return self._jobs.create(body, user.name).describe()
         entry = self._jobs.find(call.path.removesuffix("/reads"))
         user.require_right_to(f"the job {entry.id}", entry.owner)
@@ -67,7 +67,7 @@ class JobRoutes:
     async def cancel(self, call: Call) -> JobInfo:
         entry, user = self._jobs.find(call.path), await user_of(call.caller)
         user.require_right_to(f"the job {entry.id}", entry.owner)
-        # A Client ends each of its own plans in this way.
+        # Clients cancel their own plans all the time, so that is not logged.
         if entry.live and (isinstance(entry, Job) or entry.owner != user.name):
             await log_action(call.caller, "cancel", f"cancelled the job {entry.id}{_of(entry.owner)}")
         await self._jobs.cancel(entry)
@@ -75,7 +75,7 @@ class JobRoutes:
 
     async def unpin(self, call: Call) -> PinInfo:
         name, user = str((await call.json()).get("name", "")), await user_of(call.caller)
-        user.require_right_to(f"the pin '{name}'", self._jobs.owner_of_pin(name))
+        user.require_right_to_pin(self._jobs, name)
         pin = await self._jobs.unpin(name)
         await log_action(call.caller, "unpin", f"ended the pin '{pin['name']}'{_of(pin['owner'])}")
         return pin

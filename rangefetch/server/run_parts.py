@@ -42,7 +42,6 @@ class RunParts:
 
     def __post_init__(self) -> None:
         self._parts: dict[float, _Part] = {}
-        self._core.siblings.provide(self)
         self._core.siblings.account_of = self._account_of
 
     def _account_of(self, began: float, pid: int | None) -> Account | None:

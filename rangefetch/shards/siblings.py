@@ -99,17 +99,23 @@ class Siblings:
         """The shards and their coordinator."""
         return range(self.place.coordinator + 1)
 
-    def tell(self, number: int, method: Callable[Concatenate[S, P], None], *given: P.args, **_: P.kwargs) -> None:
+    def tell(self, number: int, method: Callable[Concatenate[S, P], None], *given: P.args, **named: P.kwargs) -> None:
         """With no answer. It is lost if the process dies."""
+        assert not named, "only positional arguments are sent"
         if number == self.place.number:
             self._invoke(method, given)
         else:
             self._send(number, "tell", 0, (method, given))
 
     async def call(
-        self, number: int, method: Callable[Concatenate[S, P], Coroutine[Any, Any, T]], *given: P.args, **_: P.kwargs
+        self,
+        number: int,
+        method: Callable[Concatenate[S, P], Coroutine[Any, Any, T]],
+        *given: P.args,
+        **named: P.kwargs,
     ) -> T:
         """An Error is raised here too, and cancelling this cancels the method."""
+        assert not named, "only positional arguments are sent"
         if number == self.place.number:
             return cast(T, await self._invoke(method, given))
         id, answer, context = next(self._ids), asyncio.Future[T](), contextvars.copy_context()
@@ -210,7 +216,10 @@ class Siblings:
             and head.id in self._asked
             and not (answer := self._asked[head.id][1]).done()
         ):
-            answer.set_result(body()) if head.kind == "result" else answer.set_exception(codes.rebuild(*body()))
+            if head.kind == "result":
+                answer.set_result(body())
+            else:
+                answer.set_exception(codes.rebuild(*body()))
 
     async def _answer(self, head: _Head, body: Callable[[], Any]) -> None:
         try:

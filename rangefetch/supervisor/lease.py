@@ -99,7 +99,8 @@ class DaemonLease:
         if sockets.is_live(self.socket):
             return False
         now, (first, last) = time.monotonic(), self._lost
-        self._lost = first, _ = first if now - last < _OWNER_GRACE / 2 else now, now
+        first = first if now - last < _OWNER_GRACE / 2 else now
+        self._lost = first, now
         return (self.supervised or now - first > _OWNER_GRACE) and self.start(order)
 
     def failure(self) -> str:

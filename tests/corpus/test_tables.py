@@ -182,7 +182,7 @@ def test_a_digest_is_found_whatever_its_column_is_called(read, name, value, dige
 )
 def test_a_digest_of_no_certain_kind_is_refused(read, name, value):
     Path("a.csv").write_text(f"url,{name}\n{A},{value}\n")
-    with pytest.raises(Invalid, match=f"line 2: its {name} is of no certain kind"):
+    with pytest.raises(Invalid, match=f"line 2: its {name} could be from several algorithms"):
         read("a.csv")
 
 

@@ -264,3 +264,28 @@ def test_malformed_submissions_are_refused_by_name(daemon):
         with pytest.raises(rangefetch.Invalid, match="piece"):
             call(daemon, "POST", f"/-/jobs/{id}/reads", {"piece": piece})
     assert daemon.get("/-/jobs", method="POST", body=json.dumps({"kind": "job"})).status in (401, 403)
+
+
+async def test_a_job_ends_even_if_whoever_cancels_it_goes_away(world):
+    origin, node = world.origin(), await world.node()
+    origin.fault = past_the_first_page(faults.stall())
+    job = await node.submit(whole(shards(origin, 1, MiB)))
+    await until(lambda: job.describe()["phase"] == "fetching")
+    cancelling = asyncio.ensure_future(node.core.jobs.cancel(job))
+    await asyncio.sleep(0)
+    cancelling.cancel()
+    await until(lambda: job.state == "cancelled")
+    assert node.core.cache.usage().held == 0
+
+
+async def test_a_pin_ends_wholly_even_if_whoever_ends_it_goes_away(world):
+    origin, node = world.origin(), await world.node()
+    files = whole(shards(origin, 2, MiB))
+    for turns in range(1, 12):
+        assert (await virtual.prefetch(node, files, pin="run"))["pinned"]
+        unpinning = asyncio.ensure_future(node.core.jobs.unpin("run"))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        unpinning.cancel()
+        await until(lambda: not virtual.pins(node))
+        assert node.core.cache.usage().held == 0

@@ -3,14 +3,15 @@
 import json
 import os
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
 from rangefetch.client.plans import pack
-from rangefetch.forbidden import Forbidden
-from rangefetch.server.callers import User
+from rangefetch.server.owners import User
 from rangefetch.stats import Caller
+from rangefetch.urls import to_route
 from tests.support import faults
 from tests.support.jobs import MiB, call, ended, shards, whole
 from tests.support.users import STRANGER, connect_as, exchange
@@ -22,14 +23,14 @@ def call_as(uid, daemon, method, route, body=None):
         return exchange(connection, route, {"Authorization": "Bearer sesame"}, method, json.dumps(body or {}))
 
 
-def add_reads(user, id, urls):
+def add_reads(user, id, urls, digests=None):
     (piece,) = pack(whole(urls))
-    return user("POST", f"/-/jobs/{id}/reads", piece.to_json())
+    return user("POST", f"/-/jobs/{id}/reads", replace(piece, digests=digests or {}).to_json())
 
 
-def submit(user, urls, **order):
+def submit(user, urls, digests=None, **order):
     id = user("POST", "/-/jobs", {"kind": "job", **order}).json()["id"]
-    assert add_reads(user, id, urls).status == 200
+    assert add_reads(user, id, urls, digests).status == 200
     return id
 
 
@@ -76,15 +77,25 @@ def test_another_user_can_neither_end_nor_change_nor_empty_a_running_job(shared,
     (cached,), slow = shards(origin, 1, MiB), origin.url("slow")
     origin.add_virtual("slow", 8 * MiB)
     origin.fault = faults.on_path("slow", faults.when(lambda request: request.span(8 * MiB)[0] > 0, faults.stall()))
+
+    def fetched_since(number):
+        spans = (one.span(MiB) for one in origin.requests[number:] if "slow" not in one.path)
+        return sum(end - start for start, end in spans)
+
     id = submit(owner, [cached, slow], pin="run")
     wait_until(lambda: call(shared, "GET", f"/-/jobs/{id}")["done_bytes"] >= MiB)
 
     assert other("DELETE", f"/-/jobs/{id}").status == add_reads(other, id, [cached]).status == 403
     assert other("POST", "/-/jobs", {"kind": "job", "pin": "run"}).status == 403
-    other("POST", "/-/discard", {"urls": [cached]})
-    requests = len(origin.requests)
-    assert shared.get(cached).status == 200 and all("slow" in one.path for one in origin.requests[requests:])
+    requests, wrong = len(origin.requests), [("sha256", "0" * 64)]
+    version = shared.get(cached).headers["ETag"].strip('"')
+    assert other("POST", "/-/discard", {"urls": [cached]}).status == 200
+    assert b"sha256" in other("POST", "/-/verify", {"route": to_route(cached), "etag": version, "listed": wrong}).body
+    assert "sha256" in ended(shared, submit(other, [cached], {cached: wrong}))["errors"][0]
+    assert shared.get(cached).status == 200 and fetched_since(requests) < MiB
     assert other("GET", f"/-/jobs/{id}").json()["state"] == "running"
+    owner("POST", "/-/discard", {"urls": [cached]})
+    assert shared.get(cached).status == 200 and fetched_since(requests) >= MiB
     assert owner("DELETE", f"/-/jobs/{id}").json()["state"] == "cancelled"
 
 
@@ -114,8 +125,4 @@ def test_one_users_many_plans_push_out_only_that_users_own(shared, owner, other)
 )
 def test_who_has_the_right(monkeypatch, name, caller, owner, may):
     monkeypatch.setattr(os, "geteuid", lambda: 7460)
-    if may:
-        assert User(name, caller).require_right_to("the pin", owner) is None
-    else:
-        with pytest.raises(Forbidden, match=f"belongs to {owner or 'the daemon'}"):
-            User(name, caller).require_right_to("the pin", owner)
+    assert User(name, caller).has_right(owner) == may

@@ -20,7 +20,7 @@ _SERVED = {
 
 
 def plain_read(call: Call) -> tuple[str, str | None] | None:
-    """As for S3."""
+    """The route of the object or folder, and a listing's prefix, if the daemon could answer the request itself."""
     match, parameters = _READ.fullmatch(call.path), call.parameters
     if match is None or call.request.method not in READS or not parameters.keys() <= _SERVED:
         return None
@@ -47,7 +47,14 @@ async def passage(call: Call, backend: GcsBackend, run_address: str) -> Passage:
             yield "/gs/" + urls.encode("{bucket}/{name}".format_map(resource.get("resource", resource)))
 
     what = urls.redact(store + path)
-    return Passage(sent, what, written if writes else None, is_batch, writes, (store, run_address))
+    return Passage(
+        sent,
+        what,
+        written if writes else None,
+        keeps_request=is_batch,
+        keeps_reply=writes,
+        addresses=(store, run_address),
+    )
 
 
 async def _once(data: bytes) -> AsyncIterator[bytes]:

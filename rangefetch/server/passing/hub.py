@@ -38,4 +38,12 @@ async def passage(call: Call, web_prefix: str, run_address: str) -> Passage:
     # The client refuses a repository's URL in an answer unless that begins with its own endpoint.
     edits = bool(commit) or path.startswith("api/repos/")
     sent, addresses = as_sent(call.request, web_prefix + path), (web_prefix.rstrip("/"), run_address)
-    return Passage(sent, urls.redact(sent.url), written if commit else None, bool(commit), edits, addresses, edits)
+    return Passage(
+        sent,
+        urls.redact(sent.url),
+        written if commit else None,
+        keeps_request=bool(commit),
+        keeps_reply=edits,
+        addresses=addresses,
+        edits_reply=edits,
+    )

@@ -9,7 +9,7 @@ from rangefetch.origin.http.network import Passed, Response
 
 READS = ("GET", "HEAD")
 MOST_KEPT = 16 * 1024 * 1024
-"""Of a body that has to be looked into. A file's contents never have to be."""
+"""The most bytes kept of a body that the daemon must parse. It never parses a file's contents."""
 
 _OF_THE_CONNECTION = {
     *("connection", "keep-alive", "proxy-authorization", "proxy-connection"),

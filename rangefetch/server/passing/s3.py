@@ -74,7 +74,9 @@ async def passage(call: Call, backend: S3Backend, site: Site) -> Passage:
         elif key and method not in READS and not keeps_the_bytes:
             yield f"/{name}/{bucket}/{key}"
 
-    return Passage(signed, f"{name}://{unquote(bucket)}/{unquote(key)}", written, deletes_many, learn=learn)
+    return Passage(
+        signed, f"{name}://{unquote(bucket)}/{unquote(key)}", written, keeps_request=deletes_many, learn=learn
+    )
 
 
 def _claim(headers: dict[str, str], parameters: dict[str, str]) -> Claim | None:
