@@ -40,7 +40,12 @@ def test_failures_are_listed_the_rest_is_finished_and_indexes_are_held_back(modu
     keys = ("wids/index.json", "litdata/index.json", "gone.npy")
     done = module_daemon.cli("get", *(served.url(f"bad/{key}") for key in keys), "-o", tmp_path / "out")
     assert done.returncode == 1 and list(contents(tmp_path / "out")) == ["wids/1.tar"]
-    for cause in ("0.tar: its md5 is", "chunk.bin: it has 100 bytes", "gone.npy", "index.json: held back"):
+    for cause in (
+        "0.tar: its md5 is",
+        "chunk.bin: it has 100 bytes",
+        "gone.npy",
+        "index.json: the index is not written",
+    ):
         assert cause in done.stderr
 
 

@@ -214,7 +214,7 @@ def test_a_size_is_found_where_it_is_a_number_of_bytes(read, name, value, sizes)
 def test_a_size_that_is_not_exact_is_mentioned_once(read, caplog):
     Path("a.csv").write_text(f"url,size\n{A},1.2E+09\nhttps://host/b.npy,1.234\nhttps://host/c.npy,\uff15\n")
     assert [shard.sizes for shard in read("a.csv").shards] == [(), (), (5,)]
-    assert caplog.messages == ["the column 'size' is ignored where it is no whole number of bytes."]
+    assert caplog.messages == ["the column 'size' is ignored in rows where it is not a whole number of bytes."]
 
 
 LINK = "https://host/api/file?id="

@@ -299,7 +299,7 @@ def test_a_tar_that_may_be_cut_is_refused_unless_its_count_is_confirmed(module_d
     with pytest.raises(Invalid, match="may have been cut between two members"):
         rangefetch.TarDataset(url, client=client)
     locked = module_daemon.cli("lock", "--checksums", url, "-o", tmp_path / "data.lock")
-    assert "its 2 samples are all of it" in locked.stderr
+    assert "its 2 samples for the whole tar" in locked.stderr
     for confirming in (wids_index(add, {"0.tar": 2}), tmp_path / "data.lock"):
         with pytest.warns(UserWarning, match="may have been cut"):
             assert rangefetch.TarDataset(confirming, client=client)[1]["txt"] == b"txt 1"

@@ -157,7 +157,7 @@ def test_check_reads_a_large_corpus_for_its_checksums_only_when_asked(daemon, s3
     monkeypatch.setattr(check_command, "_MUCH", MIB - 1)
     arguments = [shard.url, "--dtype", "uint16", "--socket", daemon.socket]
     check_command.check(arguments, standalone_mode=False)
-    assert "are not compared" in capsys.readouterr().err and s3_origin.bytes_sent < MIB // 2
+    assert "are compared only for" in capsys.readouterr().err and s3_origin.bytes_sent < MIB // 2
     with pytest.raises(SystemExit):
         check_command.check([*arguments, "--all"], standalone_mode=False)
     assert "wrong-digest" in capsys.readouterr().out

@@ -79,7 +79,7 @@ def test_another_user_can_neither_end_nor_change_nor_empty_a_running_job(shared,
     origin.fault = faults.on_path("slow", faults.when(lambda request: request.span(8 * MiB)[0] > 0, faults.stall()))
 
     def fetched_since(number):
-        spans = (one.span(MiB) for one in origin.requests[number:] if "slow" not in one.path)
+        spans = (one.span(MiB) for one in origin.requests[number:] if "slow" not in one.key)
         return sum(end - start for start, end in spans)
 
     id = submit(owner, [cached, slow], pin="run")

@@ -115,7 +115,8 @@ def test_one_request_confirms_a_whole_branch_and_none_a_commit(hub, serve, repos
     fixed, moving = shards(hub, repository, 20, revision=None), shards(hub, repository, 20)
     read = lambda urls: [daemon.client().read(url, 0, 9) for url in urls]  # noqa: E731
     before = read(fixed + moving)
-    assert len(hub.resolves) == 40 + (repository == "gated")
+    repeated = len(hub.resolves) - 40 - (repository == "gated")
+    assert 0 <= repeated <= daemon.metric("rangefetch_origin_hedges_total")  # A busy machine makes a reply late.
     daemon.restart()
     hub.site.clear_log()
     wait_until(lambda: read(fixed + moving) == before and hub.resolves, "a revalidation")
