@@ -15,7 +15,8 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rangefetch.child import Child, program
+from rangefetch import child
+from rangefetch.child import Child
 from rangefetch.client.connection import OtherProtocol
 from rangefetch.client.control import NoDaemon, poll_status
 from rangefetch.errors import Denied, Error, Unavailable, printable
@@ -27,6 +28,7 @@ FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signa
 _RETRY = 0.05  # Another run's supervisor has its lock, but does not listen yet or any more.
 _START_TIMEOUT = 120.0
 _STOP_TIMEOUT = 10.0
+_SIBLINGS_GRACE = 2.0  # The runs of one Slurm job end together, and then the daemon has no need to move.
 _OWNER_GRACE = 10.0  # For whoever runs a daemon by hand to restart it, before a run takes its socket.
 
 
@@ -130,7 +132,7 @@ class DaemonLease:
             # The supervisor may outlive this run. If it had our stderr, a pipe's reader would wait for it.
             with open(open_private(f"{self.socket}.log", os.O_RDWR | os.O_APPEND), "ab") as log:
                 options = {"stdout": log, "stderr": log, "pass_fds": [claim.fileno()], "start_new_session": True}
-                launch = program("rangefetch.supervisor.process", **options)
+                launch = child.program("rangefetch.supervisor.process", **options)
                 self._supervisor = Child(launch, order._replace(claim=claim.fileno()))
         self._supervisor.wait_until_ready("the daemon did not start")
         self.supervised = self.started = True
@@ -146,10 +148,23 @@ class DaemonLease:
         fcntl.flock(self.descriptor, fcntl.LOCK_UN)
         os.close(self.descriptor)
         if others:
+            self._hand_over()
             return False
         (waiting := threading.Thread(target=self._wait_for_no_supervisor, daemon=True)).start()
         waiting.join(_STOP_TIMEOUT)
         return self.supervised and not waiting.is_alive()
+
+    def _hand_over(self) -> None:
+        """Slurm kills a job's processes at its end, which would break the requests that other jobs have under way.
+
+        So the daemon that this run has started finishes those requests now, and another run starts the next daemon.
+        """
+        if self._supervisor is None or "SLURM_JOB_ID" not in os.environ:
+            return
+        child.wait([self._supervisor], timeout=_SIBLINGS_GRACE)
+        if self._supervisor.status is None:
+            self._supervisor.send("stop")
+            child.wait([self._supervisor], timeout=_STOP_TIMEOUT)
 
     def _wait_for_no_supervisor(self) -> None:
         with contextlib.suppress(OSError), open(f"{self.socket}.supervisor", "rb") as claim:

@@ -3,7 +3,8 @@
 It belongs to no one run, and ends once it can lock SOCKET.users exclusively. It keeps that lock until it has exited,
 so a run that comes just then waits, and starts the next supervisor.
 
-Its parent sends a `SupervisorOrder`, and is told whether the first daemon has started. Standard error is the log.
+Its parent sends a `SupervisorOrder`, and is told whether the first daemon has started. If the parent sends "stop", the
+supervisor makes way for another run's, and ends when its daemons' replies are finished. Standard error is the log.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -51,16 +53,21 @@ def _rotate_log(path: str) -> None:
         os.ftruncate(2, 0)
 
 
-def _last_user_leaves(path: str) -> int:
-    """A descriptor that becomes readable once no run holds a lease."""
-    users, (reading, writing) = open_private(f"{path}.users"), os.pipe()
+def _readable_once(has_happened: Callable[[], bool]) -> int:
+    """A descriptor that becomes readable if a function, which may block, returns True."""
+    reading, writing = os.pipe()
 
     def wait() -> None:
-        fcntl.flock(users, fcntl.LOCK_EX)
-        os.close(writing)
+        if has_happened():
+            os.close(writing)
 
     threading.Thread(target=wait, daemon=True).start()
     return reading
+
+
+def _last_user_leaves(path: str) -> bool:
+    fcntl.flock(open_private(f"{path}.users"), fcntl.LOCK_EX)
+    return True
 
 
 def _publish_failure(claim: int, text: str) -> None:
@@ -69,14 +76,29 @@ def _publish_failure(claim: int, text: str) -> None:
         os.ftruncate(claim, os.pwrite(claim, text.encode(errors="replace"), 0))
 
 
+def _make_way(daemon: Child, draining: list[Child], held: listeners.Listeners, claim: int, unused: int) -> None:
+    """Leave the sockets and the cache to the next supervisor. Returns when no reply is under way, or no run is left."""
+    daemon.kill(signal.SIGTERM)
+    while daemon.status is None and not daemon.released:
+        if child.wait([daemon], [unused]):
+            return
+    held.close()
+    os.close(claim)
+    while running := [one for one in (daemon, *draining) if one.status is None]:
+        if child.wait(running, [unused]):
+            return
+
+
 def _supervise(path: str, held: listeners.Listeners, order: SupervisorOrder, parent: Parent) -> None:
-    passed, unused, serving = held.descriptors(), _last_user_leaves(path), False
+    passed, serving = held.descriptors(), False
+    unused = _readable_once(lambda: _last_user_leaves(path))
+    dismissed = _readable_once(lambda: parent.receive().kind == "stop")
     launch = child.program("rangefetch", "serve", "--supervised", pass_fds=list(dict(passed)))
     daemon = Child(launch, [order.flags, passed])
     draining: list[Child] = []
     published = None
     try:
-        while not child.wait([daemon, *draining], [unused], _LOG_CHECKED_EVERY):
+        while not child.wait([daemon, *draining], [unused, dismissed], _LOG_CHECKED_EVERY):
             draining = [earlier for earlier in draining if earlier.status is None]
             if (daemon.ready or daemon.error) and (failure := str(daemon.error or "")) != published:
                 _publish_failure(order.claim, published := failure)
@@ -92,6 +114,8 @@ def _supervise(path: str, held: listeners.Listeners, order: SupervisorOrder, par
                 draining.append(daemon)
                 daemon = daemon.successor()
             _rotate_log(f"{path}.log")
+        if not child.wait([], [unused], 0):
+            _make_way(daemon, draining, held, order.claim, unused)
     finally:
         child.stop([daemon, *draining], _STOP_TIMEOUT)
 

@@ -52,6 +52,16 @@ pathlib.Path("started").touch()
 signal.pause()
 """
 
+# It never retries, and always has a request under way.
+READ_UNTIL_TOLD = """
+import hashlib, os, pathlib, sys, urllib.request
+url, digests = os.environ["RANGEFETCH_URL"] + "/s3/bucket/tokens/" + sys.argv[1], set()
+while not os.path.exists(sys.argv[2] + ".end"):
+    digests.add(hashlib.sha256(urllib.request.urlopen(url).read()).hexdigest())
+    pathlib.Path(sys.argv[2] + ".reading").touch()
+pathlib.Path(sys.argv[2] + ".digests").write_text(" ".join(digests))
+"""
+
 
 @pytest.fixture(scope="module")
 def login(nodes):
@@ -122,6 +132,23 @@ def test_the_example_script_fetches_only_what_each_nodes_ranks_read(login, nodes
     own_pages = steps * batch // 2
     assert [own_pages <= size * 64 <= own_pages + 2 for size in fetched(output)] == [True, True], output
     assert_nothing_is_left(nodes, "cy")
+
+
+def test_the_end_of_the_job_that_started_the_daemon_breaks_no_read_of_another_job(login, nodes):
+    login.write("read.py", READ_UNTIL_TOLD, "ada")
+    home, jobs = nodes.home / "ada", {}
+    for name in ("first", "second"):
+        step = f"srun rangefetch run --data s3://bucket/tokens/ -- python read.py {lab.FIRST} {name}"
+        jobs[name] = login.run(f"sbatch --parsable -w n1 -o {name}.out --wrap '{step}'", "ada").stdout.strip()
+        wait_until((home / f"{name}.reading").exists, f"the {name} job to read")
+    (home / "first.end").touch()
+    wait_until(lambda: jobs["first"] not in login.run("squeue -ho %i").stdout.split(), "the first job to end")
+    (home / "second.reading").unlink()
+    wait_until((home / "second.reading").exists, "the second job to go on")
+    (home / "second.end").touch()
+    assert_nothing_is_left(nodes, "ada")
+    assert "1 daemon restart" in (home / "second.out").read_text()
+    assert (home / "second.digests").read_text() == lab.DIGESTS[lab.FIRST]
 
 
 def test_a_cancelled_job_can_still_read_its_mount_to_save_and_leaves_nothing(login, nodes):

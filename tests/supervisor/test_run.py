@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 from botocore.utils import get_environ_proxies
@@ -231,6 +231,25 @@ def test_readers_that_never_retry_live_through_restarts(node, start_origin, how,
     assert len(lost) <= 2 * most_lost, lost
     assert not any(isinstance(error, ConnectionRefusedError) for error in lost)
     assert re.search(r"survived .*[12] daemon restart", finish(run))
+
+
+def test_the_end_of_the_slurm_job_that_started_the_daemon_breaks_no_read_of_another_job(node, start_origin):
+    origin = start_origin(latency=0.05)
+    shard = origin.add_virtual("a.bin", 1 << 30)
+    first = node.hold(env={"SLURM_JOB_ID": "1"})
+    second = node.hold(env={"SLURM_JOB_ID": "2"})
+    first_jobs_processes = os.getpgid(node.daemon_pid())
+    with readers(node, origin.url("a.bin"), shard, 4) as (completed, lost):
+        wait_until(lambda: len(completed) > 8, "reads")
+        finish(first)
+        with suppress(ProcessLookupError):
+            os.killpg(first_jobs_processes, signal.SIGKILL)
+        completed.clear()
+        wait_until(lambda: len(completed) > 40, "reads")
+    assert lost == []
+    assert node.status()["cache"]["state"] == "ok"
+    assert "1 daemon restart" in finish(second)
+    node.wait_for_no_daemon()
 
 
 def test_redirections_are_opt_in_and_steer_a_real_curl(node, origin):
