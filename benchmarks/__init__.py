@@ -1,1 +1,1 @@
-"""Measurements of rangefetch and its peers. docs/performance.md has the method."""
+"""Measurements of rangefetch and its peers. README.md beside this file has the method."""

@@ -10,7 +10,7 @@ import time
 from http.client import HTTPException
 from pathlib import Path
 
-from benchmarks import against, chart, machine, report
+from benchmarks import against, chart, headlines, machine, report
 from benchmarks.rows import ROWS, WARM
 from benchmarks.shards import Failed
 from tests.support.environment import REPOSITORY, clean_environment
@@ -34,7 +34,7 @@ def _parse():
     )
     add("--scale", type=float, default=1.0, help="shrink sizes and times, for a smoke test: 0.05, say")
     add("--results", type=Path, default=REPOSITORY / "build/benchmarks.json", help="where results are kept")
-    add("--write-docs", action="store_true", help="rewrite docs/performance.md's tables and its chart")
+    add("--write-docs", action="store_true", help="rewrite the results, their chart, and the headlines in the docs")
     add("--against", type=Path, metavar="CHECKOUT", help="compare the warm rows with a checkout that has a .venv")
     arguments = parser.parse_args()
     if arguments.against and not (arguments.against / ".venv/bin/python").exists():
@@ -98,10 +98,12 @@ def _write_docs(results):
     """Rows that have no result at full scale keep the figures that the page has."""
     results = {name: result for name, result in results.items() if result["scale"] == 1}
     write = report.rewrite if results.keys() >= set(_USUAL) else report.update
-    page = REPOSITORY / "docs/performance.md"
-    page.write_text(text := write(page.read_text(encoding="utf-8"), results), encoding="utf-8")
-    page.with_suffix(".svg").write_text(chart.draw(report.published(text)), encoding="utf-8")
-    print("Wrote docs/performance.md and docs/performance.svg.")
+    report.PAGE.write_text(text := write(report.PAGE.read_text(encoding="utf-8"), results), encoding="utf-8")
+    report.PAGE.with_name("results.svg").write_text(chart.draw(report.published(text)), encoding="utf-8")
+    for name, chosen in headlines.PAGES.items():
+        page = REPOSITORY / name
+        page.write_text(headlines.rewrite(page.read_text(encoding="utf-8"), chosen, text), encoding="utf-8")
+    print(f"Wrote benchmarks/RESULTS.md, its chart, {' and '.join(headlines.PAGES)}.")
 
 
 def main():

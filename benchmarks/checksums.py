@@ -1,4 +1,4 @@
-"""What comparing a store's checksums costs, on MinIO. `--write-docs` rewrites its table in docs/performance.md.
+"""What comparing a store's checksums costs, on MinIO. `--write-docs` rewrites its table in RESULTS.md.
 
 Each figure is a ratio to the same work unchecked. For large files, that is a copy stored with no checksum. A small file
 would still cost its HEAD request then, so there it is a read of all but the first page.
@@ -26,7 +26,7 @@ from rangefetch.ranges import PAGE
 from tests.support import jobs
 from tests.support.checksums import checksum
 from tests.support.daemon import Daemon
-from tests.support.environment import REPOSITORY, clean_environment
+from tests.support.environment import clean_environment
 from tests.support.minio import Minio
 
 _ROUNDS = 7
@@ -119,7 +119,7 @@ def main():
     table = report.table(("Work", "Unchecked", *_KINDS), *rows)
     print(text := f"{table}\n\n{machine.describe().splitlines()[0]}")
     if arguments.write_docs:
-        page = REPOSITORY / "docs/performance.md"
+        page = report.PAGE
         page.write_text(report.with_part(page.read_text(encoding="utf-8"), "checksums", text), encoding="utf-8")
 
 

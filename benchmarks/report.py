@@ -6,12 +6,15 @@
 import re
 import statistics
 from collections import Counter
+from pathlib import Path
 
 from benchmarks import workloads
 from benchmarks.faults import OUTCOMES, WRONG
 from benchmarks.peers import OURS
 from benchmarks.rows import FAULTS, ROWS, WORKLOADS
 from benchmarks.shards import Failed
+
+PAGE = Path(__file__).with_name("RESULTS.md")
 
 _LINE = re.compile(r"^\| (.+?) +\| ([\d.,]+) [^|]*\| ([\d.,]+) to ([\d.,]+) ", re.MULTILINE)
 
@@ -114,7 +117,7 @@ def _section(row, samples):
 
 def _sections(page):
     """The text of each row that the page has figures for, by the row's name."""
-    figures = page.partition("<!-- begin figures -->")[2].partition("<!-- end figures -->")[0]
+    figures = "\n" + part_of(page, "figures")
     by_title = {text.partition("\n")[0]: f"### {text.strip()}" for text in figures.split("\n### ")[1:]}
     return {row.name: by_title[row.title] for row in ROWS if row.title in by_title}
 
@@ -154,6 +157,10 @@ def rewrite(page, results):
     for name, text in parts.items():
         page = with_part(page, name, text)
     return _with_cores(page, results)
+
+
+def part_of(page, name):
+    return page.partition(f"<!-- begin {name} -->")[2].partition(f"<!-- end {name} -->")[0].strip()
 
 
 def with_part(page, name, text):

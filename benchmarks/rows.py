@@ -84,7 +84,7 @@ _GROWTH = (
 )
 
 FAULTS = Row("faults", "Faults", faults.measure)
-WORKLOADS = Row("workloads", "One read of each workload, four shards: CPU", workloads.costs, "ms a read")
+WORKLOADS = Row("workloads", "One read of each workload, four workers: CPU", workloads.costs, "ms a read")
 _SHARES = {cores.COLD_CLIENT: 35, cores.COLD_HTTP: 35, cores.CACHED: 40, cores.HOT: 45, cores.PARENT: 45}
 ROWS = (
     Row(
@@ -103,31 +103,31 @@ ROWS = (
     ),
     Row(
         "busiest",
-        "Four shards: the busiest process's share of the CPU",
+        "Four workers: the busiest process's share of the CPU",
         cores.busiest,
         "%",
         tuple(Target("must", work, most, label="%", at_most=True) for work, most in _SHARES.items()),
     ),
     Row(
         "coordinator",
-        "Four shards: the coordinator's CPU",
+        "Four workers: the coordinator's CPU",
         cores.coordinator,
         "µs a read",
         tuple(Target("must", work, 5, label="µs", at_most=True) for work in cores.SMALL_READS),
     ),
     Row(
         "four-shards",
-        "Cold random 112 KiB through Client, four shards and one: CPU",
+        "Cold random 112 KiB through Client, four workers and one: CPU",
         cores.four_over_one,
         "µs a read",
-        (Target("must", FOUR, 1.3, (cores.ONE,), "one shard", at_most=True),),
+        (Target("must", FOUR, 1.3, (cores.ONE,), "one worker", at_most=True),),
     ),
     Row(
         "http-cpu",
         "Cached shards by HTTP, 32 connections: CPU",
         cores.cached_by_http,
         "s a GiB",
-        (Target("aim", FOUR, 1.3, (cores.ONE,), "one shard", at_most=True),),
+        (Target("aim", FOUR, 1.3, (cores.ONE,), "one worker", at_most=True),),
     ),
     WORKLOADS,
     Row(

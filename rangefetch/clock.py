@@ -20,7 +20,10 @@ class Clock:
 
 
 def without_pauses(clock: Clock, loop: asyncio.AbstractEventLoop) -> Clock:
-    """A clock whose `now` leaves out the time in which the loop did not run."""
+    """A clock whose `now` leaves out the time in which the loop did not run.
+
+    A daemon that was paused cannot tell whether its origin failed meanwhile, so that time counts towards no deadline.
+    """
     elapsed = clock.elapsed
     stops_at, paused = elapsed() + _LONGEST_TICK, 0.0
 

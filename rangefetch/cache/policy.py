@@ -11,6 +11,13 @@ it is itself about to be read again. Space is taken, in this order, from:
 5. what was fetched ahead and not read yet;
 6. pins and running jobs, but only for the free-space floor.
 
+A segment is stale in any of these cases:
+
+- The origin has replaced or removed its version.
+- It was not read while another segment was read three times, which takes two epochs.
+- Its corpus has rested while another corpus was read.
+- It was not read during many times the cache's size of reads.
+
 The clock counts the bytes that all shards have read, so that a pause in training ages nothing.
 """
 
@@ -234,7 +241,7 @@ class Policy:
             return False
         rest = clock - corpus.used
         if last_lap:
-            # Names can make a corpus of each shard, and one shard rests for a lap of another half the time.
+            # If each shard counts as a corpus of its own, resting for one lap is normal. So the rest must be long too.
             return corpus.used < last_lap and min(rest, corpus.most_allocated) > capacity * _LARGE_CORPUS
         # In a first epoch, a wrong guess costs a write but no hit.
         return rest > max(capacity * _IDLE, 2 * corpus.longest_rest) or (

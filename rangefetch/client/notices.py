@@ -1,4 +1,7 @@
-"""Saying why a read waits, as warnings of the logger `rangefetch`. One process's threads share one rate."""
+"""Saying why a read waits, as warnings of the logger `rangefetch`. One process's threads share one rate.
+
+The daemon is asked on a second connection. A body has no room for a message, and reads that do not wait pay nothing.
+"""
 
 import json
 import math

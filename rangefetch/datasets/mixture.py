@@ -61,7 +61,7 @@ class Mixture(Dataset[Any]):
         return number, shuffled(item, size, b"mixture %d dataset %d lap %d" % (self._seed, number, lap))
 
     def _shuffled(self, index: int, key: bytes) -> int:
-        """A shuffle of the indices that moves each only within its lap, so it keeps the interleaving and the laps."""
+        """A shuffle that moves each index only within its lap, since a plain shuffle would undo the even shares."""
         number, turn = self._interleaving.turn_at(index)
         first = turn - turn % self._sizes[number]
         size = min(self._sizes[number], self._turns[number] - first)

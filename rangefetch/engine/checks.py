@@ -127,7 +127,11 @@ class Check(Work[ObjectHandle]):
             raise Again(fault, max(min(lasted / 2, _MOST_PAUSE, due_in), _LEAST_PAUSE) + 0.001, due_in)
 
     async def _old_revision(self) -> Target | None:
-        """The way to the locked version, if the store still has it."""
+        """The way to the locked version, if the store still has it.
+
+        The current version is asked for first, because an old one needs a further right. Also, a store that has dropped
+        the old version says only 404, and the error should name the new version.
+        """
         locked, origins = self.target.locked, self._context.origins
         if self._expected and locked and locked.revision and not self.target.replicas[0].revision:
             old = origins.at_revision(self.target, locked.revision)

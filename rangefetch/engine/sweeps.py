@@ -2,6 +2,7 @@
 
 Every listing confirms the cached versions that it shows, whoever asked for it. When many objects of one bucket need a
 check, the daemon also lists their folder by itself, a page after every few checks. Readers do not wait for that.
+A listing never replaces a version, since it may be older than what the cache knows.
 """
 
 import asyncio

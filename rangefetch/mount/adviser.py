@@ -1,6 +1,6 @@
 """The process that reads ahead: it has the daemon fetch windows, and then has the kernel read them in large requests.
 
-A server may not touch its own mount, and sees only a part of each reader's requests.
+A server could deadlock if it touched its own mount, and sees only a part of each reader's requests.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ _REPORT = struct.Struct("=QIQQ?")
 _THREADS = 96
 _LANES = 8  # How many parts of a whole file are fetched at once.
 _PART = routes.MAX_AHEAD // 2
-_PATIENCE = 3.0
+_WANTED_FOR = 3.0
 
 
 def report(link: socket.socket, read: Read, is_direct: bool) -> None:
@@ -83,13 +83,13 @@ class Adviser:
 
     def _fetch_all(self, inode: int, version: ObjectVersion, now: float) -> None:
         """Into the daemon's cache, while that takes it and the reader goes on."""
-        was_wanted = now - self._wanted_at.get(inode, -_PATIENCE) < _PATIENCE
-        self._wanted_at = {one: at for one, at in self._wanted_at.items() if now - at < _PATIENCE} | {inode: now}
+        was_wanted = now - self._wanted_at.get(inode, -_WANTED_FOR) < _WANTED_FOR
+        self._wanted_at = {one: at for one, at in self._wanted_at.items() if now - at < _WANTED_FOR} | {inode: now}
         starts = iter(range(0, version.size, _PART))
 
         def lane() -> None:
             for start in starts:
-                is_wanted = time.monotonic() - self._wanted_at.get(inode, -_PATIENCE) < _PATIENCE
+                is_wanted = time.monotonic() - self._wanted_at.get(inode, -_WANTED_FOR) < _WANTED_FOR
                 if not (is_wanted and self._fetch(version, start, min(start + _PART, version.size))):
                     return
 

@@ -14,6 +14,7 @@ from rangefetch import child
 from rangefetch.errors import SHOWN_PATH, Invalid, Unavailable, printable
 from rangefetch.mount import device, members
 from rangefetch.mount.namespace import Namespace
+from rangefetch.protocol import launchers
 from rangefetch.urls import redact
 
 _TRIES = 200
@@ -50,9 +51,12 @@ class RunMounts:
         """Returns once it is mounted. The command inherits the connection, and so keeps the mount if we are killed."""
         if not (is_hidden := device.needs_namespace()):
             device.require_fuse()
-        address = f"\0rangefetch-mount-{members.digest(os.geteuid(), self._namespace.number, folder)}"
+        # A mount dies with its Slurm step, so other steps must not share it. In a namespace, each can have its own.
+        step = launchers.slurm_step()
+        place = members.digest(os.geteuid(), self._namespace.number, folder, is_hidden and step)
+        address = f"\0rangefetch-mount-{place}"
         named = [os.path.realpath(corpus) if os.path.exists(corpus) else corpus for corpus in corpora]
-        request = members.Request(members.digest(named, self._group), self._path)
+        request = members.Request(members.digest(named, self._group, step), self._path)
         for _ in range(_TRIES):
             with contextlib.ExitStack() as attempt:
                 listener, connection = (
@@ -117,8 +121,8 @@ def _listen(listener: socket.socket, address: str) -> bool:
 def _require_same(folder: str, pid: int) -> None:
     if not pid:
         raise Invalid(
-            f"{printable(folder, SHOWN_PATH)} is already mounted, by a run with another corpus, another daemon or "
-            "--write-lock. Give this run a folder of its own."
+            f"{printable(folder, SHOWN_PATH)} is already mounted, by a run with another corpus, another daemon, "
+            "another Slurm job or --write-lock. Give this run a folder of its own."
         )
 
 

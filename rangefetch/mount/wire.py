@@ -1,6 +1,7 @@
 """The part of the kernel's FUSE protocol that a read-only file system needs. No I/O.
 
 A request is a header and the operation's arguments. A reply is a header and the result, or a header with an error.
+libfuse is not used, because it cannot take over the requests that a dead server has left.
 """
 
 import mmap

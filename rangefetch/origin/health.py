@@ -1,4 +1,9 @@
-"""The one record of an origin's health: its limit of requests, its pauses and outages, and its pace."""
+"""The one record of an origin's health: its limit of requests, its pauses and outages, and its pace.
+
+The limit grows with each good reply, up to a ceiling, and shrinks with each throttled reply. After each window of
+replies, their median latency is compared with the best median so far. The ceiling grows if readers wait and the origin
+keeps up. It falls if the origin falls behind or throttles, or if half of the ceiling is unused.
+"""
 
 import asyncio
 import math

@@ -3,6 +3,10 @@
 Each process works on its own copy by the rules of `health.py`. It writes a field to the table when it changes it, and
 takes over the others' changes before it decides anything. The latest write of a field wins. Times in the table are by
 `Clock.elapsed`, which all processes have in common.
+
+No process can wake another, so a shard whose requests wait looks at the table again and again. It leaves a slot for
+each shard whose first request has waited longer, and only the longest waiter probes an origin that is down. Two shards
+that take the last slot in the same microseconds can each pass the limit by one.
 """
 
 import asyncio

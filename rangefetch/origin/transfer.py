@@ -1,6 +1,9 @@
 """Moving one span of one version from an origin to a sink. This is the one place where bytes become trusted.
 
 Concurrent attempts share `position`. Each passes on only the bytes beyond it, so the sink gets every byte once.
+
+Each reply's validator is compared here, and no `If-Match` is sent. That is as safe, and an origin with weak ETags, or
+with other ETags on each of its nodes, then has no cause for a 412.
 """
 
 import base64

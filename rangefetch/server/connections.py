@@ -325,6 +325,7 @@ class Connections:
                 self._siblings.tell(shard, Connections.adopt, Arrival(listener.name, Descriptor(accepted.detach())))
 
     def _take(self, listener: Listener, accepted: socket.socket) -> None:
+        """The peer's user is looked up first: the shortcut needs it, and a peer that has closed looks like root."""
         uid = listener.peers.owners.of_peer(accepted) if listener.peers else None
         peer = listener.peers.standing_now(uid) if listener.peers else listener.info.peer
         context, unsent = contextvars.Context(), b""

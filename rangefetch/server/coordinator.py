@@ -114,7 +114,11 @@ class Coordinator:
             await self._siblings.each(Process.configure, loaded.settings)
 
     async def hand_over(self) -> int:
-        """Leave the listeners, the cache and the jobs to the next daemon. Returns how many connections are open."""
+        """Leave the listeners, the cache and the jobs to the next daemon. Returns how many connections are open.
+
+        This daemon finishes its own replies, since a TLS connection cannot be passed to another process. It may go on
+        reading the cache for them, since every page has its sum.
+        """
         answered = await self._siblings.those_in_time(_FOR_A_FROZEN_SHARD, Process.hand_over)
         if self._crew is not None:
             self._crew.release_listeners(set(self._siblings.shards) - answered.keys())

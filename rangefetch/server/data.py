@@ -1,4 +1,9 @@
-"""GET and HEAD of an object: conditions, ranges, and a body that is either whole or visibly broken."""
+"""GET and HEAD of an object: conditions, ranges, and a body that is either whole or visibly broken.
+
+Hits are copied, because a page that is evicted or overwritten after `sendfile` has returned can still reach the reader
+altered. Without TLS, a long hit goes through one block of memory straight to the socket. That block stays in the core's
+cache, and a connection holds only what its socket did not take.
+"""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Answering small reads without parsing the request again.
+"""Answering small reads without parsing the request again, which costs more than serving it.
 
 A loader sends the same request over and over, but for its Range. Once the full path has checked and served such a
 request, a byte-identical one from the same kind of peer needs no second check. Anything unusual takes the full path.

@@ -20,7 +20,7 @@ from rangefetch.child import Child
 from rangefetch.client.connection import OtherProtocol
 from rangefetch.client.control import NoDaemon, poll_status
 from rangefetch.errors import Denied, Error, Unavailable, printable
-from rangefetch.protocol import sockets
+from rangefetch.protocol import launchers, sockets
 from rangefetch.protocol.messages import DaemonStatus, not_caching
 
 FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -159,7 +159,7 @@ class DaemonLease:
 
         So the daemon that this run has started finishes those requests now, and another run starts the next daemon.
         """
-        if self._supervisor is None or "SLURM_JOB_ID" not in os.environ:
+        if self._supervisor is None or not launchers.slurm_step():
             return
         child.wait([self._supervisor], timeout=_SIBLINGS_GRACE)
         if self._supervisor.status is None:

@@ -28,7 +28,7 @@ tests:
           - exp_labels: {instance: stalled, origin: "s3://down", severity: critical}
             exp_annotations:
               summary: A reader on stalled has waited 1m 30s for s3://down.
-              action: Run rangefetch status for who waits and the origin's last reply. Restore it before --deadline passes.
+              action: Run rangefetch status for who waits and the origin's last reply. Restore the origin or renew the credentials before --deadline passes. Waiting reads then go on, so do not restart the run.
 
   - name: one read given up fires and then clears, and probes for absent files do not
     interval: 1m

@@ -7,14 +7,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The daemon on {{ $labels.instance }} does not answer."
-          action: "Read its log (journalctl -u rangefetch, or docker compose logs rangefetch), then start it."
+          action: "Read its log (journalctl -u rangefetch, or docker compose logs rangefetch), then start it. If rangefetch status works on the node, check --metrics-listen and the firewall."
 
       - alert: RangefetchReadersStalled
         expr: rangefetch_origin_longest_wait_seconds > 30
         labels: {severity: critical}
         annotations:
           summary: "A reader on {{ $labels.instance }} has waited {{ $value | humanizeDuration }} for {{ $labels.origin }}."
-          action: "Run rangefetch status for who waits and the origin's last reply. Restore it before --deadline passes."
+          action: "Run rangefetch status for who waits and the origin's last reply. Restore the origin or renew the credentials before --deadline passes. Waiting reads then go on, so do not restart the run."
 
       - alert: RangefetchReadsFailing
         # Loaders ask for absent files and read past the end on purpose, and ObjectChanged has its own alert.
@@ -32,7 +32,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value | humanizePercentage }} of requests from {{ $labels.instance }} to {{ $labels.origin }} fail."
-          action: "See the reason on the dashboard. Prefetch the corpus, add a mirror, or share fetches with --parent."
+          action: "See the reason on the dashboard. For throttled, share fetches with --parent. Otherwise prefetch the corpus, or add a mirror and reload."
 
       - alert: RangefetchCacheCorruption
         expr: increase(rangefetch_cache_corruptions_total[15m]) > 0
@@ -65,4 +65,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "An object that {{ $labels.instance }} had read changed at its origin."
-          action: "Find the URL under the log's changed event. If a run is reading it, restore it or restart the run."
+          action: "Find the URL under the log's changed event. If a run is reading it, restore it or restart the run. A pin prevents this."

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import against, chart, loops, readers, report, workloads
+from benchmarks import against, chart, headlines, loops, readers, report, workloads
 from benchmarks.distant import Link, distant_origin
 from benchmarks.peers import NGINX_LARGE, NGINX_SMALL, OTHER, OURS, RCLONE
 from benchmarks.processes import together
@@ -41,19 +41,41 @@ def test_a_verdict_compares_medians_with_the_best_peer():
 
 
 def test_the_page_shows_where_a_peer_wins_and_can_be_rewritten_again():
-    page = report.rewrite((REPOSITORY / "docs/performance.md").read_text(encoding="utf-8"), RESULTS)
+    page = report.rewrite(report.PAGE.read_text(encoding="utf-8"), RESULTS)
     (beaten,) = [line for line in page.splitlines() if "**beats rangefetch**" in line]
     assert NGINX_LARGE in beaten
     assert report.rewrite(page, RESULTS) == page
 
 
 def test_a_run_of_some_rows_leaves_the_figures_of_the_others():
-    before = (REPOSITORY / "docs/performance.md").read_text(encoding="utf-8")
+    before = report.PAGE.read_text(encoding="utf-8")
     page = report.update(before, {"late": RESULTS["late"]})
     late = {"samples": {OURS: [300] * 3, "direct, no cache": [2000] * 3}}
     assert report.published(page) == report.published(before) | {"late": late}
     assert page.count("Measured on A machine.") == 1
     assert report.update(before, {}) == before
+
+
+def test_a_headline_is_a_ratio_of_medians_that_says_which_way_is_better():
+    results = report.rewrite(report.PAGE.read_text(encoding="utf-8"), RESULTS)
+    chosen = [
+        headlines.Headline("curl", "Shards", "speed", {NGINX_LARGE: "large", NGINX_SMALL: "small"}),
+        headlines.Headline("late", "Late", "time", {"direct, no cache": "direct"}),
+    ]
+    _, _, table, survivals, _ = headlines.rewrite(
+        "\n\n<!-- begin headlines --><!-- end headlines -->", chosen, results
+    ).split("\n\n")
+    assert cells(table) == [
+        ["Shards", "speed", "higher", "0.9x large, 4.5x small"],
+        ["Late", "time", "lower", "0.15x direct"],
+    ]
+    assert survivals.endswith("rangefetch survives 1, rclone 0.")
+
+
+@pytest.mark.parametrize("name", headlines.PAGES)
+def test_the_headlines_in_the_docs_are_those_of_the_results(name):
+    page, results = ((REPOSITORY / name).read_text(encoding="utf-8"), report.PAGE.read_text(encoding="utf-8"))
+    assert headlines.rewrite(page, headlines.PAGES[name], results) == page
 
 
 def test_two_checkouts_are_compared_round_by_round():
@@ -70,10 +92,9 @@ def test_the_lower_cost_wins_a_round():
 
 def test_the_page_derives_cores_from_the_cost_of_a_read():
     samples = {workloads.series(one, way): [1, 2, 9] for one in workloads.WORKLOADS for way in workloads.WAYS}
-    before = (REPOSITORY / "docs/performance.md").read_text(encoding="utf-8")
+    before = report.PAGE.read_text(encoding="utf-8")
     page = report.update(before, {"workloads": {"samples": samples, "machine": "A machine."}})
-    derived = page.partition("<!-- begin cores -->")[2].partition("<!-- end cores -->")[0].strip()
-    assert [line[-1] for line in cells(derived)] == ["2", "29", "4.6", "0.34"]
+    assert [line[-1] for line in cells(report.part_of(page, "cores"))] == ["2", "29", "4.6", "0.34"]
 
 
 def test_the_chart_ranks_the_contestants():

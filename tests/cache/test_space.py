@@ -55,7 +55,7 @@ async def test_giving_space_back_holds_up_no_read(world):
     await until(lambda: node.on_disk() <= MIB)
 
 
-async def test_verifying_is_no_use(world):
+async def test_verifying_a_page_does_not_count_as_using_it(world):
     origin, node = world.origin(), await world.node(max_size="14MiB")
     shards, cache = corpus(origin, "old", 24, MIB // 2), node.core.cache
     await read_all(node, shards + 3 * shards[:12])

@@ -56,6 +56,20 @@ def test_ranks_share_a_mount_that_outlasts_the_one_that_made_it(start_origin, ru
     assert "restarted" not in done.stderr and not is_mounted(tmp_path / "data") and not os.listdir(tmp_path / "data")
 
 
+@pytest.mark.parametrize("other", ["SLURM_JOB_ID=2 SLURM_STEP_ID=0", "SLURM_JOB_ID=1 SLURM_STEP_ID=1"])
+def test_no_run_relies_on_a_mount_that_would_end_with_another_slurm_step(start_origin, run, other):
+    origin = start_origin({f"{rank}.bin": b"of %d\n" % rank for rank in range(2)})
+    start = f"\"$0\" -m rangefetch run '--mount={origin.base}/{{0..1}}.bin=data' -- sh -c '{RANK}' data"
+    done = run(
+        f"SLURM_JOB_ID=1 SLURM_STEP_ID=0 {start} 0 &",
+        "until [ -e 0.begun ]; do sleep 0.05; done",
+        f"touch 1.go; {other} {start} 1; touch 0.go; wait",
+    )
+    has_its_own_namespace = run.user != os.geteuid()
+    assert done.stdout == ("of 1\nof 0\n" if has_its_own_namespace else "of 0\n"), done.stderr
+    assert ("another Slurm job" in done.stderr) != has_its_own_namespace and "shared a mount" not in done.stderr
+
+
 def test_a_command_sees_all_its_mounts_as_its_own_user(start_origin, run):
     origin = start_origin({"a.bin": b"a", "b.bin": b"b"})
     mounts = f"--mount={origin.url('a.bin')}=one --mount={origin.url('b.bin')}=two"

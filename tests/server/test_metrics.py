@@ -88,7 +88,7 @@ def test_many_origins_share_one_label(daemon, start_origin):
 
 
 def test_the_manual_lists_exactly_the_metrics_there_are(module_daemon):
-    manual = (REPOSITORY / "docs/monitoring.md").read_text().partition("\n## Metrics")[2].partition("\n## ")[0]
+    manual = (REPOSITORY / "docs/metrics.md").read_text().partition("\n## Metrics")[2].partition("\n## ")[0]
     names = "".join(re.findall(r"^\| (`.*?) \|", manual, re.MULTILINE))
     served = re.findall(r"^# TYPE (rangefetch_\w+)", module_daemon.metrics(), re.MULTILINE)
     assert sorted(re.findall(r"`(rangefetch_\w+)", names)) == sorted(served)

@@ -34,11 +34,11 @@ def test_promtool_accepts_the_config_and_passes_the_alerts_tests():
 
 
 def test_every_alert_says_what_to_do_and_is_tested_and_documented():
-    manual = (REPOSITORY / "docs/operations.md").read_text()
+    manual = (REPOSITORY / "docs/metrics.md").read_text()
     for rule in RULES:
         assert rule["annotations"]["action"]
         assert f'alertname="{rule["alert"]}"' in (PROMETHEUS / "alerts.test.yml").read_text()
-        assert f"### {rule['alert']}\n" in manual
+        assert f"| `{rule['alert']}` |" in manual
 
 
 @contextmanager

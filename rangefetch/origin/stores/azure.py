@@ -167,7 +167,7 @@ class AzureBackend(BucketBackend):
             return anonymous(install_line("azure")), math.inf
 
     def _sign(self, account: Account) -> str:
-        """A shared access signature that can only read and list."""
+        """A shared access signature that can only read and list. The SDK has no public way to sign one request."""
         from azure.storage.blob import generate_account_sas
 
         start, expiry = (datetime.fromtimestamp(self._clock.wall() + side, UTC) for side in (-_SIGNED_FOR, _SIGNED_FOR))

@@ -1,4 +1,4 @@
-"""Signature Version 4 for S3. No I/O."""
+"""Signature Version 4 for S3. botocore's own signing costs several times the rest of a request. No I/O."""
 
 import hashlib
 import hmac
