@@ -36,9 +36,11 @@ def _scattered(cache, shards, link, count, threads, number):
 
 
 def one_shard(scale, *, far):
+    """nginx keeps each slice's file open until its reply ends, so with small slices it runs out of descriptors."""
+    caches = {name: cache for name, cache in peers.CACHES.items() if name != NGINX_SMALL}
     with written(1, scaled(GiB, scale)) as shards:
         link = _FAR if far else None
-        return interleave({name: partial(_whole, cache, shards, link) for name, cache in peers.CACHES.items()}, 9)
+        return interleave({name: partial(_whole, cache, shards, link) for name, cache in caches.items()}, 9)
 
 
 def from_a_fresh_daemon(scale):

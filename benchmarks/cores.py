@@ -96,7 +96,7 @@ def _cached(scale):
 def _with_four_shards(scale):
     costs = {name: rounds for name, rounds in (_cold(scale) | _cached(scale)).items() if name != ONE}
     if any(len(each) != 5 for rounds in costs.values() for each in rounds):
-        raise Failed("the daemon did not have a coordinator and four shards")
+        raise Failed("the daemon did not have a coordinator and four workers")
     return costs
 
 

@@ -38,8 +38,8 @@ HITS = FIRST_HIT, HTTP_HIT, CLIENT_HIT = "an object's first hit", "hit over HTTP
 MEMORY, AT_REST = "peak memory", "memory once counted"
 READY = AFTER_STOP, AFTER_CHANGE, AFTER_STOP_OF_FOUR = (
     "restart to first writes",
-    "restart to first writes from one shard to four",
-    "restart to first writes with four shards",
+    "restart to first writes from one worker to four",
+    "restart to first writes with four workers",
 )
 UNITS = {
     **dict.fromkeys((START, COUNTED, *READY), "s"),
