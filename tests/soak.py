@@ -221,7 +221,7 @@ def misbehave(daemon, disks, origin, mount, seconds, chance, counts):
                 # A process that is frozen before it has run any of our code cannot be ended by its parent's death.
                 freezes = freezes and "uvloop" in Path(f"/proc/{shard}/maps").read_text()
                 os.kill(shard, signal.SIGSTOP if freezes else signal.SIGKILL)
-                counts["shards frozen" if freezes else "shards killed"] += 1
+                counts["workers frozen" if freezes else "workers killed"] += 1
             next_freeze = now + chance.uniform(15, 40) if freezes else next_freeze
             next_shard_kill = now + (12 if freezes and spared else chance.uniform(0.2, 6))
     origin.start()
@@ -297,7 +297,7 @@ def soak(seconds, readers, workers, seed):
         **{name: why_no_fuse() or counts[name] for name in ("mount reads", "small file reads")},
         "origin requests": len(origin.requests),
         "origin faults": ", ".join(f"{n} {kind}" for kind, n in sorted((common.injected + stalls.injected).items())),
-        **{name: counts[name] for name in ("outages", "kills", "shards killed", "shards frozen", "disks lost")},
+        **{name: counts[name] for name in ("outages", "kills", "workers killed", "workers frozen", "disks lost")},
         **{name: counts[name] for name in ("mount servers killed", "mount servers frozen")},
         **{name: counts[name] for name in ("cache files damaged", "corruptions counted")},
         "slowest call": f"{slowest:.1f} s",
