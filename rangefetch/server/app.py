@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import math
 import os
 import re
 import ssl
@@ -15,11 +14,11 @@ from urllib.parse import unquote
 
 from aiohttp import web
 
-from rangefetch import protocol, store_settings, urls
+from rangefetch import protocol, urls
 from rangefetch.config import Address, Settings
 from rangefetch.engine.handle import ObjectHandle
 from rangefetch.engine.reader import GaveUp, Reader
-from rangefetch.errors import Error, Invalid, NotFound, Unavailable, printable
+from rangefetch.errors import Error, NotFound, Unavailable, printable
 from rangefetch.forbidden import Forbidden
 from rangefetch.origin.stores.hub import HubBackend
 from rangefetch.origin.target import Target
@@ -33,6 +32,7 @@ from rangefetch.server.clients import ClientRoutes
 from rangefetch.server.connections import Connection, Connections
 from rangefetch.server.contents import CacheRoutes
 from rangefetch.server.core import Core
+from rangefetch.server.differences import Differences
 from rangefetch.server.figures import FigureSource
 from rangefetch.server.hub import HubRoutes
 from rangefetch.server.indexes import IndexRoutes
@@ -75,7 +75,7 @@ class App:
         self._deadline, self._identity = settings.deadline, core.identity
         self._versions, self._fetches, self._stats = versions, core.fetches, stats
         self._reloads = 0
-        self._core, self._variables = core, store_settings.of_environment(os.environ)
+        self._core = core
         self._ports = {str(address.port) for address in addresses}
         self._resolver = resolver
         self._access = access = Access(settings, resolver, key)
@@ -103,7 +103,7 @@ class App:
         self.control: dict[str, dict[str, Callable[[Call], Awaitable[Any]]]] = {
             routes.HELLO: {"GET": clients.hello},
             routes.STATUS: {"GET": status.serve},
-            routes.DIFFERENCES: {"POST": self._serve_differences},
+            routes.DIFFERENCES: {"POST": Differences(core).serve},
             routes.WAITS: {"GET": waits.serve},
             routes.VERSIONS: {"POST": version_routes.serve},
             routes.DISCARD: {"POST": contents.discard},
@@ -138,16 +138,6 @@ class App:
         self._reloads += 1
         self._access.configure(settings, self._resolver)
         self.connections.configure(tls)
-
-    async def _serve_differences(self, call: Call) -> list[str]:
-        """As `store_settings.differences`. A digest of a weak password could be reversed, so none is sent back."""
-        match await call.json():
-            case {"asked": dict(asked), "exactly": list(exactly), "ignored": list(ignored)} if all(
-                isinstance(settings, dict) for settings in asked.values()
-            ):
-                own = self._variables | store_settings.of_settings(self._core.settings)
-                return store_settings.differences(asked, own, exactly=exactly, ignored=ignored)
-        raise Invalid("the request's body must have asked, exactly and ignored")
 
     def _load(self) -> dict[str, int]:
         try:
@@ -188,7 +178,7 @@ class App:
             reply = await self._break_off(call, connection, error)
         finally:
             connection.requests -= 1
-        connection.answered(_length(request), request.body_exists)
+        connection.answered(call.length, request.body_exists)
         return reply
 
     async def _route_or_move(self, call: Call, connection: Connection) -> web.StreamResponse | None:
@@ -204,7 +194,7 @@ class App:
         if (request := connection.head) is None:
             await call.body(most := routes.MAX_INDEX if call.path.startswith(routes.INDEXES) else MAX_ORDER)
             # A reader that has sent further requests already must send them again.
-            request = await call.as_sent(most, not connection.has_only(_length(call.request)))
+            request = await call.as_sent(most, not connection.has_only(call.length))
         self.connections.move(connection, number, request)
         return None
 
@@ -386,15 +376,6 @@ class App:
     async def _reply_with_checksum(self, call: Call, reader: Reader, handle: ObjectHandle) -> web.StreamResponse:
         await self._core.verifier.describe(handle, reader)
         return await self._objects.reply(call, handle, reader, s3.checksum_headers(handle.version))
-
-
-def _length(request: web.BaseRequest) -> float:
-    """The request's bytes, if each header is written as `Name: value`. Infinite if its body has not all been read."""
-    if request.body_exists and (request.content_length is None or not request.content.at_eof()):
-        return math.inf
-    fields = sum(len(name) + len(value) + len(": \r\n") for name, value in request.raw_headers)
-    line = len(f"{request.method} {request.raw_path} HTTP/1.1\r\n")
-    return line + fields + len("\r\n") + (request.content_length or 0)
 
 
 class _ClosableRequest(web.BaseRequest):

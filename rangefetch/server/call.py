@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
@@ -42,6 +43,16 @@ class Call:
     @property
     def parameters(self) -> dict[str, str]:
         return dict(parse_qsl(self.path.partition("?")[2], keep_blank_values=True))
+
+    @property
+    def length(self) -> float:
+        """The request's bytes, if each header is written as `Name: value`. Infinite until its body has been read."""
+        request = self.request
+        if request.body_exists and (request.content_length is None or not request.content.at_eof()):
+            return math.inf
+        fields = sum(len(name) + len(value) + len(": \r\n") for name, value in request.raw_headers)
+        line = len(f"{request.method} {request.raw_path} HTTP/1.1\r\n")
+        return line + fields + len("\r\n") + (request.content_length or 0)
 
     def reader(self, privileged: bool = True, urgent: bool = True) -> Reader:
         headers, deadline = self.request.headers, self.longest_deadline
