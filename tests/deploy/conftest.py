@@ -34,7 +34,7 @@ def store(in_the_lab, tmp_path_factory):
 @pytest.fixture(scope="module")
 def folder():
     """Other users may enter it, and its path is short enough for sockets."""
-    with tempfile.TemporaryDirectory(prefix="rf-", dir="/tmp") as path:
+    with tempfile.TemporaryDirectory(prefix="rf-", dir=lab.DISK) as path:
         os.chmod(path, 0o755)
         yield Path(path)
 

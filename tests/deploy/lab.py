@@ -11,6 +11,7 @@ INSTALLED = REPOSITORY / ".tools/deploy"
 PROGRAMS = INSTALLED / "programs"
 ADDRESS = "10.77.0.254"
 """Of the tests themselves, on the bridge `lab`."""
+DISK = "/run/disk"
 
 SHARDS = {f"part-{number:03}.npy": random.Random(number).randbytes(2 << 20) for number in range(4)}
 DIGESTS = {name: hashlib.sha256(content).hexdigest() for name, content in SHARDS.items()}

@@ -47,7 +47,8 @@ def test_it_mounts_as_its_own_user(podman, store):
 @pytest.fixture
 def compose(podman, folder):
     """Only the daemon's service, since the others need images. Its limits cannot be above this machine's."""
-    daemon = {"image": "localhost/rangefetch", "ulimits": {"nofile": 16384, "nproc": 4096}, "environment": SAFE}
+    daemon = {"image": "localhost/rangefetch", "ulimits": {"nofile": 16384, "nproc": 4096}}
+    daemon["environment"] = SAFE | {"RANGEFETCH_MIN_FREE": "0"}  # podman's volumes are not on the lab's disk.
     (override := folder / "override.yml").write_text(yaml.safe_dump({"services": {"rangefetch": daemon}}))
     environment = {"DOCKER_HOST": f"unix://{folder}/podman.sock", "HOME": folder, "PATH": os.defpath + ":/usr/sbin"}
     files = ("--env-file", os.devnull, "-f", REPOSITORY / "docker-compose.yml", "-f", override)
