@@ -9,12 +9,12 @@ import heapq
 import itertools
 import logging
 import math
-import threading
 from collections.abc import Callable, Collection, Coroutine, Hashable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Generic, Literal, Protocol, TypeVar, get_args
 
+from rangefetch.address_space import try_thread
 from rangefetch.stats import Stats
 
 log = logging.getLogger(__name__)
@@ -53,9 +53,7 @@ def on_thread(function: Callable[[], T]) -> asyncio.Future[T]:
 
     def start(may_free_up: bool) -> None:
         _on_threads.add(answer)
-        try:
-            threading.Thread(target=call, daemon=True).start()
-        except (RuntimeError, MemoryError):
+        if not try_thread(call):
             _on_threads.discard(answer)
             if not (_on_threads or may_free_up):  # A thread lives on for a moment after its call.
                 call()

@@ -9,6 +9,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from rangefetch.address_space import try_thread
 from rangefetch.cache.quota import Quota, reported
 from rangefetch.clock import Clock
 from rangefetch.tasks import Signal
@@ -87,10 +88,8 @@ class DiskQueue:
         self._queue.put((future, function, arguments))
         with self._counting:
             self._unfinished += 1
-            if self._threads < min(self._unfinished, self._most):
-                with contextlib.suppress(RuntimeError, MemoryError):
-                    threading.Thread(target=self._work, daemon=True).start()
-                    self._threads += 1
+            if self._threads < min(self._unfinished, self._most) and try_thread(self._work):
+                self._threads += 1
             has_thread = self._threads > 0
         if not has_thread:
             self._call(*self._queue.get())

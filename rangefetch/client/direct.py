@@ -13,6 +13,7 @@ from collections import deque
 from functools import partial
 from typing import Any
 
+from rangefetch.address_space import try_thread
 from rangefetch.client import disk
 from rangefetch.client.channel import Channel
 from rangefetch.client.disk import Disk
@@ -136,9 +137,7 @@ class DirectReader:
         return file
 
     def _start_reporting(self) -> None:
-        try:
-            threading.Thread(target=self._report, args=(self._reporting,), name="rangefetch-hits", daemon=True).start()
-        except RuntimeError:  # The interpreter is shutting down, or out of threads.
+        if not try_thread(partial(self._report, self._reporting), "rangefetch-hits"):
             self._reporting.release()
         if not self._finalized and (util := sys.modules.get("multiprocessing.util")):
             util.Finalize(None, _flush_all, exitpriority=0)  # Its workers do not run `atexit`.

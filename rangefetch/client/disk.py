@@ -10,12 +10,12 @@ import errno
 import io
 import os
 import sys
-import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from queue import Empty, SimpleQueue
 
 from rangefetch import mount_table
+from rangefetch.address_space import try_thread
 
 NOWAIT = 8 if sys.platform == "linux" else 0
 """Linux's RWF_NOWAIT."""
@@ -121,9 +121,7 @@ class DiskThreads:
             inbox = self._idle.pop()
         except IndexError:
             inbox = _Inbox()
-            try:
-                threading.Thread(target=self._work, args=(inbox,), name="rangefetch-disk", daemon=True).start()
-            except RuntimeError:  # The interpreter is shutting down, or out of threads.
+            if not try_thread(partial(self._work, inbox), "rangefetch-disk"):
                 return None
         inbox.put((function, answer))
         try:

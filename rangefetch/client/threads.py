@@ -1,10 +1,11 @@
 """Many blocking calls at once."""
 
-import contextlib
 import queue
 import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
+
+from rangefetch.address_space import try_thread
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -14,7 +15,7 @@ def concurrently(function: Callable[[Item], Result], items: Sequence[Item], thre
     """The results in order, or the first error as soon as it happens.
 
     A call may last for a whole outage, and neither an error nor Ctrl-C should wait for it. That rules out an
-    executor, whose threads are joined at exit.
+    executor, whose threads are joined at exit. Under a limit on threads or memory, fewer threads do the work.
     """
     if len(items) < 2:
         return [function(item) for item in items]
@@ -38,10 +39,8 @@ def concurrently(function: Callable[[Item], Result], items: Sequence[Item], thre
 
     workers: list[threading.Thread] = []
     try:
-        with contextlib.suppress(RuntimeError):  # Under a limit on threads or memory, fewer do the work.
-            for _ in range(min(threads, len(items))):
-                (worker := threading.Thread(target=work, daemon=True)).start()
-                workers.append(worker)
+        while len(workers) < min(threads, len(items)) and (worker := try_thread(work)):
+            workers.append(worker)
         if not workers:
             return [function(item) for item in items]
         for _ in workers:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rangefetch.address_space import try_thread
 from rangefetch.client import notices
 from rangefetch.client.channel import Channel
 from rangefetch.client.control import ControlClient, NoSuchJob
@@ -42,8 +43,7 @@ class FetchingAhead:
     def __enter__(self) -> "FetchingAhead":
         self._open.acquire()
         for socket in self._planned:
-            with contextlib.suppress(RuntimeError):  # With no thread to spare, reads still work.
-                threading.Thread(target=self._keep, args=(socket,), name="rangefetch-plan", daemon=True).start()
+            try_thread(functools.partial(self._keep, socket), "rangefetch-plan")  # Reads work without it.
         return self
 
     def __exit__(self, *_: object) -> None:

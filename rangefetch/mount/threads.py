@@ -1,12 +1,12 @@
 """Threads for work that waits. They start when they are needed and can be had, and end when they are idle."""
 
-import contextlib
 import logging
 import threading
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
 
 from rangefetch import memory
+from rangefetch.address_space import try_thread
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +25,8 @@ class Threads:
         self._queue.put(work)
         with self._counting:
             self._unfinished += 1
-            if self._count < min(self._unfinished, self._most):
-                with contextlib.suppress(RuntimeError, MemoryError):
-                    threading.Thread(target=self._serve, daemon=True).start()
-                    self._count += 1
+            if self._count < min(self._unfinished, self._most) and try_thread(self._serve):
+                self._count += 1
         if not self._count:
             self._do(self._queue.get())
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from rangefetch import address_space
 from rangefetch.config import Settings
 
 _MOST = 32
@@ -39,21 +40,13 @@ def of(settings: Settings, root: Path = Path("/")) -> int:
 def spare_memory(shards: int) -> Callable[[], float]:
     """For one shard. The limit of a control group may be the trainer's too."""
     share = _memory(Path("/")) * _SPARE_SHARE / shards
-    return lambda: min(_address_space_left(), share)
+    return lambda: min(address_space.left(), share)
 
 
 def _memory(root: Path) -> float:
     """Of the machine, or of the daemon's control group."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min(installed, _limit(root, "memory.max"), _limit(root, "memory.limit_in_bytes", "memory"))
-
-
-def _address_space_left() -> float:
-    """Under `ulimit -v`."""
-    with contextlib.suppress(OSError):
-        if (limit := _rlimit(resource.RLIMIT_AS)) < math.inf:
-            return limit - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    return math.inf
 
 
 def _rlimit(kind: int) -> float:

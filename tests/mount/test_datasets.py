@@ -134,16 +134,17 @@ def test_the_readers_of_a_killed_or_frozen_server_only_wait(origin, daemon, moun
     wait_until(lambda: len(set(mounted.servers()) - first) == 3, "three new servers")
 
 
-def test_a_server_that_gets_no_more_threads_serves_all_the_same(origin, daemon, mount):
+@pytest.mark.parametrize(("room", "size"), [(12 * MIB, 9), (64 * MIB, MIB)])
+def test_a_server_that_gets_no_more_threads_serves_all_the_same(origin, daemon, mount, room, size):
     content = origin.add_virtual("a.bin", 256 * MIB)
     mounted = mount(daemon, origin.url("a.bin"))
     assert pread(path := mounted.folder / "a.bin", 0, 9) == content[:9]
     (pid,) = mounted.servers()
     used = int(Path(f"/proc/{pid}/statm").read_text().split()[0]) * resource.getpagesize()
-    resource.prlimit(pid, resource.RLIMIT_AS, (used + 12 * MIB,) * 2)
+    resource.prlimit(pid, resource.RLIMIT_AS, (used + room,) * 2)
     origin.latency, offsets = 0.1, range(MIB, 256 * MIB, 4 * MIB)
     with ThreadPoolExecutor(len(offsets)) as pool:
-        assert all(pool.map(lambda at: pread(path, at, 9) == content[at : at + 9], offsets))
+        assert all(pool.map(lambda at: pread(path, at, size) == content[at : at + size], offsets))
     assert mounted.servers() == [pid]
     wait_until(lambda: len(os.listdir(f"/proc/{pid}/task")) <= 3, "the idle threads to end")
 
