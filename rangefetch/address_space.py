@@ -11,11 +11,12 @@ _TO_START = 12 * 1024 * 1024  # A stack takes 8 MiB by default.
 _TO_WORK = 2 * 1024 * 1024  # Every thread may want the buffers of a read at the same moment.
 
 
-def left() -> float:
+def left(at_most: float = math.inf) -> float:
     with contextlib.suppress(OSError):
         if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-            return limit - int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    return math.inf
+            used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+            return min(limit - used, at_most)
+    return at_most
 
 
 def try_thread(work: Callable[[], object], name: str | None = None) -> threading.Thread | None:

@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from rangefetch import address_space
@@ -40,7 +41,7 @@ def of(settings: Settings, root: Path = Path("/")) -> int:
 def spare_memory(shards: int) -> Callable[[], float]:
     """For one shard. The limit of a control group may be the trainer's too."""
     share = _memory(Path("/")) * _SPARE_SHARE / shards
-    return lambda: min(address_space.left(), share)
+    return partial(address_space.left, at_most=share)
 
 
 def _memory(root: Path) -> float:

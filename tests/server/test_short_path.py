@@ -21,5 +21,5 @@ def test_a_later_cold_read_runs_code_in_few_files():
     print(describe(files))
     assert "cache/files.py" in files[STORED], "the disk's threads are not counted"
     assert "origin/http/connection.py" in files[FULL]
-    of_a_cursor = set() if reads_files_without_waiting() else {"engine/cursor.py", "shards/count.py"}
+    of_a_cursor = set() if reads_files_without_waiting() else {"engine/cursor.py", "address_space.py"}
     assert len(files[FULL]) <= 30 and len(set(files[STORED]) - of_a_cursor) <= 34
